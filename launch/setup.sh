@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Makes .venv in the clone and installs jaxwm there. Does nothing when that is up to date.
+# Usage: launch/setup.sh [EXTRA...]     for example dev, wandb or bench
+# PYTHON picks the interpreter, JAXWM_VENV the folder, and JAXWM_DEVICE one of cpu, cuda and tpu.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${JAXWM_VENV:-$root/.venv}
+
+fail() {
+  echo "error: $*" >&2
+  exit 2
+}
+
+find_python() {
+  for candidate in ${PYTHON:+"$PYTHON"} python3.12 python3.11 python3; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+    [ -z "${PYTHON:-}" ] || fail "PYTHON=$PYTHON is not Python 3.11 or 3.12"
+  done
+  fail "jaxwm needs Python 3.11 or 3.12. Install one (apt-get install python3.12-venv, or uv python install 3.12), or set PYTHON."
+}
+
+find_device() {
+  if nvidia-smi -L 2>/dev/null | grep -q GPU; then
+    echo cuda
+  # TPUs are PCI devices with Google's vendor id, and appear as /dev/accel* or through VFIO.
+  elif { [ -e /dev/accel0 ] || [ -e /dev/vfio/0 ]; } && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; then
+    echo tpu
+  else
+    echo cpu
+  fi
+}
+
+extras=("$@")
+device=${JAXWM_DEVICE:-$(find_device)}
+case $device in
+  cuda | tpu) extras+=("$device") ;;
+  cpu) ;;
+  *) fail "JAXWM_DEVICE must be cpu, cuda or tpu, not $device" ;;
+esac
+
+# One stamp per extra, so that asking for fewer never installs again.
+stamps=$venv/installed-$(echo "$root" | cat - "$root/pyproject.toml" "$root/constraints.txt" | cksum | tr -d ' ')
+is_current() {
+  for extra in base ${extras[@]+"${extras[@]}"}; do [ -e "$stamps/$extra" ] || return 1; done
+}
+is_current && exit 0
+
+# Jobs that start together on a shared disk take turns.
+mkdir -p "$venv"
+if command -v flock >/dev/null; then
+  exec 9>"$venv/setup.lock"
+  flock 9
+  is_current && exit 0
+fi
+
+if [ ! -x "$venv/bin/pip" ]; then
+  python=$(find_python)
+  "$python" -m venv "$venv" || fail "cannot make $venv. On Debian or Ubuntu: apt-get install python3-venv"
+fi
+list=$(IFS=,; echo "${extras[*]-}")
+echo "Installing jaxwm${list:+[$list]} into $venv..." >&2
+(cd "$root" && "$venv/bin/python" -m pip install --quiet --constraint constraints.txt --editable ".${list:+[$list]}" >&2)
+mkdir -p "$stamps"
+for extra in base ${extras[@]+"${extras[@]}"}; do touch "$stamps/$extra"; done
+
+if ! "$venv/bin/python" -c 'from jaxwm.envs.rendering import choose_backend; choose_backend(required=True)' 2>/dev/null; then
+  echo "warning: nothing here can render pixels. On Debian or Ubuntu: apt-get install libegl1 libgl1-mesa-dri" >&2
+fi
