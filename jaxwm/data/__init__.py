@@ -1,0 +1,1 @@
+"""Replay and datasets. Nothing here imports JAX."""

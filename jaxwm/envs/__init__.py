@@ -1,0 +1,1 @@
+"""Environment adapters and worker processes. Nothing here imports JAX."""

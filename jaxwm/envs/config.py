@@ -1,0 +1,87 @@
+"""Which environment to run, and how."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from jaxwm.errors import UserError
+from jaxwm.settings import Count, Natural, Range
+
+# Hafner et al. 2019, appendix A.
+_PUBLISHED_REPEATS = {
+    "cartpole": 8,
+    "reacher": 4,
+    "cheetah": 4,
+    "finger": 2,
+    "ball_in_cup": 4,
+    "walker": 2,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvConfig:
+    """The `env` section of a config."""
+
+    # dmc/<domain>-<task>, gym/<id>, or package.module:factory.
+    name: str = "dmc/cheetah-run"
+    # What dmc/ and gym/ tasks show the agent. A factory is taken as it comes.
+    observation: Literal["pixels", "state"] = "pixels"
+    # Simulator steps for which one decision holds.
+    action_repeat: Count = 1
+    # Environments that collect side by side.
+    count: Count = 1
+    # Side of the rendered frames, in pixels.
+    image_size: Annotated[int, Range(8, 1024)] = 64
+    # The dm_control camera.
+    camera: Natural = 0
+    # "fast" leaves out dm_control's shadows and reflections.
+    rendering: Literal["standard", "fast"] = "standard"
+    # Truncates episodes after this many simulator steps.
+    time_limit: Count | None = None
+    # Stands in for infinite action bounds: they become minus and plus this.
+    action_limit: Annotated[float, Range(1e-6)] | None = None
+    # Keyword arguments for the factory, `gymnasium.make` or the dm_control task.
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # A process per environment. By default, only when there are several.
+    workers: bool | None = None
+    # Seconds after which a silent worker counts as hung.
+    timeout: Annotated[float, Range(0.1)] = 300.0
+    # Lets jaxwm repeat an episode's actions without looking, to rebuild it on resume and for the
+    # plan video. By default not for a factory, which may drive hardware.
+    repeatable: bool | None = None
+
+    @property
+    def family(self) -> str:
+        """One of "dmc", "gym" and "factory"."""
+        prefix = self.name.partition("/")[0]
+        return prefix if prefix in ("dmc", "gym") else "factory"
+
+    @property
+    def task(self) -> str:
+        """The name without its family."""
+        return self.name.removeprefix(f"{self.family}/")
+
+    @property
+    def renders_observations(self) -> bool:
+        """Whether jaxwm draws the frames that the agent sees."""
+        return self.family != "factory" and self.observation == "pixels"
+
+    @property
+    def repeats_actions(self) -> bool:
+        """`repeatable`, or its default."""
+        return self.family != "factory" if self.repeatable is None else self.repeatable
+
+    def check(self) -> None:
+        """Refuses a name of no known form, and settings that its family would ignore."""
+        if self.family == "factory" and ":" not in self.name:
+            raise UserError(
+                f"env.name {self.name!r} must look like 'dmc/cartpole-swingup', "
+                "'gym/Pendulum-v1' or 'package.module:factory'"
+            )
+        for key in ("camera", "rendering"):
+            if self.family != "dmc" and getattr(self, key) != getattr(EnvConfig, key):
+                raise UserError(f"env.{key} applies only to dmc/ tasks, not to {self.name}")
+
+
+def published_action_repeat(env: EnvConfig) -> int:
+    """PlaNet's repeat for its six domains, 2 for other dm_control tasks, and otherwise 1."""
+    return _PUBLISHED_REPEATS.get(env.task.partition("-")[0], 2) if env.family == "dmc" else 1

@@ -1,0 +1,120 @@
+"""One environment as agents see it: decisions in, checked arrays out."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.simulators import make_simulator
+from jaxwm.envs.spaces import read_spec
+from jaxwm.envs.spec import Observation, Spec
+from jaxwm.errors import UserError, summarise
+
+# Matched by name, so that no simulator has to be imported to recognise its errors.
+_PHYSICS_ERRORS = {"PhysicsError", "FatalError", "MujocoException"}
+
+
+class Step(NamedTuple):
+    """What came of a reset or a decision."""
+
+    observation: Observation
+    reward: float = 0.0
+    simulator_steps: int = 0
+    is_last: bool = False
+    is_terminal: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class PhysicsFailure:
+    """Stands in for a `Step` when the simulation became unstable. The episode is over."""
+
+    message: str
+
+
+class Environment:
+    """Repeats actions, renders once per decision, and checks everything that comes back."""
+
+    def __init__(self, config: EnvConfig, index: int = 0, video_size: int | None = None) -> None:
+        self._config, self._name = config, f"environment {index} ({config.name})"
+        self._steps = 0
+        size = config.image_size
+        render_size = max(size * config.renders_observations, video_size or 0) or None
+        with self._named("setup"):
+            self._simulator = make_simulator(config, render_size)
+            space = self._simulator.observation_space
+            if config.renders_observations:
+                space = gymnasium.spaces.Box(0, 255, (size, size, 3), np.uint8)
+            self._spec = read_spec(space, self._simulator.action_space, config.action_limit)
+
+    def spec(self) -> Spec:
+        """The observations and actions."""
+        return self._spec
+
+    def reset(self, seed: int) -> Step | PhysicsFailure:
+        """Starts an episode."""
+        self._steps = 0
+        return self._guarded("reset", lambda: Step(self._observe(self._simulator.reset(seed))))
+
+    def step(self, action: np.ndarray) -> Step | PhysicsFailure:
+        """Holds an agent's action, [size], for the action repeat or until the episode ends."""
+        return self._guarded("step", lambda: self._repeat(action))
+
+    def render(self, size: int) -> np.ndarray:
+        """Draws the scene as uint8 [size, size, 3], at most `video_size` wide."""
+        with self._named("render"):
+            return np.array(self._simulator.render(size))
+
+    def close(self) -> None:
+        """Releases the simulator and its renderer."""
+        with self._named("close"):
+            self._simulator.close()
+
+    def _repeat(self, action: np.ndarray) -> Step:
+        total, start = 0.0, self._steps
+        for _ in range(self._config.action_repeat):
+            self._steps += 1
+            command = self._spec.action.decode(action)
+            observation, reward, terminated, truncated = self._simulator.step(command)
+            total += _checked_reward(reward)
+            is_last = terminated or truncated or self._steps == self._config.time_limit
+            if is_last:
+                break
+        return Step(self._observe(observation), total, self._steps - start, is_last, terminated)
+
+    def _observe(self, observation: Any) -> Observation:
+        if self._config.renders_observations:
+            observation = self._simulator.render(self._config.image_size)
+        return self._spec.encode(observation)
+
+    def _guarded(self, call: str, function: Any) -> Step | PhysicsFailure:
+        with self._named(call):
+            try:
+                return function()
+            except Exception as error:
+                if _PHYSICS_ERRORS.isdisjoint(kind.__name__ for kind in type(error).__mro__):
+                    raise
+                return PhysicsFailure(f"{self._name}, {call}: {summarise(error)}")
+
+    @contextlib.contextmanager
+    def _named(self, call: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            place = f"step {self._steps}" if call == "step" else call
+            cause = error if isinstance(error, UserError) else summarise(error)
+            raise UserError(f"{self._name}, {place}: {cause}") from error
+
+
+def _checked_reward(reward: Any) -> float:
+    value = np.asarray(reward)
+    if value.size != 1 or value.dtype.kind not in "biuf":
+        raise UserError(f"reward: expected one number, got {reward!r}")
+    number = float(value.item())
+    if not math.isfinite(number) or abs(number) > 1e37:
+        raise UserError(f"reward: expected a finite float32 number, got {number}")
+    return number

@@ -1,0 +1,50 @@
+"""Chooses MuJoCo's OpenGL back end.
+
+MuJoCo fixes its back end on first import, and a bad one can crash the process, so each candidate
+is tried in a process of its own.
+"""
+
+import functools
+import os
+import subprocess
+import sys
+
+from jaxwm.errors import UserError
+
+_DISABLED = "disable"
+_BACKENDS = ("cgl", "glfw") if sys.platform == "darwin" else ("egl", "osmesa", "glfw")
+_ADVICE = (
+    "On Debian or Ubuntu: apt-get install libegl1 libgl1-mesa-dri (for egl) or libosmesa6 "
+    "(for osmesa). env.observation=state needs neither."
+)
+_PROBE = """
+import mujoco
+context = mujoco.GLContext(8, 8)
+context.make_current()
+mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 100).free()
+context.free()
+"""
+
+
+def choose_backend(*, required: bool) -> None:
+    """Leaves a working back end in `MUJOCO_GL`, or turns rendering off if it is not required."""
+    chosen = os.environ.get("MUJOCO_GL")
+    candidates = (chosen,) if chosen else _BACKENDS
+    backend = next((name for name in candidates if _works(name)), None)
+    if backend is None and required:
+        if chosen and chosen != _DISABLED:
+            raise UserError(
+                f"MUJOCO_GL={chosen} cannot render here; unset it, or choose from "
+                f"{', '.join(_BACKENDS)}. {_ADVICE}"
+            )
+        raise UserError(f"no OpenGL back end is available to render with. {_ADVICE}")
+    os.environ["MUJOCO_GL"] = backend or _DISABLED
+
+
+@functools.cache
+def _works(backend: str) -> bool:
+    if backend == _DISABLED:
+        return False
+    environment = {**os.environ, "MUJOCO_GL": backend}
+    probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True)
+    return probe.returncode == 0

@@ -1,0 +1,139 @@
+"""Gives Gymnasium and dm_env environments one interface, still in their own units."""
+
+import importlib
+from typing import Any, Protocol
+
+import gymnasium
+import numpy as np
+from PIL import Image
+
+from jaxwm.envs import spaces
+from jaxwm.envs.config import EnvConfig
+from jaxwm.errors import UserError, unknown
+from jaxwm.imports import import_object
+
+
+class Simulator(Protocol):
+    """One step here is one simulator step."""
+
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+
+    def reset(self, seed: int) -> Any:
+        """Starts an episode and returns its first observation."""
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
+        """Returns the observation, reward, terminated and truncated."""
+
+    def render(self, size: int) -> np.ndarray:
+        """Draws the scene as uint8 [size, size, 3]."""
+
+    def close(self) -> None:
+        """Releases everything."""
+
+
+def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
+    """Builds `config.name`, able to draw frames up to `render_size` if that is given."""
+    if config.family == "dmc":
+        return DmEnvSimulator(_load_dm_control(config, render_size), config.camera)
+    if config.family == "gym":
+        return GymSimulator(_load_gymnasium(config, render_size))
+    env = import_object(config.name)(**config.options)
+    if hasattr(env, "observation_spec") and not hasattr(env, "observation_space"):
+        return DmEnvSimulator(env, config.camera)
+    if hasattr(env, "observation_space"):
+        return GymSimulator(env)
+    raise UserError(f"expected a Gymnasium or dm_env environment, got {type(env).__name__}")
+
+
+class GymSimulator:
+    """A Gymnasium environment."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def reset(self, seed: int) -> Any:
+        return _unpack(self._env.reset(seed=seed), "observation", "info")[0]
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
+        names = ("observation", "reward", "terminated", "truncated", "info")
+        observation, reward, terminated, truncated, _ = _unpack(self._env.step(action), *names)
+        return observation, reward, bool(terminated), bool(truncated)
+
+    def render(self, size: int) -> np.ndarray:
+        frame = self._env.render()
+        if not isinstance(frame, np.ndarray):
+            raise UserError(f"expected an RGB array (render_mode='rgb_array'), got {frame!r}")
+        return np.asarray(Image.fromarray(frame).resize((size, size), Image.Resampling.BOX))
+
+    def close(self) -> None:
+        self._env.close()
+
+
+class DmEnvSimulator:
+    """A dm_env environment, from dm_control or not."""
+
+    def __init__(self, env: Any, camera: int) -> None:
+        self._env, self._camera = env, camera
+        self.observation_space = spaces.from_dm_env(env.observation_spec())
+        self.action_space = spaces.from_dm_env(env.action_spec())
+
+    def reset(self, seed: int) -> Any:
+        # dm_env has no seeding call. These are the generators of the suite and of Composer.
+        task = getattr(self._env, "task", None)
+        for generator in (getattr(task, "random", None), getattr(self._env, "random_state", None)):
+            if isinstance(generator, np.random.RandomState):
+                generator.seed(seed)
+        return self._env.reset().observation
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
+        step = self._env.step(action)
+        terminated = bool(step.last() and step.discount == 0)
+        return step.observation, step.reward, terminated, step.last() and not terminated
+
+    def render(self, size: int) -> np.ndarray:
+        return self._env.physics.render(size, size, self._camera)
+
+    def close(self) -> None:
+        if hasattr(getattr(self._env, "physics", None), "free"):
+            self._env.physics.free()
+        self._env.close()
+
+
+def _unpack(result: Any, *names: str) -> tuple[Any, ...]:
+    if not isinstance(result, tuple) or len(result) != len(names):
+        came = f"a {len(result)}-tuple" if isinstance(result, tuple) else type(result).__name__
+        raise UserError(f"expected Gymnasium's ({', '.join(names)}), got {came}")
+    return result
+
+
+def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env:
+    module, _, name = config.task.rpartition(":")
+    if module:
+        import_object(f"{module}:__name__")  # Importing it registers the id.
+    options = {"render_mode": "rgb_array"} if render_size else {}
+    try:
+        # Our own checks cover Gymnasium's, at every step, and name the key.
+        return gymnasium.make(name, disable_env_checker=True, **{**options, **config.options})
+    except gymnasium.error.UnregisteredEnv:
+        raise unknown("env.name", config.name, (f"gym/{id}" for id in gymnasium.registry)) from None
+
+
+def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:
+    suite = importlib.import_module("dm_control.suite")
+    tasks = {f"dmc/{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
+    if config.name not in tasks:
+        raise unknown("env.name", config.name, tasks)
+    env = suite.load(*tasks[config.name], task_kwargs={"random": 0, **config.options})
+    model = env.physics.model
+    if render_size and config.camera >= model.ncam:
+        raise UserError(f"env.camera is {config.camera}, but the task has {model.ncam} cameras")
+    if render_size:
+        # A software renderer pays for the whole buffer and shadow map, however small the frame.
+        model.vis.global_.offwidth = model.vis.global_.offheight = render_size
+        model.vis.quality.shadowsize = max(256, 4 * config.image_size)
+    if config.rendering == "fast":
+        model.vis.quality.shadowsize = 0
+        model.mat_reflectance[:] = 0
+    return env

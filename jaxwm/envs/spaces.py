@@ -1,0 +1,115 @@
+"""Reads a `Spec` off Gymnasium spaces, and Gymnasium spaces off dm_env specs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from jaxwm.envs.spec import ActionSpec, Choices, Entry, Spec
+from jaxwm.errors import UserError
+
+# Anything smaller is a vector: strided convolutions would have nothing to slide over.
+_MIN_IMAGE_SIDE = 8
+
+
+def read_spec(observation: spaces.Space, action: spaces.Space, action_limit: float | None) -> Spec:
+    """Decides what each key is. Spaces that no agent can use are refused by name."""
+    entries = sorted(_entries(observation, ()), key=lambda entry: entry.key)
+    keys = [entry.key for entry in entries]
+    if not keys:
+        raise UserError("the observation space is empty")
+    if clashes := {key for key in keys if keys.count(key) > 1}:
+        raise UserError(f"two observations flatten to the key {min(clashes)!r}; rename one")
+    return Spec(tuple(entries), _action_spec(action, action_limit))
+
+
+def from_dm_env(spec: Any) -> spaces.Space:
+    """The Gymnasium space for a nest of dm_env specs."""
+    if isinstance(spec, Mapping):
+        return spaces.Dict({key: from_dm_env(value) for key, value in spec.items()})
+    if isinstance(spec, tuple | list):
+        return spaces.Tuple([from_dm_env(value) for value in spec])
+    if hasattr(spec, "num_values"):
+        return spaces.Discrete(spec.num_values)
+    if spec.dtype.kind not in "biuf":
+        return spaces.Text(1)
+    if hasattr(spec, "minimum"):
+        low, high = (np.broadcast_to(bound, spec.shape) for bound in (spec.minimum, spec.maximum))
+        return spaces.Box(low, high, spec.shape, spec.dtype)
+    if spec.dtype == np.uint8:
+        return spaces.Box(0, 255, spec.shape, np.uint8)
+    return spaces.Box(-np.inf, np.inf, spec.shape, np.float64)
+
+
+def _entries(space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[Entry]:
+    key = "/".join(map(str, path))
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        is_dict = isinstance(space, spaces.Dict)
+        for name, child in space.items() if is_dict else enumerate(space):  # type: ignore[union-attr]
+            yield from _entries(child, (*path, name))
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        yield Entry(key or "state", path, "discrete", _shape(space), choices=_choices(space))
+    elif isinstance(space, spaces.Box) and (axes := _image_axes(space)):
+        scale = 255 / float(space.high.max())
+        yield Entry(key or "image", path, "image", _shape(space), axes, scale)
+    elif isinstance(space, spaces.Box | spaces.MultiBinary):
+        if 0 not in _shape(space):
+            yield Entry(key or "state", path, "vector", _shape(space))
+    else:
+        raise UserError(
+            f"observation {key or 'space'!r} is {type(space).__name__}; jaxwm reads Box, Discrete, "
+            "MultiDiscrete and MultiBinary, nested in Dict or Tuple"
+        )
+
+
+def _image_axes(box: spaces.Box) -> tuple[int, ...]:
+    """The height and width axes, or nothing if the box is not an image."""
+    in_pixel_range = box.low.size > 0 and box.low.min() == 0 and box.high.max() in (1, 255)
+    rank = len(box.shape)
+    if not in_pixel_range or not 2 <= rank <= 4:
+        return ()
+    is_channels_first = rank == 2 or box.shape[-3] < box.shape[-1]
+    axes = (rank - 2, rank - 1) if is_channels_first else (rank - 3, rank - 2)
+    return axes if min(box.shape[axis] for axis in axes) >= _MIN_IMAGE_SIDE else ()
+
+
+def _action_spec(space: spaces.Space, limit: float | None) -> ActionSpec:
+    shape, dtype = _shape(space), str(space.dtype)
+    is_integer_box = isinstance(space, spaces.Box) and np.dtype(dtype).kind != "f"
+    if is_integer_box or isinstance(
+        space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    ):
+        return ActionSpec(shape, dtype, choices=_choices(space))
+    if not isinstance(space, spaces.Box):
+        raise UserError(
+            f"the action space is {type(space).__name__}; jaxwm acts in one Box, Discrete, "
+            "MultiDiscrete or MultiBinary"
+        )
+    bounds = np.stack([space.low.ravel(), space.high.ravel()]).astype(np.float64)
+    # dm_control writes "no limit" as 1e10.
+    unbounded = np.abs(bounds) >= 1e10
+    if unbounded.any():
+        if limit is None:
+            raise UserError(
+                f"action {unbounded.any(axis=0).argmax()} has an infinite bound; give the space a "
+                "range, or set env.action_limit"
+            )
+        bounds = np.where(unbounded, np.sign(bounds) * limit, bounds)
+        if (bounds[0] > bounds[1]).any():
+            raise UserError(f"env.action_limit {limit} lies outside the action's finite bounds")
+    return ActionSpec(shape, dtype, tuple(bounds[0].tolist()), tuple(bounds[1].tolist()))
+
+
+def _choices(space: Any) -> Choices:
+    if isinstance(space, spaces.MultiBinary):
+        counts, starts = np.full(_shape(space), 2), np.zeros(_shape(space), int)
+    elif isinstance(space, spaces.Box):
+        counts, starts = space.high.astype(int) - space.low + 1, space.low.astype(int)
+    else:
+        counts, starts = space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
+    return Choices(tuple(np.ravel(counts).tolist()), tuple(np.ravel(starts).tolist()))
+
+
+def _shape(space: spaces.Space) -> tuple[int, ...]:
+    return tuple(int(side) for side in space.shape or ())

@@ -1,0 +1,198 @@
+"""Translates between an environment's own values and the arrays that agents see.
+
+A `Spec` is plain data, so a saved policy can apply it without a simulator.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from jaxwm.errors import UserError
+
+Observation = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """Discrete values: element i is one of `counts[i]` integers from `starts[i]`."""
+
+    counts: tuple[int, ...]
+    starts: tuple[int, ...]
+
+    def one_hot(self, indices: np.ndarray) -> np.ndarray:
+        """[len(counts)] indices from zero to [sum(counts)], one block per element."""
+        vector = np.zeros(sum(self.counts), np.float32)
+        vector[np.cumsum((0, *self.counts[:-1])) + indices] = 1
+        return vector
+
+    def values(self, vector: np.ndarray) -> np.ndarray:
+        """[sum(counts)] scores to the best value of each element, [len(counts)]."""
+        blocks = np.split(vector, np.cumsum(self.counts)[:-1])
+        return np.array([block.argmax() for block in blocks]) + self.starts
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One array of an observation. Agents see uint8 [H, W, C] images and float32 vectors."""
+
+    key: str
+    path: tuple[str | int, ...]  # Where it lies in the environment's nested observation.
+    kind: Literal["image", "vector", "discrete"]
+    source_shape: tuple[int, ...]
+    image_axes: tuple[int, ...] = ()  # The source's height and width axes. Others are channels.
+    image_scale: float = 1.0  # Takes the source's values to 0..255.
+    choices: Choices | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that agents see."""
+        size = math.prod(self.source_shape)
+        if self.kind == "image":
+            height, width = (self.source_shape[axis] for axis in self.image_axes)
+            return height, width, size // (height * width)
+        return (sum(self.choices.counts) if self.choices else size,)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type that agents see."""
+        return np.dtype(np.uint8 if self.kind == "image" else np.float32)
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """Picks this entry out of an observation, checks it, and returns a converted copy."""
+        value = self._find(observation)
+        # A bare number may stand for an array of one, and the reverse.
+        if value.shape != self.source_shape and not value.size == math.prod(self.source_shape) == 1:
+            raise self._mismatch(f"shape {self.source_shape}", f"shape {value.shape}")
+        if value.dtype.kind not in "biuf":
+            raise self._mismatch("numbers", f"values of type {value.dtype}")
+        if self.kind == "image":
+            return self._image(value)
+        if self.choices:
+            indices = value.reshape(-1) - self.choices.starts
+            if not ((indices % 1 == 0) & (indices >= 0) & (indices < self.choices.counts)).all():
+                raise self._mismatch(f"values within {self.choices}", str(value))
+            return self.choices.one_hot(indices.astype(int))
+        with np.errstate(over="ignore"):
+            vector = value.astype(np.float32).reshape(-1)
+        if not np.isfinite(vector).all():
+            index = np.isfinite(vector).argmin()
+            raise self._mismatch("finite float32 values", f"{value.flat[index]} at index {index}")
+        return vector
+
+    def _find(self, observation: Any) -> np.ndarray:
+        # A lone array may come bare or under its key.
+        path = (self.key,) if not self.path and isinstance(observation, Mapping) else self.path
+        try:
+            for part in path:
+                observation = observation[part]
+            return np.asarray(observation)
+        except (LookupError, TypeError, ValueError):
+            is_mapping = isinstance(observation, Mapping)
+            came = f"only keys {list(observation)}" if is_mapping else type(observation).__name__
+            raise self._mismatch(f"shape {self.source_shape}", came) from None
+
+    def _image(self, value: np.ndarray) -> np.ndarray:
+        if value.dtype != np.uint8 or self.image_scale != 1:
+            scaled = np.rint(value * self.image_scale)
+            # Floats in 0..1 where bytes were declared would round to a black frame.
+            is_unscaled = self.image_scale == 1 and (value % 1).any() and value.max() <= 1
+            if is_unscaled or not (scaled.min() >= 0 and scaled.max() <= 255):
+                came = f"{value.dtype} from {value.min()} to {value.max()}"
+                raise self._mismatch(f"pixels from 0 to {255 / self.image_scale:g}", came)
+            value = scaled
+        image = np.moveaxis(value, self.image_axes, (0, 1))
+        return image.astype(np.uint8, order="C").reshape(self.shape)
+
+    def _mismatch(self, expected: str, came: str) -> UserError:
+        return UserError(f"observation {self.key!r}: expected {expected}, got {came}")
+
+
+@dataclasses.dataclass(frozen=True)
+class ActionSpec:
+    """Agents act with one float32 vector: in [-1, 1] if continuous, one-hot blocks if discrete."""
+
+    source_shape: tuple[int, ...]
+    source_dtype: str
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    choices: Choices | None = None
+
+    @property
+    def size(self) -> int:
+        """The length of an agent's action."""
+        return sum(self.choices.counts) if self.choices else len(self.low)
+
+    def decode(self, action: np.ndarray) -> Any:
+        """An agent's action, [size], in the environment's own units."""
+        if self.choices:
+            values = self.choices.values(action)
+        else:
+            low, high = np.array(self.low), np.array(self.high)
+            values = np.clip((high + low) / 2 + action * (high - low) / 2, low, high)
+        decoded = values.astype(self.source_dtype).reshape(self.source_shape)
+        return decoded.item() if self.choices and not self.source_shape else decoded
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        """A uniformly random action, [size]."""
+        if self.choices:
+            return self.choices.one_hot(rng.integers(self.choices.counts))
+        return rng.uniform(-1, 1, self.size).astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """What an agent observes, sorted by key, and how it acts."""
+
+    entries: tuple[Entry, ...]
+    action: ActionSpec
+
+    def encode(self, observation: Any) -> Observation:
+        """An environment's observation as a flat dict of checked arrays."""
+        return {entry.key: entry.encode(observation) for entry in self.entries}
+
+    def describe(self) -> dict[str, str]:
+        """Where each key goes, and what the action is, in words."""
+        lines = {
+            f"observation {entry.key!r}": f"{entry.source_shape} -> "
+            f"{'one-hot vector' if entry.choices else entry.kind} {entry.shape}"
+            for entry in self.entries
+        }
+        action = self.action
+        if action.choices:
+            counts, starts = list(action.choices.counts), list(action.choices.starts)
+            return {**lines, "action": f"discrete, {counts} choices from {starts}"}
+        low, high = (
+            " ".join(f"{bound:g}" for bound in (bounds if len(set(bounds)) > 1 else bounds[:1]))
+            for bounds in (action.low, action.high)
+        )
+        return {**lines, "action": f"{action.size} continuous, from [{low}] to [{high}]"}
+
+    def require_same(self, other: Self, source: str) -> None:
+        """Refuses `other`, read from `source`, unless it describes the same environment."""
+        if self == other:
+            return
+        ours, theirs = self.describe(), other.describe()
+        names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+        if not names:
+            raise UserError(f"{source} does not fit the environment: {other} against {self}")
+        raise UserError(
+            f"{source} does not fit the environment: its {names[0]} is "
+            f"{theirs.get(names[0], 'absent')}, and the environment's is "
+            f"{ours.get(names[0], 'absent')}"
+        )
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict` followed by a round trip through JSON."""
+
+        def build(kind: type, fields: Mapping[str, Any]) -> Any:
+            values = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+            if values.get("choices"):
+                values["choices"] = build(Choices, fields["choices"])
+            return kind(**values)
+
+        entries = tuple(build(Entry, entry) for entry in content["entries"])
+        return cls(entries, build(ActionSpec, content["action"]))
