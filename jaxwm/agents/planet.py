@@ -1,0 +1,290 @@
+"""PlaNet (Hafner et al. 2019): learn a latent model from replay, and plan in it at every step."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax.lax import stop_gradient
+
+from jaxwm.agents.base import AgentConfig, Arrays, Prediction
+from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.data.rows import Rows
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.maths.distributions import Gaussian, kl_divergence
+from jaxwm.maths.normaliser import Normaliser
+from jaxwm.maths.reductions import masked_mean
+from jaxwm.models.rssm import Latent
+from jaxwm.models.world_model import WorldModel, WorldModelConfig
+from jaxwm.planning import cem
+from jaxwm.settings import Fraction, Natural, NonNegative
+
+
+@dataclasses.dataclass(frozen=True)
+class LossConfig:
+    """Weights of the loss terms. The defaults are the official implementation's."""
+
+    # Squared error of images, summed over pixels.
+    image: NonNegative = 0.5
+    # Squared error of vectors, summed over entries.
+    vector: NonNegative = 0.5
+    # Squared error of the reward.
+    reward: NonNegative = 5.0
+    # Cross-entropy of the continuation head, if the model has one.
+    continuation: NonNegative = 5.0
+    # KL from the posterior to the prior.
+    kl: NonNegative = 1.0
+    # The share of that KL's gradient that reaches the posterior. Below 1, the prior follows the
+    # posterior more than it holds it back: KL balancing (Hafner et al. 2021).
+    kl_posterior_share: Fraction = 1.0
+    # Each step's KL is free up to this many nats.
+    free_nats: NonNegative = 3.0
+    # KL from the posterior to a standard normal.
+    global_kl: NonNegative = 0.0
+    # Latent overshooting trains predictions from 2 to this many steps ahead.
+    overshooting_distance: Natural = 0
+    # KL from the posterior to those predictions.
+    overshooting_kl: NonNegative = 0.0
+    # Squared error of their rewards.
+    overshooting_reward: NonNegative = 0.0
+
+    def check(self) -> None:
+        """Refuses overshooting settings that would do nothing."""
+        weighted = self.overshooting_kl > 0 or self.overshooting_reward > 0
+        if weighted != (self.overshooting_distance > 0) or self.overshooting_distance == 1:
+            raise UserError(
+                "overshooting needs both agent.loss.overshooting_distance of at least 2 and a "
+                "weight in agent.loss.overshooting_kl or agent.loss.overshooting_reward"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanetConfig(AgentConfig):
+    """The defaults are the paper's."""
+
+    # While collecting: the noise added to continuous actions, as a standard deviation, or the
+    # probability of a random discrete action.
+    exploration: NonNegative = 0.3
+    # Acts on sampled latent states; otherwise on their means.
+    sample_latents: bool = True
+    model: WorldModelConfig = WorldModelConfig()
+    loss: LossConfig = LossConfig()
+    optimiser: OptimiserConfig = OptimiserConfig()
+    planner: cem.CEMConfig = cem.CEMConfig()
+
+    def build(self, spec: Spec) -> "Planet":
+        return Planet(self, spec)
+
+
+class State(NamedTuple):
+    """Everything that learns."""
+
+    params: dict[str, Any]
+    normalisers: dict[str, Normaliser]
+    optimiser: optax.OptState
+
+
+class Carry(NamedTuple):
+    """What an environment's last decision leaves for the next."""
+
+    latent: Latent
+    action: jax.Array  # [A], as executed.
+    plan: jax.Array  # [H, A].
+
+
+class Planet:
+    """The latent at row t is built from action t and observation t, and predicts reward t."""
+
+    def __init__(self, config: PlanetConfig, spec: Spec) -> None:
+        self.config, self.spec = config, spec
+        self.model = WorldModel(config.model, spec)
+        self._optimiser = config.optimiser.build()
+        choices = spec.action.choices
+        self._space = cem.Categorical(choices.counts) if choices else cem.Continuous()
+
+    def init(self, key: jax.Array) -> State:
+        params = self.model.init(key)
+        return State(params, self.model.initial_normalisers(), self._optimiser.init(params))
+
+    def policy(self, state: State) -> Any:
+        params = {name: tree for name, tree in state.params.items() if name != "decoder"}
+        return params, state.normalisers
+
+    def update(self, state: State, batch: Rows, key: jax.Array) -> tuple[State, Arrays]:
+        image_key, latent_key = jax.random.split(key)
+        observation = self.model.preprocess(batch.observation, image_key)
+        normalisers = {
+            name: normaliser.update(observation[name], batch.valid)
+            for name, normaliser in state.normalisers.items()
+        }
+        batch = batch._replace(observation=self.model.normalise(normalisers, observation))
+        rollouts = 1 + self.config.loss.overshooting_distance
+        noise = jax.random.normal(
+            latent_key, (*batch.valid.shape, rollouts, self.config.model.state)
+        )
+
+        gradients, metrics = jax.grad(self.loss, has_aux=True)(state.params, batch, noise)
+        steps, optimiser = self._optimiser.update(gradients, state.optimiser)
+        metrics["model/gradient_norm"] = optax.tree.norm(gradients)
+        return State(optax.apply_updates(state.params, steps), normalisers, optimiser), metrics
+
+    def loss(self, params: Any, batch: Rows, noise: jax.Array) -> tuple[jax.Array, Arrays]:
+        """The weighted sum of the losses, and each one as a metric.
+
+        Args:
+            params: the model's parameters.
+            batch: [B, T, ...], with observations preprocessed and normalised.
+            noise: [B, T, 1 + overshooting distance, state]: for filtering, then for each step ahead.
+        """
+        chex.assert_rank([batch.reward, noise], [2, 4])
+        model, weights, valid = self.model, self.config.loss, batch.valid
+        embedding = model.encode_batch(params, batch.observation)
+        start = model.rssm.initial(len(valid))
+        latents, posterior = model.rssm.observe(
+            params["rssm"], start, embedding, batch.action, batch.is_first, noise[:, :, 0]
+        )
+        features = latents.features
+        prior = model.rssm.prior(params["rssm"], latents.belief)
+        kl = kl_divergence(optax.scale_gradient(posterior, weights.kl_posterior_share), prior)
+
+        share = valid / jnp.maximum(valid.sum(), 1)
+        key_weights = {
+            name: share * (weights.image if name in model.image_keys else weights.vector)
+            for name in batch.observation
+        }
+        reward_error = (model.reward(params, features) - batch.reward) ** 2
+        losses = {
+            "observation": model.squared_error(params, features, batch.observation, key_weights),
+            "reward": weights.reward * masked_mean(reward_error, valid),
+            "kl": weights.kl * masked_mean(self._beyond_free_nats(kl), valid),
+        }
+        if self.config.model.continuation:
+            logit = model.continuation_logit(params, features)
+            surprise = optax.sigmoid_binary_cross_entropy(logit, ~batch.is_terminal)
+            losses["continuation"] = weights.continuation * masked_mean(surprise, valid)
+        if weights.global_kl:
+            standard = Gaussian(jnp.zeros_like(posterior.mean), jnp.ones_like(posterior.std))
+            global_kl = kl_divergence(posterior, standard)
+            losses["global_kl"] = weights.global_kl * masked_mean(global_kl, valid)
+        if weights.overshooting_distance:
+            losses |= self._overshooting(params, batch, latents, posterior, noise[:, :, 1:])
+
+        losses["total"] = jnp.stack(list(losses.values())).sum()
+        metrics = {f"loss/{name}": value for name, value in losses.items()}
+        return losses["total"], {**metrics, "model/kl": masked_mean(kl, valid)}
+
+    def _overshooting(
+        self, params: Any, batch: Rows, latents: Latent, posterior: Gaussian, noise: jax.Array
+    ) -> Arrays:
+        """Rolls the prior on from every step at once, along the recorded actions."""
+        length = batch.valid.shape[1]
+        future = (
+            batch.action,
+            batch.reward,
+            batch.valid & ~batch.is_first,
+            stop_gradient(posterior),
+        )
+
+        def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
+            (latent, mask), (distance, noise) = carry, inputs
+            action, reward, goes_on, target = jax.tree.map(
+                lambda x: jnp.roll(x, -distance, 1), future
+            )
+            mask &= goes_on & (jnp.arange(length) + distance < length)
+            latent, prior = self.model.rssm.imagine(params["rssm"], latent, action, noise)
+            kl = self._beyond_free_nats(kl_divergence(target, prior))
+            error = (self.model.reward(params, latent.features) - reward) ** 2
+            return (latent, mask), (kl, error, mask & (distance > 1))
+
+        start = Latent(latents.belief, stop_gradient(latents.state)), batch.valid
+        distances = jnp.arange(noise.shape[2]) + 1
+        _, (kl, error, mask) = jax.lax.scan(step, start, (distances, jnp.moveaxis(noise, 2, 0)))
+        return {
+            "overshooting_kl": self.config.loss.overshooting_kl * masked_mean(kl, mask),
+            "overshooting_reward": self.config.loss.overshooting_reward * masked_mean(error, mask),
+        }
+
+    def _beyond_free_nats(self, kl: jax.Array) -> jax.Array:
+        return jnp.maximum(kl - self.config.loss.free_nats, 0)
+
+    def initial_carry(self, count: int) -> Carry:
+        size, horizon = self.spec.action.size, self.config.planner.horizon
+        latent = self.model.rssm.initial(count)
+        return Carry(latent, jnp.zeros((count, size)), jnp.zeros((count, horizon, size)))
+
+    def act(
+        self, policy: Any, carry: Carry, observation: Arrays, key: jax.Array, explore: bool
+    ) -> tuple[jax.Array, Carry, Arrays]:
+        (params, normalisers), model = policy, self.model
+
+        def decide(carry: Carry, observation: Arrays, key: jax.Array) -> Any:
+            image_key, latent_key, plan_key, explore_key = jax.random.split(key, 4)
+            observation = model.normalise(normalisers, model.preprocess(observation, image_key))
+            embedding, noise = model.encode(params, observation), self._noise(latent_key)
+            latent = model.rssm.filter(params["rssm"], carry.latent, embedding, carry.action, noise)
+
+            plan = self.plan(params, latent, carry.plan, plan_key)
+            action = self._explore(plan[0], explore_key) if explore else plan[0]
+
+            expected, _ = model.rssm.imagine(params["rssm"], latent, action, jnp.zeros_like(noise))
+            extras = {"plan": plan, "predicted_reward": model.reward(params, expected.features)}
+            return action, Carry(latent, action, plan), extras
+
+        return jax.vmap(decide)(carry, observation, key)
+
+    def plan(self, params: Any, latent: Latent, previous: jax.Array, key: jax.Array) -> jax.Array:
+        """The best actions found, [H, A], from one latent and the `previous` plan, [H, A]."""
+
+        def objective(candidates: jax.Array, key: jax.Array) -> jax.Array:
+            count, horizon, _ = candidates.shape
+            return self.score(params, latent, candidates, self._noise(key, horizon, count))
+
+        return cem.plan(objective, self._space, previous, key, self.config.planner)
+
+    def score(
+        self, params: Any, latent: Latent, candidates: jax.Array, noise: jax.Array
+    ) -> jax.Array:
+        """The imagined return, [J], of `candidates`, [J, H, A], under `noise`, [H, J, state]."""
+
+        def step(carry: Any, inputs: Any) -> tuple[Any, None]:
+            latent, alive, total = carry
+            latent, _ = self.model.rssm.imagine(params["rssm"], latent, *inputs)
+            total += alive * self.model.reward(params, latent.features)
+            if self.config.model.continuation:
+                alive *= jax.nn.sigmoid(self.model.continuation_logit(params, latent.features))
+            return (latent, alive, total), None
+
+        count = len(candidates)
+        latents = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), latent)
+        start = latents, jnp.ones(count), jnp.zeros(count)
+        return jax.lax.scan(step, start, (candidates.swapaxes(0, 1), noise))[0][2]
+
+    def _noise(self, key: jax.Array, *batch: int) -> jax.Array:
+        shape = (*batch, self.config.model.state)
+        return jax.random.normal(key, shape) if self.config.sample_latents else jnp.zeros(shape)
+
+    def _explore(self, action: jax.Array, key: jax.Array) -> jax.Array:
+        noise_key, choice_key = jax.random.split(key)
+        noise = jax.random.normal(noise_key, action.shape)
+        if self.spec.action.choices:
+            is_random = jax.random.uniform(choice_key) < self.config.exploration
+            return jnp.where(is_random, self._space.mode(noise), action)
+        return jnp.clip(action + self.config.exploration * noise, -1, 1)
+
+    def report(
+        self, state: State, carry: Carry, rows: Rows, known: jax.Array
+    ) -> tuple[Carry, Prediction]:
+        """Predicts with the mean of each latent state, so that the pictures carry no noise."""
+        model, params = self.model, state.params
+        observation = model.normalise(state.normalisers, model.preprocess(rows.observation, None))
+        embedding = model.encode(params, observation)
+        noise = jnp.zeros((*known.shape, self.config.model.state))
+        latents, _ = model.rssm.observe(
+            params["rssm"], carry.latent, embedding, rows.action, rows.is_first, noise, known
+        )
+        decoded = model.postprocess(state.normalisers, model.decode(params, latents.features))
+        carry = carry._replace(latent=jax.tree.map(lambda x: x[:, -1], latents))
+        return carry, Prediction(decoded, model.reward(params, latents.features))

@@ -1,0 +1,36 @@
+"""Bit-depth reduction (Kingma and Dhariwal 2018), as PlaNet uses it, and smooth shrinking."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def preprocess(pixels: jax.Array, bits: int, noise: jax.Array | float) -> jax.Array:
+    """uint8 pixels to [-0.5, 0.5): keeps the top `bits` and adds `noise` in [0, 1) of one level."""
+    chex.assert_type(pixels, jnp.uint8)
+    return ((pixels >> (8 - bits)) + jnp.asarray(noise, jnp.float32)) / 2**bits - 0.5
+
+
+def postprocess(images: jax.Array, bits: int) -> jax.Array:
+    """The inverse of `preprocess`, up to the dropped bits. Values out of range are clipped."""
+    levels = jnp.clip(jnp.floor((images + 0.5) * 2**bits), 0, 2**bits - 1)
+    return levels.astype(jnp.uint8) << (8 - bits)
+
+
+def shrink(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
+    """[..., H, W, C] to [..., *size, C], through a Gaussian whose deviation is one new pixel.
+
+    A thin object that is drawn slightly out of place shares no pixel with the real one, so a
+    squared error cannot say which way to move it. Blurred, the two overlap.
+    """
+    rows, columns = map(_gaussian_weights, size, images.shape[-3:-1])
+    return jnp.einsum("yh,xw,...hwc->...yxc", rows, columns, images)
+
+
+def _gaussian_weights(new: int, old: int) -> np.ndarray:
+    """[new, old]: how much of each old pixel goes into each new one."""
+    distances = np.subtract.outer(np.arange(new) + 0.5, (np.arange(old) + 0.5) * new / old)
+    # The tails are cut, since a CPU is slow to multiply subnormal numbers.
+    weights = np.exp(-(distances**2) / 2) * (np.abs(distances) < 4)
+    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)

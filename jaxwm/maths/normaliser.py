@@ -1,0 +1,51 @@
+"""Running observation statistics."""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+# Keeps an entry that has hardly varied so far from being magnified without limit.
+_MIN_STD = 0.01
+
+
+class Normaliser(NamedTuple):
+    """Each element's mean and variance over all rows seen, merged as by Chan et al. 1979."""
+
+    count: jax.Array
+    mean: jax.Array
+    variance: jax.Array
+
+    @classmethod
+    def create(cls, shape: tuple[int, ...]) -> "Normaliser":
+        """The identity, for rows of `shape`."""
+        return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
+
+    def update(self, values: jax.Array, valid: jax.Array) -> "Normaliser":
+        """Takes in the rows of `values`, [..., *shape], that `valid`, [...], marks."""
+        chex.assert_shape(values, (*valid.shape, *self.mean.shape))
+        added = jnp.sum(valid, dtype=jnp.float32)
+        weights = valid / jnp.maximum(added, 1)
+
+        def average(x: jax.Array) -> jax.Array:
+            return jnp.tensordot(weights, x, valid.ndim, precision="highest")
+
+        mean = average(values)
+        share, shift = added / jnp.maximum(self.count + added, 1), mean - self.mean
+        within = (1 - share) * self.variance + share * average((values - mean) ** 2)
+        between = share * (1 - share) * shift**2
+        return Normaliser(self.count + added, self.mean + share * shift, within + between)
+
+    def normalise(self, values: jax.Array) -> jax.Array:
+        """[..., *shape] to zero mean and unit variance."""
+        return (values - self.mean) / self._scale()
+
+    def restore(self, values: jax.Array) -> jax.Array:
+        """The inverse of `normalise`."""
+        return values * self._scale() + self.mean
+
+    def _scale(self) -> jax.Array:
+        # An image's pixels share one scale, so that the still background stays quiet.
+        variance = self.variance.mean() if self.variance.ndim == 3 else self.variance
+        return jnp.maximum(jnp.sqrt(variance), _MIN_STD)

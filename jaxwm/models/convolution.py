@@ -1,0 +1,132 @@
+"""Unpadded stride-2 convolutions and their transposes, in two forms with one set of parameters.
+
+Accelerators want XLA's native convolution. On a CPU its gradient is over ten times slower than the
+arithmetic needs, so there each layer is one matrix product and one gather. That form keeps images
+as [C, H, W, N]: with the frames innermost, the gathers copy whole vectors even when C is 3.
+"""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any, Literal
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Form = Literal["auto", "native", "matmul"]
+Size = tuple[int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Native:
+    """Works on [N, H, W, C]."""
+
+    def enter(self, images: jax.Array) -> jax.Array:
+        """[N, H, W, C] to this form's layout."""
+        return images
+
+    def leave(self, images: jax.Array) -> jax.Array:
+        """This form's layout to [N, H, W, C]."""
+        return images
+
+    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        """Shrinks each side to (side - k) // 2 + 1. `kernel` is [kh, kw, in, out]."""
+        layout = ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(x, kernel, (2, 2), "VALID", dimension_numbers=layout)
+        return y + bias
+
+    def transpose(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        """Grows each side to 2 (side - 1) + k. `kernel` is [kh, kw, out, in]."""
+        return jax.lax.conv_transpose(x, kernel, (2, 2), "VALID", transpose_kernel=True) + bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul:
+    """The same functions as `Native`, on [C, H, W, N]."""
+
+    def enter(self, images: jax.Array) -> jax.Array:
+        return images.transpose(3, 1, 2, 0)
+
+    def leave(self, images: jax.Array) -> jax.Array:
+        return images.transpose(3, 1, 2, 0)
+
+    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        chex.assert_axis_dimension(x, 0, kernel.shape[2])
+        patches = _unfold(x, kernel.shape[:2], x.shape[1:3])
+        matrix = kernel.reshape(-1, kernel.shape[3])
+        y = _product(matrix.T, patches.reshape(len(matrix), -1)) + bias[:, None]
+        return y.reshape(-1, *patches.shape[3:])
+
+    def transpose(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        chex.assert_axis_dimension(x, 0, kernel.shape[3])
+        patches = _product(kernel.reshape(-1, len(x)), x.reshape(len(x), -1))
+        size = tuple(2 * (x.shape[1 + axis] - 1) + kernel.shape[axis] for axis in (0, 1))
+        y = _fold(patches.reshape(*kernel.shape[:3], *x.shape[1:]), kernel.shape[:2], size)
+        return y + bias[:, None, None, None]
+
+
+def choose_form(form: Form) -> Native | Matmul:
+    """The named form, or for "auto" the faster one on this machine."""
+    is_matmul = form == "matmul" or (form == "auto" and jax.default_backend() == "cpu")
+    return Matmul() if is_matmul else Native()
+
+
+# Unfolding and folding are each other's transpose. Saying so replaces the scatters that automatic
+# differentiation would use, which are six times slower than the gathers.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _unfold(images: jax.Array, kernel: Size, size: Size) -> jax.Array:
+    """[C, H, W, N] to every patch, [kh, kw, C, h, w, N]."""
+    (height, width), (kh, kw) = size, kernel
+    rows, columns = (height - kh) // 2 + 1, (width - kw) // 2 + 1
+    a, b, c, i, j = np.ogrid[:kh, :kw, : len(images), :rows, :columns]
+    return _take(images, (c * height + 2 * i + a) * width + 2 * j + b)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _fold(patches: jax.Array, kernel: Size, size: Size) -> jax.Array:
+    """Sums overlapping patches, [kh, kw, C, h, w, N], into [C, H, W, N]."""
+    kh, kw, channels, rows, columns, frames = patches.shape
+    c, y, x = np.ogrid[:channels, : size[0], : size[1]]
+    images = jnp.zeros((channels, *size, frames), patches.dtype)
+    # Pixel (y, x) lies in the patches up to half a kernel above it and to its left.
+    for up, left in itertools.product(range((kh + 1) // 2), range((kw + 1) // 2)):
+        i, j, a, b = y // 2 - up, x // 2 - left, y % 2 + 2 * up, x % 2 + 2 * left
+        exists = (i >= 0) & (i < rows) & (j >= 0) & (j < columns) & (a < kh) & (b < kw)
+        index = (((a * kw + b) * channels + c) * rows + i) * columns + j
+        images += _take(patches, index * exists) * exists[..., None].astype(patches.dtype)
+    return jax.lax.optimization_barrier(images)  # Or XLA repeats these sums in each reader.
+
+
+_unfold.defvjp(
+    lambda images, kernel, size: (_unfold(images, kernel, size), None),
+    lambda kernel, size, _, gradient: (_fold(gradient, kernel, size),),
+)
+_fold.defvjp(
+    lambda patches, kernel, size: (_fold(patches, kernel, size), None),
+    lambda kernel, size, _, gradient: (_unfold(gradient, kernel, size),),
+)
+
+
+def _take(x: jax.Array, index: np.ndarray) -> jax.Array:
+    """Picks from all axes of `x` but the last, flattened: [..., N] to [*index.shape, N]."""
+    # Without the barrier, XLA fuses a transpose into the gather, which then copies single numbers.
+    vectors = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]))
+    return vectors.at[index.astype(np.int32)].get(
+        mode="promise_in_bounds", wrap_negative_indices=False
+    )
+
+
+@jax.custom_vjp
+def _product(weights: jax.Array, x: jax.Array) -> jax.Array:
+    """`weights @ x`. The automatic gradient for `x` comes out transposed, and has to be copied."""
+    return weights @ x
+
+
+def _product_backward(inputs: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[Any, Any]:
+    weights, x = inputs
+    return jnp.inner(gradient, x), jax.lax.optimization_barrier(weights.T) @ gradient
+
+
+_product.defvjp(lambda weights, x: (weights @ x, (weights, x)), _product_backward)

@@ -1,0 +1,45 @@
+"""Dense building blocks, and the choices that all of an agent's networks share."""
+
+import dataclasses
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+Activation = Literal["relu", "elu", "silu", "tanh"]
+Precision = Literal["float32", "bfloat16"]
+
+# TensorFlow's default, and so the official PlaNet's.
+glorot = nn.initializers.glorot_uniform()
+
+
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """The activation, and the type in which layers compute. Parameters are always float32."""
+
+    activation: Activation = "relu"
+    precision: Precision = "float32"
+
+    def activate(self, x: jax.Array) -> jax.Array:
+        """Applies the activation."""
+        return getattr(nn, self.activation)(x)
+
+    def dense(self, size: int, name: str | None, **options: object) -> nn.Dense:
+        """A linear layer."""
+        options = {"kernel_init": glorot, "dtype": self.precision, **options}
+        return nn.Dense(size, name=name, **options)  # type: ignore[arg-type]
+
+
+class MLP(nn.Module):
+    """Activated hidden layers, then a linear one: [..., D] to float32 [..., size]."""
+
+    hidden: tuple[int, ...]
+    size: int
+    style: Style
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for index, width in enumerate(self.hidden):
+            x = self.style.activate(self.style.dense(width, f"hidden{index}")(x))
+        return self.style.dense(self.size, "out")(x).astype(jnp.float32)

@@ -1,0 +1,187 @@
+"""The recurrent state-space model (Hafner et al. 2019).
+
+    h_t = cell(h_{t-1}, s_{t-1}, a_{t-1})        the belief
+    s_t ~ prior(h_t) or posterior(h_t, e_t)      the stochastic state; e_t embeds observation t
+
+`RSSM` is the scan; the cell and the two heads are modules that an agent chooses.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxwm.maths.distributions import Gaussian
+from jaxwm.models.layers import MLP, Style
+
+
+class Latent(NamedTuple):
+    """The model's state: [..., belief] and [..., state], both float32."""
+
+    belief: jax.Array
+    state: jax.Array
+
+    @property
+    def features(self) -> jax.Array:
+        """What decoders and heads read, [..., belief + state]."""
+        return jnp.concatenate([self.belief, self.state], -1)
+
+
+class Cell(nn.Module):
+    """A dense layer and a GRU. As in TensorFlow, the reset gate acts before the matrix product."""
+
+    hidden: int
+    style: Style
+
+    @nn.compact
+    def __call__(self, latent: Latent, action: jax.Array) -> jax.Array:
+        dense, belief = self.style.dense, latent.belief
+        size = belief.shape[-1]
+        x = dense(self.hidden, "in")(jnp.concatenate([latent.state, action], -1))
+        x = self.style.activate(x)
+        gates = dense(2 * size, "gates", bias_init=nn.initializers.ones)
+        reset, keep = jnp.split(nn.sigmoid(gates(jnp.concatenate([x, belief], -1))), 2, -1)
+        candidate = jnp.tanh(dense(size, "candidate")(jnp.concatenate([x, reset * belief], -1)))
+        return keep * belief + (1 - keep) * candidate
+
+
+class Prior(nn.Module):
+    """The state's distribution given the belief alone."""
+
+    hidden: int
+    size: int
+    min_std: float
+    style: Style
+
+    @nn.compact
+    def __call__(self, belief: jax.Array) -> Gaussian:
+        network = MLP((self.hidden,), 2 * self.size, self.style, name="network")
+        return _gaussian(network(belief), self.min_std)
+
+
+class Posterior(nn.Module):
+    """One hidden layer on [belief, embedding], split so that the larger part leaves the scan."""
+
+    hidden: int
+    size: int
+    min_std: float
+    style: Style
+
+    def setup(self) -> None:
+        self.embedding = self.style.dense(self.hidden, None)
+        self.belief = self.style.dense(self.hidden, None, use_bias=False)
+        self.out = self.style.dense(2 * self.size, None)
+
+    def project(self, embedding: jax.Array) -> jax.Array:
+        """The part that does not depend on the recurrence: [..., E] to [..., hidden]."""
+        return self.embedding(embedding)
+
+    def __call__(self, belief: jax.Array, projected: jax.Array) -> Gaussian:
+        hidden = self.style.activate(self.belief(belief) + projected)
+        return _gaussian(self.out(hidden), self.min_std)
+
+
+@dataclasses.dataclass(frozen=True)
+class RSSM:
+    """Filtering and imagination. Noise is an argument, so the same code gives means for zeros."""
+
+    belief_size: int
+    state_size: int
+    cell: nn.Module
+    prior_head: nn.Module
+    posterior_head: nn.Module
+
+    def init(self, key: jax.Array, embedding: jax.Array, action: jax.Array) -> dict[str, Any]:
+        """Parameters for embeddings like [1, E] and actions like [1, A]."""
+        keys, latent = jax.random.split(key, 3), self.initial(1)
+
+        def posterior(head: Any) -> Gaussian:
+            return head(latent.belief, head.project(embedding))
+
+        return {
+            "cell": self.cell.init(keys[0], latent, action)["params"],
+            "prior": self.prior_head.init(keys[1], latent.belief)["params"],
+            "posterior": self.posterior_head.init(keys[2], method=posterior)["params"],
+        }
+
+    def initial(self, *batch: int) -> Latent:
+        """The zeros from which every episode and training sequence starts."""
+        return Latent(jnp.zeros((*batch, self.belief_size)), jnp.zeros((*batch, self.state_size)))
+
+    def prior(self, params: Any, belief: jax.Array) -> Gaussian:
+        """[..., belief] to the distribution of [..., state]."""
+        return _apply(self.prior_head, params["prior"], belief)
+
+    def imagine(
+        self, params: Any, latent: Latent, action: jax.Array, noise: jax.Array
+    ) -> tuple[Latent, Gaussian]:
+        """One step without an observation, for `action`, [..., A], and `noise`, [..., state]."""
+        belief = _apply(self.cell, params["cell"], latent, action)
+        prior = self.prior(params, belief)
+        return Latent(belief, prior.sample(noise)), prior
+
+    def filter(
+        self, params: Any, latent: Latent, embedding: jax.Array, action: jax.Array, noise: jax.Array
+    ) -> Latent:
+        """One step of `observe` within an episode, for inputs with no time axis."""
+        belief = _apply(self.cell, params["cell"], latent, action)
+        projected = _apply(self.posterior_head, params["posterior"], embedding, method="project")
+        posterior = _apply(self.posterior_head, params["posterior"], belief, projected)
+        return Latent(belief, posterior.sample(noise))
+
+    def observe(
+        self,
+        params: Any,
+        latent: Latent,
+        embedding: jax.Array,
+        action: jax.Array,
+        is_first: jax.Array,
+        noise: jax.Array,
+        known: jax.Array | None = None,
+    ) -> tuple[Latent, Gaussian]:
+        """Filters sequences, and returns each step's latent and its distribution, [B, T, ...].
+
+        Args:
+            params: from `init`.
+            latent: [B, ...], the latent before the first step.
+            embedding: [B, T, E], of observation t.
+            action: [B, T, A], the action that led to observation t.
+            is_first: [B, T], where an episode starts and everything earlier is forgotten.
+            noise: [B, T, state], standard normal.
+            known: [B, T]. Where it is false, the prior stands in for the posterior.
+        """
+        chex.assert_rank([embedding, action, is_first, noise], [3, 3, 2, 3])
+        chex.assert_equal_shape_prefix([embedding, action, is_first, noise], 2)
+
+        def step(latent: Latent, inputs: Any) -> tuple[Latent, tuple[Latent, Gaussian]]:
+            projected, action, is_first, noise, known = inputs
+            latent, action = jax.tree.map(
+                lambda x: jnp.where(is_first[:, None], 0, x), (latent, action)
+            )
+            belief = _apply(self.cell, params["cell"], latent, action)
+            state = _apply(self.posterior_head, params["posterior"], belief, projected)
+            if known is not None:
+                prior = self.prior(params, belief)
+                state = jax.tree.map(lambda q, p: jnp.where(known[:, None], q, p), state, prior)
+            latent = Latent(belief, state.sample(noise))
+            return latent, (latent, state)
+
+        projected = _apply(self.posterior_head, params["posterior"], embedding, method="project")
+        inputs = _swap_batch_and_time((projected, action, is_first, noise, known))
+        return _swap_batch_and_time(jax.lax.scan(step, latent, inputs)[1])
+
+
+def _apply(module: nn.Module, params: Any, *inputs: Any, method: str | None = None) -> Any:
+    return module.apply({"params": params}, *inputs, method=method)
+
+
+def _gaussian(output: jax.Array, min_std: float) -> Gaussian:
+    mean, raw_std = jnp.split(output.astype(jnp.float32), 2, -1)
+    return Gaussian(mean, nn.softplus(raw_std) + min_std)
+
+
+def _swap_batch_and_time(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)

@@ -1,0 +1,1 @@
+"""Optimisers of a given function, ignorant of models."""

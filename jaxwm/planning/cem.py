@@ -1,0 +1,148 @@
+"""The cross-entropy method over action sequences, for one environment. Batch it with `vmap`.
+
+The defaults are PlaNet's planner. Warm starts, correlated noise and kept elites are from iCEM
+(Pinneri et al. 2020).
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxwm.errors import UserError
+from jaxwm.settings import Count, Natural, NonNegative
+
+
+@dataclasses.dataclass(frozen=True)
+class CEMConfig:
+    """The size and manner of the search."""
+
+    # Decisions in a plan.
+    horizon: Count = 12
+    # Rounds of sampling and refitting.
+    iterations: Count = 10
+    # Sequences scored in each round.
+    candidates: Count = 1000
+    # The best sequences, to which the next round's distribution is fitted.
+    elites: Count = 100
+    # Elites that compete again in the next round.
+    kept_elites: Natural = 0
+    # Starts from the previous decision's plan, moved on by one step.
+    warm_start: bool = False
+    # Noise has power 1 / frequency ** this along the plan: 0 is white, and 2 a random walk.
+    noise_colour: NonNegative = 0.0
+
+    def check(self) -> None:
+        """Refuses counts that contradict each other."""
+        if not self.kept_elites <= self.elites <= self.candidates:
+            raise UserError(
+                f"the planner needs kept_elites ({self.kept_elites}) <= elites ({self.elites}) "
+                f"<= candidates ({self.candidates})"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Continuous:
+    """Searches [-1, 1] with a Gaussian: a mean and a standard deviation, each [H, A]."""
+
+    def start(self, guess: jax.Array) -> Any:
+        """The first distribution, around `guess`, [H, A]. Zeros favour nothing."""
+        return guess, jnp.ones_like(guess)
+
+    def sample(self, distribution: Any, noise: jax.Array) -> jax.Array:
+        """Turns standard normal `noise`, [J, H, A], into actions."""
+        mean, std = distribution
+        return jnp.clip(mean + std * noise, -1, 1)
+
+    def fit(self, elites: jax.Array) -> Any:
+        """The distribution of `elites`, [K, H, A]."""
+        return elites.mean(0), jnp.sqrt(elites.var(0) + 1e-6)
+
+    def mode(self, distribution: Any) -> jax.Array:
+        """The likeliest plan, [H, A]."""
+        return distribution[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Categorical:
+    """Searches one-hot blocks of the given sizes with unnormalised probabilities, [H, A]."""
+
+    counts: tuple[int, ...]
+
+    def start(self, guess: jax.Array) -> Any:
+        return 1 + guess
+
+    def sample(self, distribution: Any, noise: jax.Array) -> jax.Array:
+        # Gumbel noise made from the normal noise keeps its correlation in time.
+        gumbel = -jnp.log(-jax.scipy.special.log_ndtr(jnp.clip(noise, -5, 5)))
+        return self.mode(jnp.log(distribution) + gumbel)
+
+    def fit(self, elites: jax.Array) -> Any:
+        return elites.mean(0) + 1e-3
+
+    def mode(self, distribution: Any) -> jax.Array:
+        blocks = jnp.split(distribution, np.cumsum(self.counts)[:-1], -1)
+        return jnp.concatenate([jax.nn.one_hot(b.argmax(-1), b.shape[-1]) for b in blocks], -1)
+
+
+def plan(
+    objective: Callable[[jax.Array, jax.Array], jax.Array],
+    space: Continuous | Categorical,
+    previous: jax.Array,
+    key: jax.Array,
+    config: CEMConfig,
+) -> jax.Array:
+    """Finds a sequence of actions, [H, A], with a high objective.
+
+    Args:
+        objective: takes candidates, [J, H, A], and a key to their scores, [J].
+        space: the kind of action.
+        previous: [H, A], the plan of one decision ago, or zeros. Only a warm start reads it.
+        key: for the candidates and the objective.
+        config: the size and manner of the search.
+    """
+    chex.assert_shape(previous, (config.horizon, None))
+
+    def draw(distribution: Any, key: jax.Array, count: int) -> jax.Array:
+        noise = coloured_noise(key, (count, *previous.shape), config.noise_colour)
+        return space.sample(distribution, noise)
+
+    def improve(search: Any, key: jax.Array) -> tuple[Any, None]:
+        distribution, kept = search
+        draw_key, objective_key = jax.random.split(key)
+        fresh = draw(distribution, draw_key, config.candidates - config.kept_elites)
+        candidates = jnp.concatenate([kept, fresh])
+        scores = objective(candidates, objective_key)
+        chex.assert_shape(scores, (config.candidates,))
+        _, best = jax.lax.top_k(jnp.where(jnp.isnan(scores), -jnp.inf, scores), config.elites)
+        elites = candidates[best]
+        return (space.fit(elites), elites[: config.kept_elites]), None
+
+    guess = jnp.zeros_like(previous)
+    if config.warm_start:
+        guess = guess.at[:-1].set(previous[1:])
+    first_key, rounds_key = jax.random.split(key)
+    distribution = space.start(guess)
+    kept = draw(distribution, first_key, config.kept_elites)
+    if config.warm_start:
+        kept = kept.at[:1].set(space.mode(distribution))
+    keys = jax.random.split(rounds_key, config.iterations)
+    (distribution, _), _ = jax.lax.scan(improve, (distribution, kept), keys)
+    return space.mode(distribution)
+
+
+def coloured_noise(key: jax.Array, shape: tuple[int, ...], colour: float) -> jax.Array:
+    """Standard normal noise, [J, H, A], whose power along H is 1 / frequency ** colour."""
+    white, horizon = jax.random.normal(key, shape), shape[1]
+    if colour == 0:
+        return white
+    # The period is twice the horizon, so that a plan's end is not tied to its start.
+    frequency = np.maximum(np.fft.rfftfreq(2 * horizon), 1 / (2 * horizon))
+    by_lag = np.fft.irfft((frequency / frequency[0]) ** -colour)
+    lags = np.abs(np.subtract.outer(np.arange(horizon), np.arange(horizon)))
+    mixing = np.linalg.cholesky(by_lag[lags] / by_lag[0] + 1e-9 * np.eye(horizon))
+    return jnp.einsum("ts,jsa->jta", mixing.astype(np.float32), white)
