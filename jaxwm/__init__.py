@@ -1,0 +1,52 @@
+"""World-model reinforcement learning in JAX.
+
+The names here are imported on first use, so that worker processes start without JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxwm.errors import Interrupted, RunError, UserError
+
+if TYPE_CHECKING:
+    from jaxwm.agents.base import Agent, AgentConfig
+    from jaxwm.data.rows import Rows
+    from jaxwm.envs.spec import Spec
+    from jaxwm.training.config import Config
+    from jaxwm.training.config_files import load_config
+    from jaxwm.training.policy import Policy, load_policy
+    from jaxwm.training.train import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "Agent",
+    "AgentConfig",
+    "Config",
+    "Interrupted",
+    "Policy",
+    "Rows",
+    "RunError",
+    "Spec",
+    "UserError",
+    "load_config",
+    "load_policy",
+    "train",
+]
+
+_HOMES = {
+    "Agent": "agents.base",
+    "AgentConfig": "agents.base",
+    "Config": "training.config",
+    "Policy": "training.policy",
+    "Rows": "data.rows",
+    "Spec": "envs.spec",
+    "load_config": "training.config_files",
+    "load_policy": "training.policy",
+    "train": "training.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxwm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxwm.{_HOMES[name]}"), name)

@@ -1,0 +1,120 @@
+"""The command line's grammar."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from jaxwm import __version__
+from jaxwm.cli import commands
+from jaxwm.errors import UserError
+
+_OVERRIDE = "--config."
+_CONFIG_HELP = (
+    "FILE.py[:VARIANT] or PRESET[:VARIANT], such as configs/planet.py:cpu or planet:debug"
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: object) -> None:
+        super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see {self.prog} --help)")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The options, with `handler` for the command and `overrides` for each `--config.KEY=VALUE`."""
+    plain, overrides = _split_overrides(argv)
+    if plain and plain[0].startswith("--") and plain[0] not in ("--help", "--version"):
+        plain.insert(0, "train")
+    options = _parser().parse_args(plain or ["train" if overrides else "--help"])
+    if overrides and "overrides" not in options:
+        raise UserError(f"jaxwm {plain[0]} takes no {_OVERRIDE}KEY=VALUE")
+    options.overrides = overrides
+    return options
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    plain, overrides, words = [], {}, iter(argv)
+    for word in words:
+        if not word.startswith(_OVERRIDE):
+            plain.append(word)
+            continue
+        key, has_value, value = word.removeprefix(_OVERRIDE).partition("=")
+        if not has_value and (value := next(words, "--")).startswith("--"):
+            raise UserError(f"{word} needs a value, as in {word}=VALUE")
+        overrides[key] = value
+    return plain, overrides
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxwm", description="World-model reinforcement learning in JAX.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, overrides: str | None = None) -> argparse.ArgumentParser:
+        subparser = subcommands.add_parser(
+            name, help=summary, description=summary, epilog=overrides
+        )
+        subparser.set_defaults(handler=getattr(commands, name, None))
+        if overrides:
+            subparser.set_defaults(overrides={})
+        return subparser
+
+    any_key = "--config.KEY=VALUE changes any setting, as in --config.env.name=dmc/walker-walk."
+    step_help = "a checkpoint's simulator step, or best (default: the newest)"
+
+    add = command("train", "Train an agent, or resume its run.", any_key).add_argument
+    add("--config", required=True, help=_CONFIG_HELP)
+    add("--workdir", type=Path, help="default: runs/<config>-<variant>-<env>-seed<seed>")
+
+    env_keys = "--config.env.KEY=VALUE changes the environment, and --config.seed=N the episodes."
+    add = command("evaluate", "Score a run or an export.", env_keys).add_argument
+    add("run", type=Path, metavar="RUN")
+    add("--episodes", type=_count, metavar="N", help="default: the run's evaluation.episodes")
+    add("--step", metavar="S", help=step_help)
+    add("--stochastic", action="store_true", help="explore as in training")
+    add("--video", action="store_true", help="write an MP4 per episode, and the model's pictures")
+    add("--record", type=Path, metavar="DIR", help="save the episodes as a new dataset")
+    add("--out", type=Path, metavar="DIR", help="for results (default: in RUN/evaluations)")
+    add("--json", action="store_true", help="print one JSON object")
+
+    add = command("export", "Copy a run's policy into a small, movable folder.").add_argument
+    add("run", type=Path, metavar="RUN")
+    add("out", type=Path, metavar="OUT")
+    add("--step", metavar="S", help=step_help)
+
+    add = command("plot", "Compare runs, grouped by config and task.").add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN")
+    add(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help=".png or .pdf; a .csv goes beside it",
+    )
+    add("--metric", default="eval/return", help="default: eval/return")
+    add("--x", choices=("steps", "seconds", "updates"), default="steps", help="default: steps")
+    add("--bins", type=_count, default=30, metavar="N", help="default: 30")
+
+    datasets = command("dataset", "Inspect datasets.").add_subparsers(
+        required=True, metavar="ACTION"
+    )
+    info = datasets.add_parser("info", help="Check a dataset, and count what it holds.")
+    info.set_defaults(handler=commands.dataset_info)
+    info.add_argument("path", type=Path, metavar="PATH")
+    info.add_argument("--skip-faulty", action="store_true", help="count faulty episodes and go on")
+    info.add_argument("--json", action="store_true", help="print one JSON object")
+
+    add = command(
+        "doctor", "Check this machine, and what a config would cost.", any_key
+    ).add_argument
+    add("--config", help=_CONFIG_HELP)
+    return parser

@@ -1,0 +1,86 @@
+"""One function per command. Each imports what it needs, so that `--help` and errors are quick."""
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+import jaxwm
+from jaxwm.errors import UserError
+from jaxwm.reporting.console import show_messages
+
+
+def train(options: Namespace) -> None:
+    """`jaxwm train`."""
+    jaxwm.train(jaxwm.load_config(options.config, options.overrides), options.workdir)
+
+
+def evaluate(options: Namespace) -> None:
+    """`jaxwm evaluate`."""
+    from jaxwm.training.scoring import Request, score
+
+    show_messages()
+    fields = ("run", "overrides", "episodes", "step", "stochastic", "video", "record", "out")
+    # An environment that prints must not spoil the JSON.
+    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+        result = score(Request(**{field: getattr(options, field) for field in fields}))
+    _print(result, options.json)
+
+
+def export(options: Namespace) -> None:
+    """`jaxwm export`."""
+    from jaxwm.training import policy
+
+    show_messages()
+    env_steps = policy.export(options.run, options.out, options.step)
+    print(f"Exported the policy of step {env_steps} to {options.out}")
+
+
+def plot(options: Namespace) -> None:
+    """`jaxwm plot`."""
+    from jaxwm.reporting import comparison
+
+    show_messages()
+    table = comparison.plot(options.runs, options.out, options.metric, options.x, options.bins)
+    print(f"Wrote {options.out} and {table}")
+
+
+def dataset_info(options: Namespace) -> None:
+    """`jaxwm dataset info`."""
+    from jaxwm.data.dataset import Dataset
+
+    dataset = Dataset(options.path, skip_faulty=options.skip_faulty)
+    summary = dataset.summary()
+    for fault in dataset.faults:
+        print(f"skipped: {fault}", file=sys.stderr)
+    _print(summary, options.json)
+
+
+def doctor(options: Namespace) -> None:
+    """`jaxwm doctor`."""
+    from jaxwm.training import checkup
+
+    if options.overrides and not options.config:
+        raise UserError("--config.KEY=VALUE needs --config")
+    show_messages()
+    config = options.config and jaxwm.load_config(options.config, options.overrides)
+    _print(checkup.machine())
+    if config:
+        print(f"\nDry run of {options.config}...", flush=True)
+        _print(checkup.dry_run(config))
+
+
+def _print(values: Mapping[str, Any], as_json: bool = False) -> None:
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return " ".join(map(text, value))
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    if as_json:
+        print(json.dumps(values))
+        return
+    width = max(map(len, values))
+    for name, value in values.items():
+        print(f"{name:<{width}}  {text(value)}", flush=True)

@@ -1,0 +1,128 @@
+"""Copies metrics and pictures to TensorBoard and Weights & Biases."""
+
+import importlib.util
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from PIL import Image
+
+from jaxwm.errors import UserError
+from jaxwm.reporting.console import optional
+from jaxwm.reporting.metrics import Row
+
+
+class Dashboard(Protocol):
+    """Somewhere to watch a run."""
+
+    def write(self, row: Row) -> None:
+        """Shows one row of metrics."""
+
+    def show(self, path: Path, env_steps: int) -> None:
+        """Shows a PNG or MP4 file, if it can."""
+
+    def close(self) -> None:
+        """Sends what is pending."""
+
+
+class TensorBoard:
+    """Event files in the run folder."""
+
+    def __init__(self, folder: Path, env_steps: int) -> None:
+        # The low-level writer has no thread of its own, which on a full disk would die and leave
+        # the run waiting on its queue.
+        from tensorboardX import event_file_writer, summary
+        from tensorboardX.proto import event_pb2
+
+        self._summary, self._event = summary, event_pb2.Event
+        self._writer = event_file_writer.EventsWriter(str(folder / "events"))
+        # Tells TensorBoard to forget what a killed process logged after its last checkpoint.
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._add(0, session_log=restart)
+        self._add(env_steps + 1, session_log=restart)
+
+    def write(self, row: Row) -> None:
+        scalars = [self._summary.scalar(name, x).value[0] for name, x in row.items() if "/" in name]
+        self._add(int(row["env_steps"]), summary=self._summary.Summary(value=scalars))
+
+    def show(self, path: Path, env_steps: int) -> None:
+        if path.suffix == ".png":
+            with Image.open(path) as file:
+                image = np.asarray(file.convert("RGB"))
+            self._add(env_steps, summary=self._summary.image(path.stem, image, dataformats="HWC"))
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._writer.write_event(self._event(step=step, wall_time=time.time(), **content))
+        self._writer.flush()
+
+
+class WeightsAndBiases:
+    """One W&B run per run folder. `WANDB_MODE` and `WANDB_ENTITY` work as usual."""
+
+    def __init__(self, folder: Path, project: str, config: Mapping[str, Any]) -> None:
+        self._wandb = importlib.import_module("wandb")
+        id_file = folder / "wandb_id"
+        if not id_file.exists():
+            id_file.write_text(uuid.uuid4().hex)
+        self._run = self._wandb.init(
+            project=project,
+            name=folder.resolve().name,
+            id=id_file.read_text(),
+            resume="allow",
+            dir=folder,
+            config=dict(config),
+        )
+        self._run.define_metric("*", step_metric="env_steps")
+
+    def write(self, row: Row) -> None:
+        self._run.log(dict(row))
+
+    def show(self, path: Path, env_steps: int) -> None:
+        is_video = path.suffix == ".mp4"
+        media = (
+            self._wandb.Video(str(path), format="mp4") if is_video else self._wandb.Image(str(path))
+        )
+        self._run.log(
+            {f"{'video' if is_video else 'image'}/{path.stem}": media, "env_steps": env_steps}
+        )
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def require_wandb() -> None:
+    """Refuses at the start what could only fail later."""
+    if importlib.util.find_spec("wandb") is None:
+        raise UserError('report.wandb_project needs the wandb extra: pip install ".[wandb]"')
+
+
+class Dashboards:
+    """Any number of dashboards. One that fails is dropped with a warning."""
+
+    def __init__(self, builders: Mapping[str, Callable[[], Dashboard]]) -> None:
+        self._open: dict[str, Dashboard] = {}
+        for name, build in builders.items():
+            with optional(name):
+                self._open[name] = build()
+
+    def write(self, row: Row) -> None:
+        self._each(lambda dashboard: dashboard.write(row))
+
+    def show(self, path: Path, env_steps: int) -> None:
+        self._each(lambda dashboard: dashboard.show(path, env_steps))
+
+    def close(self) -> None:
+        self._each(lambda dashboard: dashboard.close())
+
+    def _each(self, call: Callable[[Dashboard], None]) -> None:
+        for name in list(self._open):
+            dashboard = self._open.pop(name)
+            with optional(name):
+                call(dashboard)
+                self._open[name] = dashboard

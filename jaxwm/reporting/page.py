@@ -1,0 +1,66 @@
+"""`report.html`: a run's curves and latest pictures on one page that needs no other file."""
+
+import base64
+import html
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxwm import files
+from jaxwm.reporting import figures
+from jaxwm.reporting.console import duration
+from jaxwm.reporting.metrics import read_metrics
+
+_PICTURES = {
+    "rewards": "Real against predicted reward, per decision",
+    "evaluation": "Evaluation: the real frame above its reconstruction",
+    "open_loop": "Open-loop prediction: the real frame above the one predicted from actions alone",
+    "open_loop_values": "Open-loop prediction of reward and vectors, from actions alone",
+    "plan": "One plan: what it really did, above what the model imagined",
+    "plan_values": "One plan: its real and imagined reward and vectors",
+}
+_STYLE = (
+    "body{font:15px/1.5 system-ui,sans-serif;max-width:72rem;margin:2rem auto;padding:0 1rem;"
+    "color:#222}h2{font-size:1.1rem;margin-top:2rem}img,video{max-width:100%;display:block;"
+    "margin:.5rem 0}td{padding:0 1.5rem 0 0;font:13px monospace}"
+)
+
+
+def write_page(folder: Path, settings: Mapping[str, Any], pictures: Path) -> None:
+    """Writes the page for the run in `folder`, with the files in `pictures`."""
+    rows, parts = read_metrics(folder), []
+    title = html.escape(f"{settings['name']} on {settings['env.name']}, seed {settings['seed']}")
+    latest = {name: value for row in rows for name, value in row.items()}
+    parts.append(
+        f"<h1>{title}</h1><p>Evaluation return <b>{latest['eval/return']:.1f}</b> after "
+        f"{latest['env_steps']:,} simulator steps, {latest['updates']:,} updates and "
+        f"{duration(latest['seconds'])}.</p>"
+    )
+    for heading, figure in {
+        "Returns": figures.returns(rows),
+        "Losses, with their standard deviation": figures.curves(rows, ("loss", "model")),
+        "Seconds spent between logged rows": figures.curves(rows, ("time",)),
+    }.items():
+        if figure:
+            figure.savefig(image := io.BytesIO(), format="png", dpi=90)
+            parts += [f"<h2>{heading}</h2>", _embed(image.getvalue(), ".png", heading)]
+    for stem, heading in _PICTURES.items():
+        if paths := sorted(pictures.glob(f"{stem}.*")):
+            parts.append(f"<h2>{heading}</h2>")
+            parts += [_embed(path.read_bytes(), path.suffix, heading) for path in paths]
+    table = "".join(
+        f"<tr><td>{html.escape(key)}<td>{html.escape(str(value))}"
+        for key, value in settings.items()
+    )
+    with files.replacing(folder / "report.html") as file:
+        head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
+        body = f"{''.join(parts)}<h2>Settings</h2><table>{table}</table></html>"
+        file.write(f"{head}<style>{_STYLE}</style>{body}".encode())
+
+
+def _embed(content: bytes, suffix: str, description: str) -> str:
+    data = base64.b64encode(content).decode()
+    if suffix == ".mp4":
+        return f'<video controls loop muted autoplay src="data:video/mp4;base64,{data}"></video>'
+    return f'<img alt="{description}" src="data:image/png;base64,{data}">'

@@ -1,0 +1,65 @@
+"""Lays frames out side by side, and writes them as MP4 and PNG."""
+
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+from PIL import Image
+
+# Small frames are enlarged to about this height, since players blur when they scale.
+_SHOWN_HEIGHT = 128
+# A video is built in memory, so it shows only this much of a longer episode.
+MAX_FRAMES = 1001
+
+
+def as_rgb(frames: np.ndarray) -> np.ndarray:
+    """uint8 [T, H, W, C] as enlarged RGB: the last three channels, or the last one in grey."""
+    rgb = frames[..., -3:] if frames.shape[-1] % 3 == 0 else frames[..., -1:].repeat(3, -1)
+    scale = max(1, _SHOWN_HEIGHT // frames.shape[1])
+    return rgb.repeat(scale, 1).repeat(scale, 2)
+
+
+def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Tiles clips, each [T, H, W, 3], into one. A short clip holds its last frame."""
+    length, height, width, _ = np.max([clip.shape for row in rows for clip in row], axis=0)
+    height, width = height + 2, width + 2
+    canvas = np.full((length, len(rows) * height, max(map(len, rows)) * width, 3), 255, np.uint8)
+    for i, row in enumerate(rows):
+        for j, clip in enumerate(row):
+            cell = canvas[:, i * height + 1 :, j * width + 1 :][:, :, : clip.shape[2]]
+            cell[:, : clip.shape[1]] = clip[np.minimum(np.arange(length), len(clip) - 1)]
+    return canvas
+
+
+def write_video(path: Path, frames: Sequence[np.ndarray] | np.ndarray, fps: int = 30) -> None:
+    """Writes RGB frames, each [H, W, 3], as H.264."""
+    height, width, _ = frames[0].shape
+    # imageio's own writer forks Python, which can deadlock beside JAX's threads.
+    command = [
+        imageio_ffmpeg.get_ffmpeg_exe(),
+        *f"-y -v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -".split(),
+        *("-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-preset", "veryfast"),
+        str(path.resolve()),
+    ]
+    pixels = np.asarray(frames).tobytes()
+    result = subprocess.run(command, input=pixels, capture_output=True, start_new_session=True)
+    if result.returncode:
+        path.unlink(missing_ok=True)
+        raise OSError(
+            f"ffmpeg exited with {result.returncode}: {result.stderr.decode(errors='replace')}"
+        )
+
+
+def write_frames(folder: Path, frames: np.ndarray) -> None:
+    """Writes [T, H, W, 3] as numbered PNG files."""
+    folder.mkdir(exist_ok=True)
+    for number, frame in enumerate(frames):
+        Image.fromarray(frame).save(folder / f"{number:04d}.png")
+
+
+def write_strip(path: Path, frames: np.ndarray, count: int = 13) -> None:
+    """Writes up to `count` evenly spaced frames of [T, H, W, 3], left to right, as one PNG."""
+    chosen = np.unique(np.linspace(0, len(frames) - 1, count).round().astype(int))
+    Image.fromarray(np.concatenate(frames[chosen], axis=1)).save(path)

@@ -1,0 +1,50 @@
+"""An agent's `act`, compiled. Collection, evaluation and saved policies all go through it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxwm.agents.base import Agent
+from jaxwm.envs.spec import Observation
+
+
+class Actor:
+    """A decision's key depends only on its episode's seed and its number in the episode."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self.compiled = jax.jit(self._act, static_argnames="explore")
+
+    def initial_carry(self, count: int) -> Any:
+        """The agent's initial carry for `count` environments, on the host."""
+        return jax.device_get(self.agent.initial_carry(count))
+
+    def act(
+        self,
+        policy: Any,
+        carry: Any,
+        observations: Sequence[Observation],
+        seeds: Sequence[int],
+        decisions: Sequence[int],
+        *,
+        explore: bool,
+    ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
+        """Returns the actions, [N, A], the carry and the extras, all on the host."""
+        stacked = {key: np.stack([o[key] for o in observations]) for key in observations[0]}
+        counters = np.array([seeds, decisions], np.uint32)
+        return jax.device_get(self.compiled(policy, carry, stacked, counters, explore=explore))
+
+    def _act(
+        self, policy: Any, carry: Any, observation: Any, counters: jax.Array, explore: bool
+    ) -> Any:
+        seeds, decisions = counters
+        keys = jax.vmap(lambda s, t: jax.random.fold_in(jax.random.key(s), t))(seeds, decisions)
+        carry = jax.tree.map(
+            lambda fresh, old: jax.vmap(jnp.where)(decisions == 0, fresh, old),
+            self.agent.initial_carry(len(seeds)),
+            carry,
+        )
+        return self.agent.act(policy, carry, observation, keys, explore)

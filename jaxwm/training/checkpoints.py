@@ -1,0 +1,172 @@
+"""Checkpoints on disk. This is the only module that uses orbax.
+
+A checkpoint exists once its manifest does, and the manifest is written last. A folder without one
+is what a killed save left behind.
+"""
+
+import dataclasses
+import logging
+import os
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxwm import files
+from jaxwm.data import chunks
+from jaxwm.data.chunks import Chunk
+from jaxwm.data.replay import Replay
+from jaxwm.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
+
+_MANIFEST = "manifest.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """One saved moment of a run. Its folder is named `<env_steps>-<number of the save>`."""
+
+    path: Path
+
+    @property
+    def env_steps(self) -> int:
+        """The simulator steps collected by then."""
+        return int(self.path.name.partition("-")[0])
+
+    @property
+    def number(self) -> int:
+        """Counts up with each save."""
+        return int(self.path.name.partition("-")[2])
+
+    def manifest(self) -> dict[str, Any]:
+        """Its counters, replay chunks, evaluation return and checksums."""
+        return files.read_json(self.path / _MANIFEST)
+
+    def chunks(self) -> list[Chunk]:
+        """The replay as it was then."""
+        return [Chunk(*chunk) for chunk in self.manifest()["chunks"]]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Its arrays by name, on the host, whatever devices they were saved from."""
+        checksums = self.manifest()["checksums"]
+        try:
+            with _checkpointer() as checkpointer:
+                stored = checkpointer.restore((self.path / "arrays").resolve())
+            arrays = {name: np.asarray(stored[str(i)]) for i, name in enumerate(checksums)}
+        except Exception as error:  # Orbax and tensorstore raise many kinds.
+            raise UserError(f"cannot read {self.path}: {_first_line(error)}") from error
+        if wrong := [name for name, array in arrays.items() if _checksum(array) != checksums[name]]:
+            raise UserError(f"{self.path} is damaged: {wrong[0]!r} fails its checksum")
+        return arrays
+
+
+class Checkpoints:
+    """A run's `checkpoints` and `replay` folders."""
+
+    def __init__(self, run: Path) -> None:
+        self.folder, self.replay_folder = run / "checkpoints", run / "replay"
+
+    def all(self) -> list[Checkpoint]:
+        """Newest first."""
+        found = [Checkpoint(path) for path in self._folders() if (path / _MANIFEST).exists()]
+        return sorted(found, key=lambda checkpoint: -checkpoint.number)
+
+    def best(self) -> Checkpoint | None:
+        """The earliest with the highest evaluation return."""
+        scored = [
+            (c, m["eval_return"]) for c, m in self._readable() if m["eval_return"] is not None
+        ]
+        return max(reversed(scored), key=lambda pair: pair[1])[0] if scored else None
+
+    def choose(self, step: int | str | None) -> list[Checkpoint]:
+        """Those that `--step` may mean, newest first."""
+        everything = self.all()
+        if not everything:
+            raise UserError(f"{self.folder.parent} has no checkpoint yet")
+        if step is None:
+            return everything
+        if step == "best":
+            if best := self.best():
+                return [best]
+            raise UserError(f"{self.folder.parent} has no evaluated checkpoint yet")
+        if matching := [c for c in everything if str(c.env_steps) == str(step)]:
+            return matching
+        steps = ", ".join(map(str, sorted({checkpoint.env_steps for checkpoint in everything})))
+        raise UserError(f"no checkpoint at step {step}; choose from {steps} or best")
+
+    def save(
+        self,
+        env_steps: int,
+        arrays: Mapping[str, np.ndarray],
+        replay: Replay,
+        manifest: Mapping[str, Any],
+    ) -> None:
+        """Adds a checkpoint after the newest. If that fails, the others are as they were."""
+        newest = next(iter(self.all()), None)
+        path = self.folder / f"{env_steps:010d}-{newest.number + 1 if newest else 0}"
+        try:
+            saved = chunks.save_new(self.replay_folder, replay, newest.chunks() if newest else ())
+            # Orbax gives dots and slashes in keys a meaning, and users' keys may hold them.
+            numbered = {str(index): array for index, array in enumerate(arrays.values())}
+            with _checkpointer() as checkpointer:
+                checkpointer.save((path / "arrays").resolve(), numbered)
+            checksums = {name: _checksum(array) for name, array in arrays.items()}
+            files.write_json(
+                path / _MANIFEST, {**manifest, "chunks": saved, "checksums": checksums}
+            )
+        except (OSError, ValueError) as error:  # Tensorstore reports a full disk as a ValueError.
+            self.remove_debris()
+            raise RunError(
+                f"cannot save {path}: {_first_line(error)}. Earlier checkpoints are intact"
+            ) from error
+
+    def prune(self, keep: int) -> None:
+        """Keeps the newest `keep` and the best, and only the chunks that they need."""
+        best = self.best()
+        for checkpoint in self.all()[keep:]:
+            if checkpoint != best:
+                (checkpoint.path / _MANIFEST).unlink()
+        self.remove_debris()
+
+    def set_aside(self, checkpoint: Checkpoint) -> None:
+        """Keeps a damaged checkpoint for inspection, where no later save or load will meet it."""
+        target = self.folder / f"damaged-{checkpoint.path.name}"
+        shutil.rmtree(target, ignore_errors=True)
+        os.rename(checkpoint.path, target)
+
+    def remove_debris(self) -> None:
+        """Deletes unfinished checkpoints, and chunks that no checkpoint needs."""
+        for path in self._folders():
+            if not (path / _MANIFEST).exists():
+                shutil.rmtree(path)
+        needed = [Chunk(*chunk) for _, manifest in self._readable() for chunk in manifest["chunks"]]
+        chunks.drop_unneeded(self.replay_folder, needed)
+
+    def _folders(self) -> list[Path]:
+        paths = self.folder.glob("*-*")
+        return [path for path in paths if path.name.replace("-", "", 1).isdecimal()]
+
+    def _readable(self) -> Iterator[tuple[Checkpoint, dict[str, Any]]]:
+        for checkpoint in self.all():
+            try:
+                yield checkpoint, checkpoint.manifest()
+            except UserError as error:
+                log.warning("Passing over a damaged checkpoint: %s", error)
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # It takes seconds to import, and exports do not need it.
+
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.tobytes())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(" [source locations")[0][:300]

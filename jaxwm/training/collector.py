@@ -1,0 +1,148 @@
+"""Steps the training environments, one decision in each per tick, and fills the replay."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxwm.data import rows
+from jaxwm.data.replay import Replay
+from jaxwm.envs.environment import PhysicsFailure, Step
+from jaxwm.envs.pool import Pool
+from jaxwm.envs.spec import Observation
+from jaxwm.training import seeds
+from jaxwm.training.actor import Actor
+from jaxwm.training.episodes import Tally, count_failure, require_finite
+from jaxwm.training.seeds import Purpose
+from jaxwm.training.stopwatch import Stopwatch
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class CollectorCounters:
+    """What a checkpoint keeps of the collector, beside its arrays. Lists are per environment."""
+
+    resets: list[int]
+    failures_in_a_row: list[int]
+    tallies: list[Tally | None]  # None between episodes.
+    ticks: int = 0
+    env_steps: int = 0
+    physics_errors: int = 0
+
+
+class Collector:
+    """Nothing changes until every environment has answered, so a fault leaves a state to save."""
+
+    def __init__(self, pool: Pool, actor: Actor, replay: Replay, seed: int) -> None:
+        self._pool, self._actor, self._replay, self._seed = pool, actor, replay, seed
+        count = pool.count
+        self.counters = CollectorCounters([0] * count, [0] * count, [None] * count)
+        self.carry = actor.initial_carry(count)
+        self.observations: list[Observation] = [{}] * count
+        self._rebuilds = pool.config.repeats_actions
+        # The replay cannot stand in for these: a long episode may have overwritten its own start.
+        self._actions: list[list[np.ndarray]] = [[] for _ in range(count)]
+
+    def tick(self, policy: Any | None, stopwatch: Stopwatch) -> list[Tally]:
+        """Acts with `policy`, or at random without one, and returns the episodes that ended."""
+        with stopwatch("env"):
+            tallies = self._start_episodes()
+        with stopwatch("act"):
+            actions, carry, extras = self._decide(policy, tallies)
+        with stopwatch("env"):
+            steps = self._pool.call("step", dict(enumerate(actions)))
+        counters = self.counters
+        for index, step in steps.items():
+            self._count_if_failed(index, step)
+
+        self.carry, ended = carry, []
+        counters.ticks += 1
+        for index, step in steps.items():
+            if isinstance(step, Step):
+                self._store(index, step, actions[index])
+                tallies[index].add(step, {name: x[index] for name, x in extras.items()})
+                counters.env_steps += step.simulator_steps
+                if step.is_last:
+                    counters.failures_in_a_row[index] = 0
+                    ended.append(tallies[index])
+            if isinstance(step, PhysicsFailure) or step.is_last:
+                counters.tallies[index] = None
+        return ended
+
+    def unfinished_actions(self) -> dict[str, np.ndarray]:
+        """The actions of each episode under way, [decisions, A], by environment number."""
+        return {str(i): np.stack(actions) for i, actions in enumerate(self._actions) if actions}
+
+    def restore(self, counters: Mapping[str, Any], carry: Any, actions: Mapping[str, Any]) -> None:
+        """Takes up a saved state. `rebuild_episodes` must follow before the next tick."""
+        tallies = [tally and Tally(**tally) for tally in counters["tallies"]]
+        self.counters, self.carry = CollectorCounters(**{**counters, "tallies": tallies}), carry
+        self._actions = [list(actions.get(str(index), ())) for index in range(len(tallies))]
+
+    def rebuild_episodes(self) -> None:
+        """Brings each environment back to where it was saved, or else truncates its episode."""
+        for index, tally in enumerate(self.counters.tallies):
+            if tally and not self._rebuild(index, tally):
+                self.counters.tallies[index] = None
+
+    def _rebuild(self, index: int, tally: Tally) -> bool:
+        actions = self._actions[index]
+        if not self._rebuilds or len(actions) != tally.decisions:
+            log.info(
+                "Environment %d's unfinished episode ends as a truncation. If it repeats under a "
+                "seed, env.repeatable=true carries such episodes on.", index,
+            )  # fmt: skip
+            return False
+        step = self._pool.call("reset", {index: tally.seed})[index]
+        for action in actions:
+            if isinstance(step, Step) and not step.is_last:
+                step = self._pool.call("step", {index: action})[index]
+        written = self._replay.written[index]
+        saved = self._replay.read(index, written - 1, written).observation
+        is_open = isinstance(step, Step) and not step.is_last
+        if not (is_open and all(np.array_equal(step.observation[k], saved[k][0]) for k in saved)):
+            log.warning("Environment %d did not repeat its unfinished episode: truncated.", index)
+            return False
+        self.observations[index] = step.observation
+        return True
+
+    def _start_episodes(self) -> list[Tally]:
+        counters = self.counters
+        while episode_seeds := {
+            index: seeds.derive(self._seed, Purpose.TRAINING_EPISODE, index, counters.resets[index])
+            for index, tally in enumerate(counters.tallies)
+            if tally is None
+        }:
+            for index, step in self._pool.call("reset", episode_seeds).items():
+                self._count_if_failed(index, step)
+                counters.resets[index] += 1
+                if isinstance(step, Step):
+                    counters.tallies[index], self._actions[index] = Tally(episode_seeds[index]), []
+                    self._store(index, step, None)
+        return [tally for tally in counters.tallies if tally]
+
+    def _decide(self, policy: Any | None, tallies: list[Tally]) -> tuple[Any, Any, Any]:
+        if policy is None:
+            rngs = [seeds.generator(t.seed, Purpose.RANDOM_ACTION, t.decisions) for t in tallies]
+            return [self._pool.spec.action.sample(rng) for rng in rngs], self.carry, {}
+        episode_seeds, decisions = zip(*((t.seed, t.decisions) for t in tallies), strict=True)
+        actions, carry, extras = self._actor.act(
+            policy, self.carry, self.observations, episode_seeds, decisions, explore=True
+        )
+        require_finite(actions)
+        return actions, carry, extras
+
+    def _store(self, index: int, step: Step, action: np.ndarray | None) -> None:
+        self._replay.extend(index, rows.from_step(self._pool.spec, step, action))
+        self.observations[index] = step.observation
+        if action is not None and self._rebuilds:
+            self._actions[index].append(action)
+
+    def _count_if_failed(self, index: int, step: Step | PhysicsFailure) -> None:
+        if isinstance(step, PhysicsFailure):
+            in_a_row = self.counters.failures_in_a_row
+            in_a_row[index] = count_failure(in_a_row[index], step)
+            self.counters.physics_errors += 1

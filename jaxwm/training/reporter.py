@@ -1,0 +1,92 @@
+"""Everything that a run shows: metrics, dashboards, the progress bar, pictures and the page."""
+
+import contextlib
+import functools
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from jaxwm import settings
+from jaxwm.agents.base import Predictor
+from jaxwm.envs.pool import Pool
+from jaxwm.reporting import videos
+from jaxwm.reporting.console import ProgressBar, optional
+from jaxwm.reporting.dashboards import Dashboard, Dashboards, TensorBoard, WeightsAndBiases
+from jaxwm.reporting.live import WINDOW_SIZE, LiveView
+from jaxwm.reporting.metrics import MetricsFile, Row
+from jaxwm.reporting.page import write_page
+from jaxwm.training.config import Config
+from jaxwm.training.evaluation import Episode, Evaluator
+from jaxwm.training.previews import Previews
+
+
+class Reporter:
+    """Starts from the checkpoint at `env_steps`, and forgets whatever was reported after it."""
+
+    def __init__(
+        self, folder: Path, config: Config, evaluator: Evaluator, env_steps: int, metrics_size: int
+    ) -> None:
+        self._folder, self._config, report = folder, config, config.report
+        self.metrics = MetricsFile(folder, metrics_size)
+        self.progress = ProgressBar(config.steps)
+        can_predict = isinstance(evaluator.actor.agent, Predictor)
+        self.episodes_shown = report.episodes if can_predict else 0
+        self._previews = Previews(evaluator, report) if self.episodes_shown else None
+        for pictures in self._picture_folders():
+            if int(pictures.name) > env_steps:
+                shutil.rmtree(pictures)
+
+        builders: dict[str, Callable[[], Dashboard]] = {}
+        if report.tensorboard:
+            builders["TensorBoard"] = functools.partial(TensorBoard, folder, env_steps)
+        if project := report.wandb_project:
+            builders["Weights & Biases"] = lambda: WeightsAndBiases(
+                folder, project, config.to_json()
+            )
+        self._dashboards = Dashboards(builders)
+        self._live: LiveView | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._cleanup.callback(self._dashboards.close)
+        self._cleanup.enter_context(self.progress)
+        if self._config.report.live:
+            with optional("The live view"):
+                self._live = LiveView(self._folder.name)
+                self._cleanup.callback(self._live.close)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def write(self, row: Row) -> None:
+        """Logs one row everywhere."""
+        self.metrics.write(row)
+        self._dashboards.write(row)
+
+    def show_live(self, pool: Pool, observation: dict[str, Any]) -> None:
+        """Shows the first camera that the agent sees, or without one a rendered frame."""
+        live, self._live = self._live, None
+        if live is not None:
+            with optional("The live view"):
+                images = [x for x in observation.values() if x.ndim == 3]
+                frame = images[0] if images else pool.call("render", {0: WINDOW_SIZE})[0]
+                self._live = live if live.show(videos.as_rgb(frame[None])[0]) else None
+
+    def show_evaluation(self, env_steps: int, state: Any, episodes: Sequence[Episode]) -> None:
+        """Writes the pictures of the recorded `episodes`, and then the page."""
+        pictures = self._folder / "videos" / f"{env_steps:010d}"
+        with optional("The pictures"):
+            pictures.mkdir(parents=True, exist_ok=True)
+            if self._previews:
+                self._previews.write(pictures, state, episodes)
+            for path in sorted(pictures.glob("*.*")):
+                self._dashboards.show(path, env_steps)
+            for old in self._picture_folders()[: -self._config.report.keep]:
+                shutil.rmtree(old)
+        with optional("report.html"):
+            write_page(self._folder, settings.flatten(self._config), pictures)
+
+    def _picture_folders(self) -> list[Path]:
+        return sorted(path for path in self._folder.glob("videos/*") if path.name.isdecimal())

@@ -1,0 +1,109 @@
+"""A run folder's name, lock and `config.json`."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import importlib.metadata
+import platform
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from jaxwm import files, settings
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.training.config import Config
+
+CONFIG_FILE = "config.json"
+_LOCK_FILE = ".lock"
+_PACKAGES = ["jaxwm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "gymnasium", "dm_control", "mujoco"]
+
+# These leave what is stored true, so they may change when a run is resumed.
+_FREE_KEYS = (
+    "name", "steps", "*_every", "keep_checkpoints", "device", "evaluation.*", "report.*",
+    "env.workers", "env.timeout", "env.repeatable", "agent.*.convolution",
+    "agent.*.learning_rate", "agent.*.decay_updates", "agent.*.final_fraction", "agent.*.clip",
+)  # fmt: skip
+
+
+def default_folder(config: Config) -> Path:
+    """`runs/<config>-<variant>-<env>-seed<seed>`: the same command finds the same folder."""
+    name = f"{config.name or 'run'}-{config.env.name}-seed{config.seed}"
+    return Path("runs") / re.sub(r"[^\w.-]+", "-", name)
+
+
+def versions() -> dict[str, str]:
+    """Of Python and of the packages that decide a run's numbers."""
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def write_description(path: Path, config: Config, spec: Spec, **details: object) -> None:
+    """Writes all that is needed to build the agent again."""
+    origin = {"versions": versions(), "git_commit": _git_commit(), **details}
+    files.write_json(path, {**config.to_json(), "spec": dataclasses.asdict(spec), **origin})
+
+
+def read_description(path: Path) -> tuple[Config, Spec]:
+    """The inverse of `write_description`."""
+    content = files.read_json(path)
+    try:
+        return Config.from_json(content), Spec.from_json(content["spec"])
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} is incomplete: {error}") from error
+
+
+def require_resumable(folder: Path, config: Config, spec: Spec | None = None) -> None:
+    """Refuses a folder that holds anything but an earlier part of this run. Writes nothing."""
+    if not (folder / CONFIG_FILE).exists():
+        ours = (_LOCK_FILE, f"{CONFIG_FILE}.partial", "lost+found")
+        if folder.is_file() or any(p.name not in ours and p.is_dir() for p in folder.glob("*")):
+            raise UserError(f"{folder} holds other folders or is a file; choose another --workdir")
+        return
+    stored, stored_spec = read_description(folder / CONFIG_FILE)
+    if not any(folder.glob("checkpoints/*/manifest.json")):
+        return  # It never saved, so there is nothing to corrupt.
+    old, new = settings.flatten(stored), settings.flatten(config)
+    if stored.to_json()["agent_class"] != config.to_json()["agent_class"]:
+        raise UserError(f"{folder} holds a run of another agent; choose another --workdir")
+    changes = [
+        f"{key} was {old[key]!r} and is now {new[key]!r}"
+        for key in new
+        if old[key] != new[key] and not any(fnmatch.fnmatch(key, free) for free in _FREE_KEYS)
+    ]
+    if changes:
+        raise UserError(f"cannot resume {folder}: {'; '.join(changes)}. Choose another --workdir")
+    if spec is not None:
+        spec.require_same(stored_spec, f"the run in {folder}")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Creates the folder and keeps other writers out. The lock dies with its process."""
+    lock = filelock.FileLock(folder / _LOCK_FILE, blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"another process is training in {folder}") from None
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _git_commit() -> str | None:
+    """Of the current folder, which holds either a clone or the user's own code."""
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except FileNotFoundError:
+        return None

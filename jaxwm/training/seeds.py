@@ -1,0 +1,26 @@
+"""Derives every random stream from the run's seed and a few counters, so none has to be saved."""
+
+import enum
+
+import numpy as np
+
+
+class Purpose(enum.IntEnum):
+    """Keeps streams apart. The values are part of what makes a run repeatable."""
+
+    INITIAL_STATE = 1
+    UPDATE = 2
+    BATCH = 3
+    TRAINING_EPISODE = 4
+    EVALUATION_EPISODE = 5
+    RANDOM_ACTION = 6
+
+
+def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:
+    """A NumPy generator for one use."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *counters)))
+
+
+def derive(seed: int, purpose: Purpose, *counters: int) -> int:
+    """A seed for one use. It has 31 bits, which every simulator accepts."""
+    return int(generator(seed, purpose, *counters).integers(2**31))
