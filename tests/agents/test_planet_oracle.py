@@ -1,0 +1,77 @@
+"""With the same weights and noise, PlaNet computes what the PyTorch baseline does."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxwm import settings
+from jaxwm.agents.planet import PlanetConfig
+from jaxwm.models import world_model
+from jaxwm.models.rssm import Latent
+from tests.helpers import make_spec, random_rows
+
+torch = pytest.importorskip("torch", reason="the oracle needs the bench extra")
+
+from benchmarks.torch_planet import TorchPlanet, from_jaxwm  # noqa: E402
+
+SPEC = make_spec((64, 64, 3), 6)
+NARROW = {
+    "model.belief": 24,
+    "model.hidden": 20,
+    "model.state": 6,
+    "model.coder.depth": 4,
+    "model.coder.embedding": 128,
+    "model.coder.convolution": "native",
+    "loss.free_nats": 1.5,
+    "loss.global_kl": 0.1,
+    "loss.overshooting_distance": 3,
+    "loss.overshooting_kl": 0.7,
+    "loss.overshooting_reward": 2.0,
+}
+
+
+def twins(overrides):
+    config, rng = settings.override(PlanetConfig(), overrides), np.random.default_rng(0)
+    agent, baseline = config.build(SPEC), TorchPlanet(config, 6)
+
+    def draw(leaf):  # Biases too, which start at zero and so would hide a mistake.
+        scale = np.prod(leaf.shape[:-1]) ** -0.5 if leaf.ndim > 1 else 0.1
+        return rng.normal(0, scale, leaf.shape).astype(np.float32)
+
+    params = jax.tree.map(draw, jax.eval_shape(agent.model.init, jax.random.key(0)))
+    baseline.load_state_dict(from_jaxwm(params))
+    return agent, params, baseline
+
+
+@pytest.mark.parametrize("overrides", [{}, NARROW], ids=["paper", "native with every loss"])
+def test_losses_and_gradients(overrides, monkeypatch):
+    monkeypatch.setattr(world_model, "_PIXELS_PER_SLICE", 4 * 64 * 64)
+    (agent, params, baseline), rng = twins(overrides), np.random.default_rng(1)
+    batch = random_rows(SPEC, 2, 6)
+    batch = batch._replace(is_first=np.arange(12).reshape(2, 6) == 3)
+    batch.observation["image"] = (batch.observation["image"] / 256 - 0.5).astype(np.float32)
+    shape = (2, 6, 1 + agent.config.loss.overshooting_distance, agent.config.model.state)
+    noise = rng.normal(size=shape).astype(np.float32)
+    gradients, metrics = jax.jit(jax.grad(agent.loss, has_aux=True))(params, batch, noise)
+
+    images = np.moveaxis(batch.observation["image"], -1, 2)
+    inputs = (images, batch.action, batch.reward, batch.is_first, noise)
+    losses = baseline.losses(*(torch.tensor(x.swapaxes(0, 1)) for x in inputs))
+    losses["total"] = sum(losses.values())
+    losses["total"].backward()
+
+    assert {f"loss/{name}" for name in losses} == metrics.keys() - {"model/kl"}
+    for name, loss in losses.items():
+        assert loss.item() > 0
+        assert metrics[f"loss/{name}"] == pytest.approx(loss.item(), rel=1e-4), name
+    ours = from_jaxwm(jax.device_get(gradients))
+    for name, parameter in baseline.named_parameters():
+        assert (ours[name] - parameter.grad).norm() < 1e-4 * parameter.grad.norm(), name
+
+
+def test_scores_of_plans():
+    (agent, params, baseline), rng = twins(NARROW), np.random.default_rng(1)
+    shapes = ((1, 24), (1, 6), (12, 5, 6), (12, 5, 6))
+    belief, state, actions, noise = inputs = [rng.normal(size=s).astype(np.float32) for s in shapes]
+    ours = agent.score(params, Latent(belief[0], state[0]), actions.swapaxes(0, 1), noise)
+    np.testing.assert_allclose(ours, baseline.score(*map(torch.tensor, inputs)).detach(), rtol=1e-4)

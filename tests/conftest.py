@@ -1,0 +1,36 @@
+"""Four simulated devices, one compilation cache for the whole test run, and seeded properties."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+# Subprocesses import the toy environments from here.
+os.environ["PYTHONPATH"] = str(ROOT)
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        os.environ["XDG_CACHE_HOME"] = cache = tempfile.mkdtemp(prefix="jaxwm-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(cache))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_device_by_default():
+    """Runs use one device, as they do in a subprocess, unless a test asks for four."""
+    from tests.helpers import using_devices
+
+    with using_devices(1):
+        yield

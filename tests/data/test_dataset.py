@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+from jaxwm import UserError
+from jaxwm.data import dataset, rows
+from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.environment import Step
+from tests.helpers import make_spec
+
+SPEC = make_spec((3,), 1)
+
+
+def episode(rewards, terminated):
+    observation = {"state": np.zeros(3, np.float32)}
+    steps = [Step(observation, reward) for reward in rewards]
+    steps[-1] = steps[-1]._replace(is_last=True, is_terminal=terminated)
+    later = [rows.from_step(SPEC, step, np.ones(1, np.float32)) for step in steps]
+    return rows.concatenate([rows.from_step(SPEC, Step(observation)), *later])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    dataset.write_header(tmp_path, SPEC, EnvConfig("gym/Toy-v0"))
+    dataset.write_episode(tmp_path, 0, episode([1, 2], terminated=True))
+    dataset.write_episode(tmp_path, 1, episode([3, 3, 3], terminated=False))
+    return tmp_path
+
+
+def rewrite(folder, name, change, save=np.savez):
+    arrays = dict(np.load(folder / "episode-000001.npz"))
+    arrays[name] = change(arrays[name])
+    save(folder / "episode-000001.npz", **{k: v for k, v in arrays.items() if v is not None})
+
+
+def test_summary(folder):
+    expected = {"episodes": 2, "steps": 5, "terminated": 1, "truncated": 1, "mean_return": 6}
+    assert dataset.Dataset(folder).summary().items() >= expected.items()
+
+
+@pytest.mark.parametrize("name", ["observation/state", "reward", "is_last"])
+def test_float64_compression_and_a_byte_order_mark_change_nothing(folder, name):
+    before = [rows.named() for rows in dataset.Dataset(folder).episodes()]
+    rewrite(folder, name, lambda x: x.astype(np.float64), np.savez_compressed)
+    header = folder / "dataset.json"
+    header.write_text(header.read_text(), encoding="utf-8-sig", newline="\r\n")
+    after = [rows.named() for rows in dataset.Dataset(folder).episodes()]
+    np.testing.assert_equal(after, before)
+    assert after[1][name].dtype == before[1][name].dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("observation/state", lambda x: x[:-1]),
+        ("observation/state", lambda x: x + np.nan),
+        ("observation/state", lambda x: x + np.float64(1e300)),
+        ("action", lambda x: None),
+        ("action", lambda x: 2 * x),
+        ("reward", lambda x: np.roll(x, -1)),
+        ("is_first", lambda x: ~x),
+        ("is_last", lambda x: x * 2),
+        ("is_terminal", lambda x: ~x),
+    ],
+)
+def test_a_faulty_episode_is_refused_by_name_or_skipped_and_counted(folder, name, change):
+    rewrite(folder, name, change)
+    with pytest.raises(UserError, match=f"episode-000001.npz.*'{name}'"):
+        dataset.Dataset(folder).summary()
+    summary = dataset.Dataset(folder, skip_faulty=True).summary()
+    assert (summary["episodes"], summary["skipped"]) == (1, 1)
+
+
+def test_pickles_cut_files_and_other_folders_are_refused(folder):
+    rewrite(folder, "reward", lambda x: x.astype(object))
+    with pytest.raises(UserError, match="pickle"):
+        dataset.Dataset(folder).summary()
+    first = folder / "episode-000000.npz"
+    first.write_bytes(first.read_bytes()[:-40])
+    with pytest.raises(UserError, match="episode-000000"):
+        dataset.Dataset(folder).summary()
+    with pytest.raises(UserError, match="no usable episode"):
+        dataset.Dataset(folder, skip_faulty=True).summary()
+    with pytest.raises(UserError, match="not a dataset"):
+        dataset.Dataset(folder / "elsewhere")

@@ -1,0 +1,90 @@
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxwm.data import chunks, rows
+from jaxwm.data.replay import Replay
+from jaxwm.envs.environment import Step
+from tests.helpers import make_spec
+
+SPEC = make_spec((3,), 1)
+# Each insert: its stream, and for each of its rows whether an episode starts there.
+INSERTS = st.lists(
+    st.tuples(st.integers(0, 1), st.lists(st.booleans(), min_size=1, max_size=9)), max_size=15
+)
+
+
+def insert(replay, history, stream, firsts):
+    """Rows observe (stream, number, is_first), and `history` is a plain list of them."""
+    parts = []
+    for is_first in firsts:
+        history[stream].append([stream, len(history[stream]), is_first])
+        step = Step({"state": np.array(history[stream][-1], np.float32)}, len(history[stream]))
+        parts.append(rows.from_step(SPEC, step, None if is_first else np.ones(1)))
+    replay.extend(stream, rows.concatenate(parts))
+
+
+def contents(replay):
+    return [replay.read(i, replay.oldest[i], replay.written[i]).named() for i in range(2)]
+
+
+@given(INSERTS, st.integers(2, 14), st.integers(1, 4))
+def test_every_window_and_no_other_is_sampled_after_every_insert(inserts, capacity, length):
+    replay, history, rng = Replay(SPEC, capacity, 2), [[], []], np.random.default_rng(0)
+    for stream, firsts in inserts:
+        insert(replay, history, stream, firsts)
+        alive = [rows[-(capacity // 2) :] for rows in history]
+        expected = {
+            str(rows[i : i + length]) for rows in alive for i in range(len(rows) - length + 1)
+        }
+        assert replay.windows(length).sum() == len(expected)
+        if expected:
+            before, batch = contents(replay), replay.sample([rng], 400, length)
+            seen = batch.observation["state"][0].astype(int)
+            assert {str([[s, n, bool(f)] for s, n, f in w]) for w in seen.tolist()} == expected
+            np.testing.assert_array_equal(batch.is_first[0], seen[..., 2])
+            np.testing.assert_array_equal(batch.reward[0], seen[..., 1] + 1)
+            batch.observation["state"][:] = -1
+            np.testing.assert_equal(contents(replay), before)
+
+
+def test_windows_are_equally_likely_across_unequal_streams():
+    replay, history = Replay(SPEC, 100, 2), [[], []]
+    insert(replay, history, 0, [False] * 3)
+    insert(replay, history, 1, [False] * 9)
+    streams = replay.sample([np.random.default_rng(0)], 10_000, 2).observation["state"][..., 0]
+    assert streams.mean() == pytest.approx(0.8, abs=0.02)
+
+
+def test_an_episode_that_was_cut_short_gets_its_end_marked():
+    replay, history = Replay(SPEC, 20, 2), [[], []]
+    for firsts in ([True, False], [False], [True]):
+        insert(replay, history, 0, firsts)
+    stored = replay.read(0, 0, 4)
+    assert stored.is_last.tolist() == [False, False, True, False] and not stored.is_terminal.any()
+
+
+@given(INSERTS, st.integers(2, 14), st.integers(1, 4))
+def test_chunks_restore_the_replay_and_hold_each_row_once(inserts, capacity, save_every):
+    replay, history, saved, ever = Replay(SPEC, capacity, 2), [[], []], [], {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for number, (stream, firsts) in enumerate(inserts):
+            insert(replay, history, stream, firsts)
+            if number % save_every:
+                continue
+            saved = chunks.save_new(folder, replay, saved)
+            chunks.drop_unneeded(folder, saved)
+            for chunk in saved:
+                written_at = (folder / chunk.file_name).stat().st_mtime_ns
+                assert ever.setdefault(chunk, written_at) == written_at
+            assert len(list(folder.iterdir())) == len(saved)
+            assert sum(chunk.stop - chunk.start for chunk in saved) < 2 * capacity
+            chunks.load(folder, saved, restored := Replay(SPEC, capacity, 2))
+            np.testing.assert_equal(contents(restored), contents(replay))
+    stored = [(c.stream, row) for c in ever for row in range(c.start, c.stop)]
+    assert len(stored) == len(set(stored))

@@ -1,0 +1,130 @@
+"""What several test files share."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+from gymnasium import spaces
+
+import jaxwm
+from jaxwm.data import chunks
+from jaxwm.data.replay import Replay
+from jaxwm.data.rows import Rows, layout
+from jaxwm.envs.spaces import read_spec
+from jaxwm.reporting.metrics import read_metrics
+from jaxwm.training import run_folder
+from jaxwm.training.checkpoints import Checkpoints
+from jaxwm.training.devices import Devices
+
+ROOT = Path(__file__).parents[1]
+QUIET = {"report.episodes": 0, "report.tensorboard": False}
+Q_AGENT = ROOT / "examples/custom_agent.py"
+# A run of the example agent, which compiles in a moment: for tests of the loop.
+SMALL = {
+    "env.name": "tests.toys:Bandit",
+    "env.repeatable": True,
+    "steps": 120,
+    "eval_every": 60,
+    "checkpoint_every": 25,
+    "log_every": 20,
+    "replay.capacity": 60,
+    "evaluation.episodes": 2,
+    "schedule.random_steps": 20,
+    "schedule.every": 8,
+    "schedule.updates": 4,
+    "schedule.updates_per_call": 2,
+    "schedule.batch_size": 6,
+}
+
+
+def small(**changes):
+    """The small run's config. In keywords, a double underscore stands for a dot."""
+    return jaxwm.load_config(Q_AGENT, SMALL | {k.replace("__", "."): v for k, v in changes.items()})
+
+
+def flags(overrides):
+    return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "jaxwm", *map(str, arguments)]
+
+
+def run_command(*arguments, status=0, **options):
+    result = subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+@contextlib.contextmanager
+def using_devices(count):
+    with mock.patch("jaxwm.training.train.Devices", lambda: Devices(jax.devices()[:count])):
+        yield
+
+
+def make_spec(observation=(3,), actions=2):
+    if isinstance(observation, tuple):
+        is_image = len(observation) == 3
+        observation = spaces.Box(0, 255, observation, np.uint8 if is_image else np.float32)
+    return read_spec(observation, spaces.Box(-1, 1, (actions,)), None)
+
+
+def random_rows(spec, *leading, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def draw(shape, dtype):
+        if dtype == bool:
+            return rng.random(shape) < 0.2
+        return rng.uniform(*((0, 256) if dtype == np.uint8 else (-1, 1)), shape).astype(dtype)
+
+    return Rows.from_named({k: draw(leading + s, d) for k, (s, d) in layout(spec).items()})
+
+
+def stored_replay(folder):
+    """Each stream's rows in the newest checkpoint."""
+    config, spec = run_folder.read_description(folder / "config.json")
+    replay = Replay(spec, config.replay.capacity, config.env.count)
+    chunks.load(folder / "replay", Checkpoints(folder).all()[0].chunks(), replay)
+    return [replay.read(i, replay.oldest[i], replay.written[i]) for i in range(config.env.count)]
+
+
+def outcome(folder):
+    """Everything that a run leaves, apart from times."""
+    newest = Checkpoints(folder).all()[0]
+    manifest = newest.manifest()
+    return {
+        "arrays": newest.arrays(),
+        "replay": [rows.named() for rows in stored_replay(folder)],
+        "counters": {name: manifest[name] for name in ("learner", "collector", "milestones")},
+        "metrics": [
+            {
+                name: x
+                for name, x in row.items()
+                if name != "seconds" and not name.startswith("time/")
+            }
+            for row in read_metrics(folder)
+        ],
+    }
+
+
+def assert_same_run(first, second):
+    np.testing.assert_equal(outcome(first), outcome(second))
+
+
+def snapshot(folder):
+    """Every file's content, to show that nothing was written."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in paths}
+
+
+@contextlib.contextmanager
+def stopping_at(check):
+    """Stands in for a SIGTERM that the loop notices at its `check`-th look."""
+    answers = [None] * (check - 1) + [jaxwm.Interrupted(15)]
+    with mock.patch("jaxwm.training.signals.StopRequest.check", side_effect=answers):
+        yield

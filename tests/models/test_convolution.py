@@ -1,0 +1,41 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxwm.models.convolution import Matmul, Native, choose_form
+
+
+@pytest.mark.parametrize(
+    ("method", "size", "kernel"),
+    [
+        ("convolve", (12, 12), (4, 4, 3, 5)),
+        ("convolve", (9, 15), (4, 4, 3, 2)),  # Odd sides leave a row and a column unread.
+        ("transpose", (1, 1), (5, 5, 4, 3)),
+        ("transpose", (5, 5), (6, 6, 2, 3)),
+        ("transpose", (2, 4), (5, 6, 1, 3)),
+    ],
+)
+def test_the_two_forms_agree_in_value_and_gradient(method, size, kernel):
+    rng = np.random.default_rng(0)
+    outputs = kernel[3] if method == "convolve" else kernel[2]
+    inputs = [
+        rng.normal(size=shape).astype(np.float32) for shape in ((2, *size, 3), kernel, outputs)
+    ]
+
+    def value_and_gradients(form):
+        def layer(x, kernel, bias):
+            return form.leave(getattr(form, method)(form.enter(x), kernel, bias))
+
+        y, pull_back = jax.vjp(layer, *inputs)
+        return y, pull_back(jnp.sin(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
+
+    run = jax.jit(value_and_gradients, static_argnums=0)
+    chex.assert_trees_all_close(run(Matmul()), run(Native()), rtol=1e-4, atol=1e-4)
+
+
+def test_a_cpu_gets_matrix_products_and_an_accelerator_the_native_form(monkeypatch):
+    assert (choose_form("auto"), choose_form("native")) == (Matmul(), Native())
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert (choose_form("auto"), choose_form("matmul")) == (Native(), Matmul())

@@ -1,0 +1,103 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from gymnasium import spaces
+
+from jaxwm.models.layers import Style
+from jaxwm.models.observation import CoderConfig, Decoder, Encoder
+from jaxwm.models.world_model import WorldModel, WorldModelConfig
+from tests.helpers import make_spec
+
+KEY = jax.random.key(0, impl="rbg")
+CODER = CoderConfig(embedding=12, depth=2, hidden=(8,))
+
+
+def test_the_defaults_have_the_papers_parameter_counts():
+    shapes = jax.eval_shape(WorldModel(WorldModelConfig(), make_spec((64, 64, 3), 6)).init, KEY)
+    counts = {name: sum(x.size for x in jax.tree.leaves(tree)) for name, tree in shapes.items()}
+    # PyTorch's GRU has a second set of 600 biases, which gives the usual 557,920.
+    assert counts == {"encoder": 690_144, "decoder": 3_795_555, "rssm": 557_320, "reward": 86_601}
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 1), (9, 200, 2), (84, 84, 9), (33, 17, 4), (256, 256, 3)])
+def test_any_image_size_is_encoded_and_decoded(shape):
+    shapes, frames = (("image", shape),), {"image": jnp.zeros((2, 5, *shape))}
+    embedding, _ = jax.eval_shape(Encoder(shapes, CODER, Style()).init_with_output, KEY, frames)
+    decoded, _ = jax.eval_shape(Decoder(shapes, CODER, Style()).init_with_output, KEY, embedding)
+    assert embedding.shape == (2, 5, 12)
+    chex.assert_trees_all_equal_shapes(decoded, frames)
+
+
+@pytest.mark.parametrize("shape", [(84, 84, 1), (32, 64, 1)])
+def test_a_marked_corner_is_reconstructed_in_its_place(shape):
+    decoder, features = Decoder((("image", shape),), CODER, Style("elu")), jnp.ones((1, 4))
+    target, adam = jnp.zeros(shape).at[:8, -8:].set(1), optax.adam(0.02)
+
+    def step(carry, _):
+        params, state = carry
+        loss = jax.grad(lambda p: ((decoder.apply(p, features)["image"] - target) ** 2).sum())
+        steps, state = adam.update(loss(params), state)
+        return (optax.apply_updates(params, steps), state), None
+
+    @jax.jit
+    def fit():
+        params = decoder.init(KEY, features)
+        (params, _), _ = jax.lax.scan(step, (params, adam.init(params)), length=400)
+        return decoder.apply(params, features)["image"][0, ..., 0]
+
+    rows, columns = np.nonzero(np.asarray(fit()) > 0.5)
+    assert len(rows) > 32 and rows.max() < 10 and columns.min() >= shape[1] - 10
+
+
+def test_every_key_reaches_the_embedding():
+    camera = spaces.Box(0, 255, (8, 8, 3), np.uint8)
+    nested = spaces.Dict({"speed": spaces.Box(-1, 1, ()), "joints": spaces.Box(-1, 1, (3,))})
+    space = spaces.Dict(
+        {"left": camera, "right": camera, "gear": spaces.Discrete(4), "arm": nested}
+    )
+    shapes = tuple((entry.key, entry.shape) for entry in make_spec(space).entries)
+    encoder, inputs = Encoder(shapes, CODER, Style("elu")), {k: jnp.ones(s) for k, s in shapes}
+    gradients = jax.jit(jax.grad(lambda x: encoder.init_with_output(KEY, x)[0].sum()))(inputs)
+    assert len(gradients) == 5 and all(gradient.any() for gradient in gradients.values())
+
+
+class TestRSSM:
+    @pytest.fixture(scope="class")
+    def observe(self):
+        # Belief and hidden sizes differ, which a well-known port once could not handle.
+        config = WorldModelConfig(belief=7, state=3, hidden=5, head=(4,), coder=CODER)
+        self.__class__.rssm = rssm = WorldModel(config, make_spec()).rssm
+        self.__class__.params = params = jax.jit(rssm.init)(
+            KEY, jnp.zeros((1, 12)), jnp.zeros((1, 2))
+        )
+        return jax.jit(lambda *inputs: rssm.observe(params, rssm.initial(1), *inputs)[0])
+
+    @pytest.fixture
+    def inputs(self):
+        rng = np.random.default_rng(0)
+        embedding, action, noise = (rng.normal(size=(1, 6, size)) for size in (12, 2, 3))
+        return [embedding, action, np.zeros((1, 6), bool), noise, np.ones((1, 6), bool)]
+
+    def test_nothing_leaks_across_an_episode_boundary(self, observe, inputs):
+        inputs[2][0, 3] = True
+        before = observe(*inputs).features
+        inputs[0][0, :3] += 1
+        inputs[1][0, :4] += 1
+        after = observe(*inputs).features
+        np.testing.assert_array_equal(before[0, 3:], after[0, 3:])
+        assert not np.allclose(before[0, 2], after[0, 2])
+
+    def test_the_scan_filters_known_steps_and_imagines_the_others(self, observe, inputs):
+        inputs[4][0, 4:] = False
+        latents, latent = observe(*inputs), self.rssm.initial()
+        for t, (embedding, action, _, noise, known) in enumerate(
+            zip(*(x[0] for x in inputs), strict=True)
+        ):
+            if known:
+                latent = self.rssm.filter(self.params, latent, embedding, action, noise)
+            else:
+                latent, _ = self.rssm.imagine(self.params, latent, action, noise)
+            np.testing.assert_allclose(latents.features[0, t], latent.features, atol=1e-5)

@@ -1,0 +1,153 @@
+"""Environments whose every value is known. This module imports no JAX, so workers can load it."""
+
+import os
+import time
+from pathlib import Path
+
+import dm_env
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class PhysicsError(RuntimeError):
+    pass
+
+
+class Counter(gymnasium.Env):
+    """Observes (seed, episode, t), pays 1 per simulator step and records its actions.
+
+    `fault` strikes at step `at` (0 is the reset) of the episodes in `during`, or of all.
+    """
+
+    observation_space = spaces.Dict({"count": spaces.Box(0, np.inf, (3,), np.float64)})
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, lengths=(10,), terminates=False, fault=None, at=0, during=None, pids=None):
+        self.lengths, self.terminates = lengths, terminates
+        self.fault, self.at, self.during = fault, at, during
+        self.episode, self.actions = -1, []
+        if pids:
+            (Path(pids) / str(os.getpid())).touch()
+
+    def reset(self, *, seed=None, options=None):
+        self.seed, self.episode, self.t = seed % 1000, self.episode + 1, 0
+        self.length = self.lengths[self.episode % len(self.lengths)]
+        return self._result()[0], {}
+
+    def step(self, action):
+        assert self.t < self.length, "stepped past the end"
+        self.t += 1
+        self.actions.append(action)
+        return self._result()
+
+    def _result(self):
+        observation, ended = (
+            {"count": np.array([self.seed, self.episode, self.t])},
+            self.t == self.length,
+        )
+        result = observation, 1.0, ended and self.terminates, ended and not self.terminates, {}
+        if self.t != self.at or (self.during and self.episode not in self.during):
+            return result
+        match self.fault:
+            case "physics":
+                raise PhysicsError("unstable")
+            case "raise":
+                raise KeyError("gripper")
+            case "die":
+                os._exit(3)
+            case "hang":
+                time.sleep(600)
+            case "nan reward":
+                return observation, float("nan"), *result[2:]
+            case "old api":
+                return observation, 1.0, ended, {}
+            case "vanish":
+                return {"other": 0}, *result[1:]
+            case "shape":
+                return {"count": np.zeros(2)}, *result[1:]
+            case "overflow":
+                return {"count": np.array([0, 1e300, 0])}, *result[1:]
+        return result
+
+
+class Echo(gymnasium.Env):
+    """The reward is the action just taken, and the observation is noise."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, length=10, pause=0.0):
+        self.length, self.pause = length, pause
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.np_random.uniform(-1, 1, 2), {}
+
+    def step(self, action):
+        time.sleep(self.pause)
+        self.t += 1
+        return self.np_random.uniform(-1, 1, 2), self.pay(action), False, self.t == self.length, {}
+
+    def pay(self, action):
+        return float(action[0])
+
+
+class Lock(Echo):
+    """Pays 1 for the one right discrete action."""
+
+    action_space = spaces.MultiDiscrete([2, 3], start=[0, -1])
+
+    def pay(self, action):
+        assert self.action_space.contains(action)
+        return float(action.tolist() == [1, -1])
+
+
+class Cliff(Echo):
+    """Pays 1 a step. A positive action pays 2 once, but terminates, which the observation shows."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(2), {}
+
+    def step(self, action):
+        self.t += 1
+        fell = bool(action[0] > 0.3)
+        return np.full(2, float(fell)), 1.0 + fell, fell, self.t == self.length, {}
+
+
+class Bandit(Echo):
+    """Pays 1 for the choice that the first observation's sign names."""
+
+    action_space = spaces.Discrete(2, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        self.shown, info = super().reset(seed=seed)
+        return self.shown, info
+
+    def step(self, action):
+        self.shown, *rest = super().step(action)
+        return self.shown, *rest
+
+    def pay(self, action):
+        return float(action + 1 == (self.shown[0] > 0))
+
+
+class DmPoint(dm_env.Environment):
+    """A dm_env environment that terminates after two steps."""
+
+    def observation_spec(self):
+        return {"x": dm_env.specs.Array((), float), "mode": dm_env.specs.DiscreteArray(3)}
+
+    def action_spec(self):
+        return dm_env.specs.BoundedArray((2,), float, 0, [1, 4])
+
+    def reset(self):
+        self.t = 0
+        return dm_env.restart({"x": 0.0, "mode": 0})
+
+    def step(self, action):
+        self.t += 1
+        make = dm_env.termination if self.t == 2 else dm_env.transition
+        return make(action[1], {"x": action[0], "mode": self.t})
