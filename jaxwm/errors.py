@@ -10,6 +10,10 @@ class UserError(Exception):
     """A mistake in the config, data or environment. The command line exits with status 2."""
 
 
+class NewerFormatError(UserError):
+    """A file is whole, but a later jaxwm wrote it."""
+
+
 class RunError(Exception):
     """A run cannot go on, through no mistake in its input. The command line exits with status 1."""
 

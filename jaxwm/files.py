@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxwm.errors import UserError
+from jaxwm.errors import NewerFormatError, UserError
 
 # One number covers run folders, exports and datasets. docs/formats.md says when it must rise.
 FORMAT_VERSION = 1
@@ -46,7 +46,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"cannot read {path}: {type(error).__name__}: {error}") from error
     if is_newer:
-        raise UserError(
+        raise NewerFormatError(
             f"{path} has format version {content['format_version']}, and this jaxwm reads up to "
             f"{FORMAT_VERSION}; upgrade jaxwm"
         )

@@ -1,6 +1,7 @@
 """Reads, changes and checks trees of frozen dataclasses by dotted key."""
 
 import ast
+import contextlib
 import dataclasses
 import json
 import math
@@ -96,15 +97,15 @@ def _replace(section: Any, path: list[str], value: Any, key: str) -> Any:
 
 
 def _literal(value: Any) -> Any:
-    """Text as the Python value that it spells, if it spells one."""
+    """Text as the Python or JSON value that it spells, if it spells one."""
     if not isinstance(value, str):
         return value
     if value.strip().lower() in _WORDS:
         return _WORDS[value.strip().lower()]
-    try:
-        return ast.literal_eval(value.strip())
-    except (ValueError, SyntaxError):
-        return value
+    for parse in (ast.literal_eval, json.loads):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return parse(value.strip())
+    return value
 
 
 def _convert(value: Any, hint: Any, key: str) -> Any:

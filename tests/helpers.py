@@ -21,6 +21,7 @@ from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.devices import Devices
 
 ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
 QUIET = {"report.episodes": 0, "report.tensorboard": False}
 Q_AGENT = ROOT / "examples/custom_agent.py"
 # A run of the example agent, which compiles in a moment: for tests of the loop.
@@ -78,7 +79,7 @@ def random_rows(spec, *leading, seed=0):
     rng = np.random.default_rng(seed)
 
     def draw(shape, dtype):
-        if dtype == bool:
+        if dtype == np.bool_:
             return rng.random(shape) < 0.2
         return rng.uniform(*((0, 256) if dtype == np.uint8 else (-1, 1)), shape).astype(dtype)
 

@@ -71,6 +71,10 @@ class Counter(gymnasium.Env):
         return result
 
 
+class DiscreteCounter(Counter):
+    action_space = spaces.Discrete(2)
+
+
 class Echo(gymnasium.Env):
     """The reward is the action just taken, and the observation is noise."""
 

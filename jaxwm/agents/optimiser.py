@@ -34,6 +34,10 @@ class OptimiserConfig:
             rate *= optax.cosine_decay_schedule(1, self.decay_updates, self.final_fraction)(done)
         return rate
 
+    def has_stopped(self, done: int) -> bool:
+        """Whether the rate has decayed to zero after `done` updates."""
+        return 0 < self.decay_updates <= done and self.final_fraction == 0
+
     def build(self) -> optax.GradientTransformation:
         """The optimiser."""
         return optax.chain(

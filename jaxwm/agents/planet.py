@@ -137,7 +137,7 @@ class Planet:
         Args:
             params: the model's parameters.
             batch: [B, T, ...], with observations preprocessed and normalised.
-            noise: [B, T, 1 + overshooting distance, state]: for filtering, then for each step ahead.
+            noise: [B, T, 1 + overshooting distance, state]: to filter, then for each step ahead.
         """
         chex.assert_rank([batch.reward, noise], [2, 4])
         model, weights, valid = self.model, self.config.loss, batch.valid

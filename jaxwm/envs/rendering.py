@@ -5,11 +5,14 @@ is tried in a process of its own.
 """
 
 import functools
+import logging
 import os
 import subprocess
 import sys
 
 from jaxwm.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _DISABLED = "disable"
 _BACKENDS = ("cgl", "glfw") if sys.platform == "darwin" else ("egl", "osmesa", "glfw")
@@ -39,6 +42,17 @@ def choose_backend(*, required: bool) -> None:
             )
         raise UserError(f"no OpenGL back end is available to render with. {_ADVICE}")
     os.environ["MUJOCO_GL"] = backend or _DISABLED
+    if required and backend == "egl":
+        _warn_of_shared_gpu()
+
+
+@functools.cache
+def _warn_of_shared_gpu() -> None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") and "MUJOCO_EGL_DEVICE_ID" not in os.environ:
+        log.warning(
+            "EGL numbers GPUs apart from CUDA_VISIBLE_DEVICES, so this job may render on another "
+            "job's GPU. Set MUJOCO_EGL_DEVICE_ID to choose one."
+        )
 
 
 @functools.cache

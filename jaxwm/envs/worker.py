@@ -4,6 +4,7 @@ The worker is a fresh interpreter, not a `multiprocessing` child: it must not im
 main script again, nor inherit the parent's devices and GL context.
 """
 
+import contextlib
 import os
 import signal
 import socket
@@ -76,10 +77,8 @@ class Worker:
             self._process.wait(_CLOSE_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
-        try:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        except (ProcessLookupError, PermissionError):
-            pass
         self._process.communicate()
 
     def _death(self) -> UserError:

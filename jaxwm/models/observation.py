@@ -6,6 +6,7 @@ uses. Other sizes get as many layers as fit.
 
 import dataclasses
 import math
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -28,8 +29,10 @@ class CoderConfig:
     embedding: Count = 1024
     # Channels next to the image. They double with each layer, up to 8 times this.
     depth: Count = 32
-    # Hidden layers for vectors.
+    # Hidden layers for vectors, and for dense images.
     hidden: tuple[Count, ...] = (1024, 1024)
+    # Dense layers suit images of a few hundred pixels, and leave `depth` unused.
+    images: Literal["convolutional", "dense"] = "convolutional"
     # How convolutions are computed. Every form gives the same values.
     convolution: Form = "auto"
 
@@ -46,8 +49,11 @@ class ImageEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
-        form, dtype = choose_form(self.config.convolution), self.style.precision
         *batch, height, width, channels = images.shape
+        if self.config.images == "dense":
+            network = MLP(self.config.hidden, self.config.embedding, self.style, name="dense")
+            return network(images.reshape(*batch, -1))
+        form, dtype = choose_form(self.config.convolution), self.style.precision
         x = form.enter(images.reshape(-1, height, width, channels).astype(dtype))
         side, layer = min(height, width), 0
         while side >= 4:
@@ -70,6 +76,9 @@ class ImageDecoder(nn.Module):
 
     @nn.compact
     def __call__(self, features: jax.Array) -> jax.Array:
+        if self.config.images == "dense":
+            network = MLP(self.config.hidden, math.prod(self.shape), self.style, name="dense")
+            return network(features).reshape(*features.shape[:-1], *self.shape)
         form = choose_form(self.config.convolution)
         # Working back from the image, a kernel of 6 reaches an even side and one of 5 an odd side.
         grid, kernels = self.shape[:2], []
@@ -82,7 +91,8 @@ class ImageDecoder(nn.Module):
         x = self.style.dense(math.prod(grid) * width, "in")(features)
         x = form.enter(x.reshape(-1, *grid, width))
         for layer, (kernel, size) in enumerate(zip(kernels[::-1], channels[::-1], strict=True)):
-            x = self.style.activate(x) if layer else x
+            # The paper's first layer is linear, but a lone one would leave the whole decoder so.
+            x = self.style.activate(x) if layer or len(kernels) == 1 else x
             x = form.transpose(x, *_weights(self, layer, (*kernel, size, width), size))
             width = size
         return form.leave(x).reshape(*features.shape[:-1], *self.shape).astype(jnp.float32)

@@ -44,7 +44,10 @@ class Checkpoint:
 
     def manifest(self) -> dict[str, Any]:
         """Its counters, replay chunks, evaluation return and checksums."""
-        return files.read_json(self.path / _MANIFEST)
+        content = files.read_json(self.path / _MANIFEST)
+        if missing := {"chunks", "checksums", "eval_return"} - content.keys():
+            raise UserError(f"{self.path / _MANIFEST} is incomplete: it has no {min(missing)!r}")
+        return content
 
     def chunks(self) -> list[Chunk]:
         """The replay as it was then."""

@@ -135,5 +135,5 @@ class Learner:
                 raise RunError(
                     f"{_MAX_SKIPPED_IN_A_ROW} updates in a row, up to number {counters.updates}, "
                     f"gave non-finite {', '.join(names) or 'parameters'}; the last checkpoint is "
-                    "intact. Check the scale of rewards and observations, or lower the learning rate"
+                    "intact. Check the scale of rewards and observations, or the learning rate"
                 )

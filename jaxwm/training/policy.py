@@ -41,7 +41,7 @@ class Policy:
     def act(
         self, observation: Any, state: PolicyState, *, stochastic: bool = False
     ) -> tuple[Any, PolicyState]:
-        """The action for one observation, and the next state. `stochastic` explores as in training."""
+        """One observation's action, and the next state. `stochastic` explores as in training."""
         actions, carry, _ = self._actor.act(
             self._weights,
             state.carry,

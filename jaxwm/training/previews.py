@@ -46,7 +46,7 @@ class Previews:
                 write(folder, state, episodes)
 
     def predict(self, state: Any, rows: Rows, known: int) -> Prediction:
-        """What the model expects of `rows`, [T, ...], having seen the first `known` observations."""
+        """What the model expects of `rows`, [T, ...], from the first `known` observations."""
         length, carry, parts = len(rows.reward), self._actor.initial_carry(1), []
         rows = rows.padded(length + -length % _ROWS_PER_CALL)
         for numbers in np.arange(len(rows.reward)).reshape(-1, 1, _ROWS_PER_CALL):

@@ -19,7 +19,10 @@ from jaxwm.training.config import Config
 
 CONFIG_FILE = "config.json"
 _LOCK_FILE = ".lock"
-_PACKAGES = ["jaxwm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "gymnasium", "dm_control", "mujoco"]
+_PACKAGES = (
+    "jaxwm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "gymnasium",
+    "dm_control", "mujoco",
+)  # fmt: skip
 
 # These leave what is stored true, so they may change when a run is resumed.
 _FREE_KEYS = (

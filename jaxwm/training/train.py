@@ -99,9 +99,10 @@ def _introduce(run: Run, folder: Path) -> None:
     size = sum(leaf.size for leaf in jax.tree.leaves(run.agent.policy(run.learner.state)))
     log.info("Agent: %s, acting with %s parameters", type(run.agent).__name__, f"{size:,}")
     for prefix, section in settings.sections(config):
-        if isinstance(section, OptimiserConfig) and section.decay_updates:
-            if section.rate(run.learner.counters.updates) <= 0:
-                log.warning("The learning rate has decayed to zero; raise %sdecay_updates.", prefix)
+        if isinstance(section, OptimiserConfig) and section.has_stopped(
+            run.learner.counters.updates
+        ):
+            log.warning("The learning rate has decayed to zero; raise %sdecay_updates.", prefix)
     if run.env_steps:
         log.info("Resuming at step %d of %d.", run.env_steps, config.steps)
     log.info("Compiling, or reading the compilation cache...")

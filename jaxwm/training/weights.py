@@ -14,7 +14,7 @@ import numpy as np
 from jaxwm import files
 from jaxwm.agents.base import Agent
 from jaxwm.envs.spec import Spec
-from jaxwm.errors import UserError, unknown
+from jaxwm.errors import NewerFormatError, UserError, unknown
 from jaxwm.training import run_folder, trees
 from jaxwm.training.checkpoints import Checkpoint, Checkpoints
 from jaxwm.training.config import Config, WarmStartConfig
@@ -71,6 +71,8 @@ def first_whole(
     for checkpoint in candidates[:-1]:
         try:
             return checkpoint, read(checkpoint)
+        except NewerFormatError:
+            raise
         except UserError as error:
             log.warning("Falling back to an earlier checkpoint: %s", error)
     return candidates[-1], read(candidates[-1])

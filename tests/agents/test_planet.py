@@ -43,7 +43,7 @@ def learn(folder, env):
 
 
 def test_rewards_line_up_with_the_action_that_earned_them(tmp_path):
-    """The observation is noise, so a reward trained against the wrong action cannot be predicted."""
+    """The observation is noise, so a reward paired with the wrong action cannot be predicted."""
     last = learn(tmp_path, "Echo")
     assert last("eval/return") > 9
     assert last("eval/predicted_return") == pytest.approx(last("eval/return"), abs=1)
@@ -82,6 +82,23 @@ def test_free_nats_clamp_each_step_and_the_raw_kl_is_logged(state):
     assert both["model/kl"] == pytest.approx((high + low) / 2, rel=1e-4)
 
 
+def test_kl_balancing_scales_only_the_posteriors_gradient(state):
+    batch, noise = random_rows(SPEC, 2, 1), jnp.zeros((2, 1, 1, 4))
+
+    def gradients(share):
+        only_kl = {f"loss__{name}": 0 for name in ("vector", "reward", "free_nats")}
+        agent = build(loss__kl_posterior_share=share, **only_kl)
+        return jax.jit(jax.grad(agent.loss, has_aux=True))(state.params, batch, noise)[0]["rssm"]
+
+    whole, quarter = gradients(1), gradients(0.25)
+    assert (
+        whole["posterior"]["out"]["bias"].all() and whole["prior"]["network"]["out"]["bias"].all()
+    )
+    chex.assert_trees_all_close(quarter["prior"], whole["prior"])
+    scaled = jax.tree.map(lambda x: x / 4, whole["posterior"])
+    chex.assert_trees_all_close(quarter["posterior"], scaled, atol=1e-6)
+
+
 def test_overshooting_rewards_count_without_the_kl_term(state):
     agent = build(loss__overshooting_distance=3, loss__overshooting_reward=1)
     metrics = jax.jit(agent.update)(state, random_rows(SPEC, 3, 6), KEY)[1]
@@ -118,7 +135,9 @@ class TestActing(chex.TestCase):
 
 
 def test_dequantisation_noise_is_fresh_and_fills_one_level():
-    model = build(make_spec((16, 16, 3)), model__image_bits=5, model__dequantise=True).model
+    model = build(
+        make_spec((16, 16, 3)), model__image_bits=5, model__dequantise=True, model__shrink=1
+    ).model
     black = {"image": jnp.zeros((2, 16, 16, 3), jnp.uint8)}
     first, second = (
         (model.preprocess(black, key)["image"] + 0.5) * 32 for key in jax.random.split(KEY)

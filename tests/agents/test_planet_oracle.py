@@ -22,7 +22,7 @@ NARROW = {
     "model.coder.depth": 4,
     "model.coder.embedding": 128,
     "model.coder.convolution": "native",
-    "loss.free_nats": 1.5,
+    "loss.free_nats": 0.1,
     "loss.global_kl": 0.1,
     "loss.overshooting_distance": 3,
     "loss.overshooting_kl": 0.7,

@@ -209,3 +209,21 @@ def test_a_state_task_needs_no_gl(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "broken")
     with Pool(EnvConfig("dmc/cartpole-swingup", "state", workers=True)) as pool:
         assert play(pool)[-1][0].observation.keys() == {"position", "velocity"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "warns"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "2"}, True),
+        ({"CUDA_VISIBLE_DEVICES": "2", "MUJOCO_EGL_DEVICE_ID": "1"}, False),
+        ({"CUDA_VISIBLE_DEVICES": ""}, False),
+    ],
+)
+def test_a_job_on_a_shared_node_is_told_to_choose_its_gpu(variables, warns, monkeypatch):
+    monkeypatch.setattr(rendering, "_works", lambda _: True)
+    monkeypatch.setattr(rendering, "log", mock.Mock())
+    rendering._warn_of_shared_gpu.cache_clear()
+    with mock.patch.dict(os.environ, {"MUJOCO_GL": "egl", **variables}, clear=True):
+        rendering.choose_backend(required=True)
+        rendering.choose_backend(required=True)
+    assert rendering.log.warning.call_count == warns

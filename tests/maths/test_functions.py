@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import integrate, ndimage, stats
 
 from jaxwm.maths import images, slicing
 from jaxwm.maths.distributions import Gaussian, kl_divergence
@@ -102,3 +102,11 @@ def test_slicing_changes_neither_value_nor_gradient(slices):
 )
 def test_slice_counts(batch, time, frames, slices):
     assert slicing.count_slices(batch, time, frames) == slices
+
+
+def test_shrinking_is_a_gaussian_blur_sampled_at_the_new_pixels_centres():
+    image = np.random.default_rng(0).random((2, 45, 36, 2), np.float32)
+    blurred = ndimage.gaussian_filter(image, (0, 3, 3, 0))[:, 1::3, 1::3]
+    shrunk = images.shrink(image, (15, 12))
+    np.testing.assert_allclose(shrunk[:, 4:-4, 4:-4], blurred[:, 4:-4, 4:-4], atol=1e-4)
+    np.testing.assert_allclose(images.shrink(np.ones((9, 9, 1)), (4, 4)), 1, rtol=1e-6)

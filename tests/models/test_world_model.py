@@ -1,3 +1,5 @@
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -22,11 +24,13 @@ def test_the_defaults_have_the_papers_parameter_counts():
     assert counts == {"encoder": 690_144, "decoder": 3_795_555, "rssm": 557_320, "reward": 86_601}
 
 
+@pytest.mark.parametrize("kind", ["convolutional", "dense"])
 @pytest.mark.parametrize("shape", [(8, 8, 1), (9, 200, 2), (84, 84, 9), (33, 17, 4), (256, 256, 3)])
-def test_any_image_size_is_encoded_and_decoded(shape):
+def test_any_image_size_is_encoded_and_decoded(shape, kind):
+    coder = dataclasses.replace(CODER, images=kind)
     shapes, frames = (("image", shape),), {"image": jnp.zeros((2, 5, *shape))}
-    embedding, _ = jax.eval_shape(Encoder(shapes, CODER, Style()).init_with_output, KEY, frames)
-    decoded, _ = jax.eval_shape(Decoder(shapes, CODER, Style()).init_with_output, KEY, embedding)
+    embedding, _ = jax.eval_shape(Encoder(shapes, coder, Style()).init_with_output, KEY, frames)
+    decoded, _ = jax.eval_shape(Decoder(shapes, coder, Style()).init_with_output, KEY, embedding)
     assert embedding.shape == (2, 5, 12)
     chex.assert_trees_all_equal_shapes(decoded, frames)
 
@@ -52,6 +56,14 @@ def test_a_marked_corner_is_reconstructed_in_its_place(shape):
     assert len(rows) > 32 and rows.max() < 10 and columns.min() >= shape[1] - 10
 
 
+def test_a_decoder_of_one_convolution_is_not_linear():
+    decoder, features = Decoder((("image", (8, 8, 1)),), CODER, Style()), jnp.ones(4)
+    params = decoder.init(KEY, features)  # Its biases are zero, so a linear map would be odd.
+    assert (
+        decoder.apply(params, features)["image"] + decoder.apply(params, -features)["image"]
+    ).any()
+
+
 def test_every_key_reaches_the_embedding():
     camera = spaces.Box(0, 255, (8, 8, 3), np.uint8)
     nested = spaces.Dict({"speed": spaces.Box(-1, 1, ()), "joints": spaces.Box(-1, 1, (3,))})
@@ -66,13 +78,12 @@ def test_every_key_reaches_the_embedding():
 
 class TestRSSM:
     @pytest.fixture(scope="class")
-    def observe(self):
+    @classmethod
+    def observe(cls):
         # Belief and hidden sizes differ, which a well-known port once could not handle.
         config = WorldModelConfig(belief=7, state=3, hidden=5, head=(4,), coder=CODER)
-        self.__class__.rssm = rssm = WorldModel(config, make_spec()).rssm
-        self.__class__.params = params = jax.jit(rssm.init)(
-            KEY, jnp.zeros((1, 12)), jnp.zeros((1, 2))
-        )
+        cls.rssm = rssm = WorldModel(config, make_spec()).rssm
+        cls.params = params = jax.jit(rssm.init)(KEY, jnp.zeros((1, 12)), jnp.zeros((1, 2)))
         return jax.jit(lambda *inputs: rssm.observe(params, rssm.initial(1), *inputs)[0])
 
     @pytest.fixture

@@ -1,0 +1,125 @@
+import json
+import shutil
+
+import pytest
+
+import jaxwm
+from jaxwm.main import main
+from jaxwm.reporting.metrics import read_metrics, series
+from tests.helpers import FIXTURES, Q_AGENT, SMALL, flags, small
+
+
+@pytest.fixture
+def jaxwm_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        assert main([str(argument) for argument in arguments]) == status, capsys.readouterr().err
+        output = capsys.readouterr()
+        return output.err if status else output.out
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    config = small(env__name="gym/CartPole-v1")
+    return jaxwm.train(config, tmp_path_factory.mktemp("run"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--config planet --config.agent.planer.horizon=3", "'agent.planner.horizon'"),
+        ("--config planet --config.env.name=dmc/walker-wlak", "'dmc/walker-walk'"),
+        ("--config planet --config.env.name=cartpole-swingup", "'dmc/cartpole-swingup'"),
+        ("--config planet --config.steps=many", "steps must be a whole number"),
+        ("--config planet --config.steps", "needs a value"),
+        ("--config planet --config.replay.capacity=1e10", "the replay needs 114,7"),
+        ("--config planet:cpu --config.env.image_size=8", "agent.model.shrink can be at most 1"),
+        ("--config planet:gpu", "unknown variant 'gpu'"),
+        ("--config plannet", "did you mean 'planet'"),
+        ("--config missing.py", "unknown config file"),
+        ("train", "--config"),
+        ("evaluate nowhere", "neither a run folder nor an export"),
+        ("evaluate nowhere --episodes 0", "at least 1"),
+        ("export a b --config.seed=1", "takes no --config"),
+        ("plot nowhere --out a.png", "not a run folder"),
+        ("dataset info nowhere", "not a dataset"),
+        ("doctor --config.seed=1", "needs --config"),
+    ],
+)
+def test_a_mistake_exits_with_2_in_one_line_and_writes_nothing(
+    jaxwm_command, tmp_path, arguments, message
+):
+    (line,) = jaxwm_command(*arguments.split(), status=2).splitlines()
+    assert line.startswith("error: ") and message in line
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_run_folder_has_no_timestamp_and_training_says_what_it_does(jaxwm_command, tmp_path):
+    output = jaxwm_command("--config", Q_AGENT, *flags(SMALL), "--config.seed", 3)
+    assert output.startswith("Devices: 1 x cpu") and "Compiling" in output
+    assert "On this CPU an update takes" in output and ":cpu" not in output
+    config = tmp_path / "runs/custom_agent-default-tests.toys-Bandit-seed3/config.json"
+    assert {"format_version", "versions", "git_commit"} <= json.loads(config.read_text()).keys()
+
+
+def test_evaluate_picks_checkpoints_and_takes_overrides(jaxwm_command, run):
+    def evaluate(*arguments):
+        return json.loads(jaxwm_command("evaluate", run, "--json", *arguments))
+
+    steps, returns = series(read_metrics(run), "eval/return")
+    best = evaluate("--step", "best")
+    assert (best["env_steps"], best["mean_return"]) == (steps[returns.argmax()], returns.max())
+    assert evaluate("--step", 100)["env_steps"] == 100
+    assert evaluate("--episodes", 3, "--config.env.time_limit=4")["returns"] == [4, 4, 4]
+    assert evaluate("--config.seed=1")["seeds"] != best["seeds"]
+    wild = ("--episodes", 5, "--config.agent.exploration=1")
+    assert evaluate(*wild)["returns"] == evaluate("--episodes", 5)["returns"]
+    assert evaluate(*wild, "--stochastic")["returns"] != evaluate(*wild)["returns"]
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--step=7", "no checkpoint at step 7; choose from"),
+        ("--config.steps=5", "steps has no effect"),
+        ("--config.env.name=gym/Acrobot-v1", "does not fit the environment"),
+    ],
+)
+def test_evaluate_refuses_what_it_cannot_do(jaxwm_command, run, argument, message):
+    assert message in jaxwm_command("evaluate", run, argument, status=2)
+
+
+def test_evaluate_writes_results_videos_and_a_dataset(jaxwm_command, run, tmp_path):
+    jaxwm_command("evaluate", run, "--video", "--record", "data", "--out", "out")
+    result = json.loads((tmp_path / "out/result.json").read_text())
+    assert sorted(path.name for path in tmp_path.glob("out/*.mp4")) == [
+        "episode-000.mp4",
+        "episode-001.mp4",
+    ]
+    info = json.loads(jaxwm_command("dataset", "info", "data", "--json"))
+    expected = (2, sum(result["lengths"]), result["mean_return"])
+    assert (info["episodes"], info["steps"], info["mean_return"]) == expected
+    assert "already exists" in jaxwm_command("evaluate", run, "--record", "data", status=2)
+
+
+def test_an_export_is_two_files_that_evaluate_alone(jaxwm_command, tmp_path):
+    shutil.copytree(FIXTURES / "format-1/run", tmp_path / "run")
+    expected = json.loads(jaxwm_command("evaluate", "run", "--json"))["returns"]
+    jaxwm_command("export", "run", "out")
+    assert "already exists" in jaxwm_command("export", "run", "out", status=2)
+    assert sorted(path.name for path in tmp_path.glob("out/*")) == ["policy.json", "weights.npz"]
+    shutil.rmtree(tmp_path / "run")
+    assert json.loads(jaxwm_command("evaluate", "out", "--json"))["returns"] == expected
+
+
+def test_doctor_projects_a_run_and_leaves_nothing(jaxwm_command, tmp_path):
+    overrides = {"steps": 10**7, "replay.capacity": 10**7}
+    output = jaxwm_command("doctor", "--config", Q_AGENT, *flags(overrides))
+    for name in ("jax ", "devices", "frames/s", "memory limit", "projected disk", "projected time"):
+        assert name in output
+    assert "(296 MiB replay)" in output  # Ten million rows of 31 bytes.
+    assert not any(tmp_path.iterdir())

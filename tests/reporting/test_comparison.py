@@ -1,0 +1,81 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+
+from jaxwm import UserError, files
+from jaxwm.reporting import comparison
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    def make(points, name="a", task="one", seed=0, **settings):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        config = {"name": name, "seed": seed, "env": {"name": task}, **settings}
+        files.write_json(folder / "config.json", config)
+        rows = [
+            {"env_steps": x, "updates": 0, "seconds": x / 2, "eval/return": y} for x, y in points
+        ]
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return folder
+
+    return make
+
+
+def table(runs, x="steps", bins=2, out="out.png"):
+    path = comparison.plot(runs, runs[0] / out, "eval/return", x, bins)
+    with path.open(newline="", encoding="utf-8") as file:
+        return [[*row[:2], *map(float, row[2:])] for row in list(csv.reader(file))[1:]]
+
+
+def test_each_seed_is_binned_first_so_that_seeds_weigh_the_same(make_run):
+    runs = [make_run([(2, 0), (4, 1), (6, 2), (20, 8)]), make_run([(10, 5), (20, 4)], seed=1)]
+    assert table(runs) == [["one", "a", 10, 3, 1, 5, 2], ["one", "a", 20, 6, 4, 8, 2]]
+    assert [row[2] for row in table(runs, x="seconds", out="out.pdf")] == [5, 10]
+    assert (runs[0] / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert (runs[0] / "out.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_seed_that_ended_early_leaves_the_count_and_a_run_counts_once(make_run):
+    runs = [make_run([(10, 1), (20, 2)]), make_run([(10, 3)], seed=1)]
+    assert [(row[3], row[6]) for row in table(runs + runs)] == [(2, 2), (2, 1)]
+
+
+def test_runs_of_one_name_that_differ_are_told_apart(make_run):
+    runs = [make_run([(1, 1)], agent={"rate": rate}, steps=rate) for rate in (1, 2)]
+    assert [row[1] for row in table(runs)] == ["a, agent.rate=1", "a, agent.rate=2"]
+
+
+def test_across_tasks_the_middle_half_is_averaged(make_run):
+    scores = {"one": [0, 1, 2, 3], "two": [4, 5, 6, 1000]}
+    runs = [make_run([(1, y)], task=task, seed=y) for task in scores for y in scores[task]]
+    task, _, _, value, low, high, count = table(runs)[-1]
+    assert (task, value, count) == ("all tasks", 3.5, 8) and 2 <= low < value < high
+
+
+def test_the_bootstrap_draws_within_each_task():
+    assert comparison.interquartile_mean([np.zeros(4), np.ones(4)]) == (0.5, 0.5, 0.5)
+
+
+def test_names_stay_text(make_run):
+    (row,) = table([make_run([(1, 1)], name='=cmd("$\\frac{$", é)', task="@task")])
+    assert row[:2] == ["'@task", '\'=cmd("$\\frac{$", é)']
+
+
+def test_windows_line_ends_and_a_row_still_being_written_change_nothing(make_run):
+    run = make_run([(10, 1), (20, 2)])
+    clean, path = table([run]), run / "metrics.jsonl"
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n") + b'{"env_')
+    assert table([run]) == clean
+
+
+def test_mistakes_are_named(make_run):
+    run = make_run([(1, 1)])
+    with pytest.raises(UserError, match="did you mean 'eval/return'"):
+        comparison.plot([run], run / "a.png", "eval/retrun", "steps", 1)
+    with pytest.raises(UserError, match=r"must end in \.png or \.pdf"):
+        table([run], out="a.jpg")
+    (run / "metrics.jsonl").write_text("{}\n")
+    with pytest.raises(UserError, match=r"metrics\.jsonl, line 1"):
+        table([run])

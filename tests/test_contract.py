@@ -1,0 +1,163 @@
+"""What every agent must do. A new file in `configs` is tested here through its `debug` variant."""
+
+import contextlib
+import dataclasses
+import functools
+from unittest import mock
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import jaxwm
+from jaxwm.data.dataset import Dataset
+from jaxwm.data.replay import Replay
+from jaxwm.envs.pool import Pool
+from jaxwm.envs.simulators import make_simulator
+from jaxwm.reporting.metrics import read_metrics, series
+from jaxwm.training import policy, run_folder, scoring
+from jaxwm.training.actor import Actor
+from jaxwm.training.config_files import preset_names
+from jaxwm.training.devices import Devices
+from jaxwm.training.learner import Learner, scan_updates
+from jaxwm.training.stopwatch import Stopwatch
+from tests import helpers
+from tests.helpers import QUIET, assert_same_run, outcome, random_rows, stopping_at
+
+
+@dataclasses.dataclass
+class Unbroken:
+    config: jaxwm.Config
+    spec: jaxwm.Spec
+    folder: object
+    traces: dict
+    checks: int
+
+
+@pytest.fixture(scope="module", params=[*preset_names(), "example"])
+def run(request, tmp_path_factory):
+    """One run to the end, with every picture, counting traces and the places where it may stop."""
+    is_preset = request.param != "example"
+    config = jaxwm.load_config(f"{request.param}:debug") if is_preset else helpers.small()
+    with Pool(config.env) as pool:
+        kind = type(config.agent.build(pool.spec))
+    with contextlib.ExitStack() as stack:
+        spies = {
+            name: stack.enter_context(
+                mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
+            )
+            for name in ("update", "act", "report")
+            if hasattr(kind, name)
+        }
+        check = stack.enter_context(mock.patch("jaxwm.training.signals.StopRequest.check"))
+        folder = jaxwm.train(config, tmp_path_factory.mktemp(request.param))
+    traces = {name: spy.call_count for name, spy in spies.items()}
+    return Unbroken(config, pool.spec, folder, traces, check.call_count)
+
+
+def test_a_run_passes_through_every_phase(run):
+    rows = read_metrics(run.folder)
+    assert "eval/return" in rows[-1] and rows[-1]["env_steps"] == run.config.steps
+    assert rows[-1]["updates"] == run.config.schedule.updates_due(run.config.steps) > 0
+    assert any(name.startswith("loss/") for row in rows for name in row)
+    assert len(series(rows, "train/return")[1]) > 1
+    assert (run.folder / "report.html").exists() and any(run.folder.glob("events.*"))
+
+
+def test_nothing_is_traced_twice(run):
+    once = {"update": 1, "act": 2, "report": 1}  # Acting has an exploring form and a calm one.
+    assert run.traces.items() <= once.items()
+
+
+def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path):
+    """This also shows that the same seed gives the same run."""
+    config = run.config.override(QUIET)
+    for share in (0.1, 0.25, 0.2):
+        with stopping_at(round(share * run.checks)), pytest.raises(jaxwm.Interrupted):
+            jaxwm.train(config, tmp_path)
+    assert_same_run(jaxwm.train(config, tmp_path), run.folder)
+
+
+def test_evaluating_and_saving_do_not_disturb_training(run, tmp_path):
+    changes = {
+        "eval_every": run.config.steps // 5,
+        "checkpoint_every": run.config.steps,
+        "evaluation.episodes": 1,
+    }
+    other = outcome(jaxwm.train(run.config.override(QUIET | changes), tmp_path))
+    for part in ("arrays", "replay"):
+        np.testing.assert_equal(other[part], outcome(run.folder)[part])
+
+
+def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
+    result = scoring.score(
+        scoring.Request(run.folder, record=tmp_path / "data", out=tmp_path / "a")
+    )
+    assert result["mean_return"] == read_metrics(run.folder)[-1]["eval/return"]
+
+    policy.export(run.folder, tmp_path / "export")
+    loaded = jaxwm.load_policy((tmp_path / "export").rename(tmp_path / "moved"))
+    env, seed = run.config.env, result["seeds"][0]
+    with contextlib.closing(make_simulator(env, env.image_size)) as simulator:
+        observation, state = simulator.reset(seed), loaded.initial_state(seed)
+        for expected in next(Dataset(tmp_path / "data").episodes()).action[1:]:
+            seen = simulator.render(env.image_size) if env.renders_observations else observation
+            action, state = loaded.act(seen, state)
+            np.testing.assert_array_equal(action, run.spec.action.decode(expected))
+            for _ in range(loaded.action_repeat):
+                observation = simulator.step(action)[0]
+
+
+def test_one_and_four_devices_make_the_same_updates(run):
+    config, results = run.config, []
+    assert config.schedule.batch_size % 4, "the batch must need padding"
+    replay = Replay(run.spec, config.replay.capacity, 1)
+    replay.extend(0, helpers.stored_replay(run.folder)[0])
+    for count in (1, 4):
+        devices = Devices(jax.devices()[:count])
+        learner = Learner(config.agent.build(run.spec), config.schedule, 0, replay, devices)
+        learner.initialise()
+        list(learner.catch_up(config.schedule.updates, Stopwatch()))
+        assert len(jax.tree.leaves(learner.state)[0].devices()) == count
+        results.append((jax.device_get(learner.state), learner.take_metrics()))
+    chex.assert_trees_all_close(*results, rtol=1e-3, atol=1e-5)
+
+
+def lowered_update(run, updates, platform):
+    agent, schedule = run.config.agent.build(run.spec), run.config.schedule
+    state = jax.eval_shape(agent.init, jax.random.key(0))
+    batches = random_rows(run.spec, updates, schedule.batch_size, schedule.batch_length)
+    update = jax.jit(functools.partial(scan_updates, agent))
+    return jax.export.export(update, platforms=[platform])(state, batches, np.uint32(0), 0)
+
+
+def lowered_act(config, spec, platform):
+    agent = config.agent.build(spec)
+    weights = agent.policy(jax.eval_shape(agent.init, jax.random.key(0)))
+    inputs = agent.initial_carry(3), random_rows(spec, 3).observation, np.zeros((2, 3), np.uint32)
+    export = jax.export.export(Actor(agent).compiled, platforms=[platform])
+    return export(weights, *inputs, explore=True)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_updating_and_acting_lower_for_accelerators(run, platform, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    has_images = any(entry.kind == "image" for entry in run.spec.entries)
+    for program in lowered_update(run, 2, platform), lowered_act(run.config, run.spec, platform):
+        assert program.platforms == (platform,)
+        assert ("stablehlo.convolution" in program.mlir_module()) == has_images
+
+
+def test_programs_do_not_grow_with_the_number_of_updates_or_the_horizon(run):
+    pairs = [[lowered_update(run, count, "cpu") for count in (2, 200)]]
+    if hasattr(run.config.agent, "planner"):
+        configs = [run.config.override({"agent.planner.horizon": steps}) for steps in (5, 50)]
+        pairs.append([lowered_act(config, run.spec, "cpu") for config in configs])
+    for small, large in pairs:
+        lines = [program.mlir_module().count("\n") for program in (small, large)]
+        assert lines[1] == pytest.approx(lines[0], rel=0.02)
+
+
+def test_the_stored_description_rebuilds_the_config(run):
+    assert run_folder.read_description(run.folder / "config.json") == (run.config, run.spec)

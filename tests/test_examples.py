@@ -1,0 +1,37 @@
+import pytest
+
+import jaxwm
+from jaxwm import UserError
+from jaxwm.reporting.metrics import read_metrics
+from tests.helpers import Q_AGENT, QUIET, ROOT, small
+
+
+def test_the_examples_stay_short():
+    lengths = [len(path.read_text().splitlines()) for path in ROOT.glob("examples/*.py")]
+    assert len(lengths) == 2 and max(lengths) < 100
+
+
+def test_the_custom_agent_learns_a_bandit(tmp_path):
+    changes = {"steps": 600, "eval_every": 600, "checkpoint_every": 600, "replay__capacity": 999}
+    config = small(**changes, schedule__updates=16, schedule__batch_size=32, agent__discount=0)
+    assert read_metrics(jaxwm.train(config, tmp_path))[-1]["eval/return"] >= 9
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"env.name": "gym/Pendulum-v1"}, "discrete"), ({"env.observation": "pixels"}, "'image'")],
+)
+def test_what_it_cannot_support_is_refused_at_the_start(tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        jaxwm.train(jaxwm.load_config(Q_AGENT, changes), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_custom_environment_trains_and_each_key_is_listed(tmp_path, capsys):
+    changes = QUIET | {"env.name": "examples.custom_env:make", "steps": 240}
+    rows = read_metrics(jaxwm.train(jaxwm.load_config("planet:debug", changes), tmp_path))
+    assert any("loss/continuation" in row for row in rows)
+    output = capsys.readouterr().out
+    assert "'camera': (16, 16, 3) -> image" in output
+    assert "'sensors/goal': () -> one-hot vector (4,)" in output
+    assert "2 continuous, from [-0.1] to [0.1]" in output

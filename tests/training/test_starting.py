@@ -1,0 +1,89 @@
+"""What a new run checks first, and what it may start from."""
+
+import numpy as np
+import pytest
+
+import jaxwm
+from jaxwm import UserError
+from jaxwm.training import memory, scoring
+from jaxwm.training.weights import read_weights
+from tests.helpers import FIXTURES, QUIET, make_spec, small, stored_replay
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": GIB}),
+        ("0::/", {"memory.max": GIB}),
+        ("3:cpu:/other\n4:memory:/job", {"memory/job/memory.limit_in_bytes": GIB}),
+    ],
+)
+def test_the_tightest_cgroup_limit_counts(tmp_path, membership, limits):
+    files = {f"sys/fs/cgroup/{name}": value for name, value in limits.items()}
+    for name, content in {"proc/self/cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert memory.limit(tmp_path) == GIB
+
+
+def test_a_replay_that_cannot_fit_is_refused_with_its_size(monkeypatch):
+    monkeypatch.setattr(memory, "limit", lambda: 8 * GIB)
+    config, spec = jaxwm.load_config("planet"), make_spec((256, 256, 3))
+    with pytest.raises(UserError, match=r"183\.1 GiB.*8\.0 GiB.*replay.capacity to at most 38226"):
+        memory.require_room(config, spec)
+    memory.require_room(config.override({"replay.capacity": 38226}), spec)
+
+
+def test_asking_for_an_accelerator_fails_on_a_cpu(tmp_path):
+    with pytest.raises(UserError, match="only a CPU"):
+        jaxwm.train(jaxwm.load_config("planet:accelerator"), tmp_path)
+
+
+def warm(folder, source, **changes):
+    """The weights of a run that ends before its first update."""
+    config = read_weights(FIXTURES / "format-1/run").config
+    start = {"seed": 5, "steps": 1, "evaluation.max_steps": 1, "warm_start.path": source}
+    changes = {key.replace("__", "."): value for key, value in changes.items()}
+    return read_weights(jaxwm.train(config.override(QUIET | start | changes), folder)).arrays
+
+
+def test_a_warm_start_takes_the_chosen_components_and_says_so(tmp_path, capsys):
+    source = read_weights(FIXTURES / "format-1/run")
+    arrays = warm(tmp_path, source.path, warm_start__components="encoder,rssm")
+    kernels = [name for name in arrays if name.endswith("kernel")]
+    taken = [name for name in kernels if np.array_equal(arrays[name], source.arrays[name])]
+    assert taken == [name for name in kernels if name.startswith(("params/enc", "params/rssm"))]
+    output = capsys.readouterr().out
+    assert "Loaded: params/encoder (" in output and "params/reward, the optimiser" in output
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "message"),
+    [
+        ("run", {"warm_start__components": "encodr"}, "did you mean 'encoder'"),
+        ("export", {"warm_start__components": "decoder"}, "unknown component"),
+        ("run", {"agent__model__belief": 5}, "has shape"),
+        ("nowhere", {}, "neither a run folder nor an export"),
+    ],
+)
+def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, source, changes, message):
+    with pytest.raises(UserError, match=message):
+        warm(tmp_path / "run", FIXTURES / "format-1" / source, **changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_recorded_episodes_start_a_new_runs_replay(tmp_path):
+    source, data = jaxwm.train(small(steps=20), tmp_path / "source"), tmp_path / "data"
+    result = scoring.score(scoring.Request(source, episodes=3, record=data))
+    (rows,) = stored_replay(jaxwm.train(small(steps=5, dataset__path=data), tmp_path / "run"))
+    assert len(rows.reward) == 33 + 6 and rows.reward[:33].sum() == sum(result["returns"])
+    for changes, message in (
+        ({"env__action_repeat": 2}, "recorded with action repeat 1"),
+        ({"env__name": "gym/CartPole-v1"}, "does not fit the environment"),
+        ({"replay__capacity": 20}, "replay.capacity of at least 33"),
+    ):
+        with pytest.raises(UserError, match=message):
+            jaxwm.train(small(dataset__path=data, **changes), tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
