@@ -23,35 +23,39 @@ CPU = {
     "env.name": "dmc/cartpole-swingup",
     "env.image_size": 32,
     "replay.capacity": 200_000,
+    "eval_every": 25_000,
     "checkpoint_every": 10_000,
+    "schedule.updates": 300,
+    "schedule.batch_size": 16,
+    "schedule.batch_length": 20,
     "agent.sample_latents": False,
-    "agent.model.belief": 128,
-    "agent.model.state": 16,
-    "agent.model.hidden": 128,
-    "agent.model.head": (128, 128),
+    "agent.model.belief": 64,
+    "agent.model.state": 12,
+    "agent.model.hidden": 64,
+    "agent.model.min_std": 0.03,
+    "agent.model.head": (64, 64),
     "agent.model.activation": "elu",
     "agent.model.image_bits": 8,
     "agent.model.dequantise": False,
+    "agent.model.image_side": 16,
     "agent.model.normalise": True,
-    "agent.model.shrink": 2,
-    "agent.model.coder.embedding": 128,
-    "agent.model.coder.depth": 24,
-    "agent.model.coder.hidden": (128, 128),
-    "agent.loss.image": 0.08,
+    "agent.model.coder.embedding": 64,
+    "agent.model.coder.hidden": (96, 96),
+    "agent.model.coder.images": "dense",
+    "agent.loss.image": 0.16,
     "agent.loss.vector": 10.0,
+    "agent.loss.kl_posterior_share": 0.3,
     "agent.loss.free_nats": 1.0,
-    "agent.optimiser.learning_rate": 2e-3,
+    "agent.optimiser.learning_rate": 4e-3,
     "agent.optimiser.clip": 100.0,
     "agent.optimiser.warmup_updates": 50,
     "agent.planner.horizon": 16,
-    "agent.planner.iterations": 3,
-    "agent.planner.candidates": 64,
-    "agent.planner.elites": 8,
-    "agent.planner.kept_elites": 3,
+    "agent.planner.iterations": 6,
+    "agent.planner.candidates": 40,
+    "agent.planner.elites": 6,
+    "agent.planner.kept_elites": 2,
     "agent.planner.warm_start": True,
     "agent.planner.noise_colour": 1.0,
-    "schedule.batch_size": 16,
-    "schedule.batch_length": 32,
 }
 
 DEBUG = {
@@ -73,6 +77,7 @@ DEBUG = {
     "agent.model.hidden": 16,
     "agent.model.head": (16,),
     "agent.model.coder.embedding": 16,
+    "agent.model.coder.images": "convolutional",
     "agent.model.coder.depth": 2,
     "agent.model.coder.hidden": (16,),
     "agent.planner.horizon": 4,
@@ -95,9 +100,14 @@ def get_config(variant: str = "") -> Config:
             "agent.model.continuation": env.family != "dmc",
         }
         if variant == "cpu":
-            steps = 50_000 if env.observation == "state" else 100_000
-            defaults |= {"steps": steps, "eval_every": steps // 4}
-            defaults["agent.optimiser.decay_updates"] = steps // 10
+            episodes = 50 if env.observation == "state" else 100
+            defaults |= {
+                "steps": 1000 * episodes,
+                "env.rendering": "fast" if env.family == "dmc" else "standard",
+                "agent.optimiser.decay_updates": 300 * episodes,
+                # A cart and a pole need few pixels, and learn sooner for the wider blur.
+                "agent.model.image_side": 10 if env.task.startswith("cartpole") else 16,
+            }
         return defaults
 
     config = Config(PlanetConfig()).override(VARIANTS.get(variant, {}))

@@ -57,7 +57,7 @@ class QLearner:
     def act(self, policy: Any, carry: Any, observation: Any, key: jax.Array, explore: bool) -> Any:
         choice, size = self.values(policy, observation).argmax(-1), self.spec.action.size
         if explore:
-            coin, die = jax.vmap(lambda key: jax.random.uniform(key, 2))(key).T
+            coin, die = jax.vmap(lambda key: jax.random.uniform(key, (2,)))(key).T
             choice = jnp.where(coin < self.config.exploration, (die * size).astype(int), choice)
         return jax.nn.one_hot(choice, size), carry, {}
 

@@ -43,7 +43,7 @@ class Puck(gymnasium.Env):
         return self._observe(), reward, fell_off, False, {}
 
     def _observe(self) -> dict[str, Any]:
-        grid = np.stack(np.mgrid[-1 : 1 : SIDE * 1j, -1 : 1 : SIDE * 1j], -1)
+        grid = np.moveaxis(np.indices((SIDE, SIDE)), 0, -1) * 2 / (SIDE - 1) - 1
         camera = np.zeros((SIDE, SIDE, 3), np.uint8)
         for channel, centre in enumerate((self._position, GOALS[self._goal])):
             camera[..., channel] = 255 * np.exp(-20 * np.sum((grid - centre) ** 2, -1))

@@ -45,8 +45,8 @@ def from_dm_env(spec: Any) -> spaces.Space:
 def _entries(space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[Entry]:
     key = "/".join(map(str, path))
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        is_dict = isinstance(space, spaces.Dict)
-        for name, child in space.items() if is_dict else enumerate(space):  # type: ignore[union-attr]
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for name, child in children:
             yield from _entries(child, (*path, name))
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         yield Entry(key or "state", path, "discrete", _shape(space), choices=_choices(space))

@@ -13,7 +13,7 @@ _MIN_STD = 0.01
 class Normaliser(NamedTuple):
     """Each element's mean and variance over all rows seen, merged as by Chan et al. 1979."""
 
-    count: jax.Array
+    rows: jax.Array
     mean: jax.Array
     variance: jax.Array
 
@@ -32,10 +32,10 @@ class Normaliser(NamedTuple):
             return jnp.tensordot(weights, x, valid.ndim, precision="highest")
 
         mean = average(values)
-        share, shift = added / jnp.maximum(self.count + added, 1), mean - self.mean
+        share, shift = added / jnp.maximum(self.rows + added, 1), mean - self.mean
         within = (1 - share) * self.variance + share * average((values - mean) ** 2)
         between = share * (1 - share) * shift**2
-        return Normaliser(self.count + added, self.mean + share * shift, within + between)
+        return Normaliser(self.rows + added, self.mean + share * shift, within + between)
 
     def normalise(self, values: jax.Array) -> jax.Array:
         """[..., *shape] to zero mean and unit variance."""

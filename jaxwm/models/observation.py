@@ -6,7 +6,7 @@ uses. Other sizes get as many layers as fit.
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -142,7 +142,7 @@ class Decoder(nn.Module):
 
 def _by_kind(shapes: Shapes) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
     """The shape of each image, and the size of each vector."""
-    images = {key: shape for key, shape in shapes if len(shape) == 3}
+    images: dict[str, Any] = {key: shape for key, shape in shapes if len(shape) == 3}
     return images, {key: shape[0] for key, shape in shapes if key not in images}
 
 

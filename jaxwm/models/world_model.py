@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.envs.spec import Entry, Spec
-from jaxwm.errors import UserError
 from jaxwm.maths import images, slicing
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models import convolution, rssm
@@ -21,8 +20,6 @@ Arrays = dict[str, jax.Array]
 
 # 50 frames of 64x64 were the fastest slice on a CPU with a 32 MB cache.
 _PIXELS_PER_SLICE = 50 * 64 * 64
-# The decoder's smallest kernel.
-_MIN_SIDE = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +46,8 @@ class WorldModelConfig:
     image_bits: Annotated[int, Range(1, 8)] = 5
     # Spreads each colour level with uniform noise; otherwise takes its middle.
     dequantise: bool = True
-    # Blurs images, and divides their sides by this, before the networks see them.
-    shrink: Count = 1
+    # Blurs and shrinks each larger image until its shorter side is this many pixels.
+    image_side: Annotated[int, Range(5)] | None = None
     # Standardises observations with running statistics of the training batches.
     normalise: bool = False
     coder: CoderConfig = CoderConfig()
@@ -67,7 +64,7 @@ class WorldModel:
         self.rssm = rssm.RSSM(
             config.belief, config.state, cell, rssm.Prior(*head), rssm.Posterior(*head)
         )
-        self._shapes = {entry.key: _shrunk(entry, config.shrink) for entry in spec.entries}
+        self._shapes = {entry.key: _shrunk(entry, config.image_side) for entry in spec.entries}
         shapes = tuple(self._shapes.items())
         self._networks: dict[str, nn.Module] = {
             "encoder": Encoder(shapes, config.coder, style),
@@ -104,7 +101,7 @@ class WorldModel:
             if self.config.dequantise and key is not None:
                 noise = jax.random.uniform(jax.random.fold_in(key, index), observation[name].shape)
             observation[name] = images.preprocess(observation[name], self.config.image_bits, noise)
-            if self.config.shrink > 1:
+            if observation[name].shape[-3:] != self._shapes[name]:
                 observation[name] = images.shrink(observation[name], self._shapes[name][:2])
         return observation
 
@@ -174,14 +171,10 @@ class WorldModel:
         return self._networks[name].apply({"params": params}, inputs)
 
 
-def _shrunk(entry: Entry, factor: int) -> tuple[int, ...]:
+def _shrunk(entry: Entry, side: int | None) -> tuple[int, ...]:
     """The shape in which the networks see an entry."""
-    if entry.kind != "image":
+    if entry.kind != "image" or side is None:
         return entry.shape
     height, width, channels = entry.shape
-    if min(height, width) // factor < _MIN_SIDE:
-        raise UserError(
-            f"observation {entry.key!r} is {height}x{width}, so agent.model.shrink can be at most "
-            f"{min(height, width) // _MIN_SIDE}"
-        )
-    return height // factor, width // factor, channels
+    scale = min(side / min(height, width), 1)
+    return round(height * scale), round(width * scale), channels

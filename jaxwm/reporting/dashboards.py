@@ -41,7 +41,6 @@ class TensorBoard:
         self._writer = event_file_writer.EventsWriter(str(folder / "events"))
         # Tells TensorBoard to forget what a killed process logged after its last checkpoint.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._add(0, session_log=restart)
         self._add(env_steps + 1, session_log=restart)
 
     def write(self, row: Row) -> None:

@@ -36,7 +36,7 @@ class MetricsFile:
 
 def read_metrics(folder: Path) -> list[Row]:
     """Every row. A last line that is still being written is left out."""
-    path, rows = folder / FILE_NAME, []
+    path, rows = folder / FILE_NAME, list[Row]()
     if not path.is_file():
         raise UserError(f"{folder} is not a run folder: it has no {FILE_NAME}")
     lines = path.read_bytes().split(b"\n")
@@ -54,4 +54,5 @@ def read_metrics(folder: Path) -> list[Row]:
 
 def series(rows: Sequence[Row], name: str, x: str = "env_steps") -> tuple[np.ndarray, np.ndarray]:
     """The x and the value of each row that has the metric."""
-    return tuple(np.array([(row[x], row[name]) for row in rows if name in row]).reshape(-1, 2).T)
+    points = np.array([(row[x], row[name]) for row in rows if name in row]).reshape(-1, 2)
+    return points[:, 0], points[:, 1]

@@ -129,7 +129,7 @@ class Evaluator:
 def summarise(tallies: list[Tally]) -> dict[str, float]:
     """An evaluation's row of metrics."""
     returns = [tally.reward for tally in tallies]
-    row = {
+    row: dict[str, Any] = {
         "eval/return": np.mean(returns),
         "eval/return_std": np.std(returns),
         "eval/return_min": min(returns),

@@ -135,9 +135,7 @@ class TestActing(chex.TestCase):
 
 
 def test_dequantisation_noise_is_fresh_and_fills_one_level():
-    model = build(
-        make_spec((16, 16, 3)), model__image_bits=5, model__dequantise=True, model__shrink=1
-    ).model
+    model = build(make_spec((16, 16, 3)), model__image_bits=5, model__dequantise=True).model
     black = {"image": jnp.zeros((2, 16, 16, 3), jnp.uint8)}
     first, second = (
         (model.preprocess(black, key)["image"] + 0.5) * 32 for key in jax.random.split(KEY)

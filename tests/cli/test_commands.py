@@ -37,7 +37,7 @@ def run(tmp_path_factory):
         ("--config planet --config.steps=many", "steps must be a whole number"),
         ("--config planet --config.steps", "needs a value"),
         ("--config planet --config.replay.capacity=1e10", "the replay needs 114,7"),
-        ("--config planet:cpu --config.env.image_size=8", "agent.model.shrink can be at most 1"),
+        ("--config planet --config.agent.model.image_side=4", "image_side must be at least 5"),
         ("--config planet:gpu", "unknown variant 'gpu'"),
         ("--config plannet", "did you mean 'planet'"),
         ("--config missing.py", "unknown config file"),

@@ -64,6 +64,17 @@ def test_a_decoder_of_one_convolution_is_not_linear():
     ).any()
 
 
+@pytest.mark.parametrize(("shape", "seen"), [((32, 64, 3), (10, 20, 3)), ((8, 9, 1), (8, 9, 1))])
+def test_large_images_are_shrunk_for_the_networks_and_enlarged_again(shape, seen):
+    model = WorldModel(WorldModelConfig(image_side=10, image_bits=8), make_spec(shape))
+    frames = {"image": np.zeros(shape, np.uint8)}
+    frames["image"][: shape[0] // 2] = 200
+    shrunk = model.preprocess(frames, None)
+    restored = model.postprocess({}, shrunk)["image"]
+    assert shrunk["image"].shape == seen and restored.shape == shape
+    assert (restored[0] == 200).all() and (restored[-1] == 0).all()
+
+
 def test_every_key_reaches_the_embedding():
     camera = spaces.Box(0, 255, (8, 8, 3), np.uint8)
     nested = spaces.Dict({"speed": spaces.Box(-1, 1, ()), "joints": spaces.Box(-1, 1, (3,))})
