@@ -52,7 +52,7 @@ def random_replay(rows: int = 1000) -> Replay:
 def jaxwm_work(config: jaxwm.Config, replay: Replay) -> Work:
     """The calls that training makes, on one device."""
     agent, devices = config.agent.build(SPEC), Devices(jax.devices()[:1])
-    learner, actor = Learner(agent, config.schedule, 0, replay, devices), Actor(agent)
+    learner, actor = Learner(agent, config, replay, devices), Actor(agent)
     learner.initialise()
     carry, observation = (
         actor.initial_carry(1),

@@ -60,6 +60,7 @@ CPU = {
 
 DEBUG = {
     **CPU,
+    "quick_compile": True,
     "steps": 480,
     "eval_every": 320,
     "checkpoint_every": 160,

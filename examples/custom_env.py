@@ -1,6 +1,6 @@
 """Your own environment: push a puck to a goal, seen through a camera and a few sensors.
 
-    jaxwm train --config planet:cpu --config.env.name=examples.custom_env:make --config.steps=5000
+    jaxwm train --config planet:cpu --config.env.name=examples.custom_env:make --config.steps=9000
 
 Any function that returns a Gymnasium or dm_env environment will do. `env.options` become its
 keyword arguments.

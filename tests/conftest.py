@@ -9,13 +9,13 @@ import hypothesis
 import jax
 import pytest
 
+from jaxwm.training.devices import QUICK_OPTIONS
+
 ROOT = Path(__file__).parents[1]
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-# Tiny programs spend their time compiling, and this takes two thirds of that away.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-if jax.__version_info__ < (0, 11):  # There the older code generator is quicker still.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+# Tiny programs spend their time compiling.
+os.environ["XLA_FLAGS"] = " ".join(f"--{k}={str(v).lower()}" for k, v in QUICK_OPTIONS.items())
 # Subprocesses import the toy environments from here.
 os.environ["PYTHONPATH"] = str(ROOT)
 jax.config.update("jax_platforms", "cpu")

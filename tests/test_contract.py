@@ -116,7 +116,7 @@ def test_one_and_four_devices_make_the_same_updates(run):
     replay.extend(0, helpers.stored_replay(run.folder)[0])
     for count in (1, 4):
         devices = Devices(jax.devices()[:count])
-        learner = Learner(config.agent.build(run.spec), config.schedule, 0, replay, devices)
+        learner = Learner(config.agent.build(run.spec), config, replay, devices)
         learner.initialise()
         list(learner.catch_up(config.schedule.updates, Stopwatch()))
         assert len(jax.tree.leaves(learner.state)[0].devices()) == count

@@ -1,9 +1,11 @@
+import os
+
 import pytest
 
 import jaxwm
 from jaxwm import UserError
 from jaxwm.reporting.metrics import read_metrics
-from tests.helpers import Q_AGENT, QUIET, ROOT, small
+from tests.helpers import Q_AGENT, QUIET, ROOT, run_command, small
 
 
 def test_the_examples_stay_short():
@@ -15,6 +17,9 @@ def test_the_custom_agent_learns_a_bandit(tmp_path):
     changes = {"steps": 600, "eval_every": 600, "checkpoint_every": 600, "replay__capacity": 999}
     config = small(**changes, schedule__updates=16, schedule__batch_size=32, agent__discount=0)
     assert read_metrics(jaxwm.train(config, tmp_path))[-1]["eval/return"] >= 9
+    # A new process in the same folder finds the agent's class again.
+    alone = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    assert "mean_return" in run_command("evaluate", tmp_path, env=alone).stdout
 
 
 @pytest.mark.parametrize(

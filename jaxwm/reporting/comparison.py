@@ -28,7 +28,7 @@ _AXES = {
 # Runs that differ only in these are seeds of one experiment.
 _INCIDENTAL = (
     "seed", "steps", "*_every", "keep_checkpoints", "device", "report.*", "evaluation.envs",
-    "evaluation.episodes", "env.workers", "env.timeout", "env.repeatable",
+    "evaluation.episodes", "env.workers", "env.timeout", "env.repeatable", "quick_compile",
     "format_version", "versions.*", "git_commit", "spec.*",
 )  # fmt: skip
 _ALL_TASKS = "all tasks"

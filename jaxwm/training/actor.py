@@ -9,14 +9,15 @@ import numpy as np
 
 from jaxwm.agents.base import Agent
 from jaxwm.envs.spec import Observation
+from jaxwm.training.devices import jit
 
 
 class Actor:
     """A decision's key depends only on its episode's seed and its number in the episode."""
 
-    def __init__(self, agent: Agent) -> None:
-        self.agent = agent
-        self.compiled = jax.jit(self._act, static_argnames="explore")
+    def __init__(self, agent: Agent, quick_compile: bool = False) -> None:
+        self.agent, self.quick_compile = agent, quick_compile
+        self.compiled = jit(self._act, quick_compile, static_argnames="explore")
 
     def initial_carry(self, count: int) -> Any:
         """The agent's initial carry for `count` environments, on the host."""

@@ -115,6 +115,8 @@ class Config:
     log_every: Count = 1000
     # Fails at the start unless JAX runs on this kind of device.
     device: Literal["any", "accelerator"] = "any"
+    # Compiles several times sooner, to slower programs: for short trials.
+    quick_compile: bool = False
     env: EnvConfig = EnvConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     replay: ReplayConfig = ReplayConfig()

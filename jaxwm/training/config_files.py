@@ -1,5 +1,6 @@
 """Loads a config from a Python file or a preset."""
 
+import contextlib
 import dataclasses
 import importlib
 import importlib.util
@@ -67,14 +68,20 @@ def _import_file(path: Path) -> ModuleType:
         )
     for folder in (path.resolve().parent, Path.cwd()):
         make_importable(str(folder))
-    # Under its own name, an agent that the file defines can be imported again when the run is read.
-    name = path.stem
-    taken = sys.modules.get(name) or ("." not in name and importlib.util.find_spec(name))
-    origin = getattr(taken, "__file__", None) or getattr(taken, "origin", None)
-    if taken and not (origin and Path(origin).resolve() == path.resolve()):
-        name = f"_config_{name}"
+    name = _module_name(path.resolve())
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _module_name(path: Path) -> str:
+    """Where possible, a name under which an agent that the file defines can be imported again."""
+    parts = Path(os.path.relpath(path)).with_suffix("").parts
+    name = ".".join(parts) if all(map(str.isidentifier, parts)) else path.stem
+    with contextlib.suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin and Path(spec.origin).resolve() == path:
+            return name
+    return f"_config_{path.stem}"  # It must not hide another module of its name.

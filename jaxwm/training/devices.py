@@ -13,6 +13,10 @@ from jaxwm.errors import UserError
 
 _MAX_CACHE_BYTES = 2 * 2**30
 
+QUICK_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # These still have an older, quicker code generator.
+    QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+
 
 class Devices:
     """A one-axis mesh. Learning uses all of it, and acting its first device."""
@@ -57,9 +61,14 @@ class Devices:
         padded = batches.padded(size + -size % len(self._devices), axis=1)
         return jax.device_put(padded, self._sharded)
 
-    def compile_update(self, update: Callable[..., Any]) -> Any:
+    def compile_update(self, update: Callable[..., Any], quick: bool) -> Any:
         """Compiles a function whose first argument, the state, is overwritten in place."""
-        return jax.jit(update, out_shardings=self._replicated, donate_argnums=0)
+        return jit(update, quick, out_shardings=self._replicated, donate_argnums=0)
+
+
+def jit(function: Callable[..., Any], quick: bool, **options: Any) -> Any:
+    """`jax.jit`. If `quick`, it compiles several times sooner, to a slower program."""
+    return jax.jit(function, compiler_options=QUICK_OPTIONS if quick else None, **options)
 
 
 def use_compilation_cache() -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.data.rows import Rows, layout
@@ -45,7 +44,7 @@ def measure(config: Config, spec: Spec, learner: Learner, actor: Actor, devices:
     count, schedule = config.env.count, config.schedule
     leading = (learner.per_call, schedule.batch_size, schedule.batch_length)
     blank = Rows.from_named({k: np.zeros(leading + s, d) for k, (s, d) in layout(spec).items()})
-    state = jax.tree.map(jnp.copy, learner.state)
+    state = devices.replicate(jax.tree.map(np.array, learner.state))
     update = _seconds(learner.compiled, state, devices.shard(blank), np.uint32(0), np.int32(0))
 
     policy = actor.agent.policy(devices.for_acting(learner.state))

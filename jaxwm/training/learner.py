@@ -14,8 +14,8 @@ from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Rows
 from jaxwm.errors import RunError
 from jaxwm.training import seeds
-from jaxwm.training.config import ScheduleConfig
-from jaxwm.training.devices import Devices
+from jaxwm.training.config import Config, ScheduleConfig
+from jaxwm.training.devices import Devices, jit
 from jaxwm.training.seeds import Purpose
 from jaxwm.training.stopwatch import Stopwatch
 
@@ -64,15 +64,14 @@ def scan_updates(
 class Learner:
     """Owns the agent's state on the devices."""
 
-    def __init__(
-        self, agent: Agent, schedule: ScheduleConfig, seed: int, replay: Replay, devices: Devices
-    ) -> None:
+    def __init__(self, agent: Agent, config: Config, replay: Replay, devices: Devices) -> None:
+        schedule, seed, quick = config.schedule, config.seed, config.quick_compile
         self.state: Any = None
         self.counters = LearnerCounters()
         self.per_call = updates_per_call(schedule, replay.row_bytes)
-        self.compiled = devices.compile_update(functools.partial(scan_updates, agent))
+        self.compiled = devices.compile_update(functools.partial(scan_updates, agent), quick)
         self._schedule, self._seed, self._replay, self._devices = schedule, seed, replay, devices
-        self._agent = agent
+        self._init = jit(agent.init, quick)
         self._update_seed = np.uint32(seeds.derive(seed, Purpose.UPDATE))
 
     def initialise(self) -> None:
@@ -80,7 +79,7 @@ class Learner:
         # Each threefry draw compiles to a loop of its own, which for all of a model's layers takes
         # longer than compiling the update. This generator is one instruction.
         key = jax.random.key(seeds.derive(self._seed, Purpose.INITIAL_STATE), impl="rbg")
-        self.state = self._devices.replicate(jax.device_get(jax.jit(self._agent.init)(key)))
+        self.state = self._devices.replicate(jax.device_get(self._init(key)))
 
     def catch_up(self, due: int, stopwatch: Stopwatch) -> Iterator[None]:
         """Updates until `due` are done, and yields after each call, when the state can be saved.

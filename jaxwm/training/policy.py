@@ -27,7 +27,7 @@ class Policy:
 
     def __init__(self, weights: Weights) -> None:
         agent = weights.config.agent.build(weights.spec)
-        self._spec, self._actor = weights.spec, Actor(agent)
+        self._spec, self._actor = weights.spec, Actor(agent, weights.config.quick_compile)
         self._weights = jax.device_put(weights.restore(agent, agent.policy))
         #: The simulator steps for which each action should be held.
         self.action_repeat = weights.config.env.action_repeat

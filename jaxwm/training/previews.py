@@ -4,16 +4,17 @@ import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
-from jaxwm.agents.base import Prediction
+from jaxwm.agents.base import Prediction, Predictor
 from jaxwm.data.rows import Rows
 from jaxwm.reporting import figures, videos
 from jaxwm.reporting.console import optional
 from jaxwm.training.config import ReportConfig
+from jaxwm.training.devices import jit
 from jaxwm.training.evaluation import Episode, Evaluator
 
 # Episodes of every length go through one compiled call, this many rows at a time.
@@ -29,7 +30,7 @@ class Previews:
 
     def __init__(self, evaluator: Evaluator, config: ReportConfig) -> None:
         self._evaluator, self._config, self._actor = evaluator, config, evaluator.actor
-        self._report = jax.jit(self._actor.agent.report)  # type: ignore[attr-defined]
+        self._report = jit(cast(Predictor, self._actor.agent).report, self._actor.quick_compile)
         entries = evaluator.pool.spec.entries
         self._image_keys = [entry.key for entry in entries if entry.kind == "image"]
 

@@ -44,9 +44,9 @@ class Run:
     def __init__(self, config: Config, pool: Pool, devices: Devices) -> None:
         self.config, self.pool, self.devices = config, pool, devices
         self.agent = config.agent.build(pool.spec)
-        self.actor = Actor(self.agent)
+        self.actor = Actor(self.agent, config.quick_compile)
         self.replay = Replay(pool.spec, config.replay.capacity, pool.count)
-        self.learner = Learner(self.agent, config.schedule, config.seed, self.replay, devices)
+        self.learner = Learner(self.agent, config, self.replay, devices)
         self.collector = Collector(pool, self.actor, self.replay, config.seed)
         self.milestones, self.stopwatch = Milestones(), Stopwatch()
         self.metrics_size = 0

@@ -19,6 +19,7 @@ from jaxwm.training.config import Config
 
 CONFIG_FILE = "config.json"
 _LOCK_FILE = ".lock"
+_REWRITTEN_FILES = ("metrics.jsonl", "report.html")
 _PACKAGES = (
     "jaxwm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "gymnasium",
     "dm_control", "mujoco",
@@ -27,7 +28,7 @@ _PACKAGES = (
 # These leave what is stored true, so they may change when a run is resumed.
 _FREE_KEYS = (
     "name", "steps", "*_every", "keep_checkpoints", "device", "evaluation.*", "report.*",
-    "env.workers", "env.timeout", "env.repeatable", "agent.*.convolution",
+    "quick_compile", "env.workers", "env.timeout", "env.repeatable", "agent.*.convolution",
     "agent.*.learning_rate", "agent.*.decay_updates", "agent.*.final_fraction", "agent.*.clip",
 )  # fmt: skip
 
@@ -65,15 +66,16 @@ def read_description(path: Path) -> tuple[Config, Spec]:
 def require_resumable(folder: Path, config: Config, spec: Spec | None = None) -> None:
     """Refuses a folder that holds anything but an earlier part of this run. Writes nothing."""
     if not (folder / CONFIG_FILE).exists():
-        ours = (_LOCK_FILE, f"{CONFIG_FILE}.partial", "lost+found")
-        if folder.is_file() or any(p.name not in ours and p.is_dir() for p in folder.glob("*")):
-            raise UserError(f"{folder} holds other folders or is a file; choose another --workdir")
+        # Loose files, such as a scheduler's log, are harmless unless the run would replace them.
+        at_risk = [p for p in folder.glob("*") if p.is_dir() or p.name in _REWRITTEN_FILES]
+        if folder.is_file() or any(path.name != "lost+found" for path in at_risk):
+            raise UserError(f"{folder} holds something else; choose another --workdir")
         return
     stored, stored_spec = read_description(folder / CONFIG_FILE)
     if not any(folder.glob("checkpoints/*/manifest.json")):
         return  # It never saved, so there is nothing to corrupt.
     old, new = settings.flatten(stored), settings.flatten(config)
-    if stored.to_json()["agent_class"] != config.to_json()["agent_class"]:
+    if old.keys() != new.keys() or type(stored.agent).__name__ != type(config.agent).__name__:
         raise UserError(f"{folder} holds a run of another agent; choose another --workdir")
     changes = [
         f"{key} was {old[key]!r} and is now {new[key]!r}"

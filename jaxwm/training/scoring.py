@@ -68,7 +68,12 @@ def score(request: Request) -> dict[str, Any]:
         pool.spec.require_same(weights.spec, f"the policy in {weights.path}")
         limit, count = config.evaluation.max_steps, request.episodes or config.evaluation.episodes
         evaluator = Evaluator(
-            pool, Actor(agent), config.seed, limit, request.stochastic, video_size
+            pool,
+            Actor(agent, config.quick_compile),
+            config.seed,
+            limit,
+            request.stochastic,
+            video_size,
         )
         if request.record:
             dataset.write_header(request.record, pool.spec, env)

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import jaxwm
@@ -68,6 +70,12 @@ def test_a_broken_file_is_named(tmp_path, text, variant, message):
     (tmp_path / "broken.py").write_text(text)
     with pytest.raises(UserError, match=message):
         jaxwm.load_config(f"{tmp_path}/broken.py{variant}")
+
+
+def test_a_file_named_like_a_module_does_not_hide_it(tmp_path):
+    (tmp_path / "json.py").write_text("from jaxwm.configs.planet import get_config")
+    assert jaxwm.load_config(tmp_path / "json.py").name == "json-default"
+    assert hasattr(sys.modules["json"], "loads")
 
 
 def test_the_first_round_follows_the_random_steps():

@@ -68,6 +68,9 @@ def test_another_agent_and_a_folder_of_other_things_are_refused(run):
         jaxwm.train(jaxwm.load_config("planet:debug"), run)
     with pytest.raises(UserError, match="choose another --workdir"):
         jaxwm.train(small(), run.parent)
+    (run / "videos/0000000120/metrics.jsonl").write_text("from another tool")
+    with pytest.raises(UserError, match="choose another --workdir"):
+        jaxwm.train(small(), run / "videos/0000000120")
 
 
 def test_a_second_writer_is_locked_out(run):
