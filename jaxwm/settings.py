@@ -8,7 +8,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from jaxwm.errors import UserError, unknown
@@ -111,7 +111,13 @@ def _literal(value: Any) -> Any:
 def _convert(value: Any, hint: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return None if _literal(value) is None else _convert(value, arguments[0], key)
+        if types.NoneType in arguments and _literal(value) is None:
+            return None
+        *first, last = (option for option in arguments if option is not types.NoneType)
+        for option in first:
+            with contextlib.suppress(UserError):
+                return _convert(value, option, key)
+        return _convert(value, last, key)
     if origin is Annotated:
         number, limits = _convert(value, arguments[0], key), arguments[1]
         if not limits.low <= number <= limits.high:
@@ -122,16 +128,25 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
         if value not in arguments:
             raise unknown(key, str(value), arguments)
         return value
-    if origin is tuple:
+    if origin in (tuple, list, Sequence):
         if isinstance(value, str):
             value = [part.strip(" '\"") for part in value.strip("()[] ").split(",") if part.strip()]
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(item, arguments[0], key) for item in items)
+        is_fixed = origin is tuple and ... not in arguments
+        if is_fixed and len(items) != len(arguments):
+            raise UserError(f"{key} must have {len(arguments)} items, not {len(items)}")
+        hints = arguments if is_fixed else arguments[:1] * len(items)
+        return tuple(_convert(item, kind, key) for item, kind in zip(items, hints, strict=True))
     if origin is dict:
         try:
             return json.loads(json.dumps(dict(_literal(value)), allow_nan=False))
         except (TypeError, ValueError):
             raise UserError(f"{key} must be a dict of JSON values, not {value!r}") from None
+    if hint not in _DESCRIPTIONS:
+        raise UserError(
+            f"{key} is declared as {hint}; use bool, int, float, str, Literal, tuple[X, ...], "
+            "dict[str, Any], or a union of those"
+        )
     return _scalar(value, hint, key)
 
 

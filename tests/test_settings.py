@@ -1,4 +1,6 @@
+import dataclasses
 import json
+from collections.abc import Sequence
 
 import pytest
 from hypothesis import given
@@ -73,3 +75,24 @@ def test_any_text_is_refused_or_survives_json(key, text):
     except UserError:
         return
     assert jaxwm.Config.from_json(json.loads(json.dumps(config.to_json()))) == config
+
+
+@pytest.mark.parametrize(
+    ("hint", "text", "expected"),
+    [
+        (Sequence[int], "1,2", (1, 2)),
+        (list[str], "a", ("a",)),
+        (tuple[float, int], "3,3", (3.0, 3)),
+        (int | float, "0.5", 0.5),
+        (None | int, "2", 2),
+    ],
+)
+def test_the_types_that_a_users_own_config_may_declare(hint, text, expected):
+    config = dataclasses.make_dataclass("Own", [("key", hint)], frozen=True)(None)
+    assert repr(settings.override(config, {"key": text}).key) == repr(expected)
+
+
+@pytest.mark.parametrize("hint", [tuple, set[int], tuple[int, int]])
+def test_other_types_and_lengths_are_refused_by_key(hint):
+    with pytest.raises(UserError, match=r"^key "):
+        settings.checked(dataclasses.make_dataclass("Own", [("key", hint)])((1,)))

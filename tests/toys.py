@@ -1,6 +1,7 @@
 """Environments whose every value is known. This module imports no JAX, so workers can load it."""
 
 import os
+import random
 import time
 from pathlib import Path
 
@@ -54,6 +55,8 @@ class Counter(gymnasium.Env):
                 raise PhysicsError("unstable")
             case "raise":
                 raise KeyError("gripper")
+            case "no gl":
+                raise RuntimeError("No OpenGL rendering backend is available.")
             case "die":
                 os._exit(3)
             case "hang":
@@ -81,7 +84,8 @@ class Echo(gymnasium.Env):
     observation_space = spaces.Box(-1, 1, (2,))
     action_space = spaces.Box(-1, 1, (1,))
 
-    def __init__(self, length=10, pause=0.0):
+    def __init__(self, length=10, pause=0.0, greeting=""):
+        os.write(1, greeting.encode())
         self.length, self.pause = length, pause
 
     def reset(self, *, seed=None, options=None):
@@ -136,6 +140,18 @@ class Bandit(Echo):
 
     def pay(self, action):
         return float(action + 1 == (self.shown[0] > 0))
+
+
+class GlobalNoise(Bandit):
+    """Seeds the global generators and draws from them, as older code does."""
+
+    def reset(self, *, seed=None, options=None):
+        np.random.seed(seed)
+        random.seed(seed)
+        return super().reset(seed=seed)
+
+    def pay(self, action):
+        return np.random.random() + random.random()
 
 
 class DmPoint(dm_env.Environment):

@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jaxwm
@@ -23,8 +24,7 @@ def evaluate(options: Namespace) -> None:
 
     show_messages()
     fields = ("run", "overrides", "episodes", "step", "stochastic", "video", "record", "out")
-    # An environment that prints must not spoil the JSON.
-    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+    with _output_to_stderr() if options.json else contextlib.nullcontext():
         result = score(Request(**{field: getattr(options, field) for field in fields}))
     _print(result, options.json)
 
@@ -70,6 +70,19 @@ def doctor(options: Namespace) -> None:
     if config:
         print(f"\nDry run of {options.config}...", flush=True)
         _print(checkup.dry_run(config))
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Keeps what an environment prints, also from a worker or from C, out of the JSON."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def _print(values: Mapping[str, Any], as_json: bool = False) -> None:

@@ -14,6 +14,8 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 
 _HEADER = "dataset.json"
+# Settings that change what an environment shows or does, but not its spec.
+_SCENE_KEYS = ("camera", "rendering", "options")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class DatasetConfig:
 def write_header(folder: Path, spec: Spec, env: EnvConfig) -> None:
     """Starts a dataset."""
     header = {"env": env.name, "action_repeat": env.action_repeat, "spec": dataclasses.asdict(spec)}
-    files.write_json(folder / _HEADER, header)
+    files.write_json(folder / _HEADER, header | {key: getattr(env, key) for key in _SCENE_KEYS})
 
 
 def write_episode(folder: Path, number: int, rows: Rows) -> None:
@@ -51,7 +53,12 @@ class Dataset:
             self.spec = Spec.from_json(header["spec"])
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.path / _HEADER} is incomplete: {error}") from error
+        self._scene = {"name": self.env_name} | {k: header[k] for k in _SCENE_KEYS if k in header}
         self.faults: list[str] = []
+
+    def differences(self, env: EnvConfig) -> list[str]:
+        """The settings under which it was recorded, where `env` has others."""
+        return [f"env.{k}={value}" for k, value in self._scene.items() if getattr(env, k) != value]
 
     def episodes(self) -> Iterator[Rows]:
         """Each episode, [T + 1, ...], in order. Afterwards `faults` lists the skipped ones."""

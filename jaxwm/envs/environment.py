@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.rendering import advice_for
 from jaxwm.envs.simulators import make_simulator
 from jaxwm.envs.spaces import read_spec
 from jaxwm.envs.spec import Observation, Spec
@@ -107,7 +108,7 @@ class Environment:
         except Exception as error:
             place = f"step {self._steps}" if call == "step" else call
             cause = error if isinstance(error, UserError) else summarise(error)
-            raise UserError(f"{self._name}, {place}: {cause}") from error
+            raise UserError(f"{self._name}, {place}: {cause}{advice_for(error)}") from error
 
 
 def _checked_reward(reward: Any) -> float:

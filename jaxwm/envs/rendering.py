@@ -41,9 +41,17 @@ def choose_backend(*, required: bool) -> None:
                 f"{', '.join(_BACKENDS)}. {_ADVICE}"
             )
         raise UserError(f"no OpenGL back end is available to render with. {_ADVICE}")
+    if backend is None and chosen and chosen != _DISABLED:
+        log.warning("MUJOCO_GL=%s cannot render here, so MuJoCo's rendering is off.", chosen)
     os.environ["MUJOCO_GL"] = backend or _DISABLED
     if required and backend == "egl":
         _warn_of_shared_gpu()
+
+
+def advice_for(error: Exception) -> str:
+    """What to add to an environment's own error, if it may come from the lack of a back end."""
+    is_about_gl = os.environ.get("MUJOCO_GL") == _DISABLED and "GL" in str(error)
+    return f". No OpenGL back end works here. {_ADVICE}" if is_about_gl else ""
 
 
 @functools.cache

@@ -58,6 +58,7 @@ class Worker:
         timeout = max(self._timeout, _MIN_SETUP_SECONDS if self._call == "setup" else 0)
         try:
             if not self._connection.poll(timeout):
+                self._connection.close()  # A late answer would pass for that of the next call.
                 raise UserError(
                     f"{self._name} hung in {self._call}: no answer within {timeout:g} s "
                     "(env.timeout)"
@@ -82,6 +83,8 @@ class Worker:
         self._process.communicate()
 
     def _death(self) -> UserError:
+        if self._connection.closed:
+            return UserError(f"{self._name} hung earlier, and cannot be used again")
         try:
             status = self._process.wait(_CLOSE_SECONDS)
         except subprocess.TimeoutExpired:

@@ -4,6 +4,7 @@ import collections
 import csv
 import dataclasses
 import fnmatch
+import itertools
 import logging
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -74,9 +75,8 @@ def plot(runs: Sequence[Path], out: Path, metric: str, x: str, bins: int) -> Pat
 def summarise(curves: Sequence[Curve], bins: int) -> list[Point]:
     """Per task, the mean over seeds and its standard deviation; over tasks, the IQM."""
     groups: dict[str, dict[str, list[Curve]]] = collections.defaultdict(dict)
-    for curve in curves:
-        task = curve.settings["env.name"]
-        groups[_label(curve, curves)].setdefault(task, []).append(curve)
+    for curve, label in zip(curves, _labels(curves), strict=True):
+        groups[label].setdefault(curve.settings["env.name"], []).append(curve)
     points = []
     for label, tasks in sorted(groups.items()):
         for task, seeds in sorted(tasks.items()):
@@ -110,20 +110,20 @@ def _across_tasks(label: str, tasks: list[list[Curve]], bins: int) -> Iterator[P
 def _binned(curves: Sequence[Curve], bins: int) -> Iterator[tuple[float, np.ndarray]]:
     """Each bin's last x, and each run's mean in it.
 
-    A run with no point in a bin keeps its previous value, or is NaN before its start and after its
-    end.
+    A run with no point in a bin is interpolated, or is NaN before its start and after its end.
     """
     edges = np.linspace(0, max(curve.x.max() for curve in curves), bins + 1)[1:]
     indices = [np.searchsorted(edges, curve.x) for curve in curves]
-    values = np.full(len(curves), np.nan)
     for index in np.unique(np.concatenate(indices)):
-        x = 0.0
-        for run, (curve, own) in enumerate(zip(curves, indices, strict=True)):
-            if (inside := own == index).any():
-                values[run], x = curve.y[inside].mean(), max(x, curve.x[inside].max())
-            elif index > own.max():
-                values[run] = np.nan
-        yield float(x), values.copy()
+        members = [(curve, own == index) for curve, own in zip(curves, indices, strict=True)]
+        x = max(float(curve.x[inside].max()) for curve, inside in members if inside.any())
+        values = [
+            curve.y[inside].mean()
+            if inside.any()
+            else np.interp(x, curve.x, curve.y, np.nan, np.nan)
+            for curve, inside in members
+        ]
+        yield x, np.array(values)
 
 
 def _read(runs: Sequence[Path], metric: str, column: str) -> list[Curve]:
@@ -152,14 +152,22 @@ def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + name, value
 
 
-def _label(curve: Curve, curves: Sequence[Curve]) -> str:
-    """The config's name, and whatever tells it apart from others of that name on the same task."""
-    own = curve.settings
-    peers = [
-        c.settings for c in curves if all(c.settings[k] == own[k] for k in ("name", "env.name"))
+def _labels(curves: Sequence[Curve]) -> list[str]:
+    """Each run's config name, and the settings that tell runs of that name apart.
+
+    Settings that differ only between tasks are taken for task defaults, except what is observed.
+    """
+    varied: dict[str, set[str]] = collections.defaultdict(set)
+    for a, b in itertools.combinations((curve.settings for curve in curves), 2):
+        if a["name"] == b["name"]:
+            keys = a.keys() | b.keys() if a["env.name"] == b["env.name"] else {"env.observation"}
+            varied[a["name"]] |= {key for key in keys if a.get(key) != b.get(key)}
+    return [
+        ", ".join(
+            [own["name"] or "run", *(f"{k}={own.get(k)}" for k in sorted(varied[own["name"]]))]
+        )
+        for own in (curve.settings for curve in curves)
     ]
-    differing = [key for key in own if any(peer.get(key) != own[key] for peer in peers)]
-    return ", ".join([own["name"] or "run", *(f"{key}={own[key]}" for key in differing)])
 
 
 def _draw(points: Sequence[Point], metric: str, x_label: str, out: Path) -> None:

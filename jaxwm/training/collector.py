@@ -50,7 +50,7 @@ class Collector:
         """Acts with `policy`, or at random without one, and returns the episodes that ended."""
         with stopwatch("env"):
             tallies = self._start_episodes()
-        with stopwatch("act"):
+        with stopwatch("env" if policy is None else "act"):
             actions, carry, extras = self._decide(policy, tallies)
         with stopwatch("env"):
             steps = self._pool.call("step", dict(enumerate(actions)))

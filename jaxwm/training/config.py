@@ -174,7 +174,12 @@ class Config:
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
         """The inverse of `to_json`. A key that is newer than the file gets its default."""
-        kind = import_object(content["agent_class"])
+        try:
+            kind = import_object(content["agent_class"])
+        except UserError as error:
+            raise UserError(
+                f"{error}. Put the folder of the agent's module on PYTHONPATH"
+            ) from error
         if not (isinstance(kind, type) and issubclass(kind, AgentConfig)):
             raise UserError(f"{content['agent_class']} is not an AgentConfig")
         config, stored = cls(kind()), {}

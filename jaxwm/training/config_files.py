@@ -18,6 +18,9 @@ from jaxwm.errors import UserError, summarise, unknown
 from jaxwm.imports import make_importable
 from jaxwm.training.config import Config
 
+# Goes before the name of a config file that would otherwise hide another module.
+_ALIAS = "_config_"
+
 
 def load_config(
     source: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
@@ -45,6 +48,10 @@ def load_config(
         raise UserError(f"cannot load {location}: {summarise(error)}") from error
     if not isinstance(config, Config):
         raise UserError(f"get_config in {location} returned {type(config).__name__}, not a Config")
+    if type(config.agent).__module__.startswith(_ALIAS):
+        raise UserError(
+            f"{location} defines an agent, but shares its name with a module; rename it"
+        )
     name = config.name or f"{Path(location).stem}-{variant or 'default'}"
     return settings.checked(dataclasses.replace(config, name=name).override(overrides or {}))
 
@@ -84,4 +91,4 @@ def _module_name(path: Path) -> str:
         spec = importlib.util.find_spec(name)
         if spec and spec.origin and Path(spec.origin).resolve() == path:
             return name
-    return f"_config_{path.stem}"  # It must not hide another module of its name.
+    return _ALIAS + path.stem

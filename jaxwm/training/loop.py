@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from jaxwm.errors import Interrupted, UserError
-from jaxwm.training import evaluation
+from jaxwm.training import evaluation, seeds
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.evaluation import Evaluator
 from jaxwm.training.reporter import Reporter
@@ -41,8 +41,9 @@ class Loop:
                 self._check("collecting")
                 self._collect()
         except (Interrupted, UserError):
-            self._save()
-            log.info("Saved at step %d. The same command resumes.", self._run.env_steps)
+            if self._run.env_steps:  # An empty checkpoint would only tie the folder to a mistake.
+                self._save()
+                log.info("Saved at step %d. The same command resumes.", self._run.env_steps)
             raise
 
     def _update(self) -> None:
@@ -87,6 +88,7 @@ class Loop:
         self._write(run.learner.take_metrics() | faults | run.stopwatch.take_metrics())
         run.milestones.logged = run.env_steps
 
+    @seeds.global_generators_preserved()
     def _evaluate(self) -> bool:
         """Returns whether the policy is the best so far."""
         run, milestones, reporter = self._run, self._run.milestones, self._reporter

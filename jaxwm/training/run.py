@@ -97,15 +97,21 @@ class Run:
         checkpoints.prune(self.config.keep_checkpoints)
 
     def resume(self, checkpoints: Checkpoints) -> None:
-        """Takes up the newest checkpoint that is whole in all its parts."""
+        """Takes up the newest recent checkpoint that is whole in all its parts."""
 
         def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
             self.replay.written[:] = 0
             chunks.load(checkpoints.replay_folder, checkpoint.chunks(), self.replay)
             return checkpoint.arrays()
 
-        candidates = checkpoints.all()
-        checkpoint, arrays = weights.first_whole(candidates, read)
+        # The best may be much older, and going back to it would discard everything since.
+        candidates = checkpoints.all()[: self.config.keep_checkpoints]
+        try:
+            checkpoint, arrays = weights.first_whole(candidates, read)
+        except UserError as error:
+            raise UserError(
+                f"no recent checkpoint is whole, and nothing was changed: {error}"
+            ) from error
         for damaged in candidates[: candidates.index(checkpoint)]:
             checkpoints.set_aside(damaged)
         self._restore(checkpoint.manifest(), arrays, checkpoint)
@@ -134,8 +140,8 @@ class Run:
                 f"{dataset.path} was recorded with action repeat {dataset.action_repeat}, but "
                 f"env.action_repeat is {repeat}"
             )
-        if dataset.env_name != self.config.env.name:
-            log.warning("%s was recorded on another task, %s.", dataset.path, dataset.env_name)
+        if differences := dataset.differences(self.config.env):
+            log.warning("%s was recorded with %s.", dataset.path, ", ".join(differences))
         for episode in dataset.episodes():
             self.replay.extend(int(self.replay.written.argmin()), episode)
         rows, skipped = self.replay.written, len(dataset.faults)

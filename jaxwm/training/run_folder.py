@@ -15,11 +15,12 @@ import filelock
 from jaxwm import files, settings
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
+from jaxwm.reporting import metrics
 from jaxwm.training.config import Config
 
 CONFIG_FILE = "config.json"
 _LOCK_FILE = ".lock"
-_REWRITTEN_FILES = ("metrics.jsonl", "report.html")
+_REWRITTEN_FILES = (metrics.FILE_NAME, "report.html")
 _PACKAGES = (
     "jaxwm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "gymnasium",
     "dm_control", "mujoco",
@@ -73,7 +74,12 @@ def require_resumable(folder: Path, config: Config, spec: Spec | None = None) ->
         return
     stored, stored_spec = read_description(folder / CONFIG_FILE)
     if not any(folder.glob("checkpoints/*/manifest.json")):
-        return  # It never saved, so there is nothing to corrupt.
+        if _has_saved(folder, stored):
+            raise UserError(
+                f"{folder} has results but its checkpoints are gone; delete it to start again, or "
+                "choose another --workdir"
+            )
+        return
     old, new = settings.flatten(stored), settings.flatten(config)
     if old.keys() != new.keys() or type(stored.agent).__name__ != type(config.agent).__name__:
         raise UserError(f"{folder} holds a run of another agent; choose another --workdir")
@@ -103,6 +109,13 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _has_saved(folder: Path, config: Config) -> bool:
+    """Whether the metrics go on beyond the step at which the first save fell due."""
+    rows = metrics.read_metrics(folder) if (folder / metrics.FILE_NAME).exists() else []
+    first_due = min(config.checkpoint_every, config.eval_every)
+    return len({row["env_steps"] for row in rows if row["env_steps"] >= first_due}) > 1
 
 
 def _git_commit() -> str | None:

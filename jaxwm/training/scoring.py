@@ -26,10 +26,11 @@ from jaxwm.training.weights import read_weights
 
 _VIDEO_SIZE = 256
 _KEYS_READ = (
-    "seed", "env.*", "evaluation.*", "agent.*",
+    "seed", "env.*", "evaluation.*", "agent.*", "quick_compile",
     "report.episodes", "report.context", "report.plan_step", "report.frames",
 )  # fmt: skip
-_KEYS_FOR_TRAINING = ("env.count", "agent.loss.*", "agent.*optimiser.*")
+_KEYS_FOR_TRAINING = ("env.count", "agent.loss.*", "agent.*optimiser.*", "agent.model.*")
+_KEYS_THAT_KEEP_THE_MODEL = ("*.precision", "*.convolution")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ def score(request: Request) -> dict[str, Any]:
         files.require_empty(folder)
     use_compilation_cache()
     weights = read_weights(request.run, request.step)
-    config = _overridden(weights.config, request.overrides)
+    config = _overridden(weights.config, request)
     agent = config.agent.build(weights.spec)
     policy = jax.device_put(weights.restore(agent, agent.policy))
     numbered = (
@@ -111,13 +112,23 @@ def score(request: Request) -> dict[str, Any]:
     return result
 
 
-def _overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
-    config = config.override(overrides)
-    for key in overrides:
-        is_read = any(fnmatch.fnmatch(key, pattern) for pattern in _KEYS_READ)
-        if not is_read or any(fnmatch.fnmatch(key, pattern) for pattern in _KEYS_FOR_TRAINING):
-            raise UserError(f"{key} has no effect on an evaluation")
+def _overridden(config: Config, request: Request) -> Config:
+    config = config.override(request.overrides)
+    for key in request.overrides:
+        is_fixed = _matches(key, _KEYS_FOR_TRAINING) and not _matches(
+            key, _KEYS_THAT_KEEP_THE_MODEL
+        )
+        if is_fixed or not _matches(key, _KEYS_READ):
+            raise UserError(f"{key} cannot be changed in an evaluation")
+        if key == "agent.exploration" and not request.stochastic:
+            raise UserError(f"{key} needs --stochastic")
+        if key.startswith("report.") and not request.video:
+            raise UserError(f"{key} needs --video")
     return settings.checked(config)
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatch(key, pattern) for pattern in patterns)
 
 
 def _write_video(folder: Path, episode: Episode) -> None:

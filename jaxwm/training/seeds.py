@@ -1,6 +1,9 @@
 """Derives every random stream from the run's seed and a few counters, so none has to be saved."""
 
+import contextlib
 import enum
+import random
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -24,3 +27,14 @@ def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generato
 def derive(seed: int, purpose: Purpose, *counters: int) -> int:
     """A seed for one use. It has 31 bits, which every simulator accepts."""
     return int(generator(seed, purpose, *counters).integers(2**31))
+
+
+@contextlib.contextmanager
+def global_generators_preserved() -> Iterator[None]:
+    """Shields a training environment that draws from them against a copy in the same process."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

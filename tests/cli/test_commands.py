@@ -76,16 +76,24 @@ def test_evaluate_picks_checkpoints_and_takes_overrides(jaxwm_command, run):
     assert evaluate("--step", 100)["env_steps"] == 100
     assert evaluate("--episodes", 3, "--config.env.time_limit=4")["returns"] == [4, 4, 4]
     assert evaluate("--config.seed=1")["seeds"] != best["seeds"]
-    wild = ("--episodes", 5, "--config.agent.exploration=1")
-    assert evaluate(*wild)["returns"] == evaluate("--episodes", 5)["returns"]
-    assert evaluate(*wild, "--stochastic")["returns"] != evaluate(*wild)["returns"]
+    calm, wild = (evaluate("--stochastic", f"--config.agent.exploration={x}") for x in (0, 1))
+    assert calm["returns"] == evaluate()["returns"] != wild["returns"]
+
+
+def test_an_environment_that_prints_leaves_the_json_alone(tmp_path, capfd):
+    options = ["--config.env.options.greeting=hello", "--config.env.workers=true", "--json"]
+    assert main(["evaluate", str(FIXTURES / "format-1/export"), f"--out={tmp_path}", *options]) == 0
+    output = capfd.readouterr()
+    assert "mean_return" in json.loads(output.out) and "hello" in output.err
 
 
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
         ("--step=7", "no checkpoint at step 7; choose from"),
-        ("--config.steps=5", "steps has no effect"),
+        ("--config.steps=5", "steps cannot be changed"),
+        ("--config.agent.exploration=1", "needs --stochastic"),
+        ("--config.report.frames=true", "needs --video"),
         ("--config.env.name=gym/Acrobot-v1", "does not fit the environment"),
     ],
 )
@@ -113,6 +121,7 @@ def test_an_export_is_two_files_that_evaluate_alone(jaxwm_command, tmp_path):
     assert "already exists" in jaxwm_command("export", "run", "out", status=2)
     assert sorted(path.name for path in tmp_path.glob("out/*")) == ["policy.json", "weights.npz"]
     shutil.rmtree(tmp_path / "run")
+    jaxwm_command("evaluate", "out", "--config.agent.model.normalise=false", status=2)
     assert json.loads(jaxwm_command("evaluate", "out", "--json"))["returns"] == expected
 
 

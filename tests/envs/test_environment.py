@@ -14,6 +14,7 @@ from jaxwm.envs.config import EnvConfig, published_action_repeat
 from jaxwm.envs.environment import Environment, PhysicsFailure
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import DmEnvSimulator
+from tests.helpers import ROOT
 
 ACTION = np.zeros(1, np.float32)
 
@@ -127,6 +128,14 @@ def test_a_failing_worker_is_named_and_leaves_no_orphans(fault, message, tmp_pat
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
+def test_a_late_answer_is_never_taken_for_the_next():
+    with Pool(EnvConfig("tests.toys:Echo", options={"pause": 2}, workers=True, timeout=1)) as pool:
+        with pytest.raises(UserError, match="hung in step"):
+            play(pool)
+        with pytest.raises(UserError, match="hung earlier"):
+            pool.call("reset", {0: 0})
+
+
 def test_a_hung_worker_dies_with_a_killed_parent_and_neither_imports_jax(tmp_path):
     script = f"""
 import os, sys, numpy as np
@@ -173,6 +182,16 @@ def test_frames_stay_close_to_stock_dm_control(task):
     assert theirs.std() > 10 and np.abs(ours - theirs.astype(float)).mean() < 0.2
 
 
+def test_the_documented_recipe_draws_the_frames_that_a_policy_saw():
+    with Pool(EnvConfig("dmc/cartpole-swingup", image_size=32, rendering="fast")) as pool:
+        expected = pool.call("reset", {0: 3})[0].observation["image"]
+    blocks = (ROOT / "docs/evaluation.md").read_text().split("```")
+    names = {}
+    exec(next(b for b in blocks if "suite.load" in b).removeprefix("python"), names)
+    names["env"].physics.free()
+    np.testing.assert_array_equal(names["observation"], expected)
+
+
 def test_gymnasium_from_pixels():
     with Pool(EnvConfig("gym/Pendulum-v1", image_size=20)) as pool:
         frame = play(pool)[-1][0].observation["image"]
@@ -203,6 +222,12 @@ def test_the_choice_of_back_end(chosen, working, expected, monkeypatch):
     else:
         with pytest.raises(UserError, match=expected):
             rendering.choose_backend(required=True)
+
+
+def test_a_factory_that_cannot_render_is_told_what_to_install(monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    with Pool(counter({"fault": "no gl"})) as pool, pytest.raises(UserError, match="apt-get"):
+        play(pool)
 
 
 def test_a_state_task_needs_no_gl(monkeypatch):

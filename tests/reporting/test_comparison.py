@@ -54,6 +54,27 @@ def test_across_tasks_the_middle_half_is_averaged(make_run):
     assert (task, value, count) == ("all tasks", 3.5, 8) and 2 <= low < value < high
 
 
+def test_a_seed_whose_point_falls_just_beyond_a_bin_is_interpolated(make_run):
+    runs = [make_run([(10, 0), (500, 490), (1000, 0)]), make_run([(10, 0), (502, 492), (1002, 0)])]
+    assert table(runs, bins=10)[1][2:] == [500, 490, 490, 490, 2]
+
+
+def test_an_ablation_on_one_task_leaves_the_baseline_whole_across_tasks(make_run):
+    settings = [("one", 1, 8), ("one", 2, 8), ("two", 1, 4)]
+    runs = [
+        make_run([(1, 1)], task=task, rate=rate, repeat=repeat) for task, rate, repeat in settings
+    ]
+    assert [row[1] for row in table(runs) if row[0] == "all tasks"] == ["a, rate=1"]
+
+
+def test_pixels_and_state_are_never_pooled(make_run):
+    envs = [{"name": "one", "observation": "pixels"}, {"name": "two", "observation": "state"}]
+    assert [row[0] for row in table([make_run([(1, 1)], env=env) for env in envs])] == [
+        "one",
+        "two",
+    ]
+
+
 def test_the_bootstrap_draws_within_each_task():
     assert comparison.interquartile_mean([np.zeros(4), np.ones(4)]) == (0.5, 0.5, 0.5)
 

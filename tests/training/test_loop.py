@@ -74,7 +74,6 @@ def test_a_rare_physics_error_truncates_and_is_counted(tmp_path, at):
 @pytest.mark.parametrize(
     ("fault", "at", "message"),
     [
-        ("physics", 0, "physics failed in 10 episodes in a row"),
         ("physics", 2, "physics failed in 10 episodes in a row"),
         ("nan reward", 7, "step 7: reward"),
     ],
@@ -147,3 +146,23 @@ def test_handles_processes_and_disk_level_off(tmp_path, monkeypatch):
     assert (np.array(samples[-1]) <= np.add(np.max(samples[:5], 0), [2, 0, 2])).all(), samples
     assert len(list(tmp_path.glob("videos/*"))) <= config.report.keep
     assert not process.children()
+
+
+def test_random_actions_are_not_timed_as_the_agents(tmp_path):
+    rows = read_metrics(jaxwm.train(small(steps=40), tmp_path))
+    assert series(rows, "time/act")[0].tolist() == [40]
+
+
+def test_evaluation_leaves_the_global_generators_as_it_found_them(tmp_path):
+    replays = []
+    for every in (7, 40):
+        config = small(env__name="tests.toys:GlobalNoise", steps=40, eval_every=every)
+        replays.append(stored_replay(jaxwm.train(config, tmp_path / str(every)))[0].named())
+    np.testing.assert_equal(*replays)
+
+
+def test_an_environment_that_never_worked_leaves_its_folder_free_for_the_fix(tmp_path):
+    for fault, message in (("physics", "physics failed in 10 episodes"), ("shape", "expected")):
+        with pytest.raises(UserError, match=message):
+            jaxwm.train(counting({"fault": fault}), tmp_path)
+    assert last(jaxwm.train(counting({}, steps=10), tmp_path), "eval/return") == 10

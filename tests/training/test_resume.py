@@ -111,6 +111,25 @@ def test_when_every_checkpoint_is_damaged_nothing_is_touched(run):
     assert snapshot(run) == before
 
 
+def test_a_lost_chunk_never_sends_a_run_back_to_an_old_best(tmp_path):
+    config = small(env__name="tests.toys:DiscreteCounter", eval_every=20, replay__capacity=999)
+    *_, before, best = Checkpoints(jaxwm.train(config, tmp_path)).all()
+    assert best.env_steps == 20
+    (tmp_path / "replay" / (name := before.chunks()[-1].file_name)).unlink()
+    files = snapshot(tmp_path)
+    with pytest.raises(UserError, match=f"no recent checkpoint is whole.*{name}"):
+        jaxwm.train(config, tmp_path)
+    assert snapshot(tmp_path) == files
+
+
+def test_results_outlive_their_deleted_checkpoints(run):
+    shutil.rmtree(run / "checkpoints")
+    before = snapshot(run)
+    with pytest.raises(UserError, match="checkpoints are gone"):
+        jaxwm.train(small(), run)
+    assert snapshot(run) == before
+
+
 def test_a_newer_checkpoint_is_refused_not_passed_over(run):
     path = Checkpoints(run).all()[0].path / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))

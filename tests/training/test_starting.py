@@ -74,11 +74,13 @@ def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, source, changes, me
     assert not (tmp_path / "run").exists()
 
 
-def test_recorded_episodes_start_a_new_runs_replay(tmp_path):
+def test_recorded_episodes_start_a_new_runs_replay(tmp_path, capsys):
     source, data = jaxwm.train(small(steps=20), tmp_path / "source"), tmp_path / "data"
     result = scoring.score(scoring.Request(source, episodes=3, record=data))
     (rows,) = stored_replay(jaxwm.train(small(steps=5, dataset__path=data), tmp_path / "run"))
     assert len(rows.reward) == 33 + 6 and rows.reward[:33].sum() == sum(result["returns"])
+    jaxwm.train(small(steps=5, dataset__path=data, env__options={"length": 4}), tmp_path / "short")
+    assert capsys.readouterr().err == f"warning: {data} was recorded with env.options={{}}.\n"
     for changes, message in (
         ({"env__action_repeat": 2}, "recorded with action repeat 1"),
         ({"env__name": "gym/CartPole-v1"}, "does not fit the environment"),
