@@ -5,6 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_RIDGE = 1e-3
+
 
 def preprocess(pixels: jax.Array, bits: int, noise: jax.Array | float) -> jax.Array:
     """uint8 pixels to [-0.5, 0.5): keeps the top `bits` and adds `noise` in [0, 1) of one level."""
@@ -26,6 +28,20 @@ def shrink(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
     """
     rows, columns = map(_gaussian_weights, size, images.shape[-3:-1])
     return jnp.einsum("yh,xw,...hwc->...yxc", rows, columns, images)
+
+
+def enlarge(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
+    """[..., h, w, C] to [..., *size, C], undoing what it safely can of the blur of `shrink`."""
+    rows, columns = map(_sharpening_weights, images.shape[-3:-1], size)
+    return jnp.einsum("hy,wx,...yxc->...hwc", rows, columns, images)
+
+
+def _sharpening_weights(small: int, large: int) -> np.ndarray:
+    """[large, small]: the ridge-regression inverse of the blur, scaled to keep flat colours."""
+    blur = _gaussian_weights(small, large)
+    gram = blur @ blur.T
+    weights = np.linalg.solve(gram + _RIDGE * gram.sum(1).mean() * np.eye(small), blur).T
+    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
 def _gaussian_weights(new: int, old: int) -> np.ndarray:

@@ -115,7 +115,8 @@ class WorldModel:
         for entry in self.spec.entries:
             if entry.kind == "image":
                 image = decoded[entry.key]
-                image = jax.image.resize(image, (*image.shape[:-3], *entry.shape), "linear")
+                if image.shape[-3:] != entry.shape:
+                    image = images.enlarge(image, entry.shape[:2])
                 decoded[entry.key] = images.postprocess(image, self.config.image_bits)
         return decoded
 

@@ -10,6 +10,9 @@ from matplotlib.ticker import EngFormatter
 
 from jaxwm.reporting.metrics import Row, series
 
+# A good prediction would otherwise hide the real line.
+_LINES = {"real": "-", "predicted": "--"}
+
 
 def panels(titles: Sequence[str], x_label: str, columns: int = 3) -> tuple[Figure, list[Any]]:
     """A figure with one pair of axes per title."""
@@ -59,7 +62,7 @@ def traces(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]], first: int = 0) -
     figure, axes = panels(list(pairs), "decision")
     for axis, pair in zip(axes, pairs.values(), strict=True):
         for values, label in zip(pair, ("real", "predicted"), strict=True):
-            axis.plot(first + np.arange(len(values)), values, label=label)
+            axis.plot(first + np.arange(len(values)), values, _LINES[label], label=label)
     axes[0].legend(frameon=False)
     return figure
 
@@ -67,6 +70,13 @@ def traces(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]], first: int = 0) -
 def _curve(axis: Any, rows: Sequence[Row], name: str, spread: str, label: str) -> None:
     x, y = series(rows, name)
     if len(x):
-        (line,) = axis.plot(x, y, label=label, marker="o" if len(x) < 20 else None, markersize=3)
+        (line,) = axis.plot(
+            x,
+            y,
+            _LINES.get(label, "-"),
+            label=label,
+            marker="o" if len(x) < 20 else None,
+            markersize=3,
+        )
         std = np.array([row.get(spread, 0) for row in rows if name in row])
         axis.fill_between(x, y - std, y + std, color=line.get_color(), alpha=0.2, linewidth=0)

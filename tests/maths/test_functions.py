@@ -110,3 +110,10 @@ def test_shrinking_is_a_gaussian_blur_sampled_at_the_new_pixels_centres():
     shrunk = images.shrink(image, (15, 12))
     np.testing.assert_allclose(shrunk[:, 4:-4, 4:-4], blurred[:, 4:-4, 4:-4], atol=1e-4)
     np.testing.assert_allclose(images.shrink(np.ones((9, 9, 1)), (4, 4)), 1, rtol=1e-6)
+
+
+def test_enlarging_restores_the_contrast_that_shrinking_took():
+    wave = np.cos(np.arange(32) * np.pi / 8)[:, None, None] * np.ones((32, 32, 1))
+    shrunk = images.shrink(wave, (10, 10))
+    assert abs(shrunk[2:-2]).max() < 0.5
+    np.testing.assert_allclose(images.enlarge(shrunk, (32, 32))[6:-6], wave[6:-6], atol=0.15)

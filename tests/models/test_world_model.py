@@ -72,7 +72,7 @@ def test_large_images_are_shrunk_for_the_networks_and_enlarged_again(shape, seen
     shrunk = model.preprocess(frames, None)
     restored = model.postprocess({}, shrunk)["image"]
     assert shrunk["image"].shape == seen and restored.shape == shape
-    assert (restored[0] == 200).all() and (restored[-1] == 0).all()
+    assert restored[0].min() > 180 and restored[-1].max() < 20
 
 
 def test_every_key_reaches_the_embedding():
