@@ -51,6 +51,7 @@ class Dataset:
             self.env_name: str = header["env"]
             self.action_repeat: int = header["action_repeat"]
             self.spec = Spec.from_json(header["spec"])
+            self._layout = layout(self.spec)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.path / _HEADER} is incomplete: {error}") from error
         self._scene = {"name": self.env_name} | {k: header[k] for k in _SCENE_KEYS if k in header}
@@ -66,7 +67,7 @@ class Dataset:
         paths = sorted(self.path.glob("episode-*.npz"), key=lambda path: (len(path.name), path))
         for path in paths:
             try:
-                yield _checked(files.read_arrays(path), self.spec, path)
+                yield _checked(files.read_arrays(path), self._layout, path)
             except UserError as error:
                 if not self._skip_faulty:
                     raise
@@ -95,8 +96,7 @@ class Dataset:
         }
 
 
-def _checked(arrays: dict[str, np.ndarray], spec: Spec, path: Path) -> Rows:
-    expected = layout(spec)
+def _checked(arrays: dict[str, np.ndarray], expected: dict[str, Any], path: Path) -> Rows:
     if missing := [name for name in expected if name not in arrays]:
         raise UserError(f"{path}: {missing[0]!r} is missing")
     length = arrays["reward"].size
