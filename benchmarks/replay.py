@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 from jaxwm.data.replay import Replay
-from jaxwm.data.rows import Rows
+from jaxwm.data.rows import blank, layout
 from jaxwm.envs.spaces import read_spec
 from jaxwm.training import memory
 from jaxwm.training.checkpoints import Checkpoints
@@ -35,10 +35,9 @@ def measure(capacity: int) -> dict[str, float]:
     spec = read_spec(
         gymnasium.spaces.Box(0, 255, frame, np.uint8), gymnasium.spaces.Box(-1, 1, (6,)), None
     )
-    flags = np.zeros(ROWS_PER_INSERT, bool)
     frames = {"image": rng.integers(256, size=(ROWS_PER_INSERT, *frame), dtype=np.uint8)}
-    rows = Rows(frames, np.zeros((ROWS_PER_INSERT, 6)), flags, flags, flags, flags, None)
-    replay = Replay(spec, capacity, 1)
+    rows = blank(layout(spec), ROWS_PER_INSERT)._replace(observation=frames)
+    replay = Replay(layout(spec), capacity, 1)
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(Path(folder))
 

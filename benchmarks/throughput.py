@@ -23,8 +23,10 @@ import torch
 from torch_planet import TorchPlanet
 
 import jaxwm
+from jaxwm.agents.base import phases
+from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Replay
-from jaxwm.data.rows import Rows
+from jaxwm.data.rows import blank, layout
 from jaxwm.envs.spaces import read_spec
 from jaxwm.training.actor import Actor
 from jaxwm.training.devices import Devices
@@ -42,25 +44,29 @@ Work = dict[str, Callable[[], object]]
 
 def random_replay(rows: int = 1000) -> Replay:
     """Noise costs as much to learn from as anything else."""
-    rng, replay, flags = np.random.default_rng(0), Replay(SPEC, rows, 1), np.zeros(rows, bool)
+    rng, replay = np.random.default_rng(0), Replay(layout(SPEC), rows, 1)
     frames = {"image": rng.integers(256, size=(rows, *FRAME), dtype=np.uint8)}
     actions, rewards = rng.uniform(-1, 1, (rows, ACTIONS)), rng.random(rows)
-    replay.extend(0, Rows(frames, actions, rewards, flags, flags, flags, None))
+    empty = blank(replay.layout, rows)
+    replay.extend(0, empty._replace(observation=frames, action=actions, reward=rewards))
     return replay
 
 
 def jaxwm_work(config: jaxwm.Config, replay: Replay) -> Work:
     """The calls that training makes, on one device."""
     agent, devices = config.agent.build(SPEC), Devices(jax.devices()[:1])
-    learner, actor = Learner(agent, config, replay, devices), Actor(agent)
+    learner, actor = Learner(agent, config, Sources(replay), devices), Actor(agent)
+    (phase,) = phases(agent, config.budget())
     learner.initialise()
     carry, observation = (
         actor.initial_carry(1),
         {"image": replay.read(0, 0, 1).observation["image"][0]},
     )
-    policy = jax.tree.map(jax.numpy.copy, agent.policy(devices.for_acting(learner.state)))
+    policy = agent.policy(devices.for_acting(learner.state))
     return {
-        "update": lambda: list(learner.catch_up(learner.counters.updates + 1, Stopwatch())),
+        "update": lambda: list(
+            learner.catch_up(phase, phase.jobs[0], learner.counters.updates + 1, Stopwatch())
+        ),
         "plan": lambda: actor.act(policy, carry, [observation], [0], [1], explore=False),
     }
 

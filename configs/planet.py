@@ -7,8 +7,7 @@ from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.planet import PlanetConfig
-from jaxwm.envs.config import EnvConfig, published_action_repeat
-from jaxwm.errors import unknown
+from jaxwm.envs.config import published_action_repeat
 
 ACCELERATOR = {
     "device": "accelerator",
@@ -91,10 +90,9 @@ VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ACCELERATOR, "cpu": CPU, "
 
 def get_config(variant: str = "") -> Config:
     """The dataclasses' defaults are the paper's, so a variant lists only what it changes."""
-    if variant and variant not in VARIANTS:
-        raise unknown("variant", variant, VARIANTS)
 
-    def task_defaults(env: EnvConfig) -> dict[str, Any]:
+    def task_defaults(config: Config) -> dict[str, Any]:
+        env = config.env
         defaults: dict[str, Any] = {
             "env.action_repeat": published_action_repeat(env),
             # dm_control's episodes end only by time limit. Other tasks may terminate.
@@ -111,5 +109,4 @@ def get_config(variant: str = "") -> Config:
             }
         return defaults
 
-    config = Config(PlanetConfig()).override(VARIANTS.get(variant, {}))
-    return config.with_task_defaults(task_defaults)
+    return Config(PlanetConfig()).variant(variant, VARIANTS).with_defaults(task_defaults)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -62,10 +63,15 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Reads a whole npz archive, with pickles refused."""
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"cannot read {path}: {error}") from error
+
+
+def by_number(path: Path) -> list[Any]:
+    """A sort key under which `episode_2` comes before `episode_10`."""
+    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]+)", path.name))]
 
 
 def require_empty(folder: Path) -> None:

@@ -31,6 +31,20 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, so they go to one worker unless they name another group."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+@pytest.fixture
+def without_pages(monkeypatch):
+    """Drawing report.html takes longer than a tiny run."""
+    monkeypatch.setattr("jaxwm.training.reporter.write_page", lambda *_: None)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_device_by_default():
     """Runs use one device, as they do in a subprocess, unless a test asks for four."""

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 import jaxwm
+from jaxwm.agents.base import stored_extras
 from jaxwm.data import chunks
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Rows, layout
@@ -75,7 +76,7 @@ def make_spec(observation=(3,), actions=2):
     return read_spec(observation, spaces.Box(-1, 1, (actions,)), None)
 
 
-def random_rows(spec, *leading, seed=0):
+def random_rows(spec, *leading, seed=0, extras=None):
     rng = np.random.default_rng(seed)
 
     def draw(shape, dtype):
@@ -83,15 +84,18 @@ def random_rows(spec, *leading, seed=0):
             return rng.random(shape) < 0.2
         return rng.uniform(*((0, 256) if dtype == np.uint8 else (-1, 1)), shape).astype(dtype)
 
-    return Rows.from_named({k: draw(leading + s, d) for k, (s, d) in layout(spec).items()})
+    rows = Rows.from_named({k: draw(leading + s, d) for k, (s, d) in layout(spec, extras).items()})
+    return rows._replace(is_unseen=np.zeros(leading, bool))
 
 
 def stored_replay(folder):
     """Each stream's rows in the newest checkpoint."""
     config, spec = run_folder.read_description(folder / "config.json")
-    replay = Replay(spec, config.replay.capacity, config.env.count)
+    arrays, count = layout(spec, stored_extras(config.agent.build(spec))), config.env.count
+    manifest = Checkpoints(folder).all()[0].manifest()
+    replay = Replay(arrays, manifest["ring_size"] * count, count)
     chunks.load(folder / "replay", Checkpoints(folder).all()[0].chunks(), replay)
-    return [replay.read(i, replay.oldest[i], replay.written[i]) for i in range(config.env.count)]
+    return [replay.read(i, replay.oldest[i], replay.written[i]) for i in range(count)]
 
 
 def outcome(folder):
@@ -101,7 +105,9 @@ def outcome(folder):
     return {
         "arrays": newest.arrays(),
         "replay": [rows.named() for rows in stored_replay(folder)],
-        "counters": {name: manifest[name] for name in ("learner", "collector", "milestones")},
+        "counters": {
+            name: manifest[name] for name in ("learner", "collector", "milestones", "scores")
+        },
         "metrics": [
             {
                 name: x

@@ -11,19 +11,36 @@ import numpy as np
 import pytest
 
 import jaxwm
+from jaxwm.agents.schedule import UPDATE
 from jaxwm.data.dataset import Dataset
-from jaxwm.data.replay import Replay
+from jaxwm.data.rows import blank
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import make_simulator
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.training import policy, run_folder, scoring
 from jaxwm.training.actor import Actor
+from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config_files import preset_names
 from jaxwm.training.devices import Devices
-from jaxwm.training.learner import Learner, scan_updates
+from jaxwm.training.learner import each_draw, run_updates
+from jaxwm.training.run import Run
 from jaxwm.training.stopwatch import Stopwatch
 from tests import helpers
 from tests.helpers import QUIET, assert_same_run, outcome, random_rows, stopping_at
+
+# Between them, these reach pixels, discrete actions, several environments and both DAC learners.
+CHANGES = {
+    "sac": {
+        "env.name": "examples.custom_env:make",
+        "env.repeatable": True,
+        "agent.inputs.normalise": True,
+    },
+    "ppo": {"env.name": "gym/CartPole-v1", "env.count": 2, "env.workers": False},
+    "dac": {"agent.learner": "sac", "env.name": "gym/InvertedPendulum-v5"},
+    "td3": {"updates": 30, "dataset.collect": "random"},
+}
+# These add little to others, so only .ci/run takes them.
+SLOW = ("ddpg", "td3", "gail")
 
 
 @dataclasses.dataclass
@@ -34,12 +51,29 @@ class Unbroken:
     traces: dict
     checks: int
 
+    @contextlib.contextmanager
+    def resumed(self, devices=1):
+        dataset = str(self.folder / run_folder.DATASET) if self.config.dataset.collect else None
+        with Pool(self.config.env) as pool:
+            run = Run(self.config, pool, Devices(jax.devices()[:devices]), dataset)
+            run.resume(Checkpoints(self.folder))
+            yield run
 
-@pytest.fixture(scope="module", params=[*preset_names(), "example"])
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(
+            name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.slow] * (name in SLOW)]
+        )
+        for name in (*preset_names(), "example")
+    ],
+)
 def run(request, tmp_path_factory):
     """One run to the end, with every picture, counting traces and the places where it may stop."""
-    is_preset = request.param != "example"
-    config = jaxwm.load_config(f"{request.param}:debug") if is_preset else helpers.small()
+    name = request.param
+    is_preset = name != "example"
+    config = jaxwm.load_config(f"{name}:debug", CHANGES.get(name)) if is_preset else helpers.small()
     with Pool(config.env) as pool:
         kind = type(config.agent.build(pool.spec))
     with contextlib.ExitStack() as stack:
@@ -51,23 +85,32 @@ def run(request, tmp_path_factory):
             if hasattr(kind, name)
         }
         check = stack.enter_context(mock.patch("jaxwm.training.signals.StopRequest.check"))
-        folder = jaxwm.train(config, tmp_path_factory.mktemp(request.param))
+        folder = jaxwm.train(config, tmp_path_factory.mktemp(name))
     traces = {name: spy.call_count for name, spy in spies.items()}
     return Unbroken(config, pool.spec, folder, traces, check.call_count)
+
+
+@pytest.fixture(autouse=True)
+def no_more_pages(run, without_pages):
+    """The unbroken run has drawn them."""
 
 
 def test_a_run_passes_through_every_phase(run):
     rows = read_metrics(run.folder)
     assert "eval/return" in rows[-1] and rows[-1]["env_steps"] == run.config.steps
-    assert rows[-1]["updates"] == run.config.schedule.updates_due(run.config.steps) > 0
+    with run.resumed() as resumed:
+        due = {f"{p.name}/{job.name}": job.due(p.length) for p in resumed.phases for job in p.jobs}
+        assert resumed.learner.counters.done == due and all(due.values())
+    assert rows[-1]["updates"] == sum(n for name, n in due.items() if name.endswith(f"/{UPDATE}"))
     assert any(name.startswith("loss/") for row in rows for name in row)
-    assert len(series(rows, "train/return")[1]) > 1
+    assert (len(series(rows, "train/return")[1]) > 1) == (run.config.steps > 0)
     assert (run.folder / "report.html").exists() and any(run.folder.glob("events.*"))
 
 
 def test_nothing_is_traced_twice(run):
-    once = {"update": 1, "act": 2, "report": 1}  # Acting has an exploring form and a calm one.
-    assert run.traces.items() <= once.items()
+    phases = (run.config.steps > 0) + (run.config.updates > 0)
+    assert run.traces["update"] == phases and run.traces.get("report", 1) == 1
+    assert run.traces["act"] == 1 + (run.config.steps > 0)  # One form explores, and one does not.
 
 
 def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path):
@@ -80,11 +123,8 @@ def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path):
 
 
 def test_evaluating_and_saving_do_not_disturb_training(run, tmp_path):
-    changes = {
-        "eval_every": run.config.steps // 5,
-        "checkpoint_every": run.config.steps,
-        "evaluation.episodes": 1,
-    }
+    budget = run.config.steps or run.config.updates
+    changes = {"eval_every": budget // 3, "checkpoint_every": budget, "evaluation.episodes": 1}
     other = outcome(jaxwm.train(run.config.override(QUIET | changes), tmp_path))
     for part in ("arrays", "replay"):
         np.testing.assert_equal(other[part], outcome(run.folder)[part])
@@ -101,7 +141,7 @@ def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
     env, seed = run.config.env, result["seeds"][0]
     with contextlib.closing(make_simulator(env, env.image_size)) as simulator:
         observation, state = simulator.reset(seed), loaded.initial_state(seed)
-        for expected in next(Dataset(tmp_path / "data").episodes()).action[1:]:
+        for expected in next(Dataset(tmp_path / "data").blocks(run.spec)).action[1:]:
             seen = simulator.render(env.image_size) if env.renders_observations else observation
             action, state = loaded.act(seen, state)
             np.testing.assert_array_equal(action, run.spec.action.decode(expected))
@@ -110,26 +150,32 @@ def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
 
 
 def test_one_and_four_devices_make_the_same_updates(run):
-    config, results = run.config, []
-    assert config.schedule.batch_size % 4, "the batch must need padding"
-    replay = Replay(run.spec, config.replay.capacity, 1)
-    replay.extend(0, helpers.stored_replay(run.folder)[0])
+    results = []
     for count in (1, 4):
-        devices = Devices(jax.devices()[:count])
-        learner = Learner(config.agent.build(run.spec), config, replay, devices)
-        learner.initialise()
-        list(learner.catch_up(config.schedule.updates, Stopwatch()))
+        with run.resumed(count) as resumed:
+            learner = resumed.learner
+            for phase, job in [(p, job) for p in resumed.phases for job in p.jobs]:
+                due = job.due(phase.length) + 2
+                assert list(learner.catch_up(phase, job, due, Stopwatch()))
+        assert any(draw.size % 4 for draw in main_job(resumed).listed_draws), "needs padding"
         assert len(jax.tree.leaves(learner.state)[0].devices()) == count
         results.append((jax.device_get(learner.state), learner.take_metrics()))
     chex.assert_trees_all_close(*results, rtol=1e-3, atol=1e-5)
 
 
+def main_job(resumed):
+    return next(job for job in resumed.phases[-1].jobs if job.name == UPDATE)
+
+
 def lowered_update(run, updates, platform):
-    agent, schedule = run.config.agent.build(run.spec), run.config.schedule
-    state = jax.eval_shape(agent.init, jax.random.key(0))
-    batches = random_rows(run.spec, updates, schedule.batch_size, schedule.batch_length)
-    update = jax.jit(functools.partial(scan_updates, agent))
-    return jax.export.export(update, platforms=[platform])(state, batches, np.uint32(0), 0)
+    with run.resumed() as resumed:
+        job, sources = main_job(resumed), resumed.learner.sources
+    batches = each_draw(
+        lambda x: blank(sources.store(x).layout, updates, *sources.shape(x)), job.draws
+    )
+    update = jax.jit(functools.partial(run_updates, job.function, job.draws))
+    state = jax.device_get(resumed.learner.state)
+    return jax.export.export(update, platforms=[platform])(state, batches, np.zeros(3, np.uint32))
 
 
 def lowered_act(config, spec, platform):
@@ -137,13 +183,13 @@ def lowered_act(config, spec, platform):
     weights = agent.policy(jax.eval_shape(agent.init, jax.random.key(0)))
     inputs = agent.initial_carry(3), random_rows(spec, 3).observation, np.zeros((2, 3), np.uint32)
     export = jax.export.export(Actor(agent).compiled, platforms=[platform])
-    return export(weights, *inputs, explore=True)
+    return export(weights, *inputs, True)
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_updating_and_acting_lower_for_accelerators(run, platform, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    has_images = any(entry.kind == "image" for entry in run.spec.entries)
+    has_images = bool(run.spec.images)
     for program in lowered_update(run, 2, platform), lowered_act(run.config, run.spec, platform):
         assert program.platforms == (platform,)
         assert ("stablehlo.convolution" in program.mlir_module()) == has_images

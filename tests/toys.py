@@ -171,3 +171,55 @@ class DmPoint(dm_env.Environment):
         self.t += 1
         make = dm_env.termination if self.t == 2 else dm_env.transition
         return make(action[1], {"x": action[0], "mode": self.t})
+
+
+class Mirror(Echo):
+    """Pays for an action near the first observation, in units that are not [-1, 1]."""
+
+    action_space = spaces.Box(0, 4, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.shown, info = super().reset(seed=seed)
+        return self.shown, info
+
+    def step(self, action):
+        self.shown, *rest = super().step(action)
+        return self.shown, *rest
+
+    def pay(self, action):
+        return 1 - abs(float(action[0]) / 2 - 1 - self.shown[0])
+
+
+class Flash(gymnasium.Env):
+    """Pays at the second step for naming the first frame's brightness, which is gone by then."""
+
+    observation_space = spaces.Box(0, 255, (8, 8, 1), np.uint8)
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.t = self.np_random.choice([-1, 1]), 0
+        return np.full((8, 8, 1), 128 + 127 * self.sign, np.uint8), {}
+
+    def step(self, action):
+        self.t += 1
+        reward = float(action[0]) * self.sign * (self.t == 2)
+        return np.full((8, 8, 1), 128, np.uint8), reward, self.t == 2, False, {}
+
+
+class Reporting(Echo):
+    """Succeeds at its second step, in episodes with an even seed."""
+
+    def reset(self, *, seed=None, options=None):
+        self.is_even = seed % 2 == 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        *rest, _ = super().step(action)
+        info = {"cost": np.float32(2), "speed_mean": np.array([self.t]), "=a,\tb": 1}
+        unusable = {"name": "text", "pose": np.zeros(3), "nested": {"x": 1}, "broken": np.nan}
+        success = {"is_success": self.t == 2} if self.is_even else {}
+        return *rest, info | unusable | success
+
+    def render(self):
+        return np.full((20, 20, 3), 200, np.uint8)

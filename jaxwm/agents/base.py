@@ -2,14 +2,27 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import jax
 
+from jaxwm.agents.schedule import Budget, Phase
+from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 
 Arrays = dict[str, jax.Array]
+
+
+class Sometimes(NamedTuple):
+    """A metric that only some updates measure. The others are left out of its mean."""
+
+    value: jax.Array
+    is_measured: jax.Array
+
+
+Metrics = dict[str, Any]  # Scalars, and `Sometimes`.
 
 
 class Agent(Protocol):
@@ -29,11 +42,12 @@ class Agent(Protocol):
     ) -> tuple[jax.Array, Any, Arrays]:
         """Decides in N environments at once, each with its own key, [N].
 
-        Returns the action, [N, A], the new carry and extras. Two extras are reported if present:
-        `predicted_reward`, [N], and `plan`, [N, H, A].
+        Returns the action, [N, A], the new carry and extras. An extra named `*_reward`, [N], is
+        summed over each episode and reported, and one named `plan`, [N, H, A], is filmed. Those
+        that the agent's `stored_extras` gives shapes for go into the replay.
         """
 
-    def update(self, state: Any, batch: Rows, key: jax.Array) -> tuple[Any, Arrays]:
+    def update(self, state: Any, batch: Any, key: jax.Array) -> tuple[Any, Metrics]:
         """Learns from the valid rows of `batch`, [B, T, ...], and returns scalar metrics."""
 
 
@@ -61,6 +75,35 @@ class Predictor(Protocol):
 class AgentConfig(abc.ABC):
     """The `agent` section of a config. Every field needs a default."""
 
+    # Whether the dataset is a source of its own. Otherwise it is put into the replay.
+    keeps_dataset: ClassVar[bool] = False
+    # Patterns for the keys that `jaxwm evaluate` may change, always and with --stochastic.
+    acting_keys: ClassVar[tuple[str, ...]] = ("agent.*",)
+    exploring_keys: ClassVar[tuple[str, ...]] = ("agent.exploration",)
+
     @abc.abstractmethod
     def build(self, spec: Spec) -> Agent:
         """The agent for an environment. Raises `UserError` for one that it cannot handle."""
+
+    def unused(self, spec: Spec) -> dict[str, str]:
+        """Patterns for the config keys that would do nothing in this environment, and why."""
+        return {}
+
+    def weight_settings(self, spec: Spec) -> dict[str, Any]:
+        """The settings that give the weights their meaning. A warm start must share them."""
+        return {}
+
+
+def phases(agent: Any, budget: Budget) -> Sequence[Phase]:
+    """Those of the agent's own `phases(budget)`, or else `update` on windows of the replay."""
+    if hasattr(agent, "phases"):
+        declared = agent.phases(budget)
+    else:
+        draw = Draw("windows", budget.schedule.batch_size, budget.schedule.batch_length)
+        declared = budget.off_policy_phases(agent.update, draw)
+    return [phase for phase in declared if phase.length]
+
+
+def stored_extras(agent: Any) -> Mapping[str, tuple[int, ...]]:
+    """The shapes of the extras that the agent wants back in its batches."""
+    return getattr(agent, "stored_extras", {})

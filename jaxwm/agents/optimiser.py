@@ -1,7 +1,7 @@
 """Adam with clipping, warm-up and decay."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,34 +12,47 @@ from jaxwm.settings import Fraction, Natural, NonNegative, Range
 
 @dataclasses.dataclass(frozen=True)
 class OptimiserConfig:
-    """The defaults are PlaNet's."""
+    """Periods count the agent's updates, whether or not this optimiser steps in each."""
 
     # The peak learning rate.
-    learning_rate: NonNegative = 1e-3
+    learning_rate: NonNegative = 3e-4
+    # Adam's decay of the mean gradient.
+    beta1: Annotated[float, Range(0, 0.9999)] = 0.9
     # Adam's epsilon.
-    epsilon: Annotated[float, Range(1e-30)] = 1e-4
+    epsilon: Annotated[float, Range(1e-30)] = 1e-8
     # The largest global norm of a gradient.
-    clip: Annotated[float, Range(1e-30)] = 1000.0
+    clip: Annotated[float, Range(1e-30)] | None = None
     # Updates over which the rate rises linearly to its peak.
     warmup_updates: Natural = 0
-    # Updates over which the rate falls along a cosine. 0 keeps it constant.
+    # How the rate falls.
+    decay: Literal["cosine", "linear", "halving"] = "cosine"
+    # Updates over which the rate falls, or after which it halves again. 0 keeps it constant.
     decay_updates: Natural = 0
-    # The share of the peak that is left after the decay.
-    final_fraction: Fraction = 0.1
+    # The share of the peak below which it never falls.
+    final_fraction: Fraction = 0.0
 
     def rate(self, done: jax.Array | int) -> jax.Array:
         """The learning rate after `done` updates."""
         rate = self.learning_rate * jnp.minimum((done + 1) / max(self.warmup_updates, 1), 1)
-        if self.decay_updates:
-            rate *= optax.cosine_decay_schedule(1, self.decay_updates, self.final_fraction)(done)
-        return rate
+        period, final = self.decay_updates, self.final_fraction
+        if not period:
+            return rate
+        if self.decay == "halving":
+            return rate * jnp.maximum(0.5 ** (done // period), final)
+        if self.decay == "linear":
+            return rate * optax.linear_schedule(1, final, period)(done)
+        return rate * optax.cosine_decay_schedule(1, period, final)(done)
 
     def has_stopped(self, done: int) -> bool:
         """Whether the rate has decayed to zero after `done` updates."""
-        return 0 < self.decay_updates <= done and self.final_fraction == 0
+        reaches_zero = self.decay != "halving" and self.final_fraction == 0
+        return reaches_zero and 0 < self.decay_updates <= done
+
+    def direction(self) -> optax.GradientTransformation:
+        """Clipping and Adam, before the learning rate."""
+        clip = optax.clip_by_global_norm(self.clip) if self.clip else optax.identity()
+        return optax.chain(clip, optax.scale_by_adam(self.beta1, eps=self.epsilon))
 
     def build(self) -> optax.GradientTransformation:
-        """The optimiser."""
-        return optax.chain(
-            optax.clip_by_global_norm(self.clip), optax.adam(self.rate, eps=self.epsilon)
-        )
+        """The whole optimiser, for parameters that step once in every update."""
+        return optax.chain(self.direction(), optax.scale_by_learning_rate(self.rate))

@@ -72,11 +72,18 @@ class PlanetConfig(AgentConfig):
     sample_latents: bool = True
     model: WorldModelConfig = WorldModelConfig()
     loss: LossConfig = LossConfig()
-    optimiser: OptimiserConfig = OptimiserConfig()
+    optimiser: OptimiserConfig = OptimiserConfig(1e-3, epsilon=1e-4, clip=1e3, final_fraction=0.1)
     planner: cem.CEMConfig = cem.CEMConfig()
+
+    acting_keys = ("agent.sample_latents", "agent.planner.*", "*.precision", "*.convolution")
 
     def build(self, spec: Spec) -> "Planet":
         return Planet(self, spec)
+
+    def unused(self, spec: Spec) -> dict[str, str]:
+        if self.model.coder.images == "dense":
+            return {"agent.model.coder.depth": "agent.model.coder.images is dense"}
+        return {}
 
 
 class State(NamedTuple):

@@ -1,12 +1,14 @@
 """The command line's grammar."""
 
 import argparse
+import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from jaxwm import __version__
 from jaxwm.cli import commands
+from jaxwm.data.config import Quality
 from jaxwm.errors import UserError
 
 _OVERRIDE = "--config."
@@ -69,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     any_key = "--config.KEY=VALUE changes any setting, as in --config.env.name=dmc/walker-walk."
-    step_help = "a checkpoint's simulator step, or best (default: the newest)"
+    step_help = "a checkpoint's step, or best (default: the newest)"
 
     add = command("train", "Train an agent, or resume its run.", any_key).add_argument
     add("--config", required=True, help=_CONFIG_HELP)
@@ -104,14 +106,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--x", choices=("steps", "seconds", "updates"), default="steps", help="default: steps")
     add("--bins", type=_count, default=30, metavar="N", help="default: 30")
 
-    datasets = command("dataset", "Inspect datasets.").add_subparsers(
+    actions = command("dataset", "Inspect and make datasets.").add_subparsers(
         required=True, metavar="ACTION"
     )
-    info = datasets.add_parser("info", help="Check a dataset, and count what it holds.")
+    info = actions.add_parser("info", help="Check a dataset, and count what it holds.")
     info.set_defaults(handler=commands.dataset_info)
-    info.add_argument("path", type=Path, metavar="PATH")
-    info.add_argument("--skip-faulty", action="store_true", help="count faulty episodes and go on")
-    info.add_argument("--json", action="store_true", help="print one JSON object")
+    add = info.add_argument
+    add("path", type=Path, metavar="PATH")
+    add("--skip-faulty", action="store_true", help="count faulty episodes and go on")
+    add("--allow-pickle", action="store_true", help="read a pickle, which can run any code")
+    add("--episode-length", type=_count, metavar="N", help="the time limit, if it is unmarked")
+    add("--terminals-are-timeouts", action="store_true", help="take no ending for a termination")
+    add("--json", action="store_true", help="print one JSON object")
+
+    collect = actions.add_parser("collect", help="Record a new dataset.", epilog=any_key)
+    collect.set_defaults(handler=commands.dataset_collect, overrides={})
+    add = collect.add_argument
+    add("out", type=Path, metavar="OUT")
+    add("--quality", required=True, choices=typing.get_args(Quality))
+    add("--episodes", type=_count, metavar="N", help="default: 10")
+    add("--config", default="sac:cpu", help="the task, and the agent to train (default: sac:cpu)")
+    add("--workdir", type=Path, help="for that agent's run")
 
     add = command(
         "doctor", "Check this machine, and what a config would cost.", any_key

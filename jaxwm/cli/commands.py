@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jaxwm
+from jaxwm import files
 from jaxwm.errors import UserError
 from jaxwm.reporting.console import show_messages
 
@@ -34,8 +35,8 @@ def export(options: Namespace) -> None:
     from jaxwm.training import policy
 
     show_messages()
-    env_steps = policy.export(options.run, options.out, options.step)
-    print(f"Exported the policy of step {env_steps} to {options.out}")
+    step = policy.export(options.run, options.out, options.step)
+    print(f"Exported the policy of step {step} to {options.out}")
 
 
 def plot(options: Namespace) -> None:
@@ -49,13 +50,33 @@ def plot(options: Namespace) -> None:
 
 def dataset_info(options: Namespace) -> None:
     """`jaxwm dataset info`."""
+    from jaxwm.data.config import DatasetConfig
     from jaxwm.data.dataset import Dataset
 
-    dataset = Dataset(options.path, skip_faulty=options.skip_faulty)
+    names = ("skip_faulty", "allow_pickle", "episode_length", "terminals_are_timeouts")
+    dataset = Dataset(options.path, DatasetConfig(**{x: getattr(options, x) for x in names}))
     summary = dataset.summary()
     for fault in dataset.faults:
         print(f"skipped: {fault}", file=sys.stderr)
     _print(summary, options.json)
+
+
+def dataset_collect(options: Namespace) -> None:
+    """`jaxwm dataset collect`."""
+    from jaxwm.data.dataset import Dataset
+    from jaxwm.training import collection, run_folder
+
+    show_messages()
+    files.require_empty(options.out)
+    if options.episodes and options.quality == "medium-replay":
+        raise UserError("--episodes would do nothing: medium-replay is all that training has seen")
+    config = jaxwm.load_config(options.config, options.overrides)
+    behaviour = collection.behaviour(config, options.quality)
+    workdir = options.workdir or run_folder.default_folder(behaviour)
+    collection.collect(
+        behaviour, options.quality, options.episodes or 10, options.out, workdir, jaxwm.train
+    )
+    _print(Dataset(options.out).summary())
 
 
 def doctor(options: Namespace) -> None:

@@ -1,123 +1,168 @@
-"""jaxwm's dataset format: a folder with `dataset.json` and one npz file of rows per episode."""
+"""A dataset in any format that jaxwm reads, checked and converted piece by piece."""
 
-import dataclasses
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxwm import files
-from jaxwm.data.rows import Rows, layout
+from jaxwm.data.config import DatasetConfig
+from jaxwm.data.fitting import fit
+from jaxwm.data.formats import detection
+from jaxwm.data.recording import Recording
+from jaxwm.data.rows import Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 
-_HEADER = "dataset.json"
-# Settings that change what an environment shows or does, but not its spec.
-_SCENE_KEYS = ("camera", "rendering", "options")
+log = logging.getLogger(__name__)
 
-
-@dataclasses.dataclass(frozen=True)
-class DatasetConfig:
-    """The `dataset` section of a config."""
-
-    # Recorded episodes that a new run puts into its replay first.
-    path: str | None = None
-    # Leaves out faulty episodes and counts them, instead of refusing the dataset.
-    skip_faulty: bool = False
-
-
-def write_header(folder: Path, spec: Spec, env: EnvConfig) -> None:
-    """Starts a dataset."""
-    header = {"env": env.name, "action_repeat": env.action_repeat, "spec": dataclasses.asdict(spec)}
-    files.write_json(folder / _HEADER, header | {key: getattr(env, key) for key in _SCENE_KEYS})
-
-
-def write_episode(folder: Path, number: int, rows: Rows) -> None:
-    """Adds one episode, [T + 1, ...], to a dataset."""
-    files.write_arrays(folder / f"episode-{number:06d}.npz", rows.named())
+_LARGEST = np.finfo(np.float32).max
+# A step is suspicious if its state moves this many times as far as in 19 of 20 steps near it.
+_JUMP_FACTOR = 10
 
 
 class Dataset:
-    """Reads and checks one episode at a time, so that its size is limited only by the disk."""
+    """Read it once, with `blocks` or `summary`. `faults` then lists what was skipped."""
 
-    def __init__(self, path: str | Path, *, skip_faulty: bool = False) -> None:
-        self.path, self._skip_faulty = Path(path).expanduser(), skip_faulty
-        if not (self.path / _HEADER).is_file():
-            raise UserError(f"{self.path} is not a dataset: it has no {_HEADER}")
-        header = files.read_json(self.path / _HEADER)
-        try:
-            self.env_name: str = header["env"]
-            self.action_repeat: int = header["action_repeat"]
-            self.spec = Spec.from_json(header["spec"])
-            self._layout = layout(self.spec)
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{self.path / _HEADER} is incomplete: {error}") from error
-        self._scene = {"name": self.env_name} | {k: header[k] for k in _SCENE_KEYS if k in header}
+    def __init__(self, path: str | Path, config: DatasetConfig = DatasetConfig()) -> None:  # noqa: B008
+        self.path, self._config = Path(path).expanduser(), config
+        self._contents = detection.read(self.path, config)
+        self._refuse_unused_keys()
         self.faults: list[str] = []
+        self._returns: list[np.ndarray] = []
+        self._counts = dict.fromkeys(("usable_steps", "dropped_rows", "terminated"), 0)
 
-    def differences(self, env: EnvConfig) -> list[str]:
-        """The settings under which it was recorded, where `env` has others."""
-        return [f"env.{k}={value}" for k, value in self._scene.items() if getattr(env, k) != value]
-
-    def episodes(self) -> Iterator[Rows]:
-        """Each episode, [T + 1, ...], in order. Afterwards `faults` lists the skipped ones."""
-        self.faults = []
-        paths = sorted(self.path.glob("episode-*.npz"), key=lambda path: (len(path.name), path))
-        for path in paths:
-            try:
-                yield _checked(files.read_arrays(path), self._layout, path)
-            except UserError as error:
-                if not self._skip_faulty:
-                    raise
-                self.faults.append(str(error))
-        if len(self.faults) == len(paths):
-            raise UserError(f"{self.path} holds no usable episode")
+    def blocks(self, spec: Spec, env: EnvConfig | None = None) -> Iterator[Rows]:
+        """Runs of whole episodes, [N, ...], as an agent sees them in an environment."""
+        contents, config = self._contents, self._config
+        if contents.spec:
+            spec.require_same(contents.spec, f"the dataset {self.path}")
+        if env:
+            self._compare(env)
+        is_scaled = config.actions == "scaled" if config.actions else contents.has_scaled_actions
+        for recording in self._recordings():
+            # An episode whose only step was dropped has nothing to learn from.
+            rows = _only(recording.rows, ~(recording.rows.is_first & recording.rows.is_last))
+            if len(rows.reward) and contents.spec:
+                yield rows
+            elif len(rows.reward):
+                yield fit(recording._replace(rows=rows), spec, is_scaled, config.clip_actions)
 
     def summary(self) -> dict[str, Any]:
-        """Counts and returns. A step is one decision."""
-        returns, steps, terminated = [], 0, 0
-        for rows in self.episodes():
-            returns.append(float(rows.reward.sum(dtype=np.float64)))
-            steps += len(rows.reward) - 1
-            terminated += int(rows.is_terminal[-1])
+        """Counts and returns as the file has them, so with the steps that cannot be used."""
+        jumps = sum(_count_jumps(recording.rows) for recording in self._recordings())
+        returns, counts, known = (
+            np.concatenate(self._returns),
+            self._counts,
+            self._contents.settings,
+        )
         return {
-            "env": self.env_name,
-            "action_repeat": self.action_repeat,
+            "format": self._contents.format,
+            "env": known.get("name"),
+            "action_repeat": known.get("action_repeat"),
             "episodes": len(returns),
-            "steps": steps,
-            "terminated": terminated,
-            "truncated": len(returns) - terminated,
+            "steps": counts["usable_steps"] + counts["dropped_rows"],
+            **counts,
+            "truncated": len(returns) - counts["terminated"],
             "skipped": len(self.faults),
-            "mean_return": float(np.mean(returns)),
-            "min_return": min(returns),
-            "max_return": max(returns),
+            "suspicious_jumps": jumps,
+            "mean_return": float(returns.mean()),
+            "min_return": float(returns.min()),
+            "max_return": float(returns.max()),
         }
 
+    def describe(self) -> str:
+        """One line about what has been read."""
+        returns, counts = np.concatenate(self._returns), self._counts
+        return (
+            f"{self.path} ({self._contents.format}), {counts['usable_steps']:,} steps in "
+            f"{len(returns):,} episodes of mean return {returns.mean():.1f}; "
+            f"{counts['dropped_rows']:,} rows dropped and {len(self.faults)} episodes skipped"
+        )
 
-def _checked(arrays: dict[str, np.ndarray], expected: dict[str, Any], path: Path) -> Rows:
-    if missing := [name for name in expected if name not in arrays]:
-        raise UserError(f"{path}: {missing[0]!r} is missing")
-    length = arrays["reward"].size
-    for name, (shape, dtype) in expected.items():
-        array = arrays[name]
-        if array.shape != (length, *shape):
-            raise UserError(f"{path}: {name!r} has shape {array.shape}, not {(length, *shape)}")
-        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-            raise UserError(f"{path}: {name!r} holds values that are not finite numbers")
-        with np.errstate(over="ignore"):
-            arrays[name] = array.astype(dtype, copy=False)
-        fits = np.isfinite(arrays[name]) if dtype.kind == "f" else arrays[name] == array
-        if not fits.all():
-            raise UserError(f"{path}: {name!r} holds values that do not fit {dtype}")
-    rows = Rows.from_named({name: arrays[name] for name in expected})
-    if not length or not rows.is_first[0] or rows.is_first[1:].any():
-        raise UserError(f"{path}: 'is_first' must be set on the first row and no other")
-    if not rows.is_last[-1] or rows.is_last[:-1].any() or rows.is_terminal[:-1].any():
-        raise UserError(f"{path}: 'is_last' and 'is_terminal' must mark the last row and no other")
-    if rows.action[0].any() or rows.reward[0]:
-        raise UserError(f"{path}: 'action' and 'reward' lead to their row, so row 0 must be zero")
-    if np.abs(rows.action).max() > 1:
-        raise UserError(f"{path}: 'action' must be scaled to [-1, 1]")
-    return rows
+    def _recordings(self) -> Iterator[Recording]:
+        for read in self._contents.parts:
+            try:
+                recording = read()
+            except UserError as error:
+                self._fault(str(error))
+                continue
+            rows = self._finite_episodes(recording)
+            if self._config.terminals_are_timeouts:
+                rows = _without_terminals(rows)
+            if len(rows.reward):
+                self._count(rows)
+                yield recording._replace(rows=rows)
+        if not self._counts["usable_steps"]:
+            raise UserError(f"{self.path} holds no usable episode")
+
+    def _fault(self, message: str) -> None:
+        if not self._config.skip_faulty:
+            raise UserError(message)
+        self.faults.append(message)
+
+    def _finite_episodes(self, recording: Recording) -> Rows:
+        rows, faulty = recording.rows, set[int]()
+        episodes = np.cumsum(rows.is_first)
+        lost = {recording.reward_key: rows.extras["dropped_reward"]} if rows.extras else {}
+        for key, array in (*recording.arrays().items(), *lost.items()):
+            if array.dtype.kind == "f":
+                fits = (np.abs(array) <= _LARGEST).reshape(len(array), -1).all(1)
+                for row in np.flatnonzero(~fits):
+                    if episodes[row] not in faulty:
+                        self._fault(f"{recording.place(row)}: {key!r} is not finite in float32")
+                        faulty.add(episodes[row])
+        return _only(rows, ~np.isin(episodes, list(faulty)))
+
+    def _count(self, rows: Rows) -> None:
+        reward = rows.reward.astype(np.float64) + rows.extras.get("dropped_reward", 0)
+        self._returns.append(np.add.reduceat(reward, np.flatnonzero(rows.is_first)))
+        self._counts["usable_steps"] += int((~rows.is_first).sum())
+        self._counts["dropped_rows"] += int(np.sum(rows.extras.get("dropped", 0)))
+        self._counts["terminated"] += int(rows.is_terminal.sum())
+
+    def _compare(self, env: EnvConfig) -> None:
+        known = self._contents.settings
+        if (repeat := known.get("action_repeat", env.action_repeat)) != env.action_repeat:
+            raise UserError(
+                f"{self.path} was recorded with action repeat {repeat}, but env.action_repeat is "
+                f"{env.action_repeat}"
+            )
+        if others := [f"env.{key}={x}" for key, x in known.items() if getattr(env, key) != x]:
+            log.warning("%s was recorded with %s.", self.path, ", ".join(others))
+
+    def _refuse_unused_keys(self) -> None:
+        config, kind = self._config, self._contents.format
+        unused = {
+            "episode_length": config.episode_length
+            and not kind.startswith(("D4RL", "PTGOOD", "pickled")),
+            "actions": config.actions and self._contents.spec,
+            "clip_actions": config.clip_actions and self._contents.spec,
+        }
+        for key in filter(unused.get, unused):
+            raise UserError(f"dataset.{key} would do nothing: {self.path} has the format {kind}")
+
+
+def _only(rows: Rows, is_kept: np.ndarray) -> Rows:
+    return rows if is_kept.all() else rows.map(lambda x: x[is_kept])
+
+
+def _without_terminals(rows: Rows) -> Rows:
+    """Every ending as a time limit, where a step with no next observation is of no use."""
+    is_lost, extras = np.roll(rows.is_unseen, -1), dict(rows.extras)
+    extras["dropped"] = extras.get("dropped", 0) + is_lost
+    extras["dropped_reward"] = extras.get("dropped_reward", 0) + is_lost * np.roll(rows.reward, -1)
+    ends = {"is_last": rows.is_last | is_lost, "is_terminal": np.zeros_like(is_lost)}
+    return _only(rows._replace(**ends, extras=extras), ~rows.is_unseen)
+
+
+def _count_jumps(rows: Rows) -> int:
+    """The steps that look like an unmarked reset."""
+    vectors = [x.reshape(len(x), -1) for x in rows.observation.values() if x.dtype.kind == "f"]
+    is_step = ~(rows.is_first | rows.is_unseen)[1:]
+    if not vectors or not is_step.any():
+        return 0
+    distances = np.abs(np.diff(np.concatenate(vectors, 1), axis=0)).max(1)[is_step]
+    return int((distances > _JUMP_FACTOR * np.quantile(distances, 0.95)).sum())

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxwm.data.rows import Rows, layout, row_bytes
-from jaxwm.envs.spec import Spec
+from jaxwm.data.rows import Layout, Rows, row_bytes
 from jaxwm.settings import Count
 
 
@@ -21,14 +20,14 @@ class ReplayConfig:
 class Replay:
     """Rows are numbered per stream from 0 for ever; a stream keeps its newest `ring_size`."""
 
-    def __init__(self, spec: Spec, capacity: int, streams: int) -> None:
+    def __init__(self, layout: Layout, capacity: int, streams: int) -> None:
+        self.layout, self.row_bytes = layout, row_bytes(layout)
         self.ring_size = capacity // streams
-        self.row_bytes = row_bytes(spec)
         self.written = np.zeros(streams, np.int64)
         # Untouched pages of zeros take no memory, so the process grows only as rows arrive.
         self._arrays = {
             name: np.zeros((streams * self.ring_size, *shape), dtype)
-            for name, (shape, dtype) in layout(spec).items()
+            for name, (shape, dtype) in layout.items()
         }
 
     @property
@@ -36,12 +35,20 @@ class Replay:
         """The number of each stream's oldest surviving row, [streams]."""
         return np.maximum(self.written - self.ring_size, 0)
 
+    def append(self, stream: int, row: Rows) -> None:
+        """Adds one row, with no leading axis, to a stream. Extras that it lacks are zero."""
+        if row.is_first:
+            self._end_episode(stream)
+        slot, values = self._slots(stream, int(self.written[stream])), row.named()
+        for name, array in self._arrays.items():
+            array[slot] = values.get(name, 0)
+        self.written[stream] += 1
+
     def extend(self, stream: int, rows: Rows) -> None:
-        """Appends `rows`, [N, ...], to one stream."""
+        """Adds `rows`, [N, ...], to one stream."""
         start, count = self.written[stream], len(rows.reward)
-        if start and count and rows.is_first[0]:
-            # An episode that was cut short learns here that it has ended.
-            self._arrays["is_last"][self._slots(stream, start - 1)] = True
+        if count and rows.is_first[0]:
+            self._end_episode(stream)
         kept = min(count, self.ring_size)
         slots = self._slots(stream, np.arange(start + count - kept, start + count))
         for name, array in rows.named().items():
@@ -54,6 +61,15 @@ class Replay:
             raise IndexError(f"stream {stream} does not hold rows {start} to {stop}")
         return self._gather(self._slots(stream, np.arange(start, stop)))
 
+    def column(self, name: str, streams: np.ndarray | int, numbers: np.ndarray) -> np.ndarray:
+        """One stored array, at the given rows."""
+        return self._arrays[name][self._slots(streams, numbers)]
+
+    def ending_at(self, streams: np.ndarray, numbers: np.ndarray, length: int) -> Rows:
+        """The windows, [..., length, ...], whose last rows are given. Row 0 fills in before it."""
+        window = np.maximum(numbers[..., None] + np.arange(1 - length, 1), 0)
+        return self._gather(self._slots(streams[..., None], window))
+
     def windows(self, length: int) -> np.ndarray:
         """How many runs of `length` rows each stream holds, [streams]."""
         return np.maximum(self.written - self.oldest - length + 1, 0)
@@ -65,14 +81,22 @@ class Replay:
         episode, which `is_first` marks.
         """
         windows = self.windows(length)
-        ends = np.cumsum(windows)
-        picks = np.stack([rng.integers(ends[-1], size=size) for rng in rngs])
-        streams = np.searchsorted(ends, picks, side="right")
-        starts = picks + (self.oldest + windows - ends)[streams]
-        return self._gather(self._slots(streams[..., None], starts[..., None] + np.arange(length)))
+        picks = np.stack([rng.integers(windows.sum(), size=size) for rng in rngs])
+        return self.ending_at(*self.locate(picks, windows), length)
 
-    def _slots(self, stream: int | np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    def locate(self, picks: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The stream and number of each pick among the newest `counts`, [streams], end to end."""
+        ends = np.cumsum(counts)
+        streams = np.searchsorted(ends, picks, side="right")
+        return streams, picks + (self.written - ends)[streams]
+
+    def _end_episode(self, stream: int) -> None:
+        """An episode that was cut short learns only from the next one that it has ended."""
+        if self.written[stream]:
+            self._arrays["is_last"][self._slots(stream, self.written[stream] - 1)] = True
+
+    def _slots(self, stream: int | np.ndarray, numbers: int | np.ndarray) -> int | np.ndarray:
         return stream * self.ring_size + numbers % self.ring_size
 
-    def _gather(self, slots: np.ndarray) -> Rows:
+    def _gather(self, slots: int | np.ndarray) -> Rows:
         return Rows.from_named({name: x.take(slots, axis=0) for name, x in self._arrays.items()})

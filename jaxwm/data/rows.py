@@ -1,5 +1,7 @@
 """The one data layout: a row holds an observation, and the action and reward that led to it."""
 
+import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +10,10 @@ import numpy as np
 from jaxwm.envs.environment import Step
 from jaxwm.envs.spec import Spec
 
-_OBSERVATION = "observation/"
+_OBSERVATION, _EXTRAS = "observation/", "extras/"
+
+# The shape and type of each stored array in one row, by name.
+Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
 class Rows(NamedTuple):
@@ -23,29 +28,37 @@ class Rows(NamedTuple):
     is_first: Any  # [...] bool: the observation of a reset.
     is_last: Any  # [...] bool: the episode ends here, for any reason.
     is_terminal: Any  # [...] bool: it ends by termination, so nothing is earned afterwards.
+    is_unseen: Any  # [...] bool: a dataset lacks this terminal observation, and repeats the last.
     valid: Any  # [...] bool: false for padding.
+    extras: dict[str, Any]  # [..., *shape] float32: what the agent stores with its action.
 
     def named(self) -> dict[str, Any]:
         """The arrays as they are stored: flat, and without the padding mask."""
-        arrays = self._asdict()
-        del arrays["observation"], arrays["valid"]
-        return {_OBSERVATION + key: value for key, value in self.observation.items()} | arrays
+        return {
+            **{_OBSERVATION + key: value for key, value in self.observation.items()},
+            **dict(zip(self._fields[1:-2], self[1:-2], strict=True)),
+            **{_EXTRAS + key: value for key, value in self.extras.items()},
+        }
 
     @classmethod
     def from_named(cls, arrays: Mapping[str, np.ndarray]) -> "Rows":
         """The inverse of `named`, with every row valid."""
-        observation = {
-            name.removeprefix(_OBSERVATION): array
-            for name, array in arrays.items()
-            if name.startswith(_OBSERVATION)
-        }
-        others = {name: arrays[name] for name in cls._fields[1:-1]}
-        return cls(observation, **others, valid=np.ones(arrays["reward"].shape, bool))
+        observation, extras = (
+            {name[len(prefix) :]: x for name, x in arrays.items() if name.startswith(prefix)}
+            for prefix in (_OBSERVATION, _EXTRAS)
+        )
+        others = {name: arrays[name] for name in cls._fields[1:-2]}
+        valid = np.ones(arrays["reward"].shape, bool)
+        return cls(observation, **others, valid=valid, extras=extras)
 
     def map(self, function: Callable[[Any], Any]) -> "Rows":
         """Applies `function` to every array."""
-        observation = {key: function(value) for key, value in self.observation.items()}
-        return Rows(observation, *map(function, self[1:]))
+        return Rows._make(
+            {key: function(x) for key, x in field.items()}
+            if isinstance(field, dict)
+            else function(field)
+            for field in self
+        )
 
     def padded(self, length: int, axis: int = 0) -> "Rows":
         """Grows a leading axis to `length` with zero rows, which are not valid."""
@@ -55,27 +68,49 @@ class Rows(NamedTuple):
         return self.map(lambda x: np.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)]))
 
 
-def layout(spec: Spec) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-    """The shape and type of each stored array in one row."""
-    number, flag = ((), np.dtype(np.float32)), ((), np.dtype(bool))
+def layout(spec: Spec, extras: Mapping[str, tuple[int, ...]] | None = None) -> Layout:
+    """The stored arrays for an environment, and for an agent's `extras` of the given shapes."""
+    number, flag = np.dtype(np.float32), ((), np.dtype(bool))
     observation = {entry.key: (entry.shape, entry.dtype) for entry in spec.entries}
-    action = ((spec.action.size,), np.dtype(np.float32))
-    return Rows(observation, action, number, flag, flag, flag, valid=None).named()
+    stored = {name: (shape, number) for name, shape in (extras or {}).items()}
+    action, reward = ((spec.action.size,), number), ((), number)
+    return Rows(observation, action, reward, flag, flag, flag, flag, None, stored).named()
 
 
-def row_bytes(spec: Spec) -> int:
+def row_bytes(arrays: Layout) -> int:
     """The size of one stored row."""
-    return sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype in layout(spec).values())
+    return sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype in arrays.values())
 
 
-def from_step(spec: Spec, step: Step, action: np.ndarray | None = None) -> Rows:
-    """One row, [1, ...], for what came of `action`, or of a reset if there is no action."""
-    return Rows(
-        {key: value[None] for key, value in step.observation.items()},
-        np.zeros((1, spec.action.size), np.float32) if action is None else action[None],
-        np.array([step.reward], np.float32),
-        *(np.array([flag]) for flag in (action is None, step.is_last, step.is_terminal, True)),
-    )
+def blank(arrays: Layout, *leading: int) -> Rows:
+    """Valid rows of zeros, [*leading, ...]."""
+    return Rows.from_named({k: np.zeros(leading + s, dtype) for k, (s, dtype) in arrays.items()})
+
+
+def single(step: Step, action: np.ndarray | None, extras: Mapping[str, Any] | None = None) -> Rows:
+    """One row, with no leading axis: what came of `action`, or of a reset if there is none."""
+    flags = action is None, step.is_last, step.is_terminal, False, True
+    taken = 0 if action is None else action
+    return Rows(step.observation, taken, step.reward, *flags, dict(extras or {}))
+
+
+def stack(arrays: Layout, singles: Sequence[Rows]) -> Rows:
+    """Rows from `single` as arrays, [len(singles), ...]."""
+    stacked = blank(arrays, len(singles)).named()
+    for index, row in enumerate(singles):
+        for name, value in row.named().items():
+            stacked[name][index] = value
+    return Rows.from_named(stacked)
+
+
+def split_episodes(rows: Rows, parts: int | None = None) -> list[Rows]:
+    """Cuts [N, ...] at the start of every episode, or into about `parts` equal runs of them."""
+    starts = np.flatnonzero(rows.is_first[1:]) + 1
+    if parts is not None:
+        nearest = np.searchsorted(starts, np.arange(1, parts) * len(rows.reward) / parts)
+        starts = starts[np.unique(nearest[nearest < len(starts)])]
+    edges = itertools.pairwise([0, *starts, len(rows.reward)])
+    return [rows.map(operator.itemgetter(slice(*edge))) for edge in edges]
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:

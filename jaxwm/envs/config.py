@@ -1,6 +1,7 @@
 """Which environment to run, and how."""
 
 import dataclasses
+import functools
 from typing import Annotated, Any, Literal
 
 from jaxwm.errors import UserError
@@ -49,7 +50,7 @@ class EnvConfig:
     # plan video. By default not for a factory, which may drive hardware.
     repeatable: bool | None = None
 
-    @property
+    @functools.cached_property
     def family(self) -> str:
         """One of "dmc", "gym" and "factory"."""
         prefix = self.name.partition("/")[0]

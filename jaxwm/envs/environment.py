@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -18,6 +17,7 @@ from jaxwm.errors import UserError, summarise
 
 # Matched by name, so that no simulator has to be imported to recognise its errors.
 _PHYSICS_ERRORS = {"PhysicsError", "FatalError", "MujocoException"}
+_LARGEST = 1e37
 
 
 class Step(NamedTuple):
@@ -28,6 +28,7 @@ class Step(NamedTuple):
     simulator_steps: int = 0
     is_last: bool = False
     is_terminal: bool = False
+    infos: tuple[dict[str, float], ...] = ()  # The finite numbers in each simulator step's info.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,16 +77,17 @@ class Environment:
             self._simulator.close()
 
     def _repeat(self, action: np.ndarray) -> Step:
-        total, start = 0.0, self._steps
+        total, infos = 0.0, []
         for _ in range(self._config.action_repeat):
             self._steps += 1
             command = self._spec.action.decode(action)
-            observation, reward, terminated, truncated = self._simulator.step(command)
+            observation, reward, terminated, truncated, info = self._simulator.step(command)
+            infos.append(_numbers(info))
             total += _checked_reward(reward)
             is_last = terminated or truncated or self._steps == self._config.time_limit
             if is_last:
                 break
-        return Step(self._observe(observation), total, self._steps - start, is_last, terminated)
+        return Step(self._observe(observation), total, len(infos), is_last, terminated, (*infos,))
 
     def _observe(self, observation: Any) -> Observation:
         if self._config.renders_observations:
@@ -93,22 +95,34 @@ class Environment:
         return self._spec.encode(observation)
 
     def _guarded(self, call: str, function: Any) -> Step | PhysicsFailure:
-        with self._named(call):
-            try:
-                return function()
-            except Exception as error:
-                if _PHYSICS_ERRORS.isdisjoint(kind.__name__ for kind in type(error).__mro__):
-                    raise
-                return PhysicsFailure(f"{self._name}, {call}: {summarise(error)}")
+        try:
+            return function()
+        except Exception as error:
+            if _PHYSICS_ERRORS.isdisjoint(kind.__name__ for kind in type(error).__mro__):
+                raise self._error(call, error) from error
+            return PhysicsFailure(f"{self._name}, {call}: {summarise(error)}")
 
     @contextlib.contextmanager
     def _named(self, call: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            place = f"step {self._steps}" if call == "step" else call
-            cause = error if isinstance(error, UserError) else summarise(error)
-            raise UserError(f"{self._name}, {place}: {cause}{advice_for(error)}") from error
+            raise self._error(call, error) from error
+
+    def _error(self, call: str, error: Exception) -> UserError:
+        place = f"step {self._steps}" if call == "step" else call
+        cause = error if isinstance(error, UserError) else summarise(error)
+        return UserError(f"{self._name}, {place}: {cause}{advice_for(error)}")
+
+
+def _numbers(info: Any) -> dict[str, float]:
+    numbers = {}
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        is_array = isinstance(value, np.ndarray | np.generic)
+        number = value.item() if is_array and value.size == 1 else value
+        if isinstance(number, int | float) and abs(number) <= _LARGEST:
+            numbers[str(key)] = float(number)
+    return numbers
 
 
 def _checked_reward(reward: Any) -> float:
@@ -116,6 +130,6 @@ def _checked_reward(reward: Any) -> float:
     if value.size != 1 or value.dtype.kind not in "biuf":
         raise UserError(f"reward: expected one number, got {reward!r}")
     number = float(value.item())
-    if not math.isfinite(number) or abs(number) > 1e37:
+    if not abs(number) <= _LARGEST:
         raise UserError(f"reward: expected a finite float32 number, got {number}")
     return number

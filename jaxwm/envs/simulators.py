@@ -22,8 +22,8 @@ class Simulator(Protocol):
     def reset(self, seed: int) -> Any:
         """Starts an episode and returns its first observation."""
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
-        """Returns the observation, reward, terminated and truncated."""
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+        """Returns the observation, reward, terminated, truncated and info."""
 
     def render(self, size: int) -> np.ndarray:
         """Draws the scene as uint8 [size, size, 3]."""
@@ -56,10 +56,10 @@ class GymSimulator:
     def reset(self, seed: int) -> Any:
         return _unpack(self._env.reset(seed=seed), "observation", "info")[0]
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         names = ("observation", "reward", "terminated", "truncated", "info")
-        observation, reward, terminated, truncated, _ = _unpack(self._env.step(action), *names)
-        return observation, reward, bool(terminated), bool(truncated)
+        observation, reward, terminated, truncated, info = _unpack(self._env.step(action), *names)
+        return observation, reward, bool(terminated), bool(truncated), info
 
     def render(self, size: int) -> np.ndarray:
         frame = self._env.render()
@@ -87,10 +87,10 @@ class DmEnvSimulator:
                 generator.seed(seed)
         return self._env.reset().observation
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         step = self._env.step(action)
         terminated = bool(step.last() and step.discount == 0)
-        return step.observation, step.reward, terminated, step.last() and not terminated
+        return step.observation, step.reward, terminated, step.last() and not terminated, {}
 
     def render(self, size: int) -> np.ndarray:
         return self._env.physics.render(size, size, self._camera)

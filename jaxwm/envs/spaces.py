@@ -15,19 +15,20 @@ _MIN_IMAGE_SIDE = 8
 
 def read_spec(observation: spaces.Space, action: spaces.Space, action_limit: float | None) -> Spec:
     """Decides what each key is. Spaces that no agent can use are refused by name."""
-    entries = sorted(_entries(observation, ()), key=lambda entry: entry.key)
+    entries = list(_entries(observation, ()))
     keys = [entry.key for entry in entries]
     if not keys:
         raise UserError("the observation space is empty")
     if clashes := {key for key in keys if keys.count(key) > 1}:
         raise UserError(f"two observations flatten to the key {min(clashes)!r}; rename one")
-    return Spec(tuple(entries), _action_spec(action, action_limit))
+    entries.sort(key=lambda entry: entry.key)
+    return Spec(tuple(entries), _action_spec(action, action_limit), tuple(keys))
 
 
 def from_dm_env(spec: Any) -> spaces.Space:
     """The Gymnasium space for a nest of dm_env specs."""
     if isinstance(spec, Mapping):
-        return spaces.Dict({key: from_dm_env(value) for key, value in spec.items()})
+        return spaces.Dict([(key, from_dm_env(value)) for key, value in spec.items()])
     if isinstance(spec, tuple | list):
         return spaces.Tuple([from_dm_env(value) for value in spec])
     if hasattr(spec, "num_values"):

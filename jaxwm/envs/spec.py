@@ -4,6 +4,8 @@ A `Spec` is plain data, so a saved policy can apply it without a simulator.
 """
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -14,6 +16,8 @@ from jaxwm.errors import UserError
 
 Observation = dict[str, np.ndarray]
 
+_LARGEST_FLOAT32 = np.finfo(np.float32).max
+
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
@@ -23,15 +27,21 @@ class Choices:
     starts: tuple[int, ...]
 
     def one_hot(self, indices: np.ndarray) -> np.ndarray:
-        """[len(counts)] indices from zero to [sum(counts)], one block per element."""
-        vector = np.zeros(sum(self.counts), np.float32)
-        vector[np.cumsum((0, *self.counts[:-1])) + indices] = 1
+        """[..., len(counts)] indices from zero to [..., sum(counts)], one block per element."""
+        vector = np.zeros((*indices.shape[:-1], sum(self.counts)), np.float32)
+        np.put_along_axis(vector, indices + [block.start for block in self._blocks], 1, -1)
         return vector
 
-    def values(self, vector: np.ndarray) -> np.ndarray:
-        """[sum(counts)] scores to the best value of each element, [len(counts)]."""
-        blocks = np.split(vector, np.cumsum(self.counts)[:-1])
-        return np.array([block.argmax() for block in blocks]) + self.starts
+    def values(self, vector: np.ndarray) -> list[int]:
+        """[sum(counts)] scores to the best value of each element."""
+        pairs = zip(self._blocks, self.starts, strict=True)
+        return [int(vector[block].argmax()) + start for block, start in pairs]
+
+    @functools.cached_property
+    def _blocks(self) -> list[slice]:
+        return [
+            slice(*pair) for pair in itertools.pairwise(itertools.accumulate((0, *self.counts)))
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,21 +76,26 @@ class Entry:
         # A bare number may stand for an array of one, and the reverse.
         if value.shape != self.source_shape and not value.size == math.prod(self.source_shape) == 1:
             raise self._mismatch(f"shape {self.source_shape}", f"shape {value.shape}")
+        return self.convert(value.reshape(self.source_shape))
+
+    def convert(self, value: np.ndarray) -> np.ndarray:
+        """Checks [..., *source_shape], and returns a copy as [..., *shape]."""
+        leading = value.shape[: value.ndim - len(self.source_shape)]
         if value.dtype.kind not in "biuf":
             raise self._mismatch("numbers", f"values of type {value.dtype}")
         if self.kind == "image":
-            return self._image(value)
+            return self._image(value, leading)
+        value = value.reshape(*leading, -1)
         if self.choices:
-            indices = value.reshape(-1) - self.choices.starts
+            indices = value - self.choices.starts
             if not ((indices % 1 == 0) & (indices >= 0) & (indices < self.choices.counts)).all():
-                raise self._mismatch(f"values within {self.choices}", str(value))
+                raise self._mismatch(f"values within {self.choices}", " ".join(str(value).split()))
             return self.choices.one_hot(indices.astype(int))
-        with np.errstate(over="ignore"):
-            vector = value.astype(np.float32).reshape(-1)
-        if not np.isfinite(vector).all():
-            index = np.isfinite(vector).argmin()
+        fits = np.abs(value) <= _LARGEST_FLOAT32
+        if not fits.all():
+            index = fits.argmin()
             raise self._mismatch("finite float32 values", f"{value.flat[index]} at index {index}")
-        return vector
+        return value.astype(np.float32)
 
     def _find(self, observation: Any) -> np.ndarray:
         # A lone array may come bare or under its key.
@@ -94,7 +109,7 @@ class Entry:
             came = f"only keys {list(observation)}" if is_mapping else type(observation).__name__
             raise self._mismatch(f"shape {self.source_shape}", came) from None
 
-    def _image(self, value: np.ndarray) -> np.ndarray:
+    def _image(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
         if value.dtype != np.uint8 or self.image_scale != 1:
             scaled = np.rint(value * self.image_scale)
             # Floats in 0..1 where bytes were declared would round to a black frame.
@@ -103,8 +118,8 @@ class Entry:
                 came = f"{value.dtype} from {value.min()} to {value.max()}"
                 raise self._mismatch(f"pixels from 0 to {255 / self.image_scale:g}", came)
             value = scaled
-        image = np.moveaxis(value, self.image_axes, (0, 1))
-        return image.astype(np.uint8, order="C").reshape(self.shape)
+        axes = len(leading) + np.array([self.image_axes, (0, 1)])
+        return np.moveaxis(value, *axes).astype(np.uint8, order="C").reshape(*leading, *self.shape)
 
     def _mismatch(self, expected: str, came: str) -> UserError:
         return UserError(f"observation {self.key!r}: expected {expected}, got {came}")
@@ -129,11 +144,22 @@ class ActionSpec:
         """An agent's action, [size], in the environment's own units."""
         if self.choices:
             values = self.choices.values(action)
+            if not self.source_shape:
+                return values[0]
         else:
-            low, high = np.array(self.low), np.array(self.high)
-            values = np.clip((high + low) / 2 + action * (high - low) / 2, low, high)
-        decoded = values.astype(self.source_dtype).reshape(self.source_shape)
-        return decoded.item() if self.choices and not self.source_shape else decoded
+            low, high, middle, reach = self._bounds
+            values = np.minimum(np.maximum(middle + action * reach, low), high)
+        return np.array(values, self.source_dtype).reshape(self.source_shape)
+
+    def scale(self, values: np.ndarray) -> np.ndarray:
+        """Continuous actions in the environment's units, [..., size], as an agent's."""
+        _, _, middle, reach = self._bounds
+        return (values - middle) / np.where(reach > 0, reach, 1)
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[np.ndarray, ...]:
+        low, high = np.array(self.low), np.array(self.high)
+        return low, high, (high + low) / 2, (high - low) / 2
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """A uniformly random action, [size]."""
@@ -148,6 +174,18 @@ class Spec:
 
     entries: tuple[Entry, ...]
     action: ActionSpec
+    # The keys as the environment lists them, and so as others flatten them.
+    own_order: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+    @property
+    def images(self) -> tuple[Entry, ...]:
+        """The entries that are frames."""
+        return tuple(entry for entry in self.entries if entry.kind == "image")
+
+    @property
+    def vectors(self) -> tuple[Entry, ...]:
+        """All the others."""
+        return tuple(entry for entry in self.entries if entry.kind != "image")
 
     def encode(self, observation: Any) -> Observation:
         """An environment's observation as a flat dict of checked arrays."""

@@ -1,10 +1,11 @@
-"""Diagonal Gaussians."""
+"""Diagonal Gaussians, their tanh, and blocks of categorical variables."""
 
 from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 class Gaussian(NamedTuple):
@@ -17,6 +18,63 @@ class Gaussian(NamedTuple):
         """The reparameterised sample for standard normal `noise` of the same shape."""
         chex.assert_equal_shape([self.mean, noise])
         return self.mean + self.std * noise
+
+    def log_probability(self, x: jax.Array) -> jax.Array:
+        """The log-density of `x`, [..., D], summed to [...]."""
+        return jax.scipy.stats.norm.logpdf(x, self.mean, self.std).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        """[..., D] to [...]."""
+        return jnp.sum(jnp.log(self.std) + 0.5 * np.log(2 * np.pi * np.e), -1)
+
+    def mode(self) -> jax.Array:
+        """The likeliest value."""
+        return self.mean
+
+    def squashed_sample(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The tanh of `sample(noise)`, [..., D], and its log-density, [...].
+
+        Both terms are written so that they stay exact when the deviation is tiny or the tanh
+        saturates: log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u)).
+        """
+        u = self.sample(noise)
+        normal = jax.scipy.stats.norm.logpdf(noise) - jnp.log(self.std)
+        squash = 2 * (np.log(2) - u - jax.nn.softplus(-2 * u))
+        return jnp.tanh(u), jnp.sum(normal - squash, -1)
+
+
+class Categoricals(NamedTuple):
+    """Independent choices, whose values are one-hot blocks side by side, [..., sum(counts)]."""
+
+    log_probabilities: tuple[jax.Array, ...]
+
+    @classmethod
+    def from_logits(cls, logits: jax.Array, counts: tuple[int, ...]) -> "Categoricals":
+        """Splits `logits`, [..., sum(counts)], into a block per choice."""
+        chex.assert_axis_dimension(logits, -1, sum(counts))
+        blocks = jnp.split(logits, np.cumsum(counts)[:-1], axis=-1)
+        return cls(tuple(jax.nn.log_softmax(block) for block in blocks))
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        """The sample for standard Gumbel `noise`, [..., sum(counts)]."""
+        counts = tuple(block.shape[-1] for block in self.log_probabilities)
+        return Categoricals.from_logits(self._joined() + noise, counts).mode()
+
+    def log_probability(self, x: jax.Array) -> jax.Array:
+        """[..., sum(counts)] to [...]."""
+        return jnp.sum(self._joined() * x, -1)
+
+    def entropy(self) -> jax.Array:
+        """Summed over the choices, [...]."""
+        return -self.log_probability(jnp.exp(self._joined()))
+
+    def mode(self) -> jax.Array:
+        """The likeliest value."""
+        blocks = [jax.nn.one_hot(x.argmax(-1), x.shape[-1]) for x in self.log_probabilities]
+        return jnp.concatenate(blocks, -1)
+
+    def _joined(self) -> jax.Array:
+        return jnp.concatenate(self.log_probabilities, -1)
 
 
 def kl_divergence(q: Gaussian, p: Gaussian) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Bit-depth reduction (Kingma and Dhariwal 2018), as PlaNet uses it, and smooth shrinking."""
+"""Bit-depth reduction (Kingma and Dhariwal 2018), crops, frame stacks and smooth shrinking."""
 
 import chex
 import jax
@@ -18,6 +18,32 @@ def postprocess(images: jax.Array, bits: int) -> jax.Array:
     """The inverse of `preprocess`, up to the dropped bits. Values out of range are clipped."""
     levels = jnp.clip(jnp.floor((images + 0.5) * 2**bits), 0, 2**bits - 1)
     return levels.astype(jnp.uint8) << (8 - bits)
+
+
+def crop(images: jax.Array, size: tuple[int, ...], key: jax.Array | None) -> jax.Array:
+    """[B, H, W, C] to [B, *size, C]: each at a random offset, or without a key in the centre."""
+    chex.assert_rank(images, 4)
+    slack = np.subtract(images.shape[1:3], size)
+    if key is None or not slack.any():
+        top, left = slack // 2
+        return images[:, top : top + size[0], left : left + size[1]]
+    offsets = jax.random.randint(key, (len(images), 2), 0, slack + 1)
+    shape = (*size, images.shape[3])
+    return jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (*at, 0), shape))(images, offsets)
+
+
+def stack_frames(frames: jax.Array, is_first: jax.Array) -> jax.Array:
+    """[B, T, H, W, C] to [B, H, W, T * C], oldest first.
+
+    The first frame of the newest episode, which `is_first`, [B, T], marks, stands in for those
+    before it.
+    """
+    chex.assert_equal_shape_prefix([frames, is_first], 2)
+    stack, has_started = [frames[:, -1]], is_first[:, -1]
+    for t in reversed(range(frames.shape[1] - 1)):
+        stack.insert(0, jnp.where(has_started[:, None, None, None], stack[0], frames[:, t]))
+        has_started |= is_first[:, t]
+    return jnp.concatenate(stack, -1)
 
 
 def shrink(images: jax.Array, size: tuple[int, ...]) -> jax.Array:

@@ -37,15 +37,16 @@ class Normaliser(NamedTuple):
         between = share * (1 - share) * shift**2
         return Normaliser(self.rows + added, self.mean + share * shift, within + between)
 
-    def normalise(self, values: jax.Array) -> jax.Array:
+    def normalise(self, values: jax.Array, min_std: float = _MIN_STD) -> jax.Array:
         """[..., *shape] to zero mean and unit variance."""
-        return (values - self.mean) / self._scale()
+        return (values - self.mean) / self.scale(min_std)
 
     def restore(self, values: jax.Array) -> jax.Array:
         """The inverse of `normalise`."""
-        return values * self._scale() + self.mean
+        return values * self.scale() + self.mean
 
-    def _scale(self) -> jax.Array:
+    def scale(self, min_std: float = _MIN_STD) -> jax.Array:
+        """What `normalise` divides by."""
         # An image's pixels share one scale, so that the still background stays quiet.
         variance = self.variance.mean() if self.variance.ndim == 3 else self.variance
-        return jnp.maximum(jnp.sqrt(variance), _MIN_STD)
+        return jnp.maximum(jnp.sqrt(variance), min_std)

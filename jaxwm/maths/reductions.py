@@ -6,6 +6,16 @@ import jax.numpy as jnp
 
 
 def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
-    """The mean of `values` where `mask`, of the same shape, is set; zero if it never is."""
+    """The mean of `values` where `mask`, of the same shape, is set; zero if it never is.
+
+    A mask of numbers weights the values.
+    """
     chex.assert_equal_shape([values, mask])
-    return jnp.sum(jnp.where(mask, values, 0)) / jnp.maximum(jnp.sum(mask), 1)
+    total = jnp.sum(mask)
+    return jnp.sum(jnp.where(mask, mask * values, 0)) / jnp.where(total > 0, total, 1)
+
+
+def standardised(values: jax.Array, mask: jax.Array) -> jax.Array:
+    """`values`, with zero mean and unit variance where `mask` is set."""
+    centred = values - masked_mean(values, mask)
+    return centred / (jnp.sqrt(masked_mean(centred**2, mask)) + 1e-8)

@@ -29,6 +29,16 @@ def map_slices(function: Callable[..., jax.Array], slices: int, params: Any, xs:
     return _join(jax.lax.map(one_slice, _split(xs, slices)))
 
 
+def map_rows(function: Callable[[Any], jax.Array], xs: Any, size: int) -> jax.Array:
+    """`function(xs)` from a tree of [B, ...] to [B], on `size` rows at a time."""
+    count = len(jax.tree.leaves(xs)[0])
+    if count <= size:
+        return function(xs)
+    pieces = jnp.arange(count + -count % size).reshape(-1, size) % count
+    values = jax.lax.map(lambda rows: function(jax.tree.map(lambda x: x[rows], xs)), pieces)
+    return values.reshape(-1)[:count]
+
+
 def sum_slices(
     function: Callable[..., jax.Array], slices: int, params: Any, xs: jax.Array, targets: Any
 ) -> jax.Array:

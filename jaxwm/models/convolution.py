@@ -1,4 +1,4 @@
-"""Unpadded stride-2 convolutions and their transposes, in two forms with one set of parameters.
+"""Unpadded convolutions and their stride-2 transposes, in two forms with one set of parameters.
 
 Accelerators want XLA's native convolution. On a CPU its gradient is over ten times slower than the
 arithmetic needs, so there each layer is one matrix product and one gather. That form keeps images
@@ -31,10 +31,10 @@ class Native:
         """This form's layout to [N, H, W, C]."""
         return images
 
-    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-        """Shrinks each side to (side - k) // 2 + 1. `kernel` is [kh, kw, in, out]."""
-        layout = ("NHWC", "HWIO", "NHWC")
-        y = jax.lax.conv_general_dilated(x, kernel, (2, 2), "VALID", dimension_numbers=layout)
+    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Any:
+        """Shrinks each side to (side - k) // stride + 1. `kernel` is [kh, kw, in, out]."""
+        strides, layout = (stride, stride), ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=layout)
         return y + bias
 
     def transpose(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
@@ -52,9 +52,9 @@ class Matmul:
     def leave(self, images: jax.Array) -> jax.Array:
         return images.transpose(3, 1, 2, 0)
 
-    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Any:
         chex.assert_axis_dimension(x, 0, kernel.shape[2])
-        patches = _unfold(x, kernel.shape[:2], x.shape[1:3])
+        patches = _unfold(x, kernel.shape[:2], x.shape[1:3], stride)
         matrix = kernel.reshape(-1, kernel.shape[3])
         y = _product(matrix.T, patches.reshape(len(matrix), -1)) + bias[:, None]
         return y.reshape(-1, *patches.shape[3:])
@@ -63,7 +63,7 @@ class Matmul:
         chex.assert_axis_dimension(x, 0, kernel.shape[3])
         patches = _product(kernel.reshape(-1, len(x)), x.reshape(len(x), -1))
         size = tuple(2 * (x.shape[1 + axis] - 1) + kernel.shape[axis] for axis in (0, 1))
-        y = _fold(patches.reshape(*kernel.shape[:3], *x.shape[1:]), kernel.shape[:2], size)
+        y = _fold(patches.reshape(*kernel.shape[:3], *x.shape[1:]), kernel.shape[:2], size, 2)
         return y + bias[:, None, None, None]
 
 
@@ -75,24 +75,25 @@ def choose_form(form: Form) -> Native | Matmul:
 
 # Unfolding and folding are each other's transpose. Saying so replaces the scatters that automatic
 # differentiation would use, which are six times slower than the gathers.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _unfold(images: jax.Array, kernel: Size, size: Size) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _unfold(images: jax.Array, kernel: Size, size: Size, stride: int) -> jax.Array:
     """[C, H, W, N] to every patch, [kh, kw, C, h, w, N]."""
     (height, width), (kh, kw) = size, kernel
-    rows, columns = (height - kh) // 2 + 1, (width - kw) // 2 + 1
+    rows, columns = (height - kh) // stride + 1, (width - kw) // stride + 1
     a, b, c, i, j = np.ogrid[:kh, :kw, : len(images), :rows, :columns]
-    return _take(images, (c * height + 2 * i + a) * width + 2 * j + b)
+    return _take(images, (c * height + stride * i + a) * width + stride * j + b)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _fold(patches: jax.Array, kernel: Size, size: Size) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _fold(patches: jax.Array, kernel: Size, size: Size, stride: int) -> jax.Array:
     """Sums overlapping patches, [kh, kw, C, h, w, N], into [C, H, W, N]."""
     kh, kw, channels, rows, columns, frames = patches.shape
     c, y, x = np.ogrid[:channels, : size[0], : size[1]]
     images = jnp.zeros((channels, *size, frames), patches.dtype)
-    # Pixel (y, x) lies in the patches up to half a kernel above it and to its left.
-    for up, left in itertools.product(range((kh + 1) // 2), range((kw + 1) // 2)):
-        i, j, a, b = y // 2 - up, x // 2 - left, y % 2 + 2 * up, x % 2 + 2 * left
+    # Pixel (y, x) lies in the patches that start less than a kernel above it and to its left.
+    for up, left in itertools.product(range(-(-kh // stride)), range(-(-kw // stride))):
+        i, j = y // stride - up, x // stride - left
+        a, b = y - stride * i, x - stride * j
         exists = (i >= 0) & (i < rows) & (j >= 0) & (j < columns) & (a < kh) & (b < kw)
         index = (((a * kw + b) * channels + c) * rows + i) * columns + j
         images += _take(patches, index * exists) * exists[..., None].astype(patches.dtype)
@@ -100,12 +101,12 @@ def _fold(patches: jax.Array, kernel: Size, size: Size) -> jax.Array:
 
 
 _unfold.defvjp(
-    lambda images, kernel, size: (_unfold(images, kernel, size), None),
-    lambda kernel, size, _, gradient: (_fold(gradient, kernel, size),),
+    lambda images, *geometry: (_unfold(images, *geometry), None),
+    lambda kernel, size, stride, _, gradient: (_fold(gradient, kernel, size, stride),),
 )
 _fold.defvjp(
-    lambda patches, kernel, size: (_fold(patches, kernel, size), None),
-    lambda kernel, size, _, gradient: (_unfold(gradient, kernel, size),),
+    lambda patches, *geometry: (_fold(patches, *geometry), None),
+    lambda kernel, size, stride, _, gradient: (_unfold(gradient, kernel, size, stride),),
 )
 
 

@@ -17,7 +17,7 @@ from scipy.stats import trim_mean
 from jaxwm import files
 from jaxwm.errors import UserError, unknown
 from jaxwm.reporting.figures import panels
-from jaxwm.reporting.metrics import read_metrics, series
+from jaxwm.reporting.metrics import axis_of, read_metrics, series
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,8 @@ def plot(runs: Sequence[Path], out: Path, metric: str, x: str, bins: int) -> Pat
     if out.suffix.lower() not in (".png", ".pdf"):
         raise UserError(f"--out must end in .png or .pdf, not {out.name!r}")
     column, x_label = _AXES[x]
+    if x == "steps":  # Runs that collect nothing have only their updates to go by.
+        column, x_label = axis_of([row for run in runs for row in read_metrics(run)])
     points = summarise(_read(runs, metric, column), bins)
     out.parent.mkdir(parents=True, exist_ok=True)
     _draw(points, metric, x_label, out)

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # Without a terminal, the bar becomes a line in the log this often.
 _SECONDS_PER_LINE = 30.0
+_SECONDS_PER_FRAME, _SECONDS_PER_MARK = 0.05, 0.5
 
 
 class _Printer(logging.Handler):
@@ -55,47 +56,60 @@ def duration(seconds: float) -> str:
 
 
 class ProgressBar:
-    """Steps, updates, the latest return, throughput and the time left."""
+    """A phase's progress, the latest return, throughput and the time left."""
 
-    def __init__(self, total: int) -> None:
-        self._total, self._console = total, Console()
+    def __init__(self) -> None:
+        self._console = Console()
+        self._is_terminal = self._console.is_terminal
         text = TextColumn("{task.description}", markup=False)
         self._bar = Progress(
-            BarColumn(12), text, console=self._console, disable=not self._console.is_terminal
+            BarColumn(12), text, console=self._console, disable=not self._is_terminal
         )
-        self._task = self._bar.add_task("", total=total)
-        self._last_line = time.monotonic()
+        self._task = self._bar.add_task("")
+        self._last_shown = time.monotonic()
         self._marks: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
+        self._phase, self._total, self._unit = "", 0, ""
         self.latest_return: float | None = None
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal:
+        if self._is_terminal:
             self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._console.is_terminal:
+        if self._is_terminal:
             self._bar.stop()
 
-    def mark_round(self, steps: int) -> None:
-        """Throughput is measured over whole rounds, since steps stand still during updates."""
-        self._marks.append((time.monotonic(), steps))
+    def start(self, phase: str, total: int, unit: str) -> None:
+        """Begins the bar anew."""
+        self._phase, self._total, self._unit = phase, total, unit
+        self._marks.clear()
+        self._bar.reset(self._task, total=total)
 
-    def show(self, activity: str, steps: int, updates: int) -> None:
-        """Redraws the bar."""
-        parts = [f"{steps:,}/{self._total:,} steps", f"{updates:,} updates"]
+    def mark_round(self, position: int) -> None:
+        """Throughput is measured over whole rounds, since steps stand still during updates."""
+        now = time.monotonic()
+        if not self._marks or now - self._marks[-1][0] > _SECONDS_PER_MARK:
+            self._marks.append((now, position))
+
+    def show(self, activity: str, position: int, updates: int) -> None:
+        """Redraws the bar, unless it has just been drawn."""
+        period = _SECONDS_PER_FRAME if self._is_terminal else _SECONDS_PER_LINE
+        if time.monotonic() - self._last_shown < period:
+            return
+        self._last_shown = time.monotonic()
+        parts = [f"{self._phase}: {position:,}/{self._total:,} {self._unit}"]
+        if self._unit == "steps":
+            parts.append(f"{updates:,} updates")
         if self.latest_return is not None:
             parts.append(f"return {self.latest_return:.1f}")
         if self._marks and self._marks[-1][1] > self._marks[0][1]:
             (start, first), (end, last) = self._marks[0], self._marks[-1]
             rate = (last - first) / (end - start)
-            parts += [
-                f"{rate:,.0f} steps/s",
-                f"{duration(max(self._total - steps, 0) / rate)} left",
-            ]
+            left = duration(max(self._total - position, 0) / rate)
+            parts += [f"{rate:,.0f} {self._unit}/s", f"{left} left"]
         text = ", ".join([*parts, activity])
-        if self._console.is_terminal:
-            self._bar.update(self._task, completed=steps, description=text)
-        elif time.monotonic() - self._last_line > _SECONDS_PER_LINE:
-            self._last_line = time.monotonic()
+        if self._is_terminal:
+            self._bar.update(self._task, completed=position, description=text)
+        else:
             log.info("%s", text)

@@ -1,9 +1,11 @@
 """Copies metrics and pictures to TensorBoard and Weights & Biases."""
 
+import contextlib
 import importlib.util
+import sys
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,10 +20,10 @@ from jaxwm.reporting.metrics import Row
 class Dashboard(Protocol):
     """Somewhere to watch a run."""
 
-    def write(self, row: Row) -> None:
+    def write(self, row: Row, step: int) -> None:
         """Shows one row of metrics."""
 
-    def show(self, path: Path, env_steps: int) -> None:
+    def show(self, path: Path, step: int) -> None:
         """Shows a PNG or MP4 file, if it can."""
 
     def close(self) -> None:
@@ -31,27 +33,28 @@ class Dashboard(Protocol):
 class TensorBoard:
     """Event files in the run folder."""
 
-    def __init__(self, folder: Path, env_steps: int) -> None:
+    def __init__(self, folder: Path, step: int) -> None:
         # The low-level writer has no thread of its own, which on a full disk would die and leave
         # the run waiting on its queue.
-        from tensorboardX import event_file_writer, summary
-        from tensorboardX.proto import event_pb2
+        with _without("torch"):
+            from tensorboardX import event_file_writer, summary
+            from tensorboardX.proto import event_pb2
 
         self._summary, self._event = summary, event_pb2.Event
         self._writer = event_file_writer.EventsWriter(str(folder / "events"))
         # Tells TensorBoard to forget what a killed process logged after its last checkpoint.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._add(env_steps + 1, session_log=restart)
+        self._add(step + 1, session_log=restart)
 
-    def write(self, row: Row) -> None:
+    def write(self, row: Row, step: int) -> None:
         scalars = [self._summary.scalar(name, x).value[0] for name, x in row.items() if "/" in name]
-        self._add(int(row["env_steps"]), summary=self._summary.Summary(value=scalars))
+        self._add(step, summary=self._summary.Summary(value=scalars))
 
-    def show(self, path: Path, env_steps: int) -> None:
+    def show(self, path: Path, step: int) -> None:
         if path.suffix == ".png":
             with Image.open(path) as file:
                 image = np.asarray(file.convert("RGB"))
-            self._add(env_steps, summary=self._summary.image(path.stem, image, dataformats="HWC"))
+            self._add(step, summary=self._summary.image(path.stem, image, dataformats="HWC"))
 
     def close(self) -> None:
         self._writer.close()
@@ -59,6 +62,17 @@ class TensorBoard:
     def _add(self, step: int, **content: Any) -> None:
         self._writer.write_event(self._event(step=step, wall_time=time.time(), **content))
         self._writer.flush()
+
+
+@contextlib.contextmanager
+def _without(module: str) -> Iterator[None]:
+    """Hides an optional module that is not loaded yet, and that would take seconds to import."""
+    is_hidden = sys.modules.setdefault(module, None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules[module]
 
 
 class WeightsAndBiases:
@@ -77,19 +91,17 @@ class WeightsAndBiases:
             dir=folder,
             config=dict(config),
         )
-        self._run.define_metric("*", step_metric="env_steps")
+        self._run.define_metric("*", step_metric="step")
 
-    def write(self, row: Row) -> None:
-        self._run.log(dict(row))
+    def write(self, row: Row, step: int) -> None:
+        self._run.log({**row, "step": step})
 
-    def show(self, path: Path, env_steps: int) -> None:
+    def show(self, path: Path, step: int) -> None:
         is_video = path.suffix == ".mp4"
         media = (
             self._wandb.Video(str(path), format="mp4") if is_video else self._wandb.Image(str(path))
         )
-        self._run.log(
-            {f"{'video' if is_video else 'image'}/{path.stem}": media, "env_steps": env_steps}
-        )
+        self._run.log({f"{'video' if is_video else 'image'}/{path.stem}": media, "step": step})
 
     def close(self) -> None:
         self._run.finish()
@@ -110,11 +122,11 @@ class Dashboards:
             with optional(name):
                 self._open[name] = build()
 
-    def write(self, row: Row) -> None:
-        self._each(lambda dashboard: dashboard.write(row))
+    def write(self, row: Row, step: int) -> None:
+        self._each(lambda dashboard: dashboard.write(row, step))
 
-    def show(self, path: Path, env_steps: int) -> None:
-        self._each(lambda dashboard: dashboard.show(path, env_steps))
+    def show(self, path: Path, step: int) -> None:
+        self._each(lambda dashboard: dashboard.show(path, step))
 
     def close(self) -> None:
         self._each(lambda dashboard: dashboard.close())

@@ -8,17 +8,27 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from jaxwm.reporting.metrics import Row, series
+from jaxwm.reporting.metrics import Row, axis_of, series
 
 # A good prediction would otherwise hide the real line.
 _LINES = {"real": "-", "predicted": "--"}
+_RETURN_TITLES = {
+    "train/return": "Return of each training episode",
+    "eval/return": "Evaluation return, with its standard deviation",
+    "eval/success": "Evaluation success rate",
+    "eval/imitation_return": "Evaluation return from the discriminator",
+}
 
 
 def panels(titles: Sequence[str], x_label: str, columns: int = 3) -> tuple[Figure, list[Any]]:
     """A figure with one pair of axes per title."""
     columns = min(columns, len(titles))
     rows = math.ceil(len(titles) / columns)
-    figure, axes = Figure(figsize=(4.2 * columns, 2.9 * rows), layout="constrained"), []
+    width, height = 4.2 * columns, 2.9 * rows
+    figure, axes = Figure(figsize=(width, height)), []
+    # Fixed margins, in inches: an automatic layout takes longer than the drawing.
+    margins = 0.8 / width, 0.55 / height, 1 - 0.15 / width, 1 - 0.35 / height
+    figure.subplots_adjust(*margins, wspace=0.26, hspace=0.45)
     for index, title in enumerate(titles):
         axis = figure.add_subplot(rows, columns, index + 1)
         axis.set_title(title, fontsize=10, parse_math=False)
@@ -31,29 +41,39 @@ def panels(titles: Sequence[str], x_label: str, columns: int = 3) -> tuple[Figur
 
 
 def returns(rows: Sequence[Row]) -> Figure:
-    """Training and evaluation returns, each beside what the model predicted."""
-    titles = ["Return of each training episode", "Evaluation return, with its standard deviation"]
-    figure, axes = panels(titles, "simulator steps")
-    for axis, group in zip(axes, ("train", "eval"), strict=True):
-        for name, label in (("return", "real"), ("predicted_return", "predicted")):
-            _curve(axis, rows, f"{group}/{name}", f"{group}/{name}_std", label)
-        if axis.lines:
+    """Training and evaluation returns, each beside what the model predicted, and success."""
+    names, (x, x_label) = {name for row in rows for name in row}, axis_of(rows)
+    shown = {name: title for name, title in _RETURN_TITLES.items() if name in names}
+    figure, axes = panels(list(shown.values()), x_label)
+    for axis, name in zip(axes, shown, strict=True):
+        _curve(axis, rows, name, x, f"{name}_std", "real")
+        if (predicted := name.replace("/", "/predicted_")) in names:
+            _curve(axis, rows, predicted, x, "", "predicted")
             axis.legend(frameon=False)
     return figure
 
 
-def curves(rows: Sequence[Row], groups: Sequence[str]) -> Figure | None:
-    """One panel for each metric in `groups`, or nothing if there is none."""
-    names = sorted({name for row in rows for name in row if name.partition("/")[0] in groups})
-    if not names:
-        return None
-    figure, axes = panels(names, "simulator steps")
+def curves(rows: Sequence[Row], names: Sequence[str]) -> Figure:
+    """One panel for each metric."""
+    x, x_label = axis_of(rows)
+    figure, axes = panels(names, x_label)
     for axis, name in zip(axes, names, strict=True):
-        _curve(axis, rows, name, name.replace("/", "_std/", 1), name)
+        _curve(axis, rows, name, x, name.replace("/", "_std/", 1), name)
         values = series(rows, name)[1]
         if values.min() > 0 and values.max() > 20 * values.min():
             axis.set_yscale("log")
             axis.set_ylim(values.min() / 2, values.max() * 2)
+    return figure
+
+
+def times(rows: Sequence[Row], names: Sequence[str]) -> Figure:
+    """The seconds spent under each name so far."""
+    x, x_label = axis_of(rows)
+    figure, (axis,) = panels(["Seconds so far"], x_label)
+    for name in names:
+        steps, seconds = series(rows, name, x)
+        axis.plot(steps, seconds.cumsum(), label=name.removeprefix("time/"))
+    axis.legend(frameon=False, fontsize=8)
     return figure
 
 
@@ -67,8 +87,8 @@ def traces(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]], first: int = 0) -
     return figure
 
 
-def _curve(axis: Any, rows: Sequence[Row], name: str, spread: str, label: str) -> None:
-    x, y = series(rows, name)
+def _curve(axis: Any, rows: Sequence[Row], name: str, column: str, spread: str, label: str) -> None:
+    x, y = series(rows, name, column)
     if len(x):
         (line,) = axis.plot(
             x,

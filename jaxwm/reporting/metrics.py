@@ -52,6 +52,12 @@ def read_metrics(folder: Path) -> list[Row]:
     return rows
 
 
+def axis_of(rows: Sequence[Row]) -> tuple[str, str]:
+    """The column that a run's curves are drawn against, and its label."""
+    collects = any(row["env_steps"] for row in rows)
+    return ("env_steps", "simulator steps") if collects else ("updates", "updates")
+
+
 def series(rows: Sequence[Row], name: str, x: str = "env_steps") -> tuple[np.ndarray, np.ndarray]:
     """The x and the value of each row that has the metric."""
     points = np.array([(row[x], row[name]) for row in rows if name in row]).reshape(-1, 2)

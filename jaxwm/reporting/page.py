@@ -12,7 +12,9 @@ from jaxwm.reporting import figures
 from jaxwm.reporting.console import duration
 from jaxwm.reporting.metrics import read_metrics
 
+_OTHER_GROUPS = ("train", "eval", "time", "faults", "loss_std", "action_error")
 _PICTURES = {
+    "episode-*": "Evaluation episodes",
     "rewards": "Real against predicted reward, per decision",
     "evaluation": "Evaluation: the real frame above its reconstruction",
     "open_loop": "Open-loop prediction: the real frame above the one predicted from actions alone",
@@ -37,10 +39,14 @@ def write_page(folder: Path, settings: Mapping[str, Any], pictures: Path) -> Non
         f"{latest['env_steps']:,} simulator steps, {latest['updates']:,} updates and "
         f"{duration(latest['seconds'])}.</p>"
     )
+    timed = sorted(name for name in latest if name.startswith("time/"))
+    learned = sorted(name for name in latest if name.partition("/")[0] not in _OTHER_GROUPS)
+    learned = [name for name in learned if "/" in name]
     for heading, figure in {
         "Returns": figures.returns(rows),
-        "Losses, with their standard deviation": figures.curves(rows, ("loss", "model")),
-        "Seconds spent between logged rows": figures.curves(rows, ("time",)),
+        "Learning: losses come with their standard deviation": learned
+        and figures.curves(rows, learned),
+        "Where the time goes": timed and figures.times(rows, timed),
     }.items():
         if figure:
             figure.savefig(image := io.BytesIO(), format="png", dpi=90)

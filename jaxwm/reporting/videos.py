@@ -1,17 +1,19 @@
 """Lays frames out side by side, and writes them as MP4 and PNG."""
 
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import imageio_ffmpeg
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 # Small frames are enlarged to about this height, since players blur when they scale.
 _SHOWN_HEIGHT = 128
 # A video is built in memory, so it shows only this much of a longer episode.
 MAX_FRAMES = 1001
+FPS = 30
+_CAPTION_WIDTH, _LINE_HEIGHT, _MAX_LINES = 256, 14, 24
 
 
 def as_rgb(frames: np.ndarray) -> np.ndarray:
@@ -33,7 +35,28 @@ def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     return canvas
 
 
-def write_video(path: Path, frames: Sequence[np.ndarray] | np.ndarray, fps: int = 30) -> None:
+def captioned(
+    frames: Sequence[np.ndarray], captions: Sequence[Mapping[str, float]]
+) -> list[np.ndarray]:
+    """Puts each frame, [H, W, 3], above a black panel with a line for each name of any caption."""
+    names = list(dict.fromkeys(name for caption in captions for name in caption))[:_MAX_LINES]
+    (height, width, _), font = frames[0].shape, ImageFont.load_default(_LINE_HEIGHT - 3)
+    size = max(width, _CAPTION_WIDTH), height + _LINE_HEIGHT * len(names) + 8
+    tops = {name: height + 4 + _LINE_HEIGHT * line for line, name in enumerate(names)}
+    panel, result = Image.new("RGB", size), []
+    for name, top in tops.items():
+        ImageDraw.Draw(panel).text((6, top), " ".join(name.split())[:32], "silver", font)
+    for frame, caption in zip(frames, captions, strict=True):
+        image = panel.copy()
+        image.paste(Image.fromarray(frame), ((size[0] - width) // 2, 0))
+        for name in tops.keys() & caption.keys():
+            text = f"{caption[name]:.5g}"
+            ImageDraw.Draw(image).text((size[0] - 6, tops[name]), text, "white", font, anchor="ra")
+        result.append(np.asarray(image))
+    return result
+
+
+def write_video(path: Path, frames: Sequence[np.ndarray] | np.ndarray, fps: int = FPS) -> None:
     """Writes RGB frames, each [H, W, 3], as H.264."""
     height, width, _ = frames[0].shape
     # imageio's own writer forks Python, which can deadlock beside JAX's threads.

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.agents.base import Agent
-from jaxwm.envs.spec import Observation
+from jaxwm.envs.spec import Observation, Spec
+from jaxwm.training import seeds as streams
 from jaxwm.training.devices import jit
 
 
@@ -17,7 +18,7 @@ class Actor:
 
     def __init__(self, agent: Agent, quick_compile: bool = False) -> None:
         self.agent, self.quick_compile = agent, quick_compile
-        self.compiled = jit(self._act, quick_compile, static_argnames="explore")
+        self.compiled = jit(self._act, quick_compile, static_argnums=4)
 
     def initial_carry(self, count: int) -> Any:
         """The agent's initial carry for `count` environments, on the host."""
@@ -34,9 +35,9 @@ class Actor:
         explore: bool,
     ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
         """Returns the actions, [N, A], the carry and the extras, all on the host."""
-        stacked = {key: np.stack([o[key] for o in observations]) for key in observations[0]}
+        stacked = {key: np.array([o[key] for o in observations]) for key in observations[0]}
         counters = np.array([seeds, decisions], np.uint32)
-        return jax.device_get(self.compiled(policy, carry, stacked, counters, explore=explore))
+        return jax.tree.map(np.asarray, self.compiled(policy, carry, stacked, counters, explore))
 
     def _act(
         self, policy: Any, carry: Any, observation: Any, counters: jax.Array, explore: bool
@@ -49,3 +50,27 @@ class Actor:
             carry,
         )
         return self.agent.act(policy, carry, observation, keys, explore)
+
+
+class RandomActor:
+    """Stands in for an `Actor`, with uniformly random actions."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._action = spec.action
+
+    def initial_carry(self, count: int) -> Any:
+        return ()
+
+    def act(
+        self,
+        policy: Any,
+        carry: Any,
+        observations: Any,
+        seeds: Any,
+        decisions: Any,
+        *,
+        explore: bool,
+    ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
+        purpose = streams.Purpose.RANDOM_ACTION
+        rngs = [streams.generator(s, purpose, t) for s, t in zip(seeds, decisions, strict=True)]
+        return np.array([self._action.sample(rng) for rng in rngs]), carry, {}

@@ -28,13 +28,13 @@ _MANIFEST = "manifest.json"
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """One saved moment of a run. Its folder is named `<env_steps>-<number of the save>`."""
+    """One saved moment of a run. Its folder is named `<step>-<number of the save>`."""
 
     path: Path
 
     @property
-    def env_steps(self) -> int:
-        """The simulator steps collected by then."""
+    def step(self) -> int:
+        """The simulator steps collected by then, or the updates of a run that collects none."""
         return int(self.path.name.partition("-")[0])
 
     @property
@@ -96,21 +96,21 @@ class Checkpoints:
             if best := self.best():
                 return [best]
             raise UserError(f"{self.folder.parent} has no evaluated checkpoint yet")
-        if matching := [c for c in everything if str(c.env_steps) == str(step)]:
+        if matching := [c for c in everything if str(c.step) == str(step)]:
             return matching
-        steps = ", ".join(map(str, sorted({checkpoint.env_steps for checkpoint in everything})))
+        steps = ", ".join(map(str, sorted({checkpoint.step for checkpoint in everything})))
         raise UserError(f"no checkpoint at step {step}; choose from {steps} or best")
 
     def save(
         self,
-        env_steps: int,
+        step: int,
         arrays: Mapping[str, np.ndarray],
         replay: Replay,
         manifest: Mapping[str, Any],
     ) -> None:
         """Adds a checkpoint after the newest. If that fails, the others are as they were."""
         newest = next(iter(self.all()), None)
-        path = self.folder / f"{env_steps:010d}-{newest.number + 1 if newest else 0}"
+        path = self.folder / f"{step:010d}-{newest.number + 1 if newest else 0}"
         try:
             saved = chunks.save_new(self.replay_folder, replay, newest.chunks() if newest else ())
             # Orbax gives dots and slashes in keys a meaning, and users' keys may hold them.

@@ -1,12 +1,13 @@
 """What `jaxwm doctor` finds out about a machine and a config."""
 
+import dataclasses
 import logging
 import os
 import shutil
 import tempfile
 import time
 
-from jaxwm.data.rows import row_bytes
+from jaxwm import settings
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
@@ -16,7 +17,7 @@ from jaxwm.training import forecast, memory, run_folder
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices
-from jaxwm.training.learner import updates_per_call
+from jaxwm.training.run import Run
 from jaxwm.training.train import train
 
 _TIMED_FRAMES = 20
@@ -36,35 +37,38 @@ def machine() -> dict[str, str]:
 
 def dry_run(config: Config) -> dict[str, str]:
     """Trains at full size for a few rounds in a scratch folder, and projects the whole run."""
-    with Pool(config.override({"env.count": 1}).env) as pool:
-        per_row = row_bytes(pool.spec)
-    per_call = updates_per_call(config.schedule, per_row)
     logger = logging.getLogger("jaxwm")
     level = logger.level
     logger.setLevel(logging.WARNING)
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = train(_shortened(config, per_call), scratch)
+        with tempfile.TemporaryDirectory() as scratch, Pool(config.env) as pool:
+            config.require_effective(pool.spec)
+            folder = train(_shortened(config), scratch)
             rows = read_metrics(folder)
             saved = Checkpoints(folder).all()[0].path.rglob("*")
             checkpoint_bytes = sum(path.stat().st_size for path in saved if path.is_file())
-            process_bytes = memory.peak()
+            own_dataset = str(folder / run_folder.DATASET) if config.dataset.collect else None
+            run = Run(config, pool, Devices(), config.dataset.path or own_dataset)
+            run.learner.initialise()
+            pace, process_bytes = forecast.measure(run), memory.peak()
     finally:
         logger.setLevel(level)
 
-    # The first of each includes compilation, so the least is the steady pace.
-    update, act, env = (series(rows, f"time/{name}")[1].min() for name in ("update", "act", "env"))
-    pace = forecast.Pace(update / per_call, act / _TICKS_PER_ROUND, env / _TICKS_PER_ROUND)
+    if config.steps:
+        pace = dataclasses.replace(pace, env=series(rows, "time/env")[1].min() / _TICKS_PER_ROUND)
     lengths = series(rows, "train/length")[1]
     episode_steps = lengths.mean() if len(lengths) else forecast.episode_steps(config)
+    capacity, per_row = run.replay.ring_size * pool.count, run.replay.row_bytes
     total_rows = config.steps / config.env.action_repeat + config.steps / episode_steps
-    replay_bytes = min(total_rows, config.replay.capacity) * per_row
+    replay_bytes = min(total_rows, capacity) * per_row
     overlap = config.keep_checkpoints * config.checkpoint_every / config.env.action_repeat
     # The best checkpoint may be old enough to need a whole replay of its own.
-    disk_rows = min(total_rows, 2 * config.replay.capacity + overlap)
+    disk_rows = min(total_rows, 2 * capacity + overlap)
     disk_bytes = disk_rows * per_row + (config.keep_checkpoints + 2) * checkpoint_bytes
     return {
-        "phases passed": "collection, updates, evaluation, report, checkpoint",
+        "phases passed": ", ".join(
+            [*(p.name for p in run.phases), "evaluation, report, checkpoint"]
+        ),
         "one update": f"{pace.update:.3g} s",
         "one decision": f"{pace.act:.3g} s to act, {pace.env:.3g} s to simulate",
         "projected memory": f"{_size(process_bytes + replay_bytes)} ({_size(replay_bytes)} replay)",
@@ -73,25 +77,26 @@ def dry_run(config: Config) -> dict[str, str]:
     }
 
 
-def _shortened(config: Config, per_call: int) -> Config:
-    tick = config.env.action_repeat * config.env.count
-    every = _TICKS_PER_ROUND * tick
-    random_steps = -(-config.schedule.batch_length // _TICKS_PER_ROUND) * every
-    steps = random_steps + 2 * every
-    return config.override(
-        {
-            "steps": steps,
-            "eval_every": steps,
-            "checkpoint_every": steps,
-            "log_every": every,
-            "schedule.random_steps": random_steps,
-            "schedule.every": every,
-            "schedule.updates": per_call,
-            "evaluation.episodes": 1,
-            "evaluation.max_steps": _TICKS_PER_ROUND * config.env.action_repeat,
-            "report.wandb_project": None,
-        }
-    )
+def _shortened(config: Config) -> Config:
+    every = _TICKS_PER_ROUND * config.env.action_repeat * config.env.count
+    window = -(-config.schedule.batch_length // _TICKS_PER_ROUND) * every
+    random_steps = min(config.schedule.random_steps, window)
+    changes = {
+        "steps": min(config.steps, window + every),
+        "updates": min(config.updates, 1),
+        "eval_every": window + every,
+        "checkpoint_every": window + every,
+        "log_every": every,
+        "schedule.random_steps": random_steps,
+        "schedule.every": window + every,
+        "schedule.updates": 1,
+        "dataset.collect": config.dataset.collect and "random",
+        "evaluation.episodes": 1,
+        "evaluation.max_steps": _TICKS_PER_ROUND * config.env.action_repeat,
+        "report.wandb_project": None,
+    }
+    # As a preset, since keys that were set by hand may do nothing in so short a run.
+    return settings.override(config, changes).with_defaults(lambda _: {})
 
 
 def _renderer() -> str:

@@ -13,7 +13,7 @@ from jaxwm.envs.environment import PhysicsFailure, Step
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
 from jaxwm.training import seeds
-from jaxwm.training.actor import Actor
+from jaxwm.training.actor import Actor, RandomActor
 from jaxwm.training.episodes import Tally, count_failure, require_finite
 from jaxwm.training.seeds import Purpose
 from jaxwm.training.stopwatch import Stopwatch
@@ -38,7 +38,7 @@ class Collector:
 
     def __init__(self, pool: Pool, actor: Actor, replay: Replay, seed: int) -> None:
         self._pool, self._actor, self._replay, self._seed = pool, actor, replay, seed
-        count = pool.count
+        count, self._random = pool.count, RandomActor(pool.spec)
         self.counters = CollectorCounters([0] * count, [0] * count, [None] * count)
         self.carry = actor.initial_carry(count)
         self.observations: list[Observation] = [{}] * count
@@ -62,8 +62,9 @@ class Collector:
         counters.ticks += 1
         for index, step in steps.items():
             if isinstance(step, Step):
-                self._store(index, step, actions[index])
-                tallies[index].add(step, {name: x[index] for name, x in extras.items()})
+                own = {name: x[index] for name, x in extras.items()}
+                self._store(index, step, actions[index], own)
+                tallies[index].add(step, own)
                 counters.env_steps += step.simulator_steps
                 if step.is_last:
                     counters.failures_in_a_row[index] = 0
@@ -121,22 +122,20 @@ class Collector:
                 counters.resets[index] += 1
                 if isinstance(step, Step):
                     counters.tallies[index], self._actions[index] = Tally(episode_seeds[index]), []
-                    self._store(index, step, None)
+                    self._store(index, step, None, {})
         return [tally for tally in counters.tallies if tally]
 
     def _decide(self, policy: Any | None, tallies: list[Tally]) -> tuple[Any, Any, Any]:
-        if policy is None:
-            rngs = [seeds.generator(t.seed, Purpose.RANDOM_ACTION, t.decisions) for t in tallies]
-            return [self._pool.spec.action.sample(rng) for rng in rngs], self.carry, {}
-        episode_seeds, decisions = zip(*((t.seed, t.decisions) for t in tallies), strict=True)
-        actions, carry, extras = self._actor.act(
+        actor = self._random if policy is None else self._actor
+        episode_seeds, decisions = [t.seed for t in tallies], [t.decisions for t in tallies]
+        actions, carry, extras = actor.act(
             policy, self.carry, self.observations, episode_seeds, decisions, explore=True
         )
         require_finite(actions)
         return actions, carry, extras
 
-    def _store(self, index: int, step: Step, action: np.ndarray | None) -> None:
-        self._replay.extend(index, rows.from_step(self._pool.spec, step, action))
+    def _store(self, index: int, step: Step, action: np.ndarray | None, extras: Any) -> None:
+        self._replay.append(index, rows.single(step, action, extras))
         self.observations[index] = step.observation
         if action is not None and self._rebuilds:
             self._actions[index].append(action)

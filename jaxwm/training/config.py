@@ -1,48 +1,25 @@
 """The whole of a run's settings."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import fnmatch
+from collections.abc import Callable, Mapping, Set
 from typing import Annotated, Any, Literal, Self
 
 from jaxwm import settings
 from jaxwm.agents.base import AgentConfig
-from jaxwm.data.dataset import DatasetConfig
+from jaxwm.agents.schedule import Budget, ScheduleConfig
+from jaxwm.data.config import DatasetConfig
 from jaxwm.data.replay import ReplayConfig
 from jaxwm.envs.config import EnvConfig
-from jaxwm.errors import UserError
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
 from jaxwm.settings import Count, Natural, Range
 
-
-@dataclasses.dataclass(frozen=True)
-class ScheduleConfig:
-    """When the agent learns, and from what: `updates` updates after every `every` steps."""
-
-    # Simulator steps of uniformly random actions before the first update.
-    random_steps: Natural = 5000
-    # Simulator steps between rounds of updates, summed over environments.
-    every: Count = 1000
-    # Updates in a round.
-    updates: Count = 100
-    # Sequences in a batch, over all devices.
-    batch_size: Count = 50
-    # Rows in a sequence.
-    batch_length: Count = 50
-    # Updates in one compiled call. By default, as many as fit 32 MiB of batches.
-    updates_per_call: Count | None = None
-
-    def check(self) -> None:
-        """Refuses calls that do not add up to a round."""
-        if self.updates % (self.updates_per_call or 1):
-            raise UserError(
-                f"schedule.updates_per_call ({self.updates_per_call}) must divide "
-                f"schedule.updates ({self.updates})"
-            )
-
-    def updates_due(self, steps: int) -> int:
-        """How many updates should have been made once `steps` have been collected."""
-        rounds_skipped = max(self.random_steps - 1, 0) // self.every
-        return max(steps // self.every - rounds_skipped, 0) * self.updates
+# A default may depend on another, as a decay does on a budget that depends on the task.
+_DEFAULTS_DEPTH = 2
+_SELECTION_KEYS = ("dataset.subsample", "dataset.span", "dataset.holdout")
+_COLLECTION_KEYS = ("schedule.random_steps", "schedule.every", "schedule.updates", "report.live")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +46,10 @@ class ReportConfig:
     plan_step: Natural = 120
     # Also saves every frame of the evaluation video as a PNG file.
     frames: bool = False
+    # Evaluation episodes that are filmed during training.
+    videos: Natural = 0
+    # Writes the step, return, rewards and info under each frame of an episode's video.
+    captions: bool = True
     # The newest evaluations whose pictures are kept.
     keep: Count = 10
     # Shows the first training environment in a window.
@@ -104,14 +85,16 @@ class Config:
     # Everything random in the run derives from this.
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
     # The budget, in simulator steps summed over environments.
-    steps: Count = 1_000_000
-    # Simulator steps between evaluations.
+    steps: Natural = 1_000_000
+    # Updates on the dataset alone, before any of those steps.
+    updates: Natural = 0
+    # Simulator steps, or offline updates, between evaluations.
     eval_every: Count = 100_000
-    # Simulator steps between checkpoints.
+    # The same between checkpoints.
     checkpoint_every: Count = 25_000
     # The newest checkpoints that are kept, beside the best.
     keep_checkpoints: Count = 2
-    # Simulator steps between rows of losses and timings.
+    # The same between rows of losses and timings.
     log_every: Count = 1000
     # Fails at the start unless JAX runs on this kind of device.
     device: Literal["any", "accelerator"] = "any"
@@ -126,38 +109,71 @@ class Config:
     warm_start: WarmStartConfig = WarmStartConfig()
 
     # These two serve `override`. They are not settings.
-    _task_defaults: Callable[[EnvConfig], Mapping[str, Any]] | None = dataclasses.field(
+    _defaults: Callable[["Config"], Mapping[str, Any]] | None = dataclasses.field(
         default=None, compare=False, repr=False
     )
     _chosen: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
-    def with_task_defaults(self, defaults: Callable[[EnvConfig], Mapping[str, Any]]) -> Self:
-        """Applies `defaults(env)`, by dotted key, now and whenever `override` changes `env`."""
-        config = settings.override(self, defaults(self.env))
-        return dataclasses.replace(config, _task_defaults=defaults, _chosen=frozenset())
+    def variant(self, name: str, variants: Mapping[str, Mapping[str, Any]]) -> Self:
+        """With the changes of the named variant, or of none if the name is empty."""
+        if name and name not in variants:
+            raise unknown("variant", name, variants)
+        return self.preset(variants.get(name, {}))
+
+    def with_defaults(self, defaults: Callable[["Config"], Mapping[str, Any]]) -> Self:
+        """Applies `defaults(config)`, by dotted key, now and after every `override`."""
+        config = dataclasses.replace(self, _defaults=defaults, _chosen=frozenset())
+        return config._following(set())
 
     def override(self, changes: Mapping[str, Any]) -> Self:
-        """A copy with dotted keys changed. Task defaults follow, except those set by hand."""
-        chosen = self._chosen | changes.keys()
-        config = dataclasses.replace(settings.override(self, changes), _chosen=chosen)
-        if self._task_defaults is None:
-            return config
-        current, before = settings.flatten(self), self._task_defaults(self.env)
-        following = {
-            key: value
-            for key, value in self._task_defaults(config.env).items()
-            if key not in chosen and current[key] == before.get(key, current[key])
-        }
-        return settings.override(config, following)
+        """A copy with dotted keys changed. Defaults follow, except those that were set by hand."""
+        return dataclasses.replace(self.preset(changes), _chosen=self._chosen | changes.keys())
+
+    def preset(self, changes: Mapping[str, Any]) -> Self:
+        """Like `override`, but a key that turns out to do nothing is let pass."""
+        current, before = settings.flatten(self), self._defaults(self) if self._defaults else {}
+        fixed = {key for key, value in before.items() if current[key] != value}
+        return settings.override(self, changes)._following(fixed | self._chosen | changes.keys())
+
+    def _following(self, fixed: Set[str]) -> Self:
+        config = self
+        for _ in range(_DEFAULTS_DEPTH):
+            defaults = self._defaults(config) if self._defaults else {}
+            config = settings.override(
+                config, {k: x for k, x in defaults.items() if k not in fixed}
+            )
+        return config
 
     def check(self) -> None:
-        """Refuses a replay from which no batch could be drawn."""
-        needed = self.schedule.batch_length * self.env.count
-        if self.replay.capacity < needed:
+        """Refuses a budget that cannot be spent."""
+        if not (self.steps or self.updates):
+            raise UserError("steps and updates are both 0, so there is nothing to do")
+        if self.updates and not self.dataset.is_given:
             raise UserError(
-                f"replay.capacity ({self.replay.capacity}) must be at least "
-                f"schedule.batch_length times env.count ({needed})"
+                f"updates is {self.updates}, which needs data: set dataset.path, or dataset.collect"
             )
+
+    def budget(self, training_steps: int = 0, holdout_steps: int = 0) -> Budget:
+        """What the agent may base its phases on, given the sizes of a dataset that it keeps."""
+        envs = self.env.count, self.env.action_repeat
+        data = self.dataset.is_given, training_steps, holdout_steps
+        return Budget(self.schedule, self.steps, self.updates, *envs, *data)
+
+    def require_effective(self, spec: Spec) -> None:
+        """Refuses a key that was set by hand and would do nothing."""
+        unused = self.dataset.unused() | self.agent.unused(spec)
+        if not self.agent.keeps_dataset:
+            unused |= dict.fromkeys(
+                _SELECTION_KEYS, "this agent puts the whole dataset in its replay"
+            )
+        if not self.env.renders_observations:
+            unused["env.image_size"] = "the agent sees no frames that jaxwm renders"
+        if not self.steps:
+            unused |= dict.fromkeys(_COLLECTION_KEYS, "steps is 0")
+        for key in sorted(self._chosen):
+            for pattern, reason in unused.items():
+                if fnmatch.fnmatch(key, pattern):
+                    raise UserError(f"{key} would do nothing: {reason}")
 
     def to_json(self) -> dict[str, Any]:
         """The settings, nested, and the import path of the agent's config class."""

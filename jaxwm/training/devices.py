@@ -53,17 +53,21 @@ class Devices:
 
     def for_acting(self, tree: Any) -> Any:
         """The first device's copy of a replicated tree."""
+        if len(self._devices) == 1:
+            return tree
         return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
     def shard(self, batches: Rows) -> Rows:
         """Splits [K, B, ...] along B, first padding it with invalid rows until it divides."""
+        if self.is_cpu and len(self._devices) == 1:
+            return batches  # A compiled call takes these sooner than `device_put` would.
         size = batches.reward.shape[1]
         padded = batches.padded(size + -size % len(self._devices), axis=1)
         return jax.device_put(padded, self._sharded)
 
     def compile_update(self, update: Callable[..., Any], quick: bool) -> Any:
-        """Compiles a function whose first argument, the state, is overwritten in place."""
-        return jit(update, quick, out_shardings=self._replicated, donate_argnums=0)
+        """Compiles a function whose results are replicated."""
+        return jit(update, quick, out_shardings=self._replicated)
 
 
 def jit(function: Callable[..., Any], quick: bool, **options: Any) -> Any:

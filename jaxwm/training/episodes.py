@@ -12,6 +12,9 @@ from jaxwm.errors import RunError, UserError
 log = logging.getLogger(__name__)
 
 _MAX_FAILURES_IN_A_ROW = 10
+# The names that Meta-World, Gymnasium-Robotics, robot-learning and Adroit use.
+_SUCCESS_KEYS = frozenset(("success", "is_success", "episode_success", "goal_achieved"))
+_MAX_INFO_KEYS = 100
 
 
 @dataclasses.dataclass
@@ -22,17 +25,38 @@ class Tally:
     decisions: int = 0
     simulator_steps: int = 0
     reward: float = 0.0
-    predicted_reward: float | None = None
+    # Sums of the agent's `*_reward` extras, if it gave them from the first decision on.
+    agent_returns: dict[str, float] = dataclasses.field(default_factory=dict)
+    # Per number in the environment's info: its sum, and the steps that had it.
+    info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    success: bool | None = None
 
     def add(self, step: Step, extras: Mapping[str, np.ndarray]) -> None:
         """Counts one decision. `extras` are the agent's, for this environment."""
         self.decisions += 1
         self.simulator_steps += step.simulator_steps
         self.reward += step.reward
-        if "predicted_reward" in extras and (
-            self.decisions == 1 or self.predicted_reward is not None
-        ):
-            self.predicted_reward = (self.predicted_reward or 0) + float(extras["predicted_reward"])
+        for name, value in extras.items():
+            if name.endswith("_reward") and (self.decisions == 1 or name in self.agent_returns):
+                self.agent_returns[name] = self.agent_returns.get(name, 0) + float(value)
+        for info in step.infos:
+            for key, number in info.items():
+                if key in _SUCCESS_KEYS:
+                    self.success = self.success or number > 0
+                elif key in self.info or len(self.info) < _MAX_INFO_KEYS:
+                    total, count = self.info.get(key, (0, 0))
+                    self.info[key] = [total + number, count + 1]
+
+    def values(self) -> dict[str, float]:
+        """The episode's metrics. Info is summed, or averaged if its key contains `_mean`."""
+        values = {"return": self.reward, "length": self.simulator_steps}
+        if self.success is not None:
+            values["success"] = int(self.success)
+        for name, total in self.agent_returns.items():
+            values[f"{name.removesuffix('reward')}return"] = total
+        for key, (total, count) in self.info.items():
+            values[f"info/{key}"] = total / count if "_mean" in key else total
+        return values
 
 
 def count_failure(in_a_row: int, failure: PhysicsFailure) -> int:

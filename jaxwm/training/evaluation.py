@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from jaxwm.data import rows
-from jaxwm.data.rows import Rows
+from jaxwm.data.rows import Layout, Rows
+from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import PhysicsFailure, Step
 from jaxwm.envs.pool import Pool
-from jaxwm.envs.spec import Observation
-from jaxwm.reporting.videos import MAX_FRAMES
+from jaxwm.envs.spec import Observation, Spec
+from jaxwm.reporting import videos
 from jaxwm.training import seeds
-from jaxwm.training.actor import Actor
+from jaxwm.training.actor import Actor, RandomActor
 from jaxwm.training.episodes import Tally, count_failure, require_finite
 from jaxwm.training.seeds import Purpose
+
+_VIDEO_SIZE = 256
 
 
 @dataclasses.dataclass
@@ -25,15 +28,18 @@ class Episode:
     number: int
     tally: Tally
     observation: Observation
+    layout: Layout
     is_recorded: bool
+    is_filmed: bool
     steps: list[Rows] = dataclasses.field(default_factory=list)
     extras: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)
     frames: list[np.ndarray] = dataclasses.field(default_factory=list)
+    captions: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
     @property
     def rows(self) -> Rows:
         """[decisions + 1, ...]."""
-        joined = rows.concatenate(self.steps)
+        joined = rows.stack(self.layout, self.steps)
         joined.is_last[-1] = True
         return joined
 
@@ -43,23 +49,23 @@ class Evaluator:
     """Episode n starts from the same seed in every evaluation, in whichever environment it runs."""
 
     pool: Pool
-    actor: Actor
+    actor: Actor | RandomActor
     seed: int
     max_steps: int
     explore: bool = False
-    video_size: int | None = None  # Renders recorded episodes at this size.
+    video_size: int | None = None  # Renders filmed episodes at this size, instead of cameras.
     on_decision: Callable[[], None] = lambda: None
     physics_errors: int = 0
 
-    def run(self, policy: Any, count: int, recorded: int = 0) -> Iterator[Episode]:
-        """Yields episodes 0 to `count` as they end. The first `recorded` keep their steps."""
+    def run(self, policy: Any, count: int, recorded: int = 0, filmed: int = 0) -> Iterator[Episode]:
+        """Yields episodes 0 to `count` as they end. The first few keep their steps or frames."""
         waiting, running = list(range(count)), dict[int, Episode]()
         carry, failures_in_a_row = self.actor.initial_carry(self.pool.count), 0
         while waiting or running:
             for index in range(self.pool.count):
                 if waiting and index not in running:
                     number = waiting.pop(0)
-                    running[index] = self._start(index, number, number < recorded)
+                    running[index] = self._start(index, number, number < recorded, number < filmed)
             # An idle environment's place in the batch is filled, so that its shape never changes.
             batch = [running.get(i, next(iter(running.values()))) for i in range(self.pool.count)]
             actions, carry, extras = self.actor.act(
@@ -96,18 +102,20 @@ class Evaluator:
                 step = self.pool.call("step", {0: action})[0]
             if isinstance(step, PhysicsFailure):
                 break
-            parts.append(rows.from_step(self.pool.spec, step, action))
+            parts.append(rows.single(step, action))
             if step.is_last:
                 break
-        return rows.concatenate(parts or episode.steps[:1])
+        return rows.stack(episode.layout, parts or episode.steps[:1])
 
-    def _start(self, index: int, number: int, is_recorded: bool) -> Episode:
-        failures = 0
+    def _start(self, index: int, number: int, is_recorded: bool, is_filmed: bool) -> Episode:
+        failures, layout = 0, rows.layout(self.pool.spec)
         while True:
             seed = seeds.derive(self.seed, Purpose.EVALUATION_EPISODE, number, failures)
             step = self.pool.call("reset", {index: seed})[index]
             if isinstance(step, Step):
-                episode = Episode(number, Tally(seed), step.observation, is_recorded)
+                episode = Episode(
+                    number, Tally(seed), step.observation, layout, is_recorded, is_filmed
+                )
                 self._record(index, episode, step, None, None)
                 return episode
             failures = self._count(failures, step)
@@ -115,27 +123,50 @@ class Evaluator:
     def _record(self, index: int, episode: Episode, step: Step, action: Any, extras: Any) -> None:
         episode.observation = step.observation
         if episode.is_recorded:
-            episode.steps.append(rows.from_step(self.pool.spec, step, action))
+            episode.steps.append(rows.single(step, action))
             if extras is not None:
                 episode.extras.append(extras)
-            if self.video_size and len(episode.frames) < MAX_FRAMES:
-                episode.frames.append(self.pool.call("render", {index: self.video_size})[index])
+        if episode.is_filmed and len(episode.frames) < videos.MAX_FRAMES:
+            if self.video_size:
+                frame = self.pool.call("render", {index: self.video_size})[index]
+            else:
+                cameras = [step.observation[entry.key][None] for entry in self.pool.spec.images]
+                frame = videos.grid([[videos.as_rgb(camera) for camera in cameras]])[0]
+            episode.frames.append(frame)
+            episode.captions.append(_caption(episode.tally, step, extras or {}))
 
     def _count(self, in_a_row: int, failure: PhysicsFailure) -> int:
         self.physics_errors += 1
         return count_failure(in_a_row, failure)
 
 
-def summarise(tallies: list[Tally]) -> dict[str, float]:
-    """An evaluation's row of metrics."""
-    returns = [tally.reward for tally in tallies]
-    row: dict[str, Any] = {
-        "eval/return": np.mean(returns),
-        "eval/return_std": np.std(returns),
-        "eval/return_min": min(returns),
-        "eval/return_max": max(returns),
-        "eval/length": np.mean([tally.simulator_steps for tally in tallies]),
+def video_size(env: EnvConfig, spec: Spec) -> int | None:
+    """The size at which to render videos. A factory's own cameras are filmed instead."""
+    return None if env.family == "factory" and spec.images else _VIDEO_SIZE
+
+
+def columns(tallies: list[Tally]) -> dict[str, list[float | None]]:
+    """Each metric of each episode. One that never reported success has failed."""
+    episodes = [tally.values() for tally in tallies]
+    names = dict.fromkeys(name for values in episodes for name in values)
+    return {
+        name: [values.get(name, 0 if name == "success" else None) for values in episodes]
+        for name in names
     }
-    if predicted := [t.predicted_reward for t in tallies if t.predicted_reward is not None]:
-        row["eval/predicted_return"] = np.mean(predicted)
-    return {name: float(value) for name, value in row.items()}
+
+
+def summarise(tallies: list[Tally]) -> dict[str, float]:
+    """An evaluation's row of metrics: each one's mean, and more of the return."""
+    row = {
+        name: np.mean([value for value in values if value is not None])
+        for name, values in columns(tallies).items()
+    }
+    returns = np.array([tally.reward for tally in tallies])
+    row |= {"return_std": returns.std(), "return_min": returns.min(), "return_max": returns.max()}
+    return {f"eval/{name}": float(value) for name, value in row.items()}
+
+
+def _caption(tally: Tally, step: Step, extras: dict[str, np.ndarray]) -> dict[str, float]:
+    rewards = {name: float(value) for name, value in extras.items() if name.endswith("_reward")}
+    totals = {"step": tally.simulator_steps, "return": tally.reward, "reward": step.reward}
+    return totals | rewards | {f"info/{k}": x for info in step.infos[-1:] for k, x in info.items()}

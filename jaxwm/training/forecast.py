@@ -1,4 +1,4 @@
-"""Compiles a run's two programs and times them, to say how long the run will take."""
+"""Compiles a run's programs and times them, to say how long the run will take."""
 
 import dataclasses
 import time
@@ -8,30 +8,34 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxwm.data.rows import Rows, layout
-from jaxwm.envs.spec import Spec
-from jaxwm.training.actor import Actor
+from jaxwm.agents.schedule import UPDATE, Job, Phase
+from jaxwm.data.draws import Draw
+from jaxwm.data.rows import Rows, blank
 from jaxwm.training.config import Config
-from jaxwm.training.devices import Devices
-from jaxwm.training.learner import Learner
+from jaxwm.training.learner import each_draw
+from jaxwm.training.run import Run
 
 
 @dataclasses.dataclass(frozen=True)
 class Pace:
-    """Seconds for one update, and for acting and simulating once in every training environment."""
+    """Seconds for one update, for every job of the whole run, and for one tick's two parts."""
 
     update: float
+    jobs: float
     act: float
     env: float = 0.0
 
     def total(self, config: Config, episode_steps: float) -> float:
         """Seconds for a whole run whose episodes last `episode_steps`."""
-        evaluations = -(-config.steps // config.eval_every) * config.evaluation.episodes
+        evaluations = sum(
+            -(-length // config.eval_every) for length in (config.steps, config.updates)
+        )
         tick_steps = config.env.action_repeat * config.env.count
-        ticks = (config.steps + evaluations * episode_steps) / tick_steps
+        ticks = (
+            config.steps + evaluations * config.evaluation.episodes * episode_steps
+        ) / tick_steps
         random_ticks = min(config.schedule.random_steps, config.steps) / tick_steps
-        updates = config.schedule.updates_due(config.steps)
-        return updates * self.update + (ticks - random_ticks) * self.act + ticks * self.env
+        return self.jobs + (ticks - random_ticks) * self.act + ticks * self.env
 
 
 def episode_steps(config: Config) -> int:
@@ -39,24 +43,33 @@ def episode_steps(config: Config) -> int:
     return min(config.env.time_limit or 1000, config.evaluation.max_steps)
 
 
-def measure(config: Config, spec: Spec, learner: Learner, actor: Actor, devices: Devices) -> Pace:
-    """Runs on blank rows and a copy of the state, so the run itself is untouched."""
-    count, schedule = config.env.count, config.schedule
-    leading = (learner.per_call, schedule.batch_size, schedule.batch_length)
-    blank = Rows.from_named({k: np.zeros(leading + s, d) for k, (s, d) in layout(spec).items()})
-    state = devices.replicate(jax.tree.map(np.array, learner.state))
-    update = _seconds(learner.compiled, state, devices.shard(blank), np.uint32(0), np.int32(0))
+def measure(run: Run) -> Pace:
+    """Runs on blank rows, and drops the results."""
+    jobs = [
+        (phase, job, _seconds_each(run, phase, job)) for phase in run.phases for job in phase.jobs
+    ]
+    update = max((seconds for _, job, seconds in jobs if job.name == UPDATE), default=0)
+    total = sum(job.due(phase.length) * seconds for phase, job, seconds in jobs)
 
-    policy = actor.agent.policy(devices.for_acting(learner.state))
-    observations = [{key: x[0, 0, 0] for key, x in blank.observation.items()}] * count
-    arguments = (policy, actor.initial_carry(count), observations, [0] * count, [0] * count)
-    actor.act(*arguments, explore=True)
-    return Pace(update / learner.per_call, _timed(lambda: actor.act(*arguments, explore=True)))
+    count = run.pool.count
+    policy = run.agent.policy(run.devices.for_acting(run.learner.state))
+    observations = [blank(run.replay.layout).observation] * count
+    arguments = (policy, run.actor.initial_carry(count), observations, [0] * count, [0] * count)
+    explore = run.config.steps > 0
+    run.actor.act(*arguments, explore=explore)
+    return Pace(update, total, _timed(lambda: run.actor.act(*arguments, explore=explore)))
 
 
-def _seconds(function: Any, *arguments: Any) -> float:
-    compiled = function.lower(*arguments).compile()
-    return _timed(lambda: compiled(*arguments))
+def _seconds_each(run: Run, phase: Phase, job: Job) -> float:
+    learner, per_call = run.learner, run.learner.per_call(phase, job)
+
+    def batches(draw: Draw) -> Rows:
+        layout, shape = learner.sources.store(draw).layout, learner.sources.shape(draw)
+        return run.devices.shard(blank(layout, per_call, *shape))
+
+    arguments = learner.state, each_draw(batches, job.draws), np.array([0, 0, per_call], np.uint32)
+    compiled = learner.program(phase, job).lower(*arguments).compile()
+    return _timed(lambda: compiled(*arguments)) / per_call
 
 
 def _timed(call: Callable[[], Any]) -> float:

@@ -1,25 +1,28 @@
-"""Runs an agent's updates, several to a compiled call, while the host gathers the next batches."""
+"""Runs an agent's jobs, several updates to a compiled call, while the host gathers the next."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxwm.agents.base import Agent
-from jaxwm.data.replay import Replay
+from jaxwm.agents.base import Agent, Sometimes
+from jaxwm.agents.schedule import UPDATE, Job, Phase, Update
+from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.rows import Rows
 from jaxwm.errors import RunError
 from jaxwm.training import seeds
-from jaxwm.training.config import Config, ScheduleConfig
+from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices, jit
 from jaxwm.training.seeds import Purpose
 from jaxwm.training.stopwatch import Stopwatch
 
 _BYTES_PER_CALL = 32 * 2**20
+_MAX_OFFLINE_STRIDE = 100
 _MAX_SKIPPED_IN_A_ROW = 20
 
 
@@ -27,79 +30,128 @@ _MAX_SKIPPED_IN_A_ROW = 20
 class LearnerCounters:
     """What a checkpoint keeps of the learner, beside the agent's state."""
 
+    done: dict[str, int] = dataclasses.field(default_factory=dict)  # By "<phase>/<job>".
     updates: int = 0
     skipped: int = 0
-    skipped_in_a_row: int = 0
+    skipped_in_a_row: dict[str, int] = dataclasses.field(default_factory=dict)
     # Per metric since the last logged row: its count, sum and sum of squares.
     moments: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
 
-def updates_per_call(schedule: ScheduleConfig, row_bytes: int) -> int:
-    """The config's choice, or the largest divisor of a round whose batches stay small."""
-    fitting = _BYTES_PER_CALL // (schedule.batch_size * schedule.batch_length * row_bytes)
-    divisors = (
-        n for n in range(min(fitting, schedule.updates), 0, -1) if schedule.updates % n == 0
-    )
-    return schedule.updates_per_call or next(divisors, 1)
+def each_draw(function: Callable[..., Any], draws: Any, *others: Any) -> Any:
+    """`function(draw, *others)` for a job's one draw, or for each of its named ones."""
+    if isinstance(draws, Draw):
+        return function(draws, *others)
+    return {name: function(draw, *(x[name] for x in others)) for name, draw in draws.items()}
 
 
-def scan_updates(
-    agent: Agent, state: Any, batches: Rows, seed: jax.Array, first: jax.Array
-) -> tuple[Any, Any]:
-    """Makes updates `first` to `first + K` from `batches`, [K, B, T, ...].
+def run_updates(
+    function: Update, draws: Any, state: Any, batches: Any, counters: jax.Array
+) -> tuple[Any, Any, jax.Array]:
+    """Calls a job on the first batches of `batches`, [K, B, T, ...].
 
-    An update with a non-finite result is skipped. Returns the state, and each update's metrics and
-    whether it was applied, all [K].
+    `counters` holds the job's seed, the number of the first call, and how many to make. Returns
+    the state, each call's metrics, [K], and whether all of that is finite.
     """
+    seed, first, count = counters
 
-    def step(state: Any, inputs: tuple[Rows, jax.Array]) -> tuple[Any, Any]:
-        batch, number = inputs
-        new, metrics = agent.update(state, batch, jax.random.fold_in(jax.random.key(seed), number))
-        finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((new, metrics))]).all()
-        return jax.tree.map(functools.partial(jnp.where, finite), new, state), (metrics, finite)
+    @jax.jit  # So that it is traced only once.
+    def update(state: Any, index: jax.Array) -> tuple[Any, Any]:
+        batch = each_draw(functools.partial(_batch_at, index), draws, batches)
+        return function(state, batch, jax.random.fold_in(jax.random.key(seed), first + index))
 
-    return jax.lax.scan(step, state, (batches, first + jnp.arange(len(batches.reward))))
+    def step(index: jax.Array, carry: Any) -> Any:
+        state, metrics = update(carry[0], index)
+        return state, jax.tree.map(lambda all, one: all.at[index].set(one), carry[1], metrics)
+
+    zero, length = jnp.zeros_like(count), len(jax.tree.leaves(batches)[0])
+    metrics = jax.tree.map(lambda x: jnp.zeros(length, x.dtype), update.eval_shape(state, zero)[1])
+    start = state, metrics
+    result = step(zero, start) if length == 1 else jax.lax.fori_loop(zero, count, step, start)
+    # On a CPU, a dot product reads an array several times sooner than `isfinite(x).all()`.
+    floats = [x for x in jax.tree.leaves(result) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return *result, jnp.isfinite(sum(jnp.vdot(x, x) for x in floats))
+
+
+def _batch_at(index: jax.Array, draw: Draw, batches: Rows) -> Rows:
+    # A rollout gets shuffled, so padding for the devices would change its minibatches.
+    return batches.map(lambda x: x[index, : draw.size] if draw.kind == "rollout" else x[index])
 
 
 class Learner:
     """Owns the agent's state on the devices."""
 
-    def __init__(self, agent: Agent, config: Config, replay: Replay, devices: Devices) -> None:
-        schedule, seed, quick = config.schedule, config.seed, config.quick_compile
+    def __init__(self, agent: Agent, config: Config, sources: Sources, devices: Devices) -> None:
         self.state: Any = None
         self.counters = LearnerCounters()
-        self.per_call = updates_per_call(schedule, replay.row_bytes)
-        self.compiled = devices.compile_update(functools.partial(scan_updates, agent), quick)
-        self._schedule, self._seed, self._replay, self._devices = schedule, seed, replay, devices
-        self._init = jit(agent.init, quick)
-        self._update_seed = np.uint32(seeds.derive(seed, Purpose.UPDATE))
+        self._config, self.sources, self._devices = config, sources, devices
+        self._init = jit(agent.init, quick=True)
+        self._programs: dict[str, Any] = {}
 
     def initialise(self) -> None:
         """Gives the agent a fresh state."""
         # Each threefry draw compiles to a loop of its own, which for all of a model's layers takes
         # longer than compiling the update. This generator is one instruction.
-        key = jax.random.key(seeds.derive(self._seed, Purpose.INITIAL_STATE), impl="rbg")
+        key = jax.random.key(seeds.derive(self._config.seed, Purpose.INITIAL_STATE), impl="rbg")
         self.state = self._devices.replicate(jax.device_get(self._init(key)))
 
-    def catch_up(self, due: int, stopwatch: Stopwatch) -> Iterator[None]:
-        """Updates until `due` are done, and yields after each call, when the state can be saved.
+    def stride(self, phase: Phase) -> int:
+        """The most by which a phase moves on between two looks at its jobs."""
+        if phase.collects:
+            return self._config.env.count * self._config.env.action_repeat
+        periods = [job.every for job in phase.jobs if job.every > 1]
+        return min(phase.length, _MAX_OFFLINE_STRIDE, *periods)
+
+    def per_call(self, phase: Phase, job: Job) -> int:
+        """Splits the updates that fall due together into even calls whose batches stay small."""
+        due = job.count * -(-self.stride(phase) // job.every)
+        size = sum(map(self.sources.batch_bytes, job.listed_draws))
+        chosen = self._config.schedule.updates_per_call if job.name == UPDATE else None
+        calls = -(-due // (chosen or max(_BYTES_PER_CALL // max(size, 1), 1)))
+        return -(-due // calls)
+
+    def program(self, phase: Phase, job: Job) -> Any:
+        """`run_updates` for a job, compiled."""
+        if (name := f"{phase.name}/{job.name}") not in self._programs:
+            function = functools.partial(run_updates, job.function, job.draws)
+            self._programs[name] = self._devices.compile_update(
+                function, self._config.quick_compile
+            )
+        return self._programs[name]
+
+    def catch_up(self, phase: Phase, job: Job, due: int, stopwatch: Stopwatch) -> Iterator[None]:
+        """Runs a job until `due` are done, and yields after each call, when the state can be saved.
 
         Nothing is fetched beyond `due`, so no batch is drawn before an insert and used after it.
+        A call whose result is not finite is made again one update at a time, without the culprits.
         """
-        has_data = self._replay.windows(self._schedule.batch_length).any()
-        if self.counters.updates >= due or not has_data:
+        name, done = f"{phase.name}/{job.name}", self.counters.done
+        if done.get(name, 0) >= due or not all(map(self.sources.can_draw, job.listed_draws)):
             return
-        with stopwatch("data"):
-            batches = self._fetch(self.counters.updates)
-        while (first := self.counters.updates) < due:
+        program, per_call = self.program(phase, job), self.per_call(phase, job)
+        fetch = functools.lru_cache(1)(functools.partial(self._fetch, name, job.draws, per_call))
+        careful_until = 0
+        while (first := done.get(name, 0)) < due:
+            stop = first + 1 if first < careful_until else min(first + per_call, due)
+            with stopwatch("data"):
+                batches = fetch(first, stop)
             with stopwatch("update"):
-                self.state, results = self.compiled(
-                    self.state, batches, self._update_seed, np.int32(first)
-                )
+                counters = [_job_seed(self._config.seed, name), first, stop - first]
+                state, *results = program(self.state, batches, np.array(counters, np.uint32))
                 # The call returns at once, so this gathering runs beside the devices' work.
-                if first + self.per_call < due:
-                    batches = self._fetch(first + self.per_call)
-                self._record(*jax.device_get(results))
+                if careful_until <= stop < due:
+                    fetch(stop, min(stop + per_call, due))
+                metrics, is_finite = jax.tree.map(np.asarray, results)
+            if not is_finite and stop - first > 1:
+                careful_until = stop
+                continue
+            done[name] = stop
+            self.counters.updates += (stop - first) * (job.name == UPDATE)
+            if is_finite:
+                self.state, self.counters.skipped_in_a_row[name] = state, 0
+                self._record(metrics, stop - first)
+            else:
+                self._count_skip(name, metrics)
             yield
 
     def take_metrics(self) -> dict[str, float]:
@@ -112,27 +164,35 @@ class Learner:
         self.counters.moments = {}
         return row
 
-    def _fetch(self, first: int) -> Rows:
-        numbers = range(first, first + self.per_call)
-        rngs = [seeds.generator(self._seed, Purpose.BATCH, number) for number in numbers]
-        schedule = self._schedule
-        batches = self._replay.sample(rngs, schedule.batch_size, schedule.batch_length)
-        return self._devices.shard(batches)
+    def _fetch(self, name: str, draws: Any, per_call: int, first: int, stop: int) -> Any:
+        seed = _job_seed(self._config.seed, name)
+        rngs = [seeds.generator(seed, Purpose.BATCH, number) for number in range(first, stop)]
+        return each_draw(
+            lambda draw: self._devices.shard(self.sources.draw(draw, rngs).padded(per_call)), draws
+        )
 
-    def _record(self, metrics: dict[str, np.ndarray], applied: np.ndarray) -> None:
+    def _record(self, metrics: Mapping[str, Any], calls: int) -> None:
+        for name, metric in metrics.items():
+            is_partial = isinstance(metric, Sometimes)
+            for value in (
+                metric.value[metric.is_measured] if is_partial else metric[:calls]
+            ).tolist():
+                count, total, squares = self.counters.moments.get(name, (0, 0, 0))
+                self.counters.moments[name] = [count + 1, total + value, squares + value**2]
+
+    def _count_skip(self, job: str, metrics: Mapping[str, Any]) -> None:
         counters = self.counters
-        for name, values in metrics.items() if applied.any() else ():
-            kept = values[applied].astype(np.float64)
-            added = np.array([len(kept), kept.sum(), kept @ kept])
-            counters.moments[name] = (added + counters.moments.get(name, 0)).tolist()
-        for was_applied in applied.tolist():
-            counters.updates += 1
-            counters.skipped += not was_applied
-            counters.skipped_in_a_row = 0 if was_applied else counters.skipped_in_a_row + 1
-            if counters.skipped_in_a_row == _MAX_SKIPPED_IN_A_ROW:
-                names = [name for name, values in metrics.items() if not np.isfinite(values).all()]
-                raise RunError(
-                    f"{_MAX_SKIPPED_IN_A_ROW} updates in a row, up to number {counters.updates}, "
-                    f"gave non-finite {', '.join(names) or 'parameters'}; the last checkpoint is "
-                    "intact. Check the scale of rewards and observations, or the learning rate"
-                )
+        counters.skipped += 1
+        counters.skipped_in_a_row[job] = counters.skipped_in_a_row.get(job, 0) + 1
+        if counters.skipped_in_a_row[job] == _MAX_SKIPPED_IN_A_ROW:
+            names = [name for name, values in metrics.items() if not np.isfinite(values).all()]
+            raise RunError(
+                f"{_MAX_SKIPPED_IN_A_ROW} updates in a row, up to number {counters.done[job]} of "
+                f"{job}, gave non-finite {', '.join(names) or 'parameters'}; the last checkpoint "
+                "is intact. Check the scale of rewards and observations, or the learning rate"
+            )
+
+
+@functools.cache
+def _job_seed(seed: int, name: str) -> int:
+    return seeds.derive(seed, Purpose.UPDATE, zlib.crc32(name.encode()))

@@ -1,8 +1,9 @@
-"""The one loop: update, log, evaluate and save as they fall due, then collect one tick."""
+"""The one loop: run jobs, log, evaluate and save as they fall due, then move on by one tick."""
 
 import logging
 from typing import Any
 
+from jaxwm.agents.schedule import Phase
 from jaxwm.errors import Interrupted, UserError
 from jaxwm.training import evaluation, seeds
 from jaxwm.training.checkpoints import Checkpoints
@@ -27,56 +28,82 @@ class Loop:
     ) -> None:
         self._run, self._config, self._checkpoints = run, run.config, checkpoints
         self._evaluator, self._reporter, self._stop = evaluator, reporter, stop
-        self._evaluator.on_decision = lambda: self._check("evaluating")
         self._policy: Any = None
 
     def finish(self) -> None:
         """Trains to the end of the budget. A signal or a fault in the environment saves first."""
+        run = self._run
         try:
-            while True:
-                self._update()
-                self._periodic_tasks()
-                if self._run.is_finished:
-                    return
-                self._check("collecting")
-                self._collect()
+            for phase in run.phases:
+                if not run.has_finished(phase):
+                    self._finish_phase(phase)
         except (Interrupted, UserError):
-            if self._run.env_steps:  # An empty checkpoint would only tie the folder to a mistake.
+            # An empty checkpoint would only tie the folder to a mistake.
+            if run.env_steps or run.learner.counters.done:
                 self._save()
-                log.info("Saved at step %d. The same command resumes.", self._run.env_steps)
+                log.info("Saved at step %d. The same command resumes.", run.step)
             raise
 
-    def _update(self) -> None:
+    def _finish_phase(self, phase: Phase) -> None:
+        unit = "steps" if phase.collects else "updates"
+        self._reporter.progress.start(phase.name, phase.length, unit)
+        self._evaluator.on_decision = lambda: self._check(phase, "evaluating")
+        while True:
+            self._run_jobs(phase)
+            self._periodic_tasks(phase)
+            if self._run.has_finished(phase):
+                return
+            if phase.collects:
+                self._check(phase, "collecting")
+                self._collect()
+            else:
+                self._move_on(phase)
+
+    def _run_jobs(self, phase: Phase) -> None:
         run = self._run
-        due = self._config.schedule.updates_due(run.scheduled_steps)
-        for _ in run.learner.catch_up(due, run.stopwatch):
-            self._policy = None
-            if run.learner.counters.updates >= due:
-                self._reporter.progress.mark_round(run.env_steps)
-            self._check("updating")
+        position = run.scheduled_steps if phase.collects else run.position(phase)
+        has_learned = False
+        for job in phase.jobs:
+            for _ in run.learner.catch_up(phase, job, job.due(position), run.stopwatch):
+                self._policy, has_learned = None, True
+                self._check(phase, "updating")
+        if has_learned:
+            self._reporter.progress.mark_round(run.position(phase))
+
+    def _move_on(self, phase: Phase) -> None:
+        """An offline phase's tick: on to the next thing that falls due, or by a stride at most."""
+        config, milestones = self._config, self._run.milestones[phase.name]
+        periods = [job.every for job in phase.jobs if job.every > 1]
+        periods += [config.log_every, config.eval_every, config.checkpoint_every]
+        gaps = [period - milestones.position % period for period in periods]
+        left = phase.length - milestones.position
+        milestones.position += min(self._run.learner.stride(phase), left, *gaps)
 
     def _collect(self) -> None:
         run = self._run
         is_random = run.scheduled_steps < self._config.schedule.random_steps
         for tally in run.collector.tick(None if is_random else self._acting(), run.stopwatch):
-            row = {"train/return": tally.reward, "train/length": tally.simulator_steps}
-            if tally.predicted_reward is not None:
-                row["train/predicted_return"] = tally.predicted_reward
-            self._write(row)
+            self._write({f"train/{name}": value for name, value in tally.values().items()})
             self._reporter.progress.latest_return = tally.reward
         self._reporter.show_live(run.pool, run.collector.observations[0])
 
-    def _periodic_tasks(self) -> None:
-        config, milestones, steps = self._config, self._run.milestones, self._run.env_steps
+    def _periodic_tasks(self, phase: Phase) -> None:
+        config, milestones = self._config, self._run.milestones[phase.name]
+        position = self._run.position(phase)
 
         def is_due(last: int, every: int) -> bool:
-            return steps // every > last // every or last < steps >= config.steps
+            return position // every > last // every or last < position >= phase.length
 
         if is_due(milestones.logged, config.log_every):
             self._log()
-        is_best = is_due(milestones.evaluated, config.eval_every) and self._evaluate()
-        if is_best or self._run.is_finished or is_due(milestones.saved, config.checkpoint_every):
-            milestones.saved = steps
+            milestones.logged = position
+        is_best = False
+        if phase.evaluates and is_due(milestones.evaluated, config.eval_every):
+            is_best = self._evaluate()
+            milestones.evaluated = position
+        has_finished = self._run.has_finished(phase)
+        if is_best or has_finished or is_due(milestones.saved, config.checkpoint_every):
+            milestones.saved = position
             self._save()
 
     def _log(self) -> None:
@@ -86,28 +113,24 @@ class Loop:
             "faults/skipped_updates": run.learner.counters.skipped,
         }
         self._write(run.learner.take_metrics() | faults | run.stopwatch.take_metrics())
-        run.milestones.logged = run.env_steps
 
     @seeds.global_generators_preserved()
     def _evaluate(self) -> bool:
         """Returns whether the policy is the best so far."""
-        run, milestones, reporter = self._run, self._run.milestones, self._reporter
+        run, reporter, count = self._run, self._reporter, self._config.evaluation.episodes
         with run.stopwatch("eval"):
-            self._evaluator.physics_errors, count = 0, self._config.evaluation.episodes
-            ended = self._evaluator.run(self._acting(), count, reporter.episodes_shown)
+            self._evaluator.physics_errors = 0
+            ended = self._evaluator.run(
+                self._acting(), count, reporter.episodes_recorded, self._config.report.videos
+            )
             episodes = sorted(ended, key=lambda episode: episode.number)
         row = evaluation.summarise([episode.tally for episode in episodes])
         self._write(row | {"eval/physics_errors": self._evaluator.physics_errors})
         score = row["eval/return"]
-        log.info("Step %d: evaluation return %.1f over %d episodes.", run.env_steps, score, count)
+        log.info("Step %d: evaluation return %.1f over %d episodes.", run.step, score, count)
         with run.stopwatch("report"):
-            state = run.devices.for_acting(run.learner.state)
-            reporter.show_evaluation(run.env_steps, state, episodes[: reporter.episodes_shown])
-        is_best = milestones.best_return is None or score > milestones.best_return
-        milestones.evaluated, milestones.latest_return = run.env_steps, score
-        if is_best:
-            milestones.best_return = score
-        return is_best
+            reporter.show_evaluation(run.step, run.devices.for_acting(run.learner.state), episodes)
+        return run.note_evaluation(score)
 
     def _save(self) -> None:
         with self._run.stopwatch("save"):
@@ -124,11 +147,10 @@ class Loop:
     def _write(self, values: dict[str, float]) -> None:
         run, updates = self._run, self._run.learner.counters.updates
         seconds = round(run.stopwatch.seconds, 3)
-        self._reporter.write(
-            {"env_steps": run.env_steps, "updates": updates, "seconds": seconds, **values}
-        )
+        row = {"env_steps": run.env_steps, "updates": updates, "seconds": seconds, **values}
+        self._reporter.write(row, run.step)
 
-    def _check(self, activity: str) -> None:
+    def _check(self, phase: Phase, activity: str) -> None:
         run = self._run
-        self._reporter.progress.show(activity, run.env_steps, run.learner.counters.updates)
+        self._reporter.progress.show(activity, run.position(phase), run.learner.counters.updates)
         self._stop.check()

@@ -2,12 +2,13 @@
 
 import resource
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
-from jaxwm.data.rows import row_bytes
-from jaxwm.envs.spec import Spec
+from jaxwm.agents.schedule import Phase
+from jaxwm.data.rows import Layout, row_bytes
 from jaxwm.errors import UserError
 from jaxwm.training.config import Config
 
@@ -34,20 +35,41 @@ def limit(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def room() -> int:
+    """What the limit leaves for data."""
+    return max(limit() - _PROCESS_BYTES, 0)
+
+
 def peak() -> int:
     """The most memory that this process has held so far."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def require_room(config: Config, spec: Spec) -> None:
-    """Checks that a full replay fits."""
-    per_row, available = row_bytes(spec), limit()
-    needed = config.replay.capacity * per_row
-    if needed + _PROCESS_BYTES > available:
+def replay_capacity(config: Config, phases: Sequence[Phase], layout: Layout) -> int:
+    """The rows to keep: `replay.capacity`, or enough for a rollout if nothing else is drawn."""
+    draws = [draw for phase in phases for job in phase.jobs for draw in job.listed_draws]
+    draws, count = [draw for draw in draws if draw.source == "replay"], config.env.count
+    # Each step may be an episode of its own, with a row for its reset.
+    rollouts = [2 * draw.size + draw.length * count for draw in draws if draw.kind == "rollout"]
+    others = [
+        (draw.length + (draw.kind == "steps")) * count for draw in draws if draw.kind != "rollout"
+    ]
+    if others and config.replay.capacity < max(others):
         raise UserError(
-            f"the replay needs {needed / GIB:,.1f} GiB ({config.replay.capacity:,} rows of "
-            f"{per_row:,} bytes) and the process about 1 GiB, but the memory limit is "
-            f"{available / GIB:,.1f} GiB; set replay.capacity to at most "
-            f"{max(available - _PROCESS_BYTES, 0) // per_row}"
+            f"replay.capacity ({config.replay.capacity}) must be at least {max(others)}, to hold a "
+            "window for each environment"
+        )
+    capacity = max(count, *rollouts, config.replay.capacity * bool(others))
+    require_room(capacity, row_bytes(layout))
+    return capacity
+
+
+def require_room(capacity: int, per_row: int) -> None:
+    """Checks that a full replay fits."""
+    if (needed := capacity * per_row) > room():
+        raise UserError(
+            f"the replay needs {needed / GIB:,.1f} GiB ({capacity:,} rows of {per_row:,} bytes) "
+            f"and the process about 1 GiB, but the memory limit is {limit() / GIB:,.1f} GiB; set "
+            f"replay.capacity to at most {room() // per_row}"
         )

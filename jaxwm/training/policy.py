@@ -70,7 +70,5 @@ def export(run: Path, out: Path, step: int | str | None = None) -> int:
     arrays = jax.tree.leaves(weights.restore(agent, agent.policy))
     files.write_arrays(out / EXPORT_WEIGHTS, dict(zip(jax.tree.leaves(names), arrays, strict=True)))
     description = out / EXPORT_DESCRIPTION
-    run_folder.write_description(
-        description, weights.config, weights.spec, env_steps=weights.env_steps
-    )
-    return weights.env_steps
+    run_folder.write_description(description, weights.config, weights.spec, step=weights.step)
+    return weights.step

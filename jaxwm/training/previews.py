@@ -1,4 +1,4 @@
-"""Shows a world model's predictions beside what really happened in an evaluation."""
+"""Shows an evaluation: its episodes, and a world model's predictions beside them."""
 
 import functools
 import itertools
@@ -13,6 +13,7 @@ from jaxwm.agents.base import Prediction, Predictor
 from jaxwm.data.rows import Rows
 from jaxwm.reporting import figures, videos
 from jaxwm.reporting.console import optional
+from jaxwm.training.actor import Actor
 from jaxwm.training.config import ReportConfig
 from jaxwm.training.devices import jit
 from jaxwm.training.evaluation import Episode, Evaluator
@@ -25,14 +26,30 @@ _MAX_VECTOR_PANELS = 11
 Comparison = tuple[Rows, Prediction]
 
 
+def write_episode_video(folder: Path, episode: Episode, config: ReportConfig) -> None:
+    """Writes a filmed episode, and holds its last frame for a second."""
+    with optional("The episode's video"):
+        frames = episode.frames
+        if config.captions:
+            frames = videos.captioned(frames, episode.captions)
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"episode-{episode.number:03d}.mp4"
+        videos.write_video(path, [*frames, *frames[-1:] * videos.FPS])
+
+
 class Previews:
     """For agents that are `Predictor`s."""
 
     def __init__(self, evaluator: Evaluator, config: ReportConfig) -> None:
-        self._evaluator, self._config, self._actor = evaluator, config, evaluator.actor
+        self._evaluator, self._config, self._actor = evaluator, config, cast(Actor, evaluator.actor)
         self._report = jit(cast(Predictor, self._actor.agent).report, self._actor.quick_compile)
-        entries = evaluator.pool.spec.entries
-        self._image_keys = [entry.key for entry in entries if entry.kind == "image"]
+        self._image_keys = [entry.key for entry in evaluator.pool.spec.images]
+
+    @classmethod
+    def if_possible(cls, evaluator: Evaluator, config: ReportConfig) -> "Previews | None":
+        """Nothing if the agent cannot predict, or no episode is to be shown."""
+        can_predict = isinstance(cast(Actor, evaluator.actor).agent, Predictor)
+        return cls(evaluator, config) if can_predict and config.episodes else None
 
     def write(self, folder: Path, state: Any, episodes: Sequence[Episode]) -> None:
         """Writes every picture for recorded `episodes`. One that fails leaves the others."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxwm import settings
-from jaxwm.agents.base import Predictor
 from jaxwm.envs.pool import Pool
 from jaxwm.reporting import videos
 from jaxwm.reporting.console import ProgressBar, optional
@@ -18,28 +17,27 @@ from jaxwm.reporting.metrics import MetricsFile, Row
 from jaxwm.reporting.page import write_page
 from jaxwm.training.config import Config
 from jaxwm.training.evaluation import Episode, Evaluator
-from jaxwm.training.previews import Previews
+from jaxwm.training.previews import Previews, write_episode_video
 
 
 class Reporter:
-    """Starts from the checkpoint at `env_steps`, and forgets whatever was reported after it."""
+    """Starts from the checkpoint at `step`, and forgets whatever was reported after it."""
 
     def __init__(
-        self, folder: Path, config: Config, evaluator: Evaluator, env_steps: int, metrics_size: int
+        self, folder: Path, config: Config, evaluator: Evaluator, step: int, metrics_size: int
     ) -> None:
         self._folder, self._config, report = folder, config, config.report
         self.metrics = MetricsFile(folder, metrics_size)
-        self.progress = ProgressBar(config.steps)
-        can_predict = isinstance(evaluator.actor.agent, Predictor)
-        self.episodes_shown = report.episodes if can_predict else 0
-        self._previews = Previews(evaluator, report) if self.episodes_shown else None
+        self.progress = ProgressBar()
+        self._previews = Previews.if_possible(evaluator, report)
+        self.episodes_recorded = report.episodes if self._previews else 0
         for pictures in self._picture_folders():
-            if int(pictures.name) > env_steps:
+            if int(pictures.name) > step:
                 shutil.rmtree(pictures)
 
         builders: dict[str, Callable[[], Dashboard]] = {}
         if report.tensorboard:
-            builders["TensorBoard"] = functools.partial(TensorBoard, folder, env_steps)
+            builders["TensorBoard"] = functools.partial(TensorBoard, folder, step)
         if project := report.wandb_project:
             builders["Weights & Biases"] = lambda: WeightsAndBiases(
                 folder, project, config.to_json()
@@ -60,10 +58,10 @@ class Reporter:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def write(self, row: Row) -> None:
+    def write(self, row: Row, step: int) -> None:
         """Logs one row everywhere."""
         self.metrics.write(row)
-        self._dashboards.write(row)
+        self._dashboards.write(row, step)
 
     def show_live(self, pool: Pool, observation: dict[str, Any]) -> None:
         """Shows the first camera that the agent sees, or without one a rendered frame."""
@@ -74,15 +72,17 @@ class Reporter:
                 frame = images[0] if images else pool.call("render", {0: WINDOW_SIZE})[0]
                 self._live = live if live.show(videos.as_rgb(frame[None])[0]) else None
 
-    def show_evaluation(self, env_steps: int, state: Any, episodes: Sequence[Episode]) -> None:
-        """Writes the pictures of the recorded `episodes`, and then the page."""
-        pictures = self._folder / "videos" / f"{env_steps:010d}"
+    def show_evaluation(self, step: int, state: Any, episodes: Sequence[Episode]) -> None:
+        """Writes the pictures of an evaluation, and then the page."""
+        pictures = self._folder / "videos" / f"{step:010d}"
         with optional("The pictures"):
             pictures.mkdir(parents=True, exist_ok=True)
+            for episode in episodes[: self._config.report.videos]:
+                write_episode_video(pictures, episode, self._config.report)
             if self._previews:
-                self._previews.write(pictures, state, episodes)
+                self._previews.write(pictures, state, episodes[: self.episodes_recorded])
             for path in sorted(pictures.glob("*.*")):
-                self._dashboards.show(path, env_steps)
+                self._dashboards.show(path, step)
             for old in self._picture_folders()[: -self._config.report.keep]:
                 shutil.rmtree(old)
         with optional("report.html"):

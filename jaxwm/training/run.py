@@ -1,25 +1,32 @@
 """All the state of a run: how it starts, is saved, and is taken up again."""
 
+import collections
 import dataclasses
+import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxwm.data import chunks
+from jaxwm.agents import base
+from jaxwm.agents.schedule import Phase
+from jaxwm.data import chunks, rows
 from jaxwm.data.dataset import Dataset
+from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Replay
+from jaxwm.data.selection import Selection
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.training import trees, weights
+from jaxwm.training import memory, seeds, trees, warm_start, weights
 from jaxwm.training.actor import Actor
 from jaxwm.training.checkpoints import Checkpoint, Checkpoints
 from jaxwm.training.collector import Collector
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices
 from jaxwm.training.learner import Learner, LearnerCounters
+from jaxwm.training.seeds import Purpose
 from jaxwm.training.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -29,26 +36,41 @@ _CARRY, _ACTIONS = "carry/", "unfinished_actions/"
 
 @dataclasses.dataclass
 class Milestones:
-    """The simulator step at which each periodic task last ran, and what evaluation has found."""
+    """Where in one phase each periodic task last ran, and how far an offline phase has come."""
 
+    position: int = 0
     logged: int = 0
     evaluated: int = 0
     saved: int = 0
-    latest_return: float | None = None
-    best_return: float | None = None
+
+
+@dataclasses.dataclass
+class Scores:
+    """What evaluation has found."""
+
+    best: float | None = None
+    latest: float | None = None
+    latest_moment: list[int] | None = None
 
 
 class Run:
     """Call `start` or `resume` before anything else."""
 
-    def __init__(self, config: Config, pool: Pool, devices: Devices) -> None:
-        self.config, self.pool, self.devices = config, pool, devices
+    def __init__(self, config: Config, pool: Pool, devices: Devices, dataset: str | None) -> None:
+        self.config, self.pool, self.devices, self._dataset = config, pool, devices, dataset
         self.agent = config.agent.build(pool.spec)
         self.actor = Actor(self.agent, config.quick_compile)
-        self.replay = Replay(pool.spec, config.replay.capacity, pool.count)
-        self.learner = Learner(self.agent, config, self.replay, devices)
+        self.selection = self._select() if config.agent.keeps_dataset and dataset else None
+        sizes = self.selection.sizes if self.selection else ()
+        self.phases = base.phases(self.agent, config.budget(*sizes))
+        layout = rows.layout(pool.spec, base.stored_extras(self.agent))
+        self.replay = Replay(
+            layout, memory.replay_capacity(config, self.phases, layout), pool.count
+        )
+        self.learner = Learner(self.agent, config, Sources(self.replay, self.selection), devices)
         self.collector = Collector(pool, self.actor, self.replay, config.seed)
-        self.milestones, self.stopwatch = Milestones(), Stopwatch()
+        self.milestones: dict[str, Milestones] = collections.defaultdict(Milestones)
+        self.scores, self.stopwatch = Scores(), Stopwatch()
         self.metrics_size = 0
 
     @property
@@ -57,23 +79,43 @@ class Run:
         return self.collector.counters.env_steps
 
     @property
+    def step(self) -> int:
+        """Progress in the budget's unit: simulator steps, or updates if the run collects none."""
+        return self.env_steps if self.config.steps else self.learner.counters.updates
+
+    @property
     def scheduled_steps(self) -> int:
         """The steps that the ticks so far would have taken if no episode had cut a repeat short."""
         return self.collector.counters.ticks * self.pool.count * self.config.env.action_repeat
 
     @property
     def is_finished(self) -> bool:
-        """Whether the budget is spent and the final evaluation made."""
-        return self.config.steps <= self.env_steps == self.milestones.evaluated
+        """Whether every phase has."""
+        return all(map(self.has_finished, self.phases))
+
+    def position(self, phase: Phase) -> int:
+        """How far a phase has come, in its own unit."""
+        return self.env_steps if phase.collects else self.milestones[phase.name].position
+
+    def has_finished(self, phase: Phase) -> bool:
+        """Whether a phase's budget is spent and its last report made."""
+        milestones = self.milestones[phase.name]
+        reported = milestones.evaluated if phase.evaluates else milestones.logged
+        return phase.length <= self.position(phase) == reported
+
+    def note_evaluation(self, score: float) -> bool:
+        """Keeps the return of the present weights, and says whether it is the best so far."""
+        is_best = self.scores.best is None or score > self.scores.best
+        self.scores = Scores(score if is_best else self.scores.best, score, self._moment())
+        return is_best
 
     def start(self) -> None:
-        """Fresh weights or a warm start, and the dataset if there is one."""
-        config = self.config
-        if config.dataset.path:
-            self._load_dataset(Dataset(config.dataset.path, skip_faulty=config.dataset.skip_faulty))
+        """Fresh weights or a warm start, and the dataset if it belongs in the replay."""
+        if self._dataset and not self.selection:
+            self._fill_replay()
         self.learner.initialise()
-        if config.warm_start.path:
-            state = weights.warm_start(self.learner.state, config.warm_start, self.pool.spec)
+        if self.config.warm_start.path:
+            state = warm_start.load(self.learner.state, self.config, self.pool.spec)
             self.learner.state = self.devices.replicate(state)
 
     def save(self, checkpoints: Checkpoints) -> None:
@@ -84,16 +126,19 @@ class Run:
             _ACTIONS: self.collector.unfinished_actions(),
         }
         arrays = {prefix + name: x for prefix, group in groups.items() for name, x in group.items()}
-        is_evaluated = self.milestones.evaluated == self.env_steps
+        is_evaluated = self.scores.latest_moment == self._moment()
         manifest = {
-            "eval_return": self.milestones.latest_return if is_evaluated else None,
+            "eval_return": self.scores.latest if is_evaluated else None,
             "seconds": self.stopwatch.seconds,
             "metrics_size": self.metrics_size,
-            "milestones": dataclasses.asdict(self.milestones),
+            "ring_size": self.replay.ring_size,
+            "dataset_checksum": self.selection and self.selection.checksum,
+            "scores": dataclasses.asdict(self.scores),
+            "milestones": {name: dataclasses.asdict(x) for name, x in self.milestones.items()},
             "learner": dataclasses.asdict(self.learner.counters),
             "collector": dataclasses.asdict(self.collector.counters),
         }
-        checkpoints.save(self.env_steps, arrays, self.replay, manifest)
+        checkpoints.save(self.step, arrays, self.replay, manifest)
         checkpoints.prune(self.config.keep_checkpoints)
 
     def resume(self, checkpoints: Checkpoints) -> None:
@@ -112,9 +157,10 @@ class Run:
             raise UserError(
                 f"no recent checkpoint is whole, and nothing was changed: {error}"
             ) from error
+        self._restore(checkpoint.manifest(), arrays, checkpoint)
+        self._require_phases_in_order()
         for damaged in candidates[: candidates.index(checkpoint)]:
             checkpoints.set_aside(damaged)
-        self._restore(checkpoint.manifest(), arrays, checkpoint)
 
     def _restore(
         self, manifest: Mapping[str, Any], arrays: dict[str, np.ndarray], checkpoint: Checkpoint
@@ -123,31 +169,54 @@ class Run:
             stored = weights.under(prefix, arrays)
             return trees.fill(template, trees.names(template), stored, checkpoint.path)
 
+        if self.selection and self.selection.checksum != manifest["dataset_checksum"]:
+            raise UserError(
+                f"{self._dataset} has changed since this run began; restore it, or choose another "
+                "--workdir"
+            )
         state = tree(weights.STATE, jax.eval_shape(self.agent.init, jax.random.key(0)))
         self.learner.state = self.devices.replicate(state)
         self.learner.counters = LearnerCounters(**manifest["learner"])
-        self.milestones = Milestones(**manifest["milestones"])
-        self.metrics_size = manifest["metrics_size"]
+        self.milestones.update({k: Milestones(**x) for k, x in manifest["milestones"].items()})
+        self.scores, self.metrics_size = Scores(**manifest["scores"]), manifest["metrics_size"]
         self.stopwatch.earlier_seconds = manifest["seconds"]
         carry = tree(_CARRY, self.collector.carry)
         self.collector.restore(manifest["collector"], carry, weights.under(_ACTIONS, arrays))
 
-    def _load_dataset(self, dataset: Dataset) -> None:
-        self.pool.spec.require_same(dataset.spec, f"the dataset {dataset.path}")
-        repeat = self.config.env.action_repeat
-        if dataset.action_repeat != repeat:
+    def _require_phases_in_order(self) -> None:
+        later = list(itertools.dropwhile(self.has_finished, self.phases))[1:]
+        has_stopped_collecting = self.env_steps and not self.config.steps
+        if has_stopped_collecting or any(map(self.position, later)):
             raise UserError(
-                f"{dataset.path} was recorded with action repeat {dataset.action_repeat}, but "
-                f"env.action_repeat is {repeat}"
+                "this run has moved on from its offline updates, so `updates` cannot rise and "
+                "`steps` cannot be 0; choose another --workdir"
             )
-        if differences := dataset.differences(self.config.env):
-            log.warning("%s was recorded with %s.", dataset.path, ", ".join(differences))
-        for episode in dataset.episodes():
-            self.replay.extend(int(self.replay.written.argmin()), episode)
-        rows, skipped = self.replay.written, len(dataset.faults)
-        if rows.max() > self.replay.ring_size:
-            needed = rows.max() * self.pool.count
-            raise UserError(f"{dataset.path} needs a replay.capacity of at least {needed}")
-        log.info(
-            "Dataset: %d rows from %s; %d episodes skipped.", rows.sum(), dataset.path, skipped
-        )
+
+    def _moment(self) -> list[int]:
+        return [self.env_steps, sum(self.learner.counters.done.values())]
+
+    def _blocks(self) -> Iterator[rows.Rows]:
+        dataset = Dataset(str(self._dataset), self.config.dataset)
+        size, room = 0, memory.room()
+        for block in dataset.blocks(self.pool.spec, self.config.env):
+            size += sum(array.nbytes for array in block.named().values())
+            if size > room:
+                raise UserError(
+                    f"{dataset.path} needs more than the {room / memory.GIB:.1f} GiB of memory left"
+                )
+            yield block
+        log.info("Dataset: %s.", dataset.describe())
+
+    def _select(self) -> Selection:
+        rng = seeds.generator(self.config.seed, Purpose.DATASET)
+        selection = Selection(self._blocks(), rows.layout(self.pool.spec), self.config.dataset, rng)
+        log.info("Using %d of its steps, and holding out %d.", *selection.sizes)
+        return selection
+
+    def _fill_replay(self) -> None:
+        for block in self._blocks():
+            for part in rows.split_episodes(block, self.pool.count):
+                self.replay.extend(int(self.replay.written.argmin()), part)
+        if (most := self.replay.written.max()) > self.replay.ring_size:
+            needed = most * self.pool.count
+            raise UserError(f"{self._dataset} needs a replay.capacity of at least {needed}")

@@ -19,6 +19,8 @@ from jaxwm.reporting import metrics
 from jaxwm.training.config import Config
 
 CONFIG_FILE = "config.json"
+# The dataset that a run collected for itself, and the run whose policy collected it.
+DATASET, BEHAVIOUR = "dataset", "behaviour"
 _LOCK_FILE = ".lock"
 _REWRITTEN_FILES = (metrics.FILE_NAME, "report.html")
 _PACKAGES = (
@@ -28,9 +30,10 @@ _PACKAGES = (
 
 # These leave what is stored true, so they may change when a run is resumed.
 _FREE_KEYS = (
-    "name", "steps", "*_every", "keep_checkpoints", "device", "evaluation.*", "report.*",
-    "quick_compile", "env.workers", "env.timeout", "env.repeatable", "agent.*.convolution",
-    "agent.*.learning_rate", "agent.*.decay_updates", "agent.*.final_fraction", "agent.*.clip",
+    "name", "steps", "updates", "log_every", "eval_every", "checkpoint_every", "keep_checkpoints",
+    "device", "evaluation.*", "report.*", "quick_compile", "env.workers", "env.timeout",
+    "env.repeatable", "agent.*.convolution", "*optimiser.learning_rate", "*optimiser.decay*",
+    "*optimiser.final_fraction", "*optimiser.clip",
 )  # fmt: skip
 
 
@@ -73,13 +76,15 @@ def require_resumable(folder: Path, config: Config, spec: Spec | None = None) ->
             raise UserError(f"{folder} holds something else; choose another --workdir")
         return
     stored, stored_spec = read_description(folder / CONFIG_FILE)
-    if not any(folder.glob("checkpoints/*/manifest.json")):
+    has_checkpoint = any(folder.glob("checkpoints/*/manifest.json"))
+    if not has_checkpoint:
         if _has_saved(folder, stored):
             raise UserError(
                 f"{folder} has results but its checkpoints are gone; delete it to start again, or "
                 "choose another --workdir"
             )
-        return
+        if not any((folder / name).exists() for name in (DATASET, BEHAVIOUR)):
+            return
     old, new = settings.flatten(stored), settings.flatten(config)
     if old.keys() != new.keys() or type(stored.agent).__name__ != type(config.agent).__name__:
         raise UserError(f"{folder} holds a run of another agent; choose another --workdir")
@@ -87,6 +92,8 @@ def require_resumable(folder: Path, config: Config, spec: Spec | None = None) ->
         f"{key} was {old[key]!r} and is now {new[key]!r}"
         for key in new
         if old[key] != new[key] and not any(fnmatch.fnmatch(key, free) for free in _FREE_KEYS)
+        # Before its first checkpoint, only the data that a run has collected ties it down.
+        if has_checkpoint or key.startswith(("env.", "dataset.", "seed"))
     ]
     if changes:
         raise UserError(f"cannot resume {folder}: {'; '.join(changes)}. Choose another --workdir")
@@ -115,7 +122,8 @@ def _has_saved(folder: Path, config: Config) -> bool:
     """Whether the metrics go on beyond the step at which the first save fell due."""
     rows = metrics.read_metrics(folder) if (folder / metrics.FILE_NAME).exists() else []
     first_due = min(config.checkpoint_every, config.eval_every)
-    return len({row["env_steps"] for row in rows if row["env_steps"] >= first_due}) > 1
+    steps = {row["env_steps" if config.steps else "updates"] for row in rows}
+    return len({step for step in steps if step >= first_due}) > 1
 
 
 def _git_commit() -> str | None:

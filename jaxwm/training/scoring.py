@@ -8,29 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxwm import files, settings
-from jaxwm.agents.base import Predictor
-from jaxwm.data import dataset
+from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.reporting import videos
+from jaxwm.reporting import tables
 from jaxwm.reporting.console import optional
+from jaxwm.training import evaluation
 from jaxwm.training.actor import Actor
 from jaxwm.training.config import Config
 from jaxwm.training.devices import use_compilation_cache
-from jaxwm.training.evaluation import Episode, Evaluator
-from jaxwm.training.previews import Previews
+from jaxwm.training.evaluation import Evaluator
+from jaxwm.training.previews import Previews, write_episode_video
 from jaxwm.training.weights import read_weights
 
-_VIDEO_SIZE = 256
-_KEYS_READ = (
-    "seed", "env.*", "evaluation.*", "agent.*", "quick_compile",
-    "report.episodes", "report.context", "report.plan_step", "report.frames",
+_KEYS_READ = ("seed", "env.*", "evaluation.*", "quick_compile")
+_VIDEO_KEYS = (
+    "report.episodes", "report.context", "report.plan_step", "report.frames", "report.captions",
 )  # fmt: skip
-_KEYS_FOR_TRAINING = ("env.count", "agent.loss.*", "agent.*optimiser.*", "agent.model.*")
-_KEYS_THAT_KEEP_THE_MODEL = ("*.precision", "*.convolution")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,88 +50,74 @@ def score(request: Request) -> dict[str, Any]:
     use_compilation_cache()
     weights = read_weights(request.run, request.step)
     config = _overridden(weights.config, request)
+    config.require_effective(weights.spec)
     agent = config.agent.build(weights.spec)
     policy = jax.device_put(weights.restore(agent, agent.policy))
-    numbered = (
-        weights.path / "evaluations" / f"{weights.env_steps}-{n}" for n in itertools.count()
-    )
+    numbered = (weights.path / "evaluations" / f"{weights.step}-{n}" for n in itertools.count())
     out = request.out or next(folder for folder in numbered if not folder.exists())
 
-    has_cameras = any(entry.kind == "image" for entry in weights.spec.entries)
-    renders = request.video and not (config.env.family == "factory" and has_cameras)
-    video_size = _VIDEO_SIZE if renders else None
+    size = evaluation.video_size(config.env, weights.spec) if request.video else None
     env = dataclasses.replace(config.env, count=config.evaluation.envs)
-    with Pool(env, video_size) as pool:
+    with Pool(env, size) as pool:
         pool.spec.require_same(weights.spec, f"the policy in {weights.path}")
         limit, count = config.evaluation.max_steps, request.episodes or config.evaluation.episodes
-        evaluator = Evaluator(
-            pool,
-            Actor(agent, config.quick_compile),
-            config.seed,
-            limit,
-            request.stochastic,
-            video_size,
-        )
+        actor = Actor(agent, config.quick_compile)
+        evaluator = Evaluator(pool, actor, config.seed, limit, request.stochastic, size)
+        shows_model = request.video and not weights.is_export
+        previews = Previews.if_possible(evaluator, config.report) if shows_model else None
+        shown_count = config.report.episodes if previews else 0
         if request.record:
-            dataset.write_header(request.record, pool.spec, env)
-        tallies, shown = {}, []
-        for episode in evaluator.run(
-            policy, count, count if request.record or request.video else 0
-        ):
-            tallies[episode.number] = episode.tally
+            native.write_header(request.record, pool.spec, env)
+        ended, recorded = [], count if request.record else shown_count
+        for episode in evaluator.run(policy, count, recorded, count if request.video else 0):
             if request.record:
-                dataset.write_episode(request.record, episode.number, episode.rows)
+                native.write_episode(request.record, episode.number, episode.rows)
             if request.video:
-                _write_video(out, episode)
-                if episode.number < config.report.episodes:
-                    shown.append(dataclasses.replace(episode, frames=[]))
-        if shown and isinstance(agent, Predictor) and not weights.is_export:
+                write_episode_video(out, episode, config.report)
+            unneeded: Any = {} if episode.number < shown_count else {"steps": [], "extras": []}
+            ended.append(dataclasses.replace(episode, frames=[], captions=[], **unneeded))
+        ended.sort(key=lambda episode: episode.number)
+        if previews:
             state = jax.device_put(weights.restore(agent, lambda state: state))
-            shown.sort(key=lambda episode: episode.number)
-            Previews(evaluator, config.report).write(out, state, shown)
+            previews.write(out, state, ended[:shown_count])
 
-    returns = [tallies[number].reward for number in range(count)]
+    tallies = [episode.tally for episode in ended]
+    columns, means = evaluation.columns(tallies), evaluation.summarise(tallies)
+    others = [name for name in columns if name not in ("return", "length", "success")]
     result = {
         "env": env.name,
-        "env_steps": weights.env_steps,
+        "step": weights.step,
         "stochastic": request.stochastic,
-        "mean_return": float(np.mean(returns)),
-        "std_return": float(np.std(returns)),
-        "returns": returns,
-        "lengths": [tallies[number].simulator_steps for number in range(count)],
-        "seeds": [tallies[number].seed for number in range(count)],
+        "mean_return": means["eval/return"],
+        "std_return": means["eval/return_std"],
+        **({"success_rate": means["eval/success"]} if "success" in columns else {}),
+        **{f"mean_{name}": means[f"eval/{name}"] for name in others},
+        "returns": columns["return"],
+        "lengths": columns["length"],
+        "seeds": [tally.seed for tally in tallies],
         "physics_errors": evaluator.physics_errors,
     }
     with optional(f"Writing the result to {out}"):
         files.write_json(out / "result.json", {**result, "config": config.to_json()})
+        tables.write_results(out, result["seeds"], columns)
         result["folder"] = str(out)
     return result
 
 
 def _overridden(config: Config, request: Request) -> Config:
     config = config.override(request.overrides)
+    agent = config.agent
     for key in request.overrides:
-        is_fixed = _matches(key, _KEYS_FOR_TRAINING) and not _matches(
-            key, _KEYS_THAT_KEEP_THE_MODEL
-        )
-        if is_fixed or not _matches(key, _KEYS_READ):
+        if _matches(key, agent.exploring_keys):
+            if not request.stochastic:
+                raise UserError(f"{key} needs --stochastic")
+        elif _matches(key, _VIDEO_KEYS):
+            if not request.video:
+                raise UserError(f"{key} needs --video")
+        elif key == "env.count" or not _matches(key, _KEYS_READ + agent.acting_keys):
             raise UserError(f"{key} cannot be changed in an evaluation")
-        if key == "agent.exploration" and not request.stochastic:
-            raise UserError(f"{key} needs --stochastic")
-        if key.startswith("report.") and not request.video:
-            raise UserError(f"{key} needs --video")
     return settings.checked(config)
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatch(key, pattern) for pattern in patterns)
-
-
-def _write_video(folder: Path, episode: Episode) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    cameras = [frames for frames in episode.rows.observation.values() if frames.ndim == 4]
-    frames = episode.frames or videos.grid(
-        [[videos.as_rgb(camera[: videos.MAX_FRAMES]) for camera in cameras]]
-    )
-    with optional("The episode's video"):
-        videos.write_video(folder / f"episode-{episode.number:03d}.mp4", frames)

@@ -17,6 +17,7 @@ class Purpose(enum.IntEnum):
     TRAINING_EPISODE = 4
     EVALUATION_EPISODE = 5
     RANDOM_ACTION = 6
+    DATASET = 7
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

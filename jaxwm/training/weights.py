@@ -1,6 +1,5 @@
 """Reads learned weights from a run folder or an export, for acting or for a warm start."""
 
-import collections
 import dataclasses
 import logging
 import os
@@ -14,10 +13,10 @@ import numpy as np
 from jaxwm import files
 from jaxwm.agents.base import Agent
 from jaxwm.envs.spec import Spec
-from jaxwm.errors import NewerFormatError, UserError, unknown
+from jaxwm.errors import NewerFormatError, UserError
 from jaxwm.training import run_folder, trees
 from jaxwm.training.checkpoints import Checkpoint, Checkpoints
-from jaxwm.training.config import Config, WarmStartConfig
+from jaxwm.training.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class Weights:
     path: Path
     config: Config
     spec: Spec
-    env_steps: int
+    step: int
     arrays: dict[str, np.ndarray]
 
     @property
@@ -53,15 +52,15 @@ def read_weights(path: str | os.PathLike[str], step: int | str | None = None) ->
     folder = Path(path).expanduser()
     if (folder / EXPORT_DESCRIPTION).is_file():
         config, spec = run_folder.read_description(folder / EXPORT_DESCRIPTION)
-        env_steps = files.read_json(folder / EXPORT_DESCRIPTION)["env_steps"]
-        if step is not None and str(step) != str(env_steps):
-            raise UserError(f"{folder} is an export, which holds only step {env_steps}")
-        return Weights(folder, config, spec, env_steps, files.read_arrays(folder / EXPORT_WEIGHTS))
+        held = files.read_json(folder / EXPORT_DESCRIPTION)["step"]
+        if step is not None and str(step) != str(held):
+            raise UserError(f"{folder} is an export, which holds only step {held}")
+        return Weights(folder, config, spec, held, files.read_arrays(folder / EXPORT_WEIGHTS))
     if not (folder / run_folder.CONFIG_FILE).is_file():
         raise UserError(f"{folder} is neither a run folder nor an export")
     config, spec = run_folder.read_description(folder / run_folder.CONFIG_FILE)
     checkpoint, arrays = first_whole(Checkpoints(folder).choose(step), Checkpoint.arrays)
-    return Weights(folder, config, spec, checkpoint.env_steps, under(STATE, arrays))
+    return Weights(folder, config, spec, checkpoint.step, under(STATE, arrays))
 
 
 def first_whole(
@@ -81,41 +80,3 @@ def first_whole(
 def under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The arrays whose names start with `prefix`, named without it."""
     return {k.removeprefix(prefix): array for k, array in arrays.items() if k.startswith(prefix)}
-
-
-def warm_start(state: Any, config: WarmStartConfig, spec: Spec) -> Any:
-    """`state`, with the chosen components taken from other weights."""
-    source, ours = read_weights(str(config.path)), trees.flatten(state)
-    parts = {name: name.split("/")[:2] for name in ours if "optimiser" not in name.split("/")[0]}
-    offered = {part for name in parts.keys() & source.arrays.keys() for part in parts[name]}
-    for component in config.components:
-        if component not in offered:
-            raise unknown(f"component of {source.path}", component, offered)
-    taken = {
-        name: source.arrays[name]
-        for name in parts.keys() & source.arrays.keys()
-        if not config.components or set(parts[name]) & set(config.components)
-    }
-    if not taken:
-        raise UserError(f"{source.path} shares no weights with this agent")
-    if not config.components:
-        spec.require_same(source.spec, f"{source.path}, taken whole,")
-        # Weights learned on standardised inputs are wrong without their statistics.
-        if extra := [n for n in source.arrays if n not in ours and "optimiser" not in n]:
-            raise UserError(
-                f"this agent has no place for {extra[0]!r} of {source.path}; match its config, "
-                "or choose warm_start.components"
-            )
-    state = trees.fill(state, trees.names(state), ours | taken, source.path)
-    sizes = collections.Counter[str]()
-    for name, array in sorted(taken.items()):
-        sizes["/".join(parts[name])] += array.size
-    fresh = sorted({"/".join(parts[name]) for name in parts if name not in taken})
-    log.info(
-        "Warm start from %s at step %d. Loaded: %s. Fresh: %s.",
-        source.path,
-        source.env_steps,
-        ", ".join(f"{name} ({size:,} values)" for name, size in sizes.items()),
-        ", ".join([*fresh, "the optimiser"]),
-    )
-    return state

@@ -72,8 +72,8 @@ def test_evaluate_picks_checkpoints_and_takes_overrides(jaxwm_command, run):
 
     steps, returns = series(read_metrics(run), "eval/return")
     best = evaluate("--step", "best")
-    assert (best["env_steps"], best["mean_return"]) == (steps[returns.argmax()], returns.max())
-    assert evaluate("--step", 100)["env_steps"] == 100
+    assert (best["step"], best["mean_return"]) == (steps[returns.argmax()], returns.max())
+    assert evaluate("--step", 100)["step"] == 100
     assert evaluate("--episodes", 3, "--config.env.time_limit=4")["returns"] == [4, 4, 4]
     assert evaluate("--config.seed=1")["seeds"] != best["seeds"]
     calm, wild = (evaluate("--stochastic", f"--config.agent.exploration={x}") for x in (0, 1))
@@ -130,5 +130,5 @@ def test_doctor_projects_a_run_and_leaves_nothing(jaxwm_command, tmp_path):
     output = jaxwm_command("doctor", "--config", Q_AGENT, *flags(overrides))
     for name in ("jax ", "devices", "frames/s", "memory limit", "projected disk", "projected time"):
         assert name in output
-    assert "(296 MiB replay)" in output  # Ten million rows of 31 bytes.
+    assert "(305 MiB replay)" in output  # Ten million rows of 32 bytes.
     assert not any(tmp_path.iterdir())

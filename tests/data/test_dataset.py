@@ -2,27 +2,31 @@ import numpy as np
 import pytest
 
 from jaxwm import UserError
-from jaxwm.data import dataset, rows
+from jaxwm.data import rows
+from jaxwm.data.config import DatasetConfig
+from jaxwm.data.dataset import Dataset
+from jaxwm.data.formats import native
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import Step
 from tests.helpers import make_spec
 
 SPEC = make_spec((3,), 1)
+SKIPPING = DatasetConfig(skip_faulty=True)
 
 
 def episode(rewards, terminated):
     observation = {"state": np.zeros(3, np.float32)}
     steps = [Step(observation, reward) for reward in rewards]
     steps[-1] = steps[-1]._replace(is_last=True, is_terminal=terminated)
-    later = [rows.from_step(SPEC, step, np.ones(1, np.float32)) for step in steps]
-    return rows.concatenate([rows.from_step(SPEC, Step(observation)), *later])
+    later = [rows.single(step, np.ones(1)) for step in steps]
+    return rows.stack(rows.layout(SPEC), [rows.single(Step(observation), None), *later])
 
 
 @pytest.fixture
 def folder(tmp_path):
-    dataset.write_header(tmp_path, SPEC, EnvConfig("gym/Toy-v0"))
-    dataset.write_episode(tmp_path, 0, episode([1, 2], terminated=True))
-    dataset.write_episode(tmp_path, 1, episode([3, 3, 3], terminated=False))
+    native.write_header(tmp_path, SPEC, EnvConfig("gym/Toy-v0"))
+    native.write_episode(tmp_path, 0, episode([1, 2], terminated=True))
+    native.write_episode(tmp_path, 1, episode([3, 3, 3], terminated=False))
     return tmp_path
 
 
@@ -34,16 +38,16 @@ def rewrite(folder, name, change, save=np.savez):
 
 def test_summary(folder):
     expected = {"episodes": 2, "steps": 5, "terminated": 1, "truncated": 1, "mean_return": 6}
-    assert dataset.Dataset(folder).summary().items() >= expected.items()
+    assert Dataset(folder).summary().items() >= expected.items()
 
 
 @pytest.mark.parametrize("name", ["observation/state", "reward", "is_last"])
 def test_float64_compression_and_a_byte_order_mark_change_nothing(folder, name):
-    before = [rows.named() for rows in dataset.Dataset(folder).episodes()]
+    before = [rows.named() for rows in Dataset(folder).blocks(SPEC)]
     rewrite(folder, name, lambda x: x.astype(np.float64), np.savez_compressed)
     header = folder / "dataset.json"
     header.write_text(header.read_text(), encoding="utf-8-sig", newline="\r\n")
-    after = [rows.named() for rows in dataset.Dataset(folder).episodes()]
+    after = [rows.named() for rows in Dataset(folder).blocks(SPEC)]
     np.testing.assert_equal(after, before)
     assert after[1][name].dtype == before[1][name].dtype
 
@@ -65,20 +69,20 @@ def test_float64_compression_and_a_byte_order_mark_change_nothing(folder, name):
 def test_a_faulty_episode_is_refused_by_name_or_skipped_and_counted(folder, name, change):
     rewrite(folder, name, change)
     with pytest.raises(UserError, match=f"episode-000001.npz.*'{name}'"):
-        dataset.Dataset(folder).summary()
-    summary = dataset.Dataset(folder, skip_faulty=True).summary()
+        Dataset(folder).summary()
+    summary = Dataset(folder, SKIPPING).summary()
     assert (summary["episodes"], summary["skipped"]) == (1, 1)
 
 
 def test_pickles_cut_files_and_other_folders_are_refused(folder):
     rewrite(folder, "reward", lambda x: x.astype(object))
     with pytest.raises(UserError, match="pickle"):
-        dataset.Dataset(folder).summary()
+        Dataset(folder).summary()
     first = folder / "episode-000000.npz"
     first.write_bytes(first.read_bytes()[:-40])
     with pytest.raises(UserError, match="episode-000000"):
-        dataset.Dataset(folder).summary()
+        Dataset(folder).summary()
     with pytest.raises(UserError, match="no usable episode"):
-        dataset.Dataset(folder, skip_faulty=True).summary()
+        Dataset(folder, SKIPPING).summary()
     with pytest.raises(UserError, match="not a dataset"):
-        dataset.Dataset(folder / "elsewhere")
+        Dataset(folder / "elsewhere")

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxwm.data import chunks, rows
+from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.replay import Replay
 from jaxwm.envs.environment import Step
 from tests.helpers import make_spec
 
-SPEC = make_spec((3,), 1)
+LAYOUT = rows.layout(make_spec((3,), 1))
 # Each insert: its stream, and for each of its rows whether an episode starts there.
 INSERTS = st.lists(
     st.tuples(st.integers(0, 1), st.lists(st.booleans(), min_size=1, max_size=9)), max_size=15
@@ -24,8 +25,11 @@ def insert(replay, history, stream, firsts):
     for is_first in firsts:
         history[stream].append([stream, len(history[stream]), is_first])
         step = Step({"state": np.array(history[stream][-1], np.float32)}, len(history[stream]))
-        parts.append(rows.from_step(SPEC, step, None if is_first else np.ones(1)))
-    replay.extend(stream, rows.concatenate(parts))
+        parts.append(rows.single(step, None if is_first else np.ones(1)))
+    if len(parts) == 1:
+        replay.append(stream, parts[0])
+    else:
+        replay.extend(stream, rows.stack(LAYOUT, parts))
 
 
 def contents(replay):
@@ -34,7 +38,7 @@ def contents(replay):
 
 @given(INSERTS, st.integers(2, 14), st.integers(1, 4))
 def test_every_window_and_no_other_is_sampled_after_every_insert(inserts, capacity, length):
-    replay, history, rng = Replay(SPEC, capacity, 2), [[], []], np.random.default_rng(0)
+    replay, history, rng = Replay(LAYOUT, capacity, 2), [[], []], np.random.default_rng(0)
     for stream, firsts in inserts:
         insert(replay, history, stream, firsts)
         alive = [rows[-(capacity // 2) :] for rows in history]
@@ -53,7 +57,7 @@ def test_every_window_and_no_other_is_sampled_after_every_insert(inserts, capaci
 
 
 def test_windows_are_equally_likely_across_unequal_streams():
-    replay, history = Replay(SPEC, 100, 2), [[], []]
+    replay, history = Replay(LAYOUT, 100, 2), [[], []]
     insert(replay, history, 0, [False] * 3)
     insert(replay, history, 1, [False] * 9)
     streams = replay.sample([np.random.default_rng(0)], 10_000, 2).observation["state"][..., 0]
@@ -61,7 +65,7 @@ def test_windows_are_equally_likely_across_unequal_streams():
 
 
 def test_an_episode_that_was_cut_short_gets_its_end_marked():
-    replay, history = Replay(SPEC, 20, 2), [[], []]
+    replay, history = Replay(LAYOUT, 20, 2), [[], []]
     for firsts in ([True, False], [False], [True]):
         insert(replay, history, 0, firsts)
     stored = replay.read(0, 0, 4)
@@ -70,7 +74,7 @@ def test_an_episode_that_was_cut_short_gets_its_end_marked():
 
 @given(INSERTS, st.integers(2, 14), st.integers(1, 4))
 def test_chunks_restore_the_replay_and_hold_each_row_once(inserts, capacity, save_every):
-    replay, history, saved, ever = Replay(SPEC, capacity, 2), [[], []], [], {}
+    replay, history, saved, ever = Replay(LAYOUT, capacity, 2), [[], []], [], {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for number, (stream, firsts) in enumerate(inserts):
@@ -84,7 +88,46 @@ def test_chunks_restore_the_replay_and_hold_each_row_once(inserts, capacity, sav
                 assert ever.setdefault(chunk, written_at) == written_at
             assert len(list(folder.iterdir())) == len(saved)
             assert sum(chunk.stop - chunk.start for chunk in saved) < 2 * capacity
-            chunks.load(folder, saved, restored := Replay(SPEC, capacity, 2))
+            chunks.load(folder, saved, restored := Replay(LAYOUT, capacity, 2))
             np.testing.assert_equal(contents(restored), contents(replay))
     stored = [(c.stream, row) for c in ever for row in range(c.start, c.stop)]
     assert len(stored) == len(set(stored))
+
+
+def steps_of(history, capacity, length):
+    """Each stream's steps whose windows are whole, as the numbers of their last rows."""
+    oldest = [max(len(rows) - capacity // 2, 0) for rows in history]
+    return [
+        [n for _, n, is_first in rows[start + length - 1 if start else 0 :] if not is_first]
+        for rows, start in zip(history, oldest, strict=True)
+    ]
+
+
+def seen(batch):
+    """The stream and the row numbers of each valid window."""
+    windows = batch.observation["state"][0][batch.valid[0, :, -1]].astype(int)
+    return [(window[0, 0], window[:, 1].tolist()) for window in windows]
+
+
+@given(INSERTS, st.integers(2, 14), st.integers(2, 4), st.integers(1, 4))
+def test_steps_never_end_on_a_reset_and_rollouts_are_the_newest(inserts, capacity, length, each):
+    replay, history, rngs = Replay(LAYOUT, capacity, 2), [[], []], [np.random.default_rng(0)]
+    sources = Sources(replay)
+
+    def windows(steps):
+        rows = [(stream, n) for stream, numbers in enumerate(steps) for n in numbers]
+        return [(s, [max(i, 0) for i in range(n - length + 1, n + 1)]) for s, n in rows]
+
+    for stream, firsts in [(0, [True]), (1, [True]), *inserts]:
+        insert(replay, history, stream, firsts)
+        steps, before = steps_of(history, capacity, length), contents(replay)
+        assert sources.can_draw(Draw("steps", 1, length)) == any(steps)
+        if any(steps):
+            drawn = seen(sources.draw(Draw("steps", 300, length), rngs))
+            assert set(map(str, drawn)) == {str((np.int64(s), w)) for s, w in windows(steps)}
+            assert seen(sources.draw(Draw("survey", 20, length), rngs)) == windows(steps)
+            rollout = sources.draw(Draw("rollout", 2 * each, length), rngs)
+            assert seen(rollout) == windows([numbers[-each:] for numbers in steps])
+            ends = np.cumsum([len(numbers[-each:]) for numbers in steps if numbers]) - 1
+            assert rollout.is_last[0, ends, -1].all()
+            np.testing.assert_equal(contents(replay), before)

@@ -12,13 +12,15 @@ from jaxwm.models.convolution import Matmul, Native, choose_form
     [
         ("convolve", (12, 12), (4, 4, 3, 5)),
         ("convolve", (9, 15), (4, 4, 3, 2)),  # Odd sides leave a row and a column unread.
+        ("convolve", (9, 8), (3, 3, 3, 2)),
+        ("convolve densely", (6, 7), (3, 3, 3, 2)),
         ("transpose", (1, 1), (5, 5, 4, 3)),
         ("transpose", (5, 5), (6, 6, 2, 3)),
         ("transpose", (2, 4), (5, 6, 1, 3)),
     ],
 )
 def test_the_two_forms_agree_in_value_and_gradient(method, size, kernel):
-    rng = np.random.default_rng(0)
+    rng, (method, *densely) = np.random.default_rng(0), method.split()
     outputs = kernel[3] if method == "convolve" else kernel[2]
     inputs = [
         rng.normal(size=shape).astype(np.float32) for shape in ((2, *size, 3), kernel, outputs)
@@ -26,7 +28,9 @@ def test_the_two_forms_agree_in_value_and_gradient(method, size, kernel):
 
     def value_and_gradients(form):
         def layer(x, kernel, bias):
-            return form.leave(getattr(form, method)(form.enter(x), kernel, bias))
+            return form.leave(
+                getattr(form, method)(form.enter(x), kernel, bias, *[1] * len(densely))
+            )
 
         y, pull_back = jax.vjp(layer, *inputs)
         return y, pull_back(jnp.sin(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))

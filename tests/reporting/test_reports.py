@@ -63,7 +63,7 @@ def test_a_failing_encoder_warns_and_a_plan_step_past_the_end_is_lowered(
     )
     jaxwm.train(jaxwm.load_config("planet:debug", {"eval_every": 480}), tmp_path)
     assert "warning: The evaluation video failed: OSError: ffmpeg" in capsys.readouterr().err
-    assert Checkpoints(tmp_path).all()[0].env_steps == 480 and (tmp_path / "report.html").exists()
+    assert Checkpoints(tmp_path).all()[0].step == 480 and (tmp_path / "report.html").exists()
     frames = [np.asarray(Image.open(path)) for path in tmp_path.glob("videos/*/plan_frames/*")]
     assert len(frames) == 5 and not any(tmp_path.glob("videos/*/evaluation_frames"))
     np.testing.assert_array_equal(*np.split(np.stack(frames), 2, axis=1))

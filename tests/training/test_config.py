@@ -4,7 +4,8 @@ import pytest
 
 import jaxwm
 from jaxwm import UserError, settings
-from jaxwm.training.config import ScheduleConfig
+from jaxwm.agents.schedule import Job
+from jaxwm.training.config_files import preset_names
 from tests.helpers import ROOT
 
 
@@ -79,11 +80,63 @@ def test_a_file_named_like_a_module_does_not_hide_it(tmp_path):
 
 
 def test_the_first_round_follows_the_random_steps():
-    due = ScheduleConfig().updates_due
+    due = Job("update", None, None, every=1000, count=100, start=5000).due
     assert [due(n) for n in (0, 4999, 5000, 5999, 6000)] == [0, 0, 100, 100, 200]
 
 
-def test_every_key_is_documented():
+@pytest.mark.parametrize("preset", preset_names())
+def test_every_key_is_documented(preset):
+    """The keys of optimisers and networks stand once, as `….key`."""
     text = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
-    keys = settings.flatten(jaxwm.load_config("planet"))
-    assert [key for key in keys if f"| `{key}` |" not in text] == []
+    for key in settings.flatten(jaxwm.load_config(preset)):
+        section, _, name = key.rpartition(".")
+        is_shared = f"| `….{name}` |" in text and f"`{section}.*`" in text
+        assert is_shared or f"| `{key}` |" in text
+
+
+def test_decays_follow_the_budget_unless_set_by_hand():
+    config = jaxwm.load_config("ppo", {"steps": 20_480})
+    assert config.agent.optimiser.decay_updates == 10
+    fixed = config.override({"agent.optimiser.decay_updates": 10}).override({"steps": 10**6})
+    assert fixed.agent.optimiser.decay_updates == 10
+    assert jaxwm.load_config("td3", {"steps": 3}).agent.actor.optimiser.decay_updates == 1
+
+
+def test_the_update_period_follows_an_action_repeat_that_follows_the_task():
+    config = jaxwm.load_config("sac:cpu", {"env.name": "dmc/cartpole-swingup"})
+    assert config.schedule.every == config.env.action_repeat * config.schedule.updates > 4
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "message"),
+    [
+        ("sac", {"schedule.batch_length": 5}, "schedule.batch_length would do nothing"),
+        ("sac", {"agent.inputs.random_crop": False}, "there are no images"),
+        ("sac", {"env.image_size": 32}, "env.image_size would do nothing"),
+        ("sac", {"dataset.skip_faulty": True}, "there is no dataset.path"),
+        ("sac", {"dataset.path": "x", "dataset.subsample": 2}, "whole dataset in its replay"),
+        ("sac", {"updates": 5}, "which needs data"),
+        ("sac", {"steps": 0}, "both 0"),
+        ("sac", {"replay.capacity": 2}, "must be at least 3"),
+        ("sac", {"agent.entropy.initial_log_std": 3}, "must lie inside"),
+        ("ddpg", {"agent.noise.target_limit": 1}, "agent.noise.target is 0"),
+        ("ppo", {"schedule.batch_size": 5}, "agent.minibatch"),
+        ("ppo", {"schedule.random_steps": 5}, "must be 0"),
+        ("ppo", {"agent.squash": True, "env.name": "gym/CartPole-v1"}, "actions are discrete"),
+        ("ppo", {"dataset.collect": "random"}, "PPO cannot learn from a dataset"),
+        ("bc", {"steps": 5}, "BC collects nothing"),
+        ("bc", {"schedule.every": 5}, "steps is 0"),
+        ("bc", {"dataset.span": "1,0"}, "must rise"),
+        ("gail", {"dataset.collect": None}, "GAIL needs demonstrations"),
+        ("gail", {"updates": 5}, "updates must be 0"),
+        ("dac", {"dataset.holdout": 0.5}, "only BC validates"),
+        ("dac", {"agent.entropy.temperature": 1}, "agent.learner is td3"),
+        ("dac", {"agent.learner": "sac", "agent.noise.target": 0.1}, "agent.learner is sac"),
+        ("bc", {"dataset.collect": "expert", "env.name": "gym/CartPole-v1"}, "dataset.behaviour"),
+        *((x, {"env.name": "gym/CartPole-v1"}, "needs continuous") for x in ("sac", "ddpg", "dac")),
+    ],
+)
+def test_what_an_agent_cannot_use_is_refused_before_any_write(tmp_path, source, changes, message):
+    with pytest.raises(UserError, match=message):
+        jaxwm.train(jaxwm.load_config(f"{source}:debug", changes), tmp_path / "run")
+    assert not (tmp_path / "run").exists()

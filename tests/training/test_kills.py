@@ -73,7 +73,7 @@ def test_a_run_survives_signals_at_random_moments(unbroken, tmp_path):
         assert "Traceback" not in output
         if number != signal.SIGKILL:
             assert process.returncode == 128 + number
-            assert f"Saved at step {Checkpoints(tmp_path).all()[0].env_steps}." in output
+            assert f"Saved at step {Checkpoints(tmp_path).all()[0].step}." in output
     assert_same_run(finish(tmp_path), unbroken)
 
 

@@ -21,6 +21,8 @@ from tests.helpers import (
     stored_replay,
 )
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 
 def counting(options, **changes):
     changes = {"env__workers": False} | changes
@@ -89,23 +91,25 @@ def poisoned(monkeypatch, is_bad):
 
     fetch = Learner._fetch
 
-    def spoil(self, first):
-        batches = fetch(self, first)
-        return batches._replace(reward=batches.reward * (np.nan if is_bad(first) else 1))
+    def spoil(self, name, draws, per_call, first, stop):
+        batches = fetch(self, name, draws, per_call, first, stop)
+        batches.reward[[is_bad(first + index) for index in range(per_call)]] = np.nan
+        return batches
 
     monkeypatch.setattr(Learner, "_fetch", spoil)
 
 
 def test_a_non_finite_update_is_skipped_and_counted(tmp_path, monkeypatch):
-    poisoned(monkeypatch, lambda first: first == 8)
+    poisoned(monkeypatch, lambda number: number == 9)
     result = outcome(jaxwm.train(small(), tmp_path))
-    assert last(tmp_path, "faults/skipped_updates") == 2
+    assert last(tmp_path, "faults/skipped_updates") == 1
+    assert result["arrays"]["state/optimiser/0/count"] == last(tmp_path, "updates") - 1
     assert all(np.isfinite(array).all() for array in result["arrays"].values())
     assert all(np.isfinite(list(row.values())).all() for row in result["metrics"])
 
 
 def test_a_streak_of_them_ends_the_run_with_a_good_checkpoint(tmp_path, monkeypatch):
-    poisoned(monkeypatch, lambda first: first >= 8)
+    poisoned(monkeypatch, lambda number: number >= 8)
     with pytest.raises(RunError, match=r"20 updates in a row.*loss/q"):
         jaxwm.train(small(), tmp_path)
     assert all(np.isfinite(x).all() for x in Checkpoints(tmp_path).all()[0].arrays().values())
@@ -140,7 +144,6 @@ def test_handles_processes_and_disk_level_off(tmp_path, monkeypatch):
         samples.append((process.num_fds(), len(process.children()), files))
 
     monkeypatch.setattr(Checkpoints, "prune", measure)
-    monkeypatch.setattr("jaxwm.training.reporter.write_page", lambda *_: None)
     config = counting({}, steps=600, eval_every=12, checkpoint_every=60, evaluation__envs=2)
     jaxwm.train(config.override({"env.workers": True}), tmp_path)
     assert (np.array(samples[-1]) <= np.add(np.max(samples[:5], 0), [2, 0, 2])).all(), samples

@@ -20,6 +20,8 @@ from tests.helpers import (
     using_devices,
 )
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
@@ -114,7 +116,7 @@ def test_when_every_checkpoint_is_damaged_nothing_is_touched(run):
 def test_a_lost_chunk_never_sends_a_run_back_to_an_old_best(tmp_path):
     config = small(env__name="tests.toys:DiscreteCounter", eval_every=20, replay__capacity=999)
     *_, before, best = Checkpoints(jaxwm.train(config, tmp_path)).all()
-    assert best.env_steps == 20
+    assert best.step == 20
     (tmp_path / "replay" / (name := before.chunks()[-1].file_name)).unlink()
     files = snapshot(tmp_path)
     with pytest.raises(UserError, match=f"no recent checkpoint is whole.*{name}"):
@@ -147,8 +149,8 @@ def test_a_save_killed_before_its_manifest_is_ignored_and_cleared(run, finished)
 def test_the_newest_and_the_best_are_kept_with_only_their_chunks(finished):
     steps, returns = series(read_metrics(finished), "eval/return")
     checkpoints = Checkpoints(finished)
-    assert checkpoints.best().env_steps == steps[returns.argmax()]
-    assert {c.env_steps for c in checkpoints.all()} == {100, 120, steps[returns.argmax()]}
+    assert checkpoints.best().step == steps[returns.argmax()]
+    assert {c.step for c in checkpoints.all()} == {100, 120, steps[returns.argmax()]}
     needed = {chunk.file_name for c in checkpoints.all() for chunk in c.chunks()}
     assert {path.name for path in (finished / "replay").iterdir()} == needed
 

@@ -5,9 +5,12 @@ import pytest
 
 import jaxwm
 from jaxwm import UserError
+from jaxwm.data import rows
 from jaxwm.training import memory, scoring
 from jaxwm.training.weights import read_weights
 from tests.helpers import FIXTURES, QUIET, make_spec, small, stored_replay
+
+pytestmark = pytest.mark.usefixtures("without_pages")
 
 GIB = 2**30
 
@@ -30,10 +33,10 @@ def test_the_tightest_cgroup_limit_counts(tmp_path, membership, limits):
 
 def test_a_replay_that_cannot_fit_is_refused_with_its_size(monkeypatch):
     monkeypatch.setattr(memory, "limit", lambda: 8 * GIB)
-    config, spec = jaxwm.load_config("planet"), make_spec((256, 256, 3))
+    per_row = rows.row_bytes(rows.layout(make_spec((256, 256, 3))))
     with pytest.raises(UserError, match=r"183\.1 GiB.*8\.0 GiB.*replay.capacity to at most 38226"):
-        memory.require_room(config, spec)
-    memory.require_room(config.override({"replay.capacity": 38226}), spec)
+        memory.require_room(10**6, per_row)
+    memory.require_room(38226, per_row)
 
 
 def test_asking_for_an_accelerator_fails_on_a_cpu(tmp_path):
@@ -77,8 +80,8 @@ def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, source, changes, me
 def test_recorded_episodes_start_a_new_runs_replay(tmp_path, capsys):
     source, data = jaxwm.train(small(steps=20), tmp_path / "source"), tmp_path / "data"
     result = scoring.score(scoring.Request(source, episodes=3, record=data))
-    (rows,) = stored_replay(jaxwm.train(small(steps=5, dataset__path=data), tmp_path / "run"))
-    assert len(rows.reward) == 33 + 6 and rows.reward[:33].sum() == sum(result["returns"])
+    (held,) = stored_replay(jaxwm.train(small(steps=5, dataset__path=data), tmp_path / "run"))
+    assert len(held.reward) == 33 + 6 and held.reward[:33].sum() == sum(result["returns"])
     jaxwm.train(small(steps=5, dataset__path=data, env__options={"length": 4}), tmp_path / "short")
     assert capsys.readouterr().err == f"warning: {data} was recorded with env.options={{}}.\n"
     for changes, message in (

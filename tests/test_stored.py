@@ -22,7 +22,8 @@ def stored(request, tmp_path):
 
 @pytest.mark.parametrize("kind", ["run", "export"])
 def test_a_stored_policy_repeats_its_recorded_actions(stored, kind):
-    policy, rows = jaxwm.load_policy(stored / kind), next(Dataset(stored / "dataset").episodes())
+    policy, spec = jaxwm.load_policy(stored / kind), read_weights(stored / kind).spec
+    rows = next(Dataset(stored / "dataset").blocks(spec))
     state = policy.initial_state(
         json.loads((stored / "result/result.json").read_text())["seeds"][0]
     )

@@ -1,0 +1,43 @@
+"""Generative adversarial imitation learning (Ho and Ermon 2016), over PPO.
+
+Variants: none for the published settings, `cpu` and `debug`.
+"""
+
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.gail import GAILConfig
+from jaxwm.configs import bc, ppo
+
+# BC acts through a tanh, so its weights can start this policy.
+PUBLISHED = {**ppo.PUBLISHED, "agent.squash": True}
+
+CPU = {
+    "env.name": "gym/Pendulum-v1",
+    "env.count": 8,
+    "env.workers": False,
+    "steps": 400_000,
+    "checkpoint_every": 100_000,
+    "agent.discount": 0.95,
+    "agent.minibatch": 128,
+    "agent.optimiser.learning_rate": 1e-3,
+    "agent.discriminator.hidden": (64, 64),
+    "agent.discriminator.steps": 16,
+    "agent.discriminator.gradient_penalty": 1.0,
+    "agent.discriminator.optimiser.learning_rate": 1e-3,
+}
+
+DEBUG = {**ppo.DEBUG, "agent.discriminator.hidden": (8,), "agent.discriminator.batch_size": 5}
+
+
+def get_config(variant: str = "") -> Config:
+    """A variant lists only what it changes."""
+
+    def defaults(config: Config) -> dict[str, Any]:
+        return bc.demonstrations(config, variant) | {
+            "agent.optimiser.decay_updates": ppo.rollouts(config),
+            "agent.discriminator.optimiser.decay_updates": max(ppo.rollouts(config) // 5, 1),
+        }
+
+    config = Config(GAILConfig()).preset(PUBLISHED).variant(variant, {"cpu": CPU, "debug": DEBUG})
+    return config.with_defaults(defaults)

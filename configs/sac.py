@@ -1,0 +1,80 @@
+"""Soft actor-critic (Haarnoja et al. 2018).
+
+Variants: none for the published settings, `cpu` and `debug`.
+"""
+
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.sac import SACConfig
+
+PUBLISHED = {
+    "env.name": "gym/Hopper-v5",
+    "env.observation": "state",
+    "env.image_size": 100,
+    "eval_every": 10_000,
+    "checkpoint_every": 10_000,
+    "schedule.random_steps": 1000,
+    "schedule.updates": 1,
+    "schedule.batch_size": 128,
+}
+
+CPU = {
+    "env.name": "gym/Pendulum-v1",
+    "schedule.updates": 10,
+    "agent.actor.optimiser.learning_rate": 1e-3,
+    "agent.critic.optimiser.learning_rate": 1e-3,
+    "agent.critic.target_rate": 0.02,
+}
+
+# What every model-free agent's `debug` variant has in common.
+TINY = {
+    "quick_compile": True,
+    "env.name": "gym/Pendulum-v1",
+    "env.image_size": 12,
+    "env.time_limit": 20,
+    "eval_every": 60,
+    "checkpoint_every": 40,
+    "log_every": 20,
+    "evaluation.episodes": 2,
+    "agent.inputs.channels": 2,
+    "agent.actor.hidden": (8,),
+}
+
+DEBUG = {
+    **TINY,
+    "steps": 100,
+    "replay.capacity": 1000,
+    "schedule.random_steps": 20,
+    "schedule.every": 4,
+    "schedule.updates": 2,
+    "schedule.batch_size": 6,
+    "agent.critic.hidden": (8,),
+}
+
+
+def off_policy_defaults(config: Config, variant: str) -> dict[str, Any]:
+    """One update a decision, and sizes that suit what is observed."""
+    env, hidden = config.env, (128, 128)
+    defaults: dict[str, Any] = {"schedule.every": env.action_repeat * (10 if variant else 1)}
+    if variant == "debug":
+        return {}
+    if variant == "cpu":
+        steps = 100_000 if env.family == "dmc" else 20_000
+        defaults |= {"steps": steps, "eval_every": steps // 5, "checkpoint_every": steps // 5}
+        defaults |= {"env.action_repeat": 4 if env.family == "dmc" else 1}
+    else:
+        hidden = (1024, 1024) if env.renders_observations else (256, 256)
+    if variant == "cpu" or env.renders_observations:
+        defaults["replay.capacity"] = 100_000
+    return defaults | {"agent.actor.hidden": hidden, "agent.critic.hidden": hidden}
+
+
+def get_config(variant: str = "") -> Config:
+    """A variant lists only what it changes."""
+    own = {"replay.capacity": 100_000, "agent.critic.target_rate": 0.01}
+    cpu = CPU | {"agent.entropy.optimiser.learning_rate": 1e-3}
+    config = (
+        Config(SACConfig()).preset(PUBLISHED | own).variant(variant, {"cpu": cpu, "debug": DEBUG})
+    )
+    return config.with_defaults(lambda config: off_policy_defaults(config, variant))

@@ -1,0 +1,36 @@
+"""TD3 (Fujimoto et al. 2018).
+
+Variants: none for the published settings, `cpu` and `debug`.
+"""
+
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.td3 import TD3Config
+from jaxwm.configs import sac
+
+PUBLISHED = {
+    **sac.PUBLISHED,
+    "agent.actor.delay": 2000,
+    "agent.actor.optimiser.clip": 40,
+    "agent.actor.optimiser.decay": "halving",
+}
+CPU = {**sac.CPU, "agent.actor.delay": 200, "agent.discount": 0.98}
+DEBUG = {**sac.DEBUG, "agent.actor.delay": 4}
+
+
+def a_fifth_of_the_updates(config: Config) -> int:
+    """The period after which learning rates halve."""
+    online = config.steps // config.schedule.every * config.schedule.updates
+    return max((config.updates + online) // 5, 1)
+
+
+def get_config(variant: str = "") -> Config:
+    """A variant lists only what it changes."""
+
+    def defaults(config: Config) -> dict[str, Any]:
+        halving = {"agent.actor.optimiser.decay_updates": a_fifth_of_the_updates(config)}
+        return sac.off_policy_defaults(config, variant) | halving
+
+    config = Config(TD3Config()).preset(PUBLISHED)
+    return config.variant(variant, {"cpu": CPU, "debug": DEBUG}).with_defaults(defaults)

@@ -1,0 +1,130 @@
+"""What SAC and TD3 share: their settings, and the regression of Q on a bootstrapped target."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxwm.agents.base import Metrics
+from jaxwm.agents.inputs import Transitions
+from jaxwm.agents.learned import Learned
+from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.maths.reductions import masked_mean
+from jaxwm.models.heads import Critics, Features, Network, NetworkConfig
+from jaxwm.settings import Count, Fraction, Natural, NonNegative
+
+
+@dataclasses.dataclass(frozen=True)
+class ActorConfig(NetworkConfig):
+    """The `agent.actor` section."""
+
+    # Updates between its steps.
+    period: Count = 2
+    # Updates at the start in which only the critics learn.
+    delay: Natural = 0
+    optimiser: OptimiserConfig = OptimiserConfig()
+
+    def is_due(self, updates: jax.Array) -> Any:
+        """Whether the actor steps in the update that follows `updates` others."""
+        if self.period == 1 and not self.delay:
+            return True
+        return (updates % self.period == 0) & (updates >= self.delay)
+
+
+@dataclasses.dataclass(frozen=True)
+class CriticConfig(NetworkConfig):
+    """The `agent.critic` section."""
+
+    # Q functions. Targets take the least of them.
+    count: Count = 2
+    # The share by which target networks move towards the learned ones.
+    target_rate: Fraction = 0.005
+    # The same for the convolutions.
+    trunk_target_rate: Fraction = 0.05
+    # Updates between those moves.
+    target_period: Count = 2
+    optimiser: OptimiserConfig = OptimiserConfig()
+
+    def moves_targets(self, updates: jax.Array) -> jax.Array:
+        """Whether the targets move in the update that follows `updates` others."""
+        return updates % self.target_period == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class ActorCriticConfig:
+    """Settings that an agent's config inherits."""
+
+    # The discount per decision.
+    discount: Fraction = 0.99
+    # Multiplies rewards for learning, and not in reports.
+    reward_scale: NonNegative = 1.0
+    actor: ActorConfig = ActorConfig()
+    critic: CriticConfig = CriticConfig()
+
+
+class ActorCritic(Protocol):
+    """An off-policy learner over features, from wherever they come."""
+
+    def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
+        """Adds the networks, for features like these."""
+
+    def decide(self, actor: Any, features: Features, key: jax.Array, explore: bool) -> jax.Array:
+        """Actions, [N, A], with one key each, [N]."""
+
+    def update(
+        self, state: Learned, batch: Transitions, lagged: Features, key: jax.Array
+    ) -> tuple[Learned, Metrics, Features]:
+        """One update. Also returns the gradient of the critics' loss by `batch.now`.
+
+        `lagged` is what the target critics read of the next states: `batch.then`, or the output of
+        a slow copy of the encoder.
+        """
+
+
+class QFunctions:
+    """The critics and their slow copies, under the name `critic`."""
+
+    def __init__(self, config: ActorCriticConfig) -> None:
+        self._config, self.values = config, Network(Critics(config.critic, config.critic.count))
+
+    def init(self, state: Learned, features: Features, action_size: int, key: jax.Array) -> Learned:
+        """Adds them."""
+        critic = self.values.init(key, features, jnp.zeros((len(features.vector), action_size)))
+        return state.adding(self._config.critic.optimiser, critic=critic).with_targets("critic")
+
+    def fit(
+        self, state: Learned, batch: Transitions, next_value: jax.Array
+    ) -> tuple[Learned, Metrics, Features]:
+        """Steps each critic towards r + discount (1 - terminal) `next_value`, [B]."""
+        config, weight = self._config, batch.weight
+        future = config.discount * ~batch.is_terminal * next_value
+        target = config.reward_scale * batch.reward + future
+
+        def loss(critic: Any, features: Features) -> tuple[jax.Array, Metrics]:
+            values = self.values(critic, features, batch.action)
+            error = masked_mean(((values - target) ** 2).sum(0), weight)
+            return error, {"loss/critic": error, "critic/value": masked_mean(values[0], weight)}
+
+        gradient = jax.grad(loss, (0, 1), has_aux=True)
+        (by_critic, by_features), metrics = gradient(state.params["critic"], batch.now)
+        state = state.stepped(config.critic.optimiser, critic=by_critic)
+        rate = config.critic.target_rate * config.critic.moves_targets(state.updates)
+        return state.tracked("critic", rate), metrics, by_features
+
+
+def continuous_size(spec: Spec, agent: str) -> int:
+    """The length of an action. Discrete ones are refused."""
+    if spec.action.choices:
+        raise UserError(
+            f"{agent} needs continuous actions, and this environment's are discrete; PPO, BC, GAIL "
+            "and PlaNet take those"
+        )
+    return spec.action.size
+
+
+def normal_each(keys: jax.Array, size: int) -> jax.Array:
+    """Standard normal noise, [N, size], from one key per row, [N]."""
+    return jax.vmap(lambda key: jax.random.normal(key, (size,)))(keys)

@@ -1,0 +1,110 @@
+"""Behavioural cloning (Pomerleau 1991): predict the demonstrated action."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxwm.agents.base import Arrays, Metrics
+from jaxwm.agents.learned import Learned
+from jaxwm.agents.model_free import ModelFree, ModelFreeConfig
+from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
+from jaxwm.data.draws import Draw
+from jaxwm.data.rows import Rows
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.maths.distributions import Categoricals
+from jaxwm.maths.reductions import masked_mean
+from jaxwm.models.heads import Actor, Features, Network, NetworkConfig
+
+_MAX_VALIDATED_STEPS = {"vectors": 2**14, "images": 2**8}
+# Longer actions report only their mean error, since each entry would get a plot.
+_MAX_REPORTED_ENTRIES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class BCConfig(ModelFreeConfig):
+    """The environment serves only for evaluation."""
+
+    actor: NetworkConfig = NetworkConfig()
+    optimiser: OptimiserConfig = OptimiserConfig(1e-3, decay="halving")
+
+    keeps_dataset = True
+
+    def build(self, spec: Spec) -> "BC":
+        return BC(self, spec)
+
+
+class BC(ModelFree):
+    """The loss compares the action as it is taken, after the tanh."""
+
+    def __init__(self, config: BCConfig, spec: Spec) -> None:
+        super().__init__(config, spec)
+        self.config, self._choices = config, spec.action.choices
+        self._actor = Network(Actor(config.actor, spec.action.size))
+
+    def init(self, key: jax.Array) -> Learned:
+        trunk_key, actor_key = jax.random.split(key)
+        trunk, features = self.inputs.init_trunk(trunk_key)
+        actor = self._actor.init(actor_key, features)
+        return self.inputs.initial_state().adding(self.config.optimiser, trunk=trunk, actor=actor)
+
+    def phases(self, budget: Budget) -> list[Phase]:
+        """Updates, with a validation after as many as would pass over the training steps once."""
+        if budget.steps:
+            raise UserError("BC collects nothing, so steps must be 0; its budget is updates")
+        budget.require_dataset("BC")
+        size, length = budget.schedule.batch_size, self.inputs.length
+        jobs = [Job(UPDATE, self.update, Draw("steps", size, length, "dataset"))]
+        if budget.holdout_steps:
+            limit = _MAX_VALIDATED_STEPS["images" if self.spec.images else "vectors"]
+            draw = Draw("survey", min(budget.holdout_steps, limit), length, "holdout")
+            epoch = min(-(-budget.training_steps // size), budget.updates)
+            jobs.append(Job("validate", self.validate, draw, epoch))
+        return [*self.inputs.phases_before(budget), Phase("offline", jobs, budget.updates)]
+
+    def decide(
+        self, params: Any, features: Features, key: jax.Array, explore: bool
+    ) -> tuple[jax.Array, Arrays]:
+        output = self._actor(params["actor"], features)
+        if not self._choices:
+            return jnp.tanh(output), {}
+        policy = Categoricals.from_logits(output, self._choices.counts)
+        noise = jax.vmap(lambda key: jax.random.gumbel(key, output.shape[1:]))(key)
+        return policy.sample(noise) if explore else policy.mode(), {}
+
+    def update(self, state: Learned, batch: Any, key: jax.Array) -> tuple[Learned, Metrics]:
+        gradient = jax.value_and_grad(self.loss, has_aux=True)
+        (loss, metrics), gradients = gradient(state.params, state.normalisers, batch, key)
+        metrics |= {
+            "loss/actor": loss,
+            "actor/gradient_norm": optax.tree.norm(gradients),
+            "actor/weight_norm": optax.tree.norm(state.params),
+        }
+        return state.stepped(self.config.optimiser, **gradients).counted(), metrics
+
+    def validate(self, state: Learned, batch: Rows, _: jax.Array) -> tuple[Learned, Metrics]:
+        """The loss on held-out episodes."""
+        return state, {
+            "loss/validation": self.loss(state.params, state.normalisers, batch, None)[0]
+        }
+
+    def loss(self, params: Any, normalisers: Any, batch: Rows, key: Any) -> tuple[Any, Metrics]:
+        """The squared error, averaged over an action's entries, or the cross-entropy."""
+        steps = self.inputs.transitions(batch)
+        features = self.inputs.encode(params["trunk"], normalisers, steps.now, key)
+        output = self._actor(params["actor"], features)
+        if self._choices:
+            policy = Categoricals.from_logits(output, self._choices.counts)
+            loss = -policy.log_probability(steps.action)
+            per_step = {"actor/accuracy": (policy.mode() == steps.action).all(-1)}
+        else:
+            error = jnp.abs(jnp.tanh(output) - steps.action)
+            loss, per_step = (error**2).mean(-1), {"actor/error": error.mean(-1)}
+            if 1 < error.shape[1] <= _MAX_REPORTED_ENTRIES:
+                per_step |= {f"action_error/{index:02d}": x for index, x in enumerate(error.T)}
+        metrics = {name: masked_mean(values, steps.weight) for name, values in per_step.items()}
+        return masked_mean(loss, steps.weight), metrics

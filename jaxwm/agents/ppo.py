@@ -1,0 +1,227 @@
+"""Proximal policy optimisation (Schulman et al. 2017), with the details of Huang et al. 2022."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxwm.agents.base import Arrays, Metrics
+from jaxwm.agents.learned import Learned
+from jaxwm.agents.model_free import ModelFree, ModelFreeConfig
+from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
+from jaxwm.data.rows import Rows
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.maths import returns
+from jaxwm.maths.distributions import Categoricals, Gaussian
+from jaxwm.maths.normaliser import Normaliser
+from jaxwm.maths.reductions import masked_mean, standardised
+from jaxwm.maths.slicing import map_rows
+from jaxwm.models.heads import Actor, Critics, Features, Network, NetworkConfig
+from jaxwm.settings import Count, Fraction, NonNegative
+
+_REWARD_LIMIT = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class PPOConfig(ModelFreeConfig):
+    """One update is all the epochs on one rollout, of `schedule.every` steps."""
+
+    # The discount per decision.
+    discount: Fraction = 0.99
+    # Lambda, of generalised advantage estimation.
+    gae_lambda: Fraction = 0.95
+    # Passes over a rollout, each in a new order.
+    epochs: Count = 10
+    # Steps in a minibatch. Those left over sit an epoch out.
+    minibatch: Count = 64
+    # How far the ratio of new to old probability may move from 1 and still gain.
+    ratio_clip: NonNegative = 0.2
+    # The same for the value.
+    value_clip: NonNegative | None = 0.2
+    # The weight of the squared error of the value.
+    value_weight: NonNegative = 0.25
+    # The weight of the entropy.
+    entropy_weight: NonNegative = 0.0
+    # Divides rewards by the deviation of the discounted return so far, and clips them to 10.
+    scale_rewards: bool = True
+    # Acts with the tanh of a continuous sample. Otherwise the sample is clipped.
+    squash: bool = False
+    # The logarithm of a continuous policy's deviation at the start.
+    initial_log_std: float = 0.0
+    actor: NetworkConfig = NetworkConfig((64, 64), "tanh")
+    critic: NetworkConfig = NetworkConfig((64, 64), "tanh")
+    optimiser: OptimiserConfig = OptimiserConfig(epsilon=1e-5, clip=0.5, decay="linear")
+
+    def build(self, spec: Spec) -> "PPO":
+        return PPO(self, spec)
+
+    def unused(self, spec: Spec) -> dict[str, str]:
+        keys = dict.fromkeys(
+            ("schedule.updates*", "schedule.batch_size", "replay.capacity"),
+            "PPO learns from rollouts; see schedule.every, agent.epochs and agent.minibatch",
+        )
+        if spec.action.choices:
+            keys |= dict.fromkeys(("agent.squash", "agent.initial_log_std"), "actions are discrete")
+        return super().unused(spec) | keys
+
+
+class Experience(NamedTuple):
+    """The steps of a rollout, [B, ...], with all that stays fixed during its epochs."""
+
+    raw: Features
+    sample: jax.Array  # The action before it was clipped or squashed.
+    log_probability: jax.Array
+    value: jax.Array
+    advantage: jax.Array
+    weight: jax.Array
+
+
+class PPO(ModelFree):
+    """The actor and the critic share an optimiser, and no parameters."""
+
+    def __init__(self, config: PPOConfig, spec: Spec) -> None:
+        super().__init__(config, spec)
+        self.config, self._choices = config, spec.action.choices
+        self.acting_params = (*self.acting_params, *(() if self._choices else ("log_std",)))
+        self._trained = (*self.acting_params, "critic_trunk", "critic")
+        self.stored_extras = {"sample": (spec.action.size,), "log_probability": ()}
+        self._actor = Network(Actor(config.actor, spec.action.size, gain=math.sqrt(2)))
+        self._critic = Network(Critics(config.critic, gain=math.sqrt(2)))
+
+    def init(self, key: jax.Array) -> Learned:
+        keys, state = jax.random.split(key, 4), self.inputs.initial_state()
+        trunk, features = self.inputs.init_trunk(keys[0])
+        params = {
+            "trunk": trunk,
+            "actor": self._actor.init(keys[1], features),
+            "log_std": jnp.full(self.spec.action.size, self.config.initial_log_std, jnp.float32),
+            "critic_trunk": self.inputs.init_trunk(keys[2])[0],
+            "critic": self._critic.init(keys[3], features),
+        }
+        if self.config.scale_rewards:
+            state = state._replace(
+                normalisers=state.normalisers | {"return": Normaliser.create(())}
+            )
+        return state.adding(self.config.optimiser, **{name: params[name] for name in self._trained})
+
+    def phases(self, budget: Budget) -> list[Phase]:
+        """The normaliser is refreshed after each update, so that a rollout sees only one."""
+        budget.require_online("PPO")
+        if budget.schedule.random_steps:
+            raise UserError("PPO learns from its own actions, so schedule.random_steps must be 0")
+        jobs = [self.job(budget), *self.inputs.online_jobs(budget, budget.schedule.every)]
+        return [*self.inputs.phases_before(budget), Phase("online", jobs, budget.steps, True)]
+
+    def job(self, budget: Budget) -> Job:
+        """The update, and what it is given."""
+        if budget.has_dataset and not self.config.keeps_dataset:
+            raise UserError("PPO cannot learn from a dataset; BC and GAIL can")
+        return budget.on_rollouts(UPDATE, self.update, budget.schedule.every, self.inputs.length)
+
+    def distribution(self, params: Any, features: Features) -> Gaussian | Categoricals:
+        """The policy, before any clipping or squashing, which cancels in a ratio."""
+        output = self._actor(params["actor"], features)
+        if self._choices:
+            return Categoricals.from_logits(output, self._choices.counts)
+        return Gaussian(output, jnp.broadcast_to(jnp.exp(params["log_std"]), output.shape))
+
+    def decide(
+        self, params: Any, features: Features, key: jax.Array, explore: bool
+    ) -> tuple[jax.Array, Arrays]:
+        policy = self.distribution(params, features)
+        draw = jax.random.gumbel if self._choices else jax.random.normal
+        noise = jax.vmap(lambda key: draw(key, (self.spec.action.size,)))(key)
+        sample = policy.sample(noise) if explore else policy.mode()
+        squashes = self.config.squash and not self._choices
+        action = jnp.tanh(sample) if squashes else jnp.clip(sample, -1, 1)
+        extras = {"sample": sample, "log_probability": policy.log_probability(sample)}
+        return action, extras if explore else {}
+
+    def update(self, state: Learned, batch: Any, key: jax.Array) -> tuple[Learned, Metrics]:
+        return self.learn(state, batch, batch.reward[:, -1], key)
+
+    def learn(
+        self, state: Learned, rollout: Rows, reward: jax.Array, key: jax.Array
+    ) -> tuple[Learned, Metrics]:
+        """All the epochs on a `rollout`, [B, length, ...], that earned `reward`, [B]."""
+        config, (order_key, crop_key) = self.config, jax.random.split(key)
+        state, experience = self._prepare(state, rollout, reward)
+        size = min(config.minibatch, len(reward))
+        orders = jax.random.uniform(order_key, (config.epochs, len(reward))).argsort(-1)
+        minibatches = orders[:, : len(reward) - len(reward) % size].reshape(-1, size)
+
+        def step(state: Learned, inputs: tuple[jax.Array, jax.Array]) -> tuple[Learned, Metrics]:
+            steps, key = jax.tree.map(lambda x: x[inputs[0]], experience), inputs[1]
+            gradient = jax.grad(self.loss, has_aux=True)
+            gradients, metrics = gradient(
+                state.select(*self._trained), state.normalisers, steps, key
+            )
+            return state.stepped(config.optimiser, **gradients), metrics
+
+        keys = jax.random.split(crop_key, len(minibatches))
+        state, metrics = jax.lax.scan(step, state, (minibatches, keys))
+        return state.counted(), jax.tree.map(jnp.mean, metrics)
+
+    def loss(
+        self, params: Any, normalisers: Any, steps: Experience, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """The clipped objective on one minibatch."""
+        config, weight = self.config, steps.weight
+        features = self.inputs.encode(params["trunk"], normalisers, steps.raw, key)
+        policy = self.distribution(params, features)
+        log_ratio = (policy.log_probability(steps.sample) - steps.log_probability) * weight
+        ratio, advantage = jnp.exp(log_ratio), standardised(steps.advantage, weight)
+        clipped = jnp.clip(ratio, 1 - config.ratio_clip, 1 + config.ratio_clip)
+
+        change = self._value(params, normalisers, steps.raw, key) - steps.value
+        error = (change - steps.advantage) ** 2
+        if (limit := config.value_clip) is not None:
+            error = jnp.maximum(error, (jnp.clip(change, -limit, limit) - steps.advantage) ** 2)
+
+        per_step = {
+            "loss/actor": -jnp.minimum(ratio * advantage, clipped * advantage),
+            "loss/critic": config.value_weight * error,
+            "actor/entropy": policy.entropy(),
+            "actor/kl": ratio - 1 - log_ratio,
+            "actor/clipped_share": ratio != clipped,
+            "critic/value": steps.value,
+        }
+        means = {name: masked_mean(values, weight) for name, values in per_step.items()}
+        bonus = config.entropy_weight * means["actor/entropy"]
+        return means["loss/actor"] + means["loss/critic"] - bonus, means
+
+    def _prepare(
+        self, state: Learned, rollout: Rows, reward: jax.Array
+    ) -> tuple[Learned, Experience]:
+        config, steps = self.config, self.inputs.transitions(rollout)
+        last = rollout.map(lambda x: x[:, -1])
+        if config.scale_rewards:
+            running = returns.running_returns(reward, last.is_last, config.discount)
+            normaliser = state.normalisers["return"].update(running, last.valid)
+            state = state._replace(normalisers=state.normalisers | {"return": normaliser})
+            reward = jnp.clip(reward / normaliser.scale(1e-4), -_REWARD_LIMIT, _REWARD_LIMIT)
+
+        value, next_value = (
+            self.over_rollout(lambda raw: self._value(state.params, state.normalisers, raw), raw)
+            for raw in (steps.now, steps.then)
+        )
+        ends = last.is_terminal, last.is_last
+        advantage = returns.advantages(
+            reward, value, next_value, *ends, config.discount, config.gae_lambda
+        )
+        stored = last.extras["sample"], last.extras["log_probability"]
+        return state, Experience(steps.now, *stored, value, advantage, steps.weight)
+
+    def over_rollout(self, function: Any, inputs: Any) -> jax.Array:
+        """`function(inputs)`, [B]. A whole rollout of frames would not fit in memory at once."""
+        if self.spec.images:
+            return map_rows(function, inputs, self.config.minibatch)
+        return function(inputs)
+
+    def _value(self, params: Any, normalisers: Any, raw: Features, key: Any = None) -> jax.Array:
+        features = self.inputs.encode(params["critic_trunk"], normalisers, raw, key)
+        return self._critic(params["critic"], features)[0]

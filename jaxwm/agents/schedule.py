@@ -1,0 +1,116 @@
+"""What an agent declares of its training: phases, and in each the jobs that fall due."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxwm.data.draws import Draw
+from jaxwm.errors import UserError
+from jaxwm.settings import Count, Natural
+
+# The job that the run's `updates` count.
+UPDATE = "update"
+
+Update = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class ScheduleConfig:
+    """When the agent learns, and from what: `updates` updates after every `every` steps."""
+
+    # Simulator steps of uniformly random actions before the first update.
+    random_steps: Natural = 5000
+    # Simulator steps between rounds of updates, summed over environments.
+    every: Count = 1000
+    # Updates in a round.
+    updates: Count = 100
+    # Sequences or transitions in a batch, over all devices.
+    batch_size: Count = 50
+    # Rows in a sequence.
+    batch_length: Count = 50
+    # The most updates in one compiled call. By default, as many as fit 32 MiB of batches.
+    updates_per_call: Count | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Calls `function(state, batch, key)` `count` times at each multiple of `every` from `start`.
+
+    The batch is `Rows` for one draw, and a dict of them for a dict of draws. Periods are in the
+    phase's unit.
+    """
+
+    name: str
+    function: Update
+    draws: Draw | Mapping[str, Draw]
+    every: int = 1
+    count: int = 1
+    start: int = 0
+
+    @property
+    def listed_draws(self) -> list[Draw]:
+        """Its draws, without their names."""
+        return [self.draws] if isinstance(self.draws, Draw) else list(self.draws.values())
+
+    def due(self, position: int) -> int:
+        """How many calls should have been made by `position` in the phase."""
+        rounds_skipped = max(self.start - 1, 0) // self.every
+        return max(position // self.every - rounds_skipped, 0) * self.count
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """A stretch of a run. Jobs that fall due together run in their order here."""
+
+    name: str
+    jobs: Sequence[Job]
+    length: int  # Simulator steps if it collects, and otherwise calls of a job with no period.
+    collects: bool = False
+    evaluates: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """What an agent may base its phases on."""
+
+    schedule: ScheduleConfig
+    steps: int
+    updates: int
+    envs: int
+    action_repeat: int
+    has_dataset: bool
+    # Of a dataset that is kept apart from the replay.
+    training_steps: int = 0
+    holdout_steps: int = 0
+
+    def on_rollouts(self, name: str, function: Update, steps: int, length: int) -> Job:
+        """A job that gets each decision once, in rollouts of `steps` rounded up to whole ticks."""
+        tick = self.envs * self.action_repeat
+        ticks = -(-steps // tick)
+        return Job(name, function, Draw("rollout", ticks * self.envs, length), ticks * tick)
+
+    def off_policy_phases(
+        self, update: Update, draws: Draw | Mapping[str, Draw], online: Sequence[Job] = ()
+    ) -> list[Phase]:
+        """`updates` on the dataset alone, then `steps` of collecting beside the `online` jobs."""
+        schedule = self.schedule
+        job = Job(UPDATE, update, draws, schedule.every, schedule.updates, schedule.random_steps)
+        return [
+            Phase("offline", [Job(UPDATE, update, draws)], self.updates),
+            Phase("online", [*online, job], self.steps, collects=True),
+        ]
+
+    def require_online(self, agent: str) -> None:
+        """Refuses offline updates for an agent that learns only from its own steps."""
+        if self.updates:
+            raise UserError(f"{agent} learns only while it collects, so updates must be 0")
+
+    def require_dataset(self, agent: str) -> None:
+        """Refuses to imitate nothing."""
+        if not self.has_dataset:
+            raise UserError(
+                f"{agent} needs demonstrations: set dataset.path to episodes from `jaxwm evaluate "
+                "--record`, or dataset.collect=expert to train an expert first"
+            )

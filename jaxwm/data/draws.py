@@ -1,0 +1,140 @@
+"""The fixed-shape batches that a job may ask for, and how each is drawn."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from jaxwm.data.replay import Replay
+from jaxwm.data.rows import Rows
+from jaxwm.data.selection import Selection
+
+# A survey is a single batch, so with large rows it takes fewer than it was asked for.
+_MAX_SURVEY_BYTES = 64 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """A batch of `size` windows, each of `length` rows from one stream.
+
+    A step is a window whose last two rows are one transition. Rows before those, which serve frame
+    stacks, may belong to an earlier episode. The kinds are:
+
+    - `windows`: any windows, uniformly.
+    - `steps`: steps, uniformly and with replacement.
+    - `survey`: every step once, or evenly spaced ones if there are more than `size`.
+    - `rollout`: each environment's newest steps, in order and one environment after another. The
+      newest of each is marked `is_last`.
+    """
+
+    kind: Literal["windows", "steps", "survey", "rollout"]
+    size: int
+    length: int = 2
+    source: Literal["replay", "dataset", "holdout"] = "replay"
+
+
+class Sources:
+    """A run's replay, and the dataset if its agent keeps that apart."""
+
+    def __init__(self, replay: Replay, dataset: Selection | None = None) -> None:
+        self.replay, self.dataset = replay, dataset
+
+    def shape(self, draw: Draw) -> tuple[int, int]:
+        """The leading axes of a batch."""
+        fitting = max(_MAX_SURVEY_BYTES // (draw.length * self.replay.row_bytes), 1)
+        return min(draw.size, fitting) if draw.kind == "survey" else draw.size, draw.length
+
+    def batch_bytes(self, draw: Draw) -> int:
+        """The size of one batch."""
+        size, length = self.shape(draw)
+        return size * length * self.store(draw).row_bytes
+
+    def store(self, draw: Draw) -> Replay:
+        """Where the rows come from."""
+        return self.replay if draw.source == "replay" else self._selection.rows
+
+    def can_draw(self, draw: Draw) -> bool:
+        """Whether there is anything to draw yet."""
+        if draw.kind == "windows":
+            return bool(self.store(draw).windows(draw.length).any())
+        if draw.source != "replay":
+            return len(self._chosen(draw)) > 0
+        return any(len(self._newest_steps(i, 1, draw.length)) for i in self._streams)
+
+    def draw(self, draw: Draw, rngs: Sequence[np.random.Generator]) -> Rows:
+        """One batch per generator, [len(rngs), *shape(draw), ...]. Padding is not valid."""
+        if draw.kind == "windows":
+            return self.store(draw).sample(rngs, draw.size, draw.length)
+        if draw.kind == "steps":
+            streams, numbers = np.stack([self._random_steps(draw, rng) for rng in rngs], 1)
+            return self.store(draw).ending_at(streams, numbers, draw.length)
+        batch = self._survey(draw) if draw.kind == "survey" else self._rollout(draw)
+        return batch.padded(self.shape(draw)[0]).map(lambda x: x[None].repeat(len(rngs), 0))
+
+    def _random_steps(self, draw: Draw, rng: np.random.Generator) -> np.ndarray:
+        """Streams and row numbers, [2, size]."""
+        if draw.source != "replay":
+            numbers = rng.choice(self._chosen(draw), draw.size)
+            return np.stack([np.zeros_like(numbers), numbers])
+        replay, found = self.replay, np.empty((2, 0), np.int64)
+        counts = np.maximum(replay.written - self._first_ends(draw.length), 0)
+        while found.shape[1] < draw.size:
+            # Twice what is needed, since a pick that ends on a reset is no step.
+            picks = np.stack(replay.locate(rng.integers(counts.sum(), size=2 * draw.size), counts))
+            found = np.hstack([found, picks[:, ~replay.column("is_first", *picks)]])
+        return found[:, : draw.size]
+
+    def _survey(self, draw: Draw) -> Rows:
+        if draw.source == "replay":
+            parts = [
+                self._newest_steps(i, self.replay.ring_size, draw.length) for i in self._streams
+            ]
+        else:
+            parts = [np.unique(self._chosen(draw))]
+        streams, numbers = _joined(parts)
+        size = min(self.shape(draw)[0], len(numbers))
+        chosen = np.arange(size) * len(numbers) // size
+        return self.store(draw).ending_at(streams[chosen], numbers[chosen], draw.length)
+
+    def _rollout(self, draw: Draw) -> Rows:
+        each = draw.size // len(self._streams)
+        streams, numbers = _joined(
+            [self._newest_steps(i, each, draw.length) for i in self._streams]
+        )
+        batch = self.replay.ending_at(streams, numbers, draw.length)
+        batch.is_last[np.diff(streams, append=-1) != 0, -1] = True
+        return batch
+
+    def _newest_steps(self, stream: int, count: int, length: int) -> np.ndarray:
+        """The last rows of up to `count` steps, oldest first."""
+        stop, limit = self.replay.written[stream], self._first_ends(length)[stream]
+        # Two rows a step are enough, unless an episode failed before its first step.
+        for start in (max(stop - 2 * count, limit), limit):
+            numbers = np.arange(start, stop)
+            numbers = numbers[~self.replay.column("is_first", stream, numbers)]
+            if len(numbers) >= count:
+                break
+        return numbers[-count:]
+
+    def _first_ends(self, length: int) -> np.ndarray:
+        """Each stream's first row whose window has lost nothing to overwriting, [streams]."""
+        oldest = self.replay.oldest
+        return np.where(oldest > 0, oldest + length - 1, 0)
+
+    def _chosen(self, draw: Draw) -> np.ndarray:
+        return self._selection.training if draw.source == "dataset" else self._selection.holdout
+
+    @property
+    def _selection(self) -> Selection:
+        assert self.dataset, "only an agent with keeps_dataset may draw from the dataset"
+        return self.dataset
+
+    @property
+    def _streams(self) -> range:
+        return range(len(self.replay.written))
+
+
+def _joined(parts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Each stream's row numbers, as one array of streams and one of numbers."""
+    return np.repeat(np.arange(len(parts)), list(map(len, parts))), np.concatenate(parts)

@@ -1,0 +1,1 @@
+"""One reader per family of dataset formats. Each yields `Recording`s."""

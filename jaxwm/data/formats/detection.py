@@ -1,0 +1,84 @@
+"""Tells a dataset's format from its layout and contents, and never from a suffix."""
+
+import glob
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from jaxwm import files
+from jaxwm.data.config import DatasetConfig
+from jaxwm.data.formats import dreamer, flat, minari, native, pickled
+from jaxwm.data.recording import Contents
+from jaxwm.errors import UserError
+
+_SIGNATURES = {b"\x89HDF": "HDF5", b"PK": "npz", b"\x80": "pickle"}
+# In a folder, these are data even if they are too damaged to be recognised.
+_DATA_SUFFIXES = {".npz": "npz", ".h5": "HDF5", ".hdf5": "HDF5", ".pkl": "pickle"}
+
+
+def read(path: Path, config: DatasetConfig) -> Contents:
+    """Opens a file, a folder or a glob pattern."""
+    if (path / native.HEADER).is_file():
+        return native.read_dataset(path)
+    if (path / "config.json").is_file() and (path / "metrics.jsonl").is_file():
+        return native.read_run(path)
+    for folder in (path / "data", path, path.parent if path.name == "main_data.hdf5" else path):
+        if (folder / minari.METADATA).is_file() and not any(folder.glob("*.npz")):
+            return minari.read(folder)
+    kind, paths = _data_files(path)
+    if kind == "npz":
+        return dreamer.read_npz(paths)
+    if kind == "pickle":
+        return pickled.read(paths, config)
+    if kind == "JSON":
+        return flat.read_json(paths[0], config)
+    with _open(paths[0]) as file:
+        is_shard = "step_type" in file
+    return Contents(
+        "V-D4RL HDF5" if is_shard else "D4RL HDF5", _hdf5(paths, is_shard, config), is_shard
+    )
+
+
+def _data_files(path: Path) -> tuple[str, list[Path]]:
+    if path.is_file():
+        return _kind(path) or "JSON", [path]
+    folder = path / "buffer" if (path / "buffer").is_dir() else path
+    found = folder.iterdir() if folder.is_dir() else map(Path, glob.glob(str(path)))
+    visible = (p for p in found if p.is_file() and not p.name.startswith("."))
+    kinds = {p: kind for p in sorted(visible, key=files.by_number) if (kind := _kind(p))}
+    if not kinds:
+        cause = "it holds no npz, HDF5 or pickle file" if path.exists() else "it does not exist"
+        raise UserError(f"{path} is not a dataset: {cause}")
+    if len(names := sorted(set(kinds.values()))) > 1:
+        raise UserError(
+            f"{path} mixes {' and '.join(names)} files; name one, or use a glob pattern"
+        )
+    return names[0], list(kinds)
+
+
+def _kind(path: Path) -> str | None:
+    with path.open("rb") as file:
+        head = file.read(4)
+    by_content = (kind for signature, kind in _SIGNATURES.items() if head.startswith(signature))
+    return next(by_content, _DATA_SUFFIXES.get(path.suffix.lower()))
+
+
+def _hdf5(paths: Sequence[Path], is_shard: bool, config: DatasetConfig) -> Iterator[Any]:
+    for path in paths:
+        with _open(path) as file:
+            if "episode_0" in file:
+                raise UserError(f"{path} is Minari's, and needs the {minari.METADATA} beside it")
+            if is_shard != ("step_type" in file):
+                raise UserError(f"only one of {paths[0]} and {path} has 'step_type'; name one")
+            yield from (
+                dreamer.shard_episodes(path, file) if is_shard else flat.pieces(path, file, config)
+            )
+
+
+def _open(path: Path) -> h5py.File:
+    try:
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error}") from error

@@ -1,0 +1,68 @@
+"""The pickled lists of episodes that youngwoon/robot-learning records."""
+
+import functools
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxwm.data import recording
+from jaxwm.data.config import DatasetConfig
+from jaxwm.data.recording import Contents, Recording
+from jaxwm.errors import UserError, summarise
+
+
+def read(paths: Sequence[Path], config: DatasetConfig) -> Contents:
+    """Refused unless the config allows it, since loading a pickle runs its code."""
+    if not config.allow_pickle:
+        raise UserError(
+            f"{paths[0]} is a pickle, which can run any code; if you trust it, set "
+            "dataset.allow_pickle=true"
+        )
+    if not config.episode_length:
+        raise UserError(
+            f"{paths[0]}: 'dones' does not tell a time limit from a termination; set "
+            "dataset.episode_length to the limit in decisions"
+        )
+    return Contents("pickled episodes", _parts(paths, config.episode_length))
+
+
+def _parts(paths: Sequence[Path], limit: int) -> Iterator[Any]:
+    for path in paths:
+        try:
+            content = pickle.loads(path.read_bytes())
+        except Exception as error:
+            raise UserError(f"cannot read {path}: {summarise(error)}") from error
+        for number, episode in enumerate(content if isinstance(content, list) else [content]):
+            yield functools.partial(_episode, f"{path}, episode {number}", episode, limit)
+
+
+def _episode(source: str, episode: Any, limit: int) -> Recording:
+    if not isinstance(episode, Mapping):
+        raise UserError(f"{source} is a {type(episode).__name__}, and not a dict")
+    recording.require(source, episode, "obs", "actions")
+    actions, count = _columns(source, "actions", episode["actions"]), len(episode["actions"])
+    if len(actions) != 1:
+        raise UserError(f"{source}: 'actions' must hold one array, and has {list(actions)}")
+    if len(episode["obs"]) != count + 1:
+        raise UserError(
+            f"{source}: 'obs' has {len(episode['obs'])} rows, and should have {count + 1}"
+        )
+    is_done = recording.flags(source, "dones", episode.get("dones", np.ones(count)), count)[-1]
+    observations, rewards = (
+        _columns(source, "obs", episode["obs"]),
+        episode.get("rewards", np.zeros(count)),
+    )
+    return recording.episode(
+        source, observations, *actions.values(), rewards, is_done and count < limit
+    )
+
+
+def _columns(source: str, key: str, steps: Any) -> dict[str, list[Any]]:
+    """A list of dicts, or of bare arrays, as a dict of lists."""
+    items = [dict(recording.flattened(x if isinstance(x, Mapping) else {key: x})) for x in steps]
+    if any(item.keys() != items[0].keys() for item in items):
+        raise UserError(f"{source}: the keys in {key!r} change from step to step")
+    return {name: [item[name] for item in items] for name in (items[0] if items else ())}

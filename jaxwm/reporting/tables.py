@@ -1,0 +1,28 @@
+"""An evaluation's results as tables: one to analyse, and one to paste into a paper."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxwm import files
+
+
+def write_results(
+    folder: Path, seeds: Sequence[int], columns: Mapping[str, Sequence[float | None]]
+) -> None:
+    """Writes `episodes.csv`, a row per episode, and `summary.tsv`, a row per metric."""
+    episodes = zip(range(len(seeds)), seeds, *columns.values(), strict=True)
+    _write(folder / "episodes.csv", [("episode", "seed", *columns), *episodes], ",")
+    known = {name: [x for x in values if x is not None] for name, values in columns.items()}
+    summary = [(name, rf"{np.mean(x):.3f} $\pm$ {np.std(x):.3f}") for name, x in known.items()]
+    _write(folder / "summary.tsv", summary, "\t")
+
+
+def _write(path: Path, rows: Iterable[Iterable[Any]], delimiter: str) -> None:
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
+    with files.replacing(path) as file:
+        file.write(text.getvalue().encode())

@@ -1,0 +1,120 @@
+"""Makes a dataset: of random actions, or from a policy that is trained for the purpose."""
+
+import dataclasses
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxwm import settings
+from jaxwm.data import rows
+from jaxwm.data.config import Quality
+from jaxwm.data.formats import native
+from jaxwm.envs.pool import Pool
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.training import seeds
+from jaxwm.training.actor import Actor, RandomActor
+from jaxwm.training.checkpoints import Checkpoint, Checkpoints
+from jaxwm.training.config import Config
+from jaxwm.training.config_files import load_config
+from jaxwm.training.evaluation import Evaluator
+from jaxwm.training.seeds import Purpose
+from jaxwm.training.weights import read_weights
+
+log = logging.getLogger(__name__)
+
+# A medium policy is the first that has come this far from random towards the best (Fu et al. 2020).
+_MEDIUM_SHARE = 1 / 3
+_MEDIUM_CANDIDATES = 20
+
+Train = Callable[[Config, Path], Path]
+
+
+def behaviour(config: Config, quality: Quality) -> Config:
+    """`config`, set to keep the checkpoints among which a medium policy is found."""
+    if not quality.startswith("medium"):
+        return config
+    every = max(config.steps // _MEDIUM_CANDIDATES, 1)
+    kept = {
+        "keep_checkpoints": 2 * _MEDIUM_CANDIDATES,
+        "eval_every": every,
+        "checkpoint_every": every,
+    }
+    return config.preset({"name": f"{config.name}-medium", **kept})
+
+
+def behaviour_for(config: Config, spec: Spec) -> Config:
+    """The config that collects a run's own dataset, on the same task and observations."""
+    dataset, env = config.dataset, settings.flatten(config.env)
+    assert dataset.collect
+    if dataset.collect == "random":
+        return config
+    task = {f"env.{key}": value for key, value in env.items() if key not in ("count", "workers")}
+    try:
+        trained = load_config(dataset.behaviour).preset(task | {"seed": config.seed})
+        trained.agent.build(spec)
+    except UserError as error:
+        raise UserError(f"dataset.behaviour is {dataset.behaviour}: {error}") from error
+    return behaviour(trained, dataset.collect)
+
+
+def collect(
+    config: Config, quality: Quality, count: int, out: Path, workdir: Path, train: Train
+) -> None:
+    """Writes `count` episodes to `out`, whole or not at all. Training in `workdir` resumes."""
+    run = None if quality == "random" else train(config, workdir)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        Pool(dataclasses.replace(config.env, count=1)) as pool,
+        tempfile.TemporaryDirectory(".partial", f"{out.name}-", out.parent) as scratch,
+    ):
+        partial = Path(scratch) / "dataset"
+        native.write_header(partial, pool.spec, config.env)
+        # These episodes must not start where a learner's evaluations will.
+        seed = seeds.derive(config.seed, Purpose.DATASET, 0)
+        evaluator = Evaluator(pool, RandomActor(pool.spec), seed, config.evaluation.max_steps)
+        for number, episode in enumerate(_episodes(evaluator, quality, count, run)):
+            native.write_episode(partial, number, episode)
+        partial.replace(out)
+
+
+def _episodes(
+    evaluator: Evaluator, quality: Quality, count: int, run: Path | None
+) -> Iterator[rows.Rows]:
+    policy = None
+    if run:
+        checkpoint = Checkpoints(run).all()[0] if quality == "expert" else _medium(run, evaluator)
+        if quality == "medium-replay":
+            yield from _replayed(run, checkpoint)
+            return
+        weights = read_weights(run, checkpoint.step)
+        agent = weights.config.agent.build(weights.spec)
+        policy = jax.device_put(weights.restore(agent, agent.policy))
+        actor = Actor(agent, weights.config.quick_compile)
+        evaluator = dataclasses.replace(evaluator, actor=actor, explore=quality == "medium")
+    yield from (episode.rows for episode in evaluator.run(policy, count, recorded=count))
+
+
+def _medium(run: Path, at_random: Evaluator) -> Checkpoint:
+    random = float(np.mean([episode.tally.reward for episode in at_random.run(None, 10)]))
+    returns = [(c, c.manifest()["eval_return"]) for c in reversed(Checkpoints(run).all())]
+    scored = [(checkpoint, score) for checkpoint, score in returns if score is not None]
+    best = max(score for _, score in scored)
+    if best <= random:
+        raise UserError(f"{run} never beat random actions ({random:.1f}), so no policy is medium")
+    checkpoint, score = next(x for x in scored if x[1] >= random + _MEDIUM_SHARE * (best - random))
+    log.info(
+        "The medium policy is that of step %d: %.1f, between %.1f at random and %.1f at best.",
+        *(checkpoint.step, score, random, best),
+    )
+    return checkpoint
+
+
+def _replayed(run: Path, checkpoint: Checkpoint) -> Iterator[rows.Rows]:
+    """Every episode that the replay held at a checkpoint. One that was cut off is truncated."""
+    for read in native.replay_streams(Checkpoints(run).replay_folder, checkpoint.chunks()):
+        yield from (x for x in rows.split_episodes(read().rows) if len(x.reward) > 1)

@@ -1,0 +1,84 @@
+"""Starts a new run from the weights of another, which may be of another agent."""
+
+import collections
+import logging
+from typing import Any
+
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError, unknown
+from jaxwm.training import trees
+from jaxwm.training.config import Config
+from jaxwm.training.weights import Weights, read_weights
+
+log = logging.getLogger(__name__)
+
+
+def load(state: Any, config: Config, spec: Spec) -> Any:
+    """`state`, with the chosen components taken from the weights at `warm_start.path`."""
+    source, ours = read_weights(str(config.warm_start.path)), trees.flatten(state)
+    components = config.warm_start.components
+    # A slow copy that the source lacks starts equal to the network that it follows.
+    arrays = {name.replace("params/", "targets/", 1): x for name, x in source.arrays.items()}
+    arrays |= source.arrays
+    parts = {name: name.split("/")[:2] for name in ours if _is_weight(name)}
+    offered = {part for name in parts.keys() & arrays.keys() for part in parts[name]}
+    for component in components:
+        if component not in offered:
+            raise unknown(f"component of {source.path}", component, offered)
+    _require_same_settings(source, config, spec)
+    taken = {
+        name: arrays[name]
+        for name in parts.keys() & arrays.keys()
+        if not components or set(parts[name]) & set(components)
+    }
+    if not taken:
+        raise UserError(f"{source.path} shares no weights with this agent")
+    if not components:
+        spec.require_same(source.spec, f"{source.path}, taken whole,")
+        # Weights learned on standardised inputs are wrong without their statistics.
+        if extra := [name for name in source.arrays if name not in ours and _is_weight(name)]:
+            raise UserError(
+                f"this agent has no place for {extra[0]!r} of {source.path}; match its config, "
+                "or choose warm_start.components"
+            )
+    elif "normalisers" in offered - set(components):
+        log.warning("%s saw its inputs through normalisers, which are not taken.", source.path)
+    state = trees.fill(state, trees.names(state), ours | taken, source.path)
+    _describe(source, {name: "/".join(part) for name, part in parts.items()}, taken)
+    return state
+
+
+def _is_weight(name: str) -> bool:
+    top = name.partition("/")[0]
+    return "optimiser" not in top and top != "updates"
+
+
+def _require_same_settings(source: Weights, config: Config, spec: Spec) -> None:
+    theirs, ours = (
+        source.config.agent.weight_settings(source.spec),
+        config.agent.weight_settings(spec),
+    )
+    if differences := [
+        f"{key} is {theirs[key]} there and {value} here"
+        for key, value in ours.items()
+        if theirs.get(key, value) != value
+    ]:
+        raise UserError(
+            f"the weights of {source.path} would act differently: {'; '.join(differences)}"
+        )
+
+
+def _describe(source: Weights, groups: dict[str, str], taken: dict[str, Any]) -> None:
+    sizes = collections.Counter[str]()
+    for name, array in sorted(taken.items()):
+        sizes[groups[name]] += array.size
+    fresh = {
+        name if group in sizes else group for name, group in groups.items() if name not in taken
+    }
+    log.info(
+        "Warm start from %s at step %d. Loaded: %s. Fresh: %s.",
+        source.path,
+        source.step,
+        ", ".join(f"{name} ({size:,} values)" for name, size in sizes.items()),
+        ", ".join([*sorted(fresh), "the optimiser"]),
+    )

@@ -1,0 +1,367 @@
+"""Two known episodes, written as each foreign format has them, must load as the same rows."""
+
+import json
+import pickle
+import subprocess
+import sys
+import tracemalloc
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxwm import UserError
+from jaxwm.data import rows
+from jaxwm.data.config import DatasetConfig
+from jaxwm.data.dataset import Dataset
+from jaxwm.data.formats import flat
+from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.pool import Pool
+from jaxwm.envs.spaces import read_spec
+from tests.helpers import FIXTURES, make_spec, stored_replay
+
+OBSERVATIONS, ACTIONS = spaces.Box(-np.inf, np.inf, (2,), np.float64), spaces.Box(0, 4, (1,))
+SPEC = read_spec(OBSERVATIONS, ACTIONS, None)
+# The first is cut off by a time limit of three, and the second terminates.
+EPISODES = [
+    {
+        "seen": [[0, 0], [0, 1], [0, 2], [0, 3]],
+        "did": [[0], [1], [4]],
+        "got": [1, 2, 3],
+        "fell": False,
+    },
+    {"seen": [[1, 0], [1, 1], [1, 2]], "did": [[3], [2]], "got": [4, 5], "fell": True},
+]
+EXPECTED = {
+    "observation/state": [[0, 0], [0, 1], [0, 2], [0, 3], [1, 0], [1, 1], [1, 2]],
+    "action": [[0], [-1], [-0.5], [1], [0], [0.5], [0]],
+    "reward": [0, 1, 2, 3, 0, 4, 5],
+    "is_first": [1, 0, 0, 0, 1, 0, 0],
+    "is_last": [0, 0, 0, 1, 0, 0, 1],
+    "is_terminal": [0, 0, 0, 0, 0, 0, 1],
+    "is_unseen": [0] * 7,
+}
+TABLE = {
+    "observations": [x for e in EPISODES for x in e["seen"][:-1]],
+    "next_observations": [x for e in EPISODES for x in e["seen"][1:]],
+    "actions": [x for e in EPISODES for x in e["did"]],
+    "rewards": [x for e in EPISODES for x in e["got"]],
+    "terminals": [0, 0, 0, 0, 1],
+    "timeouts": [0, 0, 1, 0, 0],
+}
+PICKLES = {"allow_pickle": True, "episode_length": 3}
+
+
+def load(path, spec=SPEC, **options):
+    blocks = Dataset(path, DatasetConfig(**options)).blocks(spec)
+    return {name: x.tolist() for name, x in rows.concatenate(list(blocks)).named().items()}
+
+
+def hdf5(folder, table=TABLE, name="data.bin", **changes):
+    with h5py.File(folder / name, "w") as file:
+        for key, values in (table | changes).items():
+            if values is not None:
+                file[key] = np.asarray(values, np.float32)
+        if "step_type" not in table:
+            file["metadata/algorithm"] = "SAC"
+    return folder / name
+
+
+def dreamer_rows(episode):
+    count = len(episode["seen"])
+    return {
+        "vector": np.array(episode["seen"], np.float32),
+        "action": np.array([[2], *episode["did"]]) / 2 - 1,
+        "reward": np.array([0, *episode["got"]], np.float32),
+        "is_first": np.arange(count) == 0,
+        "is_terminal": (np.arange(count) == count - 1) & episode["fell"],
+    }
+
+
+def exorl_rows(episode):
+    x = dreamer_rows(episode)
+    columns = {"reward": x["reward"][:, None], "discount": 1.0 - x["is_terminal"][:, None]}
+    return {
+        "observation": x["vector"],
+        "action": x["action"],
+        "physics": x["vector"] + 7,
+        **columns,
+    }
+
+
+def write_d4rl(folder):
+    return hdf5(folder, rewards=np.reshape(TABLE["rewards"], (5, 1)))
+
+
+def write_look_alike(folder):
+    return hdf5(folder, timeouts=None, episode_terminals=[0, 0, 1, 0, 1])
+
+
+def write_json(folder):
+    table = {key: x for key, x in TABLE.items() if key != "timeouts"}
+    text = json.dumps(table | {"terminals": [[bool(x)] for x in TABLE["terminals"]]}, indent=1)
+    (folder / "data.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    return folder / "data.txt"
+
+
+def write_dreamer(folder):
+    for number, episode in enumerate(EPISODES):
+        np.savez_compressed(folder / f"20220101T00000{number}-abc-3.npz", **dreamer_rows(episode))
+    (folder / "._20220101T000000-abc-3.npz").write_text("from a Mac")
+    (folder / "README").write_text("notes")
+    return folder
+
+
+def write_exorl(folder):
+    (folder / "buffer").mkdir()
+    for number, episode in zip((2, 10), EPISODES, strict=True):
+        np.savez(folder / f"buffer/episode_{number}_3.npz", **exorl_rows(episode))
+    return folder
+
+
+def write_shard(folder):
+    parts = list(map(exorl_rows, EPISODES))
+    table = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+    hdf5(folder, table | {"step_type": [0, 1, 1, 2, 0, 1, 2]}, "shard_1.hdf5")
+    return folder
+
+
+def write_chunks(folder):
+    parts = list(map(dreamer_rows, EPISODES))
+    stream = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+    stream["action"] = np.roll(stream["action"], -1, 0)
+    for name, span in (("2T2-zz-aa-2", slice(2)), ("2T1-aa-00-5", slice(2, 7))):
+        np.savez(folder / f"2024010{name}.npz", **{key: x[span] for key, x in stream.items()})
+    return folder
+
+
+def write_pickle(folder):
+    episodes = [
+        {
+            "obs": [{"ob": np.array(x)} for x in e["seen"]],
+            "actions": [{"ac": np.array(x)} if e["fell"] else x for x in e["did"]],
+            "rewards": e["got"],
+            "dones": [False] * (len(e["got"]) - 1) + [True],
+        }
+        for e in EPISODES
+    ]
+    (folder / "a_1.pkl").write_bytes(pickle.dumps(episodes[:1]))
+    (folder / "a_2.pkl").write_bytes(pickle.dumps(episodes[1]))
+    return folder / "a_*.pkl"
+
+
+def write_minari(folder):
+    minari = pytest.importorskip("minari")
+    buffers = [
+        minari.data_collector.EpisodeBuffer(
+            observations=np.array(e["seen"], float),
+            actions=np.array(e["did"], np.float32),
+            rewards=e["got"],
+            terminations=[False] * (len(e["got"]) - 1) + [e["fell"]],
+            truncations=[False] * (len(e["got"]) - 1) + [True],
+            infos={},
+        )
+        for e in EPISODES
+    ]
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setenv("MINARI_DATASETS_PATH", str(folder))
+        minari.create_dataset_from_buffers(
+            "toy-v0", buffers, observation_space=OBSERVATIONS, action_space=ACTIONS
+        )
+    return folder / "toy-v0"
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        *(write_d4rl, write_look_alike, write_json, write_dreamer, write_exorl),
+        *(write_shard, write_chunks, write_pickle, write_minari),
+    ],
+)
+def test_every_format_gives_the_same_rows_and_counts(tmp_path, write):
+    path, options = write(tmp_path), PICKLES if write is write_pickle else {}
+    assert load(path, **options) == EXPECTED
+    counts = {"episodes": 2, "steps": 5, "terminated": 1, "dropped_rows": 0, "mean_return": 7.5}
+    assert Dataset(path, DatasetConfig(**options)).summary().items() >= counts.items()
+
+
+@pytest.mark.parametrize(
+    ("changes", "options"), [({}, {}), ({"timeouts": None}, {"episode_length": 3})]
+)
+def test_without_next_observations_a_timeout_is_dropped_and_a_terminal_is_unseen(
+    tmp_path, changes, options
+):
+    path = hdf5(tmp_path, next_observations=None, **changes)
+    found = load(path, **options)
+    assert found["observation/state"] == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1], [1, 1]]
+    assert found["reward"] == [0, 1, 2, 0, 4, 5] and found["is_last"] == [0, 0, 1, 0, 0, 1]
+    assert found["is_terminal"] == found["is_unseen"] == [0, 0, 0, 0, 0, 1]
+    counts = {"steps": 5, "usable_steps": 4, "dropped_rows": 1, "mean_return": 7.5}
+    assert Dataset(path, DatasetConfig(**options)).summary().items() >= counts.items()
+
+    as_timeouts = options | {"terminals_are_timeouts": True}
+    found = load(path, **as_timeouts)
+    assert found["is_last"] == [0, 0, 1, 0, 1] and not any(found["is_terminal"])
+    counts |= {"usable_steps": 3, "dropped_rows": 2, "terminated": 0}
+    assert Dataset(path, DatasetConfig(**as_timeouts)).summary().items() >= counts.items()
+
+
+def test_a_reset_after_a_terminal_is_not_taken_for_its_outcome(tmp_path):
+    chain = {"next_observations": [*TABLE["observations"][1:], [1, 2]], "timeouts": None}
+    found = load(hdf5(tmp_path, **chain, terminals=[0, 0, 1, 0, 0]))
+    assert found["is_unseen"] == found["is_terminal"] == [0, 0, 0, 1, 0, 0, 0]
+    assert found["observation/state"][3] == [0, 2]
+
+
+def test_a_terminal_observation_with_a_row_of_its_own_is_no_further_step(tmp_path):
+    ends = {"terminals": [0, 1, 1, 0, 0], "episode_terminals": [0, 0, 1, 0, 1]}
+    found = load(hdf5(tmp_path, next_observations=None, timeouts=None, **ends))
+    assert found["observation/state"] == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1]]
+    assert found["is_terminal"] == [0, 0, 1, 0, 0] and not any(found["is_unseen"])
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=1, max_size=6),
+    st.booleans(),
+    st.randoms(),
+)
+def test_each_step_of_a_table_is_one_pair_of_rows_in_any_order(
+    tmp_path_factory, episodes, shuffles, random
+):
+    steps = [(e, t, t == n - 1 and fell) for e, (n, fell) in enumerate(episodes) for t in range(n)]
+    if shuffles:
+        random.shuffle(steps)
+    table = {
+        "observations": [[e, t] for e, t, _ in steps],
+        "next_observations": [[e, t + 1] for e, t, _ in steps],
+        "actions": [[2]] * len(steps),
+        "rewards": [10 * e + t for e, t, _ in steps],
+        "terminals": [fell for *_, fell in steps],
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flat, "_ROWS_PER_PIECE", 3)
+        found = load(hdf5(tmp_path_factory.mktemp("table"), table))
+    seen, ends = found["observation/state"], np.flatnonzero(~np.array(found["is_first"]))
+    pairs = [(seen[i - 1], seen[i], found["reward"][i], found["is_terminal"][i]) for i in ends]
+    assert pairs == [([e, t], [e, t + 1], 10 * e + t, fell) for e, t, fell in steps]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rewards": None}, "'rewards' is missing"),
+        ({"actions": [[0]] * 4}, "'actions' has shape .4, 1., but 'rewards' has 5"),
+        ({"actions": [[0, 0]] * 5}, "'actions' has 2 entries"),
+        ({"actions": [[9]] * 5}, "'actions' reaches 3.5 times the bounds"),
+        ({"terminals": [0, 0, 0, 0, 0.5]}, "'terminals' holds values other than 0 and 1"),
+        ({"rewards": [1, 2, 3, np.nan, 5]}, "episode 1: 'rewards' is not finite"),
+        ({"rewards": np.ones((5, 2))}, "'rewards' has shape"),
+        ({"timeouts": None, "next_observations": None}, "set dataset.episode_length"),
+        (
+            {"observations": np.ones((5, 3)), "next_observations": None},
+            r"'observations' has shape \(3,\)",
+        ),
+    ],
+)
+def test_a_faulty_table_is_refused_with_its_name_key_and_cause(tmp_path, changes, message):
+    with pytest.raises(UserError, match=f"data.bin.*{message}"):
+        load(hdf5(tmp_path, **changes))
+
+
+def test_options_skip_episodes_and_reinterpret_actions(tmp_path):
+    path = hdf5(tmp_path, rewards=[1, np.inf, np.nan, 4, 5], actions=[[0.5]] * 4 + [[9]])
+    assert load(path, skip_faulty=True, clip_actions=True)["action"] == [[0], [-0.75], [1]]
+    assert load(path, skip_faulty=True, clip_actions=True, actions="scaled")["action"][1] == [0.5]
+    assert Dataset(path, DatasetConfig(skip_faulty=True)).summary()["skipped"] == 1
+    with pytest.raises(UserError, match="episode_length would do nothing"):
+        load(path, episode_length=3)
+
+
+@pytest.mark.parametrize(
+    "write", [write_d4rl, write_json, write_dreamer, write_pickle, write_minari]
+)
+def test_a_file_that_was_cut_short_is_refused_by_name(tmp_path, write):
+    path = write(tmp_path)
+    largest = max((x for x in tmp_path.rglob("*") if x.is_file()), key=lambda x: x.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[: largest.stat().st_size // 2])
+    with pytest.raises(UserError, match=f"cannot read {tmp_path}"):
+        load(path, **PICKLES if write is write_pickle else {})
+
+
+def test_an_ambiguous_or_short_episode_is_refused(tmp_path):
+    arrays = dreamer_rows(EPISODES[0])
+    for changes, message in (
+        ({"action": np.roll(arrays["action"], -1)}, "unclear whether"),
+        ({"vector": arrays["vector"][:-1]}, "'vector' has 3 rows, and should have 4"),
+    ):
+        np.savez(tmp_path / "episode.npz", **arrays | changes)
+        with pytest.raises(UserError, match=f"episode.npz.*{message}"):
+            load(tmp_path)
+    hdf5(tmp_path)
+    with pytest.raises(UserError, match="mixes HDF5 and npz"):
+        load(tmp_path)
+
+
+def test_a_pickle_runs_only_on_request_whatever_it_is_called(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    (tmp_path / "data.npz").write_bytes(pickle.dumps(Marker()))
+    for options, message in (({}, "allow_pickle"), ({"allow_pickle": True}, "episode_length")):
+        with pytest.raises(UserError, match=message):
+            load(tmp_path / "data.npz", **options)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_flat_vector_is_split_in_the_environments_own_order(tmp_path):
+    with Pool(EnvConfig("dmc/walker-walk", "state")) as pool:
+        spec = pool.spec
+    vectors = {"observations": [range(24)], "next_observations": [range(24)], "actions": [[0] * 6]}
+    found = load(hdf5(tmp_path, vectors | {"rewards": [0], "terminals": [0]}), spec)
+    assert found["observation/height"][0] == [14] and found["observation/orientations"][0][0] == 0
+
+
+def test_stacked_channels_first_frames_and_discrete_actions(tmp_path):
+    spec = read_spec(spaces.Box(0, 255, (8, 10, 3), np.uint8), spaces.Discrete(3, start=-1), None)
+    frames = np.random.default_rng(0).integers(256, size=(3, 9, 8, 10), dtype=np.uint8)
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({"obs": list(frames), "actions": [1, -1]}))
+    found = load(tmp_path, spec, **PICKLES)
+    np.testing.assert_array_equal(found["observation/image"], frames[:, 6:].transpose(0, 2, 3, 1))
+    assert found["action"] == [[0, 0, 0], [0, 0, 1], [1, 0, 0]] and found["is_terminal"][-1]
+
+
+def test_a_run_folder_gives_its_replay():
+    run = FIXTURES / "format-1/run"
+    (replay,), found = stored_replay(run), load(run, make_spec((2,), 1))
+    replay.is_last[-1] = True
+    assert found == {name: x.tolist() for name, x in replay.named().items()}
+
+
+def test_an_unmarked_reset_is_counted_as_a_jump(tmp_path):
+    table = {"observations": np.arange(99)[:, None] % 50, "actions": np.zeros((99, 1))}
+    path = hdf5(tmp_path, table | dict.fromkeys(("rewards", "terminals", "timeouts"), np.zeros(99)))
+    assert Dataset(path).summary()["suspicious_jumps"] == 1
+
+
+def test_a_table_is_read_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(flat, "_ROWS_PER_PIECE", 1000)
+    table = {"observations": np.ones((50_000, 40)), "actions": np.zeros((50_000, 1))}
+    flags = {"rewards": np.zeros(50_000), "terminals": np.arange(50_000) % 100 == 99}
+    path = hdf5(tmp_path, table | flags | {"timeouts": np.zeros(50_000)})
+    tracemalloc.start()
+    steps = Dataset(path).summary()["steps"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert steps == 50_000 and peak < path.stat().st_size / 2
+
+
+def test_reading_needs_no_jax(tmp_path):
+    code = "import sys, jaxwm.main as m; sys.exit(m.main(sys.argv[1:]) or 'jax' in sys.modules)"
+    command = [sys.executable, "-c", code, "dataset", "info", write_d4rl(tmp_path), "--json"]
+    assert json.loads(subprocess.check_output(command))["format"] == "D4RL HDF5"
