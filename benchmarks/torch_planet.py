@@ -126,7 +126,7 @@ class TorchPlanet(nn.Module):
         loss = torch.stack(list(losses.values())).sum()
         optimiser.zero_grad()
         loss.backward()
-        nn.utils.clip_grad_norm_(self.parameters(), self.config.optimiser.clip)
+        nn.utils.clip_grad_norm_(self.parameters(), self.config.optimiser.clip or float("inf"))
         optimiser.step()
         return loss.detach()
 

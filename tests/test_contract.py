@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxwm
+from jaxwm import settings
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.rows import blank
@@ -40,7 +41,7 @@ CHANGES = {
     "td3": {"updates": 30, "dataset.collect": "random"},
 }
 # These add little to others, so only .ci/run takes them.
-SLOW = ("ddpg", "td3", "gail")
+SLOW = ("ddpg", "td3", "gail", "dac", "mbpo", "ptgood")
 
 
 @dataclasses.dataclass
@@ -173,7 +174,7 @@ def lowered_update(run, updates, platform):
     batches = each_draw(
         lambda x: blank(sources.store(x).layout, updates, *sources.shape(x)), job.draws
     )
-    update = jax.jit(functools.partial(run_updates, job.function, job.draws))
+    update = jax.jit(functools.partial(run_updates, job, updates))
     state = jax.device_get(resumed.learner.state)
     return jax.export.export(update, platforms=[platform])(state, batches, np.zeros(3, np.uint32))
 
@@ -197,7 +198,7 @@ def test_updating_and_acting_lower_for_accelerators(run, platform, monkeypatch):
 
 def test_programs_do_not_grow_with_the_number_of_updates_or_the_horizon(run):
     pairs = [[lowered_update(run, count, "cpu") for count in (2, 200)]]
-    if hasattr(run.config.agent, "planner"):
+    if "agent.planner.horizon" in settings.flatten(run.config):
         configs = [run.config.override({"agent.planner.horizon": steps}) for steps in (5, 50)]
         pairs.append([lowered_act(config, run.spec, "cpu") for config in configs])
     for small, large in pairs:

@@ -223,3 +223,8 @@ class Reporting(Echo):
 
     def render(self):
         return np.full((20, 20, 3), 200, np.uint8)
+
+
+def has_fallen(observation):
+    """Cliff's termination rule."""
+    return observation["state"][:, 0] > 0.5

@@ -71,6 +71,14 @@ class Predictor(Protocol):
         """
 
 
+@runtime_checkable
+class Assessor(Protocol):
+    """An agent that has more to say of an evaluation than its return."""
+
+    def assess(self, state: Any, batch: Rows) -> Metrics:
+        """Means over the valid steps of `batch`, [B, 2, ...]."""
+
+
 @dataclasses.dataclass(frozen=True)
 class AgentConfig(abc.ABC):
     """The `agent` section of a config. Every field needs a default."""

@@ -44,7 +44,7 @@ class InputConfig:
 
     def unused(self, spec: Spec) -> dict[str, str]:
         """The keys that would do nothing, and why."""
-        keys = {}
+        keys: dict[str, str] = {}
         if not spec.images:
             keys |= {f"agent.inputs.{key}": "there are no images" for key in _IMAGE_KEYS}
         if not self.normalise:
@@ -162,7 +162,7 @@ class Inputs:
         vector = self._vector({key: x[:, -2] for key, x in batch.observation.items()})
         is_open = normaliser.rows < self.config.normalise_until
         normaliser = normaliser.update(vector, batch.valid[:, -1] & is_open)
-        return state._replace(normalisers=state.normalisers | {"vector": normaliser}), {}
+        return state.holding(normalisers={"vector": normaliser}), {}
 
     def phases_before(self, budget: Budget, source: Any = "dataset") -> list[Phase]:
         """Fits the normaliser, if there is one, to the dataset, if there is one."""

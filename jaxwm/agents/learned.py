@@ -9,6 +9,7 @@ import optax
 
 from jaxwm.agents.base import Metrics, Sometimes
 from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.maths.changes import changed, changes_of, no_changes
 from jaxwm.maths.normaliser import Normaliser
 
 
@@ -18,22 +19,37 @@ class Learned(NamedTuple):
     params: dict[str, Any]
     targets: dict[str, Any]  # Slow copies of some of the parameters.
     normalisers: dict[str, Normaliser]
+    findings: dict[str, Any]  # Results that no gradient changes, such as an ensemble's elites.
+    # A warm start takes none of the rest.
     optimisers: dict[str, Any]
+    scratch: dict[str, Any]
     updates: jax.Array
 
     @classmethod
     def empty(cls, normalisers: dict[str, Normaliser]) -> "Learned":
         """A state with no networks yet."""
-        return cls({}, {}, normalisers, {}, jnp.zeros((), jnp.int32))
+        return cls({}, {}, normalisers, {}, {}, {}, jnp.zeros((), jnp.int32))
+
+    def holding(self, **entries: dict[str, Any]) -> "Learned":
+        """With entries added or replaced, as in `holding(params={"actor": actor})`."""
+        return self._replace(**{field: getattr(self, field) | x for field, x in entries.items()})
+
+    def part(self, *names: str) -> "Learned":
+        """Only the parameters, normalisers and findings of these names."""
+        params, normalisers, findings = (
+            {name: x for name, x in entries.items() if name in names}
+            for entries in (self.params, self.normalisers, self.findings)
+        )
+        return Learned(params, {}, normalisers, findings, {}, {}, self.updates)
 
     def adding(self, config: OptimiserConfig, **params: Any) -> "Learned":
         """With new parameters, which share one optimiser."""
         optimiser = {_group(params): config.direction().init(params)}
-        return self._replace(params=self.params | params, optimisers=self.optimisers | optimiser)
+        return self.holding(params=params, optimisers=optimiser)
 
     def with_targets(self, *names: str) -> "Learned":
         """With a slow copy of each of these."""
-        return self._replace(targets=self.targets | {name: self.params[name] for name in names})
+        return self.holding(targets=self.select(*names))
 
     def select(self, *names: str) -> dict[str, Any]:
         """Some of the parameters."""
@@ -44,13 +60,12 @@ class Learned(NamedTuple):
         group, rate = _group(gradients), config.rate(self.updates)
         direction, optimiser = config.direction().update(gradients, self.optimisers[group])
         params = jax.tree.map(lambda x, step: x - rate * step, self.select(*gradients), direction)
-        optimisers = self.optimisers | {group: optimiser}
-        return self._replace(params=self.params | params, optimisers=optimisers)
+        return self.holding(params=params, optimisers={group: optimiser})
 
     def tracked(self, name: str, rate: Any) -> "Learned":
         """After a slow copy has moved by `rate` towards its parameters."""
         target = optax.incremental_update(self.params[name], self.targets[name], rate)
-        return self._replace(targets=self.targets | {name: target})
+        return self.holding(targets={name: target})
 
     def counted(self) -> "Learned":
         """After one more update."""
@@ -62,10 +77,20 @@ class Learned(NamedTuple):
         """`step(self)` if `is_due`. Otherwise it costs nothing, and its metrics do not count."""
         if is_due is True:
             return step(self)
-        step = jax.jit(step)  # So that it is traced only once.
-        unmeasured = optax.tree.zeros_like(jax.eval_shape(step, self)[1])
-        state, metrics = jax.lax.cond(is_due, step, lambda state: (state, unmeasured), self)
-        return state, {name: Sometimes(value, is_due) for name, value in metrics.items()}
+        changing = changes_of(step)
+        changes, metrics = jax.lax.cond(
+            is_due, lambda: changing(self), lambda: no_changes(changing, self)
+        )
+        return changed(self, changes), {name: Sometimes(x, is_due) for name, x in metrics.items()}
+
+    def scan(
+        self, step: Callable[["Learned", Any], tuple["Learned", Any]], xs: Any
+    ) -> tuple["Learned", Any]:
+        """`jax.lax.scan` from this state, which carries only what `step` changes."""
+        changing = changes_of(step)
+        start, _ = no_changes(changing, self, jax.tree.map(lambda x: x[0], xs))
+        changes, results = jax.lax.scan(lambda now, x: changing(changed(self, now), x), start, xs)
+        return changed(self, changes), results
 
 
 def _group(params: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from jaxwm.agents.base import AgentConfig, Arrays
 from jaxwm.agents.inputs import InputConfig, Inputs
 from jaxwm.agents.learned import Learned
 from jaxwm.envs.spec import Spec
-from jaxwm.models.heads import Features
+from jaxwm.models.heads import Features, NetworkConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +26,15 @@ class ModelFreeConfig(AgentConfig):
         return self.inputs.unused(spec) | {"schedule.batch_length": "this agent learns from steps"}
 
     def weight_settings(self, spec: Spec) -> dict[str, Any]:
-        actor, keys = vars(self)["actor"], ("hidden", "activation", "layer_norm")
         squash = {} if spec.action.choices else {"agent.squash": getattr(self, "squash", True)}
-        settings = {f"agent.actor.{key}": getattr(actor, key) for key in keys}
-        return settings | squash | self.inputs.weight_settings(spec)
+        return actor_settings(vars(self)["actor"]) | squash | self.inputs.weight_settings(spec)
+
+
+def actor_settings(actor: NetworkConfig) -> dict[str, Any]:
+    """What an actor's weights depend on, by config key."""
+    return {
+        f"agent.actor.{x.name}": getattr(actor, x.name) for x in dataclasses.fields(NetworkConfig)
+    }
 
 
 class ModelFree(abc.ABC):

@@ -157,7 +157,8 @@ class Planet:
         prior = model.rssm.prior(params["rssm"], latents.belief)
         kl = kl_divergence(optax.scale_gradient(posterior, weights.kl_posterior_share), prior)
 
-        share = valid / jnp.maximum(valid.sum(), 1)
+        seen = valid & ~batch.is_unseen
+        share = seen / jnp.maximum(valid.sum(), 1)
         key_weights = {
             name: share * (weights.image if name in model.image_keys else weights.vector)
             for name in batch.observation
@@ -166,7 +167,7 @@ class Planet:
         losses = {
             "observation": model.squared_error(params, features, batch.observation, key_weights),
             "reward": weights.reward * masked_mean(reward_error, valid),
-            "kl": weights.kl * masked_mean(self._beyond_free_nats(kl), valid),
+            "kl": weights.kl * masked_mean(self._beyond_free_nats(kl), seen),
         }
         if self.config.model.continuation:
             logit = model.continuation_logit(params, features)

@@ -103,9 +103,7 @@ class PPO(ModelFree):
             "critic": self._critic.init(keys[3], features),
         }
         if self.config.scale_rewards:
-            state = state._replace(
-                normalisers=state.normalisers | {"return": Normaliser.create(())}
-            )
+            state = state.holding(normalisers={"return": Normaliser.create(())})
         return state.adding(self.config.optimiser, **{name: params[name] for name in self._trained})
 
     def phases(self, budget: Budget) -> list[Phase]:
@@ -202,7 +200,7 @@ class PPO(ModelFree):
         if config.scale_rewards:
             running = returns.running_returns(reward, last.is_last, config.discount)
             normaliser = state.normalisers["return"].update(running, last.valid)
-            state = state._replace(normalisers=state.normalisers | {"return": normaliser})
+            state = state.holding(normalisers={"return": normaliser})
             reward = jnp.clip(reward / normaliser.scale(1e-4), -_REWARD_LIMIT, _REWARD_LIMIT)
 
         value, next_value = (

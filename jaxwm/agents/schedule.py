@@ -12,6 +12,8 @@ from jaxwm.settings import Count, Natural
 
 # The job that the run's `updates` count.
 UPDATE = "update"
+# The metric by which a job that stops early says that it has.
+DONE = "done"
 
 Update = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
 
@@ -39,7 +41,8 @@ class Job:
     """Calls `function(state, batch, key)` `count` times at each multiple of `every` from `start`.
 
     The batch is `Rows` for one draw, and a dict of them for a dict of draws. Periods are in the
-    phase's unit.
+    phase's unit. A job that `stops_early` skips the rest of a round once its metric `done` is
+    true. Offline, that ends the phase.
     """
 
     name: str
@@ -48,6 +51,7 @@ class Job:
     every: int = 1
     count: int = 1
     start: int = 0
+    stops_early: bool = False
 
     @property
     def listed_draws(self) -> list[Draw]:
@@ -69,6 +73,7 @@ class Phase:
     length: int  # Simulator steps if it collects, and otherwise calls of a job with no period.
     collects: bool = False
     evaluates: bool = True
+    provides: str | None = None  # It is skipped if a warm start has loaded this component.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -110,7 +110,7 @@ class Dataset:
         for key, array in (*recording.arrays().items(), *lost.items()):
             if array.dtype.kind == "f":
                 fits = (np.abs(array) <= _LARGEST).reshape(len(array), -1).all(1)
-                for row in np.flatnonzero(~fits):
+                for row in np.flatnonzero(~fits).tolist():
                     if episodes[row] not in faulty:
                         self._fault(f"{recording.place(row)}: {key!r} is not finite in float32")
                         faulty.add(episodes[row])

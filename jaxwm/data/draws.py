@@ -1,6 +1,7 @@
 """The fixed-shape batches that a job may ask for, and how each is drawn."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -12,6 +13,8 @@ from jaxwm.data.selection import Selection
 
 # A survey is a single batch, so with large rows it takes fewer than it was asked for.
 _MAX_SURVEY_BYTES = 64 * 2**20
+_SPARE_ROWS = 100
+_GOLDEN_RATIO = (5**0.5 + 1) / 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +29,21 @@ class Draw:
     - `survey`: every step once, or evenly spaced ones if there are more than `size`.
     - `rollout`: each environment's newest steps, in order and one environment after another. The
       newest of each is marked `is_last`.
+
+    Each step has a fixed place in [0, 1), spread evenly over time, and `share` keeps a range of
+    places. Two ranges therefore split even a growing replay once and for all.
     """
 
     kind: Literal["windows", "steps", "survey", "rollout"]
     size: int
     length: int = 2
     source: Literal["replay", "dataset", "holdout"] = "replay"
+    share: tuple[float, float] = (0, 1)
+
+    def admits(self, numbers: np.ndarray) -> np.ndarray:
+        """Which of these rows lie in the share."""
+        places = numbers * _GOLDEN_RATIO % 1
+        return (self.share[0] <= places) & (places < self.share[1])
 
 
 class Sources:
@@ -39,6 +51,7 @@ class Sources:
 
     def __init__(self, replay: Replay, dataset: Selection | None = None) -> None:
         self.replay, self.dataset = replay, dataset
+        self._chosen = functools.cache(self._choose)
 
     def shape(self, draw: Draw) -> tuple[int, int]:
         """The leading axes of a batch."""
@@ -60,7 +73,7 @@ class Sources:
             return bool(self.store(draw).windows(draw.length).any())
         if draw.source != "replay":
             return len(self._chosen(draw)) > 0
-        return any(len(self._newest_steps(i, 1, draw.length)) for i in self._streams)
+        return any(len(self._newest_steps(i, 1, draw)) for i in self._streams)
 
     def draw(self, draw: Draw, rngs: Sequence[np.random.Generator]) -> Rows:
         """One batch per generator, [len(rngs), *shape(draw), ...]. Padding is not valid."""
@@ -82,16 +95,14 @@ class Sources:
         while found.shape[1] < draw.size:
             # Twice what is needed, since a pick that ends on a reset is no step.
             picks = np.stack(replay.locate(rng.integers(counts.sum(), size=2 * draw.size), counts))
-            found = np.hstack([found, picks[:, ~replay.column("is_first", *picks)]])
+            found = np.hstack([found, picks[:, self._is_step(draw, *picks)]])
         return found[:, : draw.size]
 
     def _survey(self, draw: Draw) -> Rows:
         if draw.source == "replay":
-            parts = [
-                self._newest_steps(i, self.replay.ring_size, draw.length) for i in self._streams
-            ]
+            parts = [self._newest_steps(i, self.replay.ring_size, draw) for i in self._streams]
         else:
-            parts = [np.unique(self._chosen(draw))]
+            parts = [self._chosen(draw)]
         streams, numbers = _joined(parts)
         size = min(self.shape(draw)[0], len(numbers))
         chosen = np.arange(size) * len(numbers) // size
@@ -99,31 +110,34 @@ class Sources:
 
     def _rollout(self, draw: Draw) -> Rows:
         each = draw.size // len(self._streams)
-        streams, numbers = _joined(
-            [self._newest_steps(i, each, draw.length) for i in self._streams]
-        )
+        streams, numbers = _joined([self._newest_steps(i, each, draw) for i in self._streams])
         batch = self.replay.ending_at(streams, numbers, draw.length)
         batch.is_last[np.diff(streams, append=-1) != 0, -1] = True
         return batch
 
-    def _newest_steps(self, stream: int, count: int, length: int) -> np.ndarray:
+    def _newest_steps(self, stream: int, count: int, draw: Draw) -> np.ndarray:
         """The last rows of up to `count` steps, oldest first."""
-        stop, limit = self.replay.written[stream], self._first_ends(length)[stream]
-        # Two rows a step are enough, unless an episode failed before its first step.
-        for start in (max(stop - 2 * count, limit), limit):
+        stop, limit = self.replay.written[stream], self._first_ends(draw.length)[stream]
+        # The newest rows are nearly always enough, and spare a pass over the whole ring.
+        for start in (max(stop - 2 * count - _SPARE_ROWS, limit), limit):
             numbers = np.arange(start, stop)
-            numbers = numbers[~self.replay.column("is_first", stream, numbers)]
+            numbers = numbers[self._is_step(draw, stream, numbers)]
             if len(numbers) >= count:
                 break
         return numbers[-count:]
+
+    def _is_step(self, draw: Draw, streams: np.ndarray | int, numbers: np.ndarray) -> np.ndarray:
+        return ~self.replay.column("is_first", streams, numbers) & draw.admits(numbers)
 
     def _first_ends(self, length: int) -> np.ndarray:
         """Each stream's first row whose window has lost nothing to overwriting, [streams]."""
         oldest = self.replay.oldest
         return np.where(oldest > 0, oldest + length - 1, 0)
 
-    def _chosen(self, draw: Draw) -> np.ndarray:
-        return self._selection.training if draw.source == "dataset" else self._selection.holdout
+    def _choose(self, draw: Draw) -> np.ndarray:
+        numbers = self._selection.training if draw.source == "dataset" else self._selection.holdout
+        numbers = numbers[draw.admits(numbers)]
+        return np.unique(numbers) if draw.kind == "survey" else numbers
 
     @property
     def _selection(self) -> Selection:

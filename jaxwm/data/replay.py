@@ -55,6 +55,13 @@ class Replay:
             self._arrays[name][slots] = array[count - kept :]
         self.written[stream] += count
 
+    def grow(self, count: int) -> None:
+        """Makes room, in place, in the one stream of a replay that has never wrapped."""
+        assert self.written.shape == (1,) and self.written[0] <= self.ring_size
+        self.ring_size += count
+        for array in self._arrays.values():
+            array.resize((self.ring_size, *array.shape[1:]), refcheck=False)
+
     def read(self, stream: int, start: int, stop: int) -> Rows:
         """A copy of rows `start` to `stop` of one stream, [stop - start, ...]."""
         if not self.oldest[stream] <= start <= stop <= self.written[stream]:

@@ -25,39 +25,36 @@ class Selection:
         config: DatasetConfig,
         rng: np.random.Generator,
     ) -> None:
-        waiting = list(blocks)[::-1]
-        count = sum(len(block.reward) for block in waiting)
-        self.rows, self.checksum = Replay(layout, count, 1), 0
-        while waiting:  # Each block is freed as soon as it is copied.
-            block = waiting.pop()
+        self.rows, self.checksum = Replay(layout, 0, 1), 0
+        counts, episodes = [], []
+        for block in blocks:
+            self.rows.grow(len(block.reward))
             self.rows.extend(0, block)
             for array in block.named().values():
                 self.checksum = zlib.crc32(np.ascontiguousarray(array), self.checksum)
+            counts.append(_copies(block, config, rng))
+            episodes.append(np.diff(np.flatnonzero(block.is_first), append=len(block.reward)))
 
-        numbers = np.arange(count)
-        is_first, is_terminal = (
-            self.rows.column(k, 0, numbers) for k in ("is_first", "is_terminal")
-        )
-        starts, episode = np.flatnonzero(is_first), np.cumsum(is_first) - 1
-        step, steps = numbers - starts[episode] - 1, np.diff(starts, append=count)[episode] - 1
-        low, high = (np.round(fraction * steps) for fraction in config.span)
-        offsets = rng.integers(config.subsample, size=len(starts))
-        is_kept = (step % config.subsample == offsets[episode]) | is_terminal
-        copies = ((low <= step) & (step < high) & is_kept) * np.where(
-            is_terminal, 1, config.subsample
-        )
-
-        held = max(round(config.holdout * len(starts)), config.holdout > 0)
-        is_held = rng.permutation(len(starts))[episode] < held
-        self.training = np.repeat(numbers, copies * ~is_held)
-        self.holdout = np.repeat(numbers, copies * is_held)
+        copies, lengths = np.concatenate(counts), np.concatenate(episodes)
+        held = max(round(config.holdout * len(lengths)), config.holdout > 0)
+        is_held = np.repeat(rng.permutation(len(lengths)) < held, lengths)
+        parts = copies * ~is_held, copies * is_held
+        #: The distinct steps for training, and those held out.
+        self.sizes = tuple(np.count_nonzero(part) for part in parts)
+        self.training, self.holdout = (np.repeat(np.arange(len(x)), x) for x in parts)
         if not len(self.training) or (held and not len(self.holdout)):
             raise UserError(
-                f"of the dataset's {len(starts)} episodes, dataset.holdout, dataset.subsample and "
+                f"of the dataset's {len(lengths)} episodes, dataset.holdout, dataset.subsample and "
                 f"dataset.span leave no step to {'validate' if len(self.training) else 'train'} on"
             )
 
-    @property
-    def sizes(self) -> tuple[int, int]:
-        """The distinct steps for training, and those held out."""
-        return len(np.unique(self.training)), len(np.unique(self.holdout))
+
+def _copies(block: Rows, config: DatasetConfig, rng: np.random.Generator) -> np.ndarray:
+    """How often the step that ends at each row is listed, [N]."""
+    starts, episode = np.flatnonzero(block.is_first), np.cumsum(block.is_first) - 1
+    step = np.arange(len(episode)) - starts[episode] - 1
+    steps = np.diff(starts, append=len(episode))[episode] - 1
+    low, high = (np.round(fraction * steps) for fraction in config.span)
+    is_picked = step % config.subsample == rng.integers(config.subsample, size=len(starts))[episode]
+    copies = np.where(block.is_terminal, 1, is_picked * config.subsample)
+    return (copies * ((low <= step) & (step < high))).astype(np.int32)

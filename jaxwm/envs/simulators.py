@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from PIL import Image
 
-from jaxwm.envs import spaces
+from jaxwm.envs import spaces, tasks
 from jaxwm.envs.config import EnvConfig
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
@@ -112,20 +112,52 @@ def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env
     module, _, name = config.task.rpartition(":")
     if module:
         import_object(f"{module}:__name__")  # Importing it registers the id.
-    options = {"render_mode": "rgb_array"} if render_size else {}
+    options: dict[str, Any] = {"render_mode": "rgb_array"} if render_size else {}
+    if task := tasks.find(config):
+        name, options = task.base or name, {**task.options, **options}
+        if task.needs_robotics:
+            _register_robotics(config)
     try:
         # Our own checks cover Gymnasium's, at every step, and name the key.
-        return gymnasium.make(name, disable_env_checker=True, **{**options, **config.options})
+        env = gymnasium.make(name, disable_env_checker=True, **{**options, **config.options})
     except gymnasium.error.UnregisteredEnv:
-        raise unknown("env.name", config.name, (f"gym/{id}" for id in gymnasium.registry)) from None
+        known = (f"gym/{id}" for id in (*gymnasium.registry, *tasks.TASKS))
+        raise unknown("env.name", config.name, known) from None
+    return _Kitchen(env) if name == "FrankaKitchen-v1" else env
+
+
+def _register_robotics(config: EnvConfig) -> None:
+    try:
+        importlib.import_module("gymnasium_robotics")
+    except ImportError:
+        raise UserError(
+            f'{config.name} needs the robotics extra: pip install ".[robotics]"'
+        ) from None
+
+
+class _Kitchen(gymnasium.Wrapper):
+    """Observes the state alone, as D4RL's files do, and succeeds once no task is left."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.observation_space = env.observation_space["observation"]
+
+    def reset(self, **options: Any) -> tuple[Any, Any]:
+        observation, info = self.env.reset(**options)
+        return observation["observation"], info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        success = len(info["episode_task_completions"]) == len(observation["desired_goal"])
+        return observation["observation"], reward, terminated, truncated, {"success": success}
 
 
 def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:
     suite = importlib.import_module("dm_control.suite")
-    tasks = {f"dmc/{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
-    if config.name not in tasks:
-        raise unknown("env.name", config.name, tasks)
-    env = suite.load(*tasks[config.name], task_kwargs={"random": 0, **config.options})
+    known = {f"dmc/{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
+    if config.name not in known:
+        raise unknown("env.name", config.name, known)
+    env = suite.load(*known[config.name], task_kwargs={"random": 0, **config.options})
     model = env.physics.model
     if render_size and config.camera >= model.ncam:
         raise UserError(f"env.camera is {config.camera}, but the task has {model.ncam} cameras")

@@ -2,6 +2,7 @@
 
 import chex
 import jax
+import jax.numpy as jnp
 
 
 def advantages(
@@ -29,7 +30,7 @@ def advantages(
 def running_returns(reward: jax.Array, is_last: jax.Array, discount: float) -> jax.Array:
     """G_t = r_t + discount G_{t-1}, starting afresh after each last step. All are [T]."""
     chex.assert_equal_shape([reward, is_last])
-    return _accumulate(reward, discount * ~jax.numpy.roll(is_last, 1), reverse=False)
+    return _accumulate(reward, discount * ~jnp.roll(is_last, 1), reverse=False)
 
 
 def _accumulate(values: jax.Array, carried: jax.Array, reverse: bool) -> jax.Array:
@@ -37,4 +38,4 @@ def _accumulate(values: jax.Array, carried: jax.Array, reverse: bool) -> jax.Arr
         total = inputs[0] + inputs[1] * total
         return total, total
 
-    return jax.lax.scan(step, jax.numpy.zeros(()), (values, carried), reverse=reverse)[1]
+    return jax.lax.scan(step, jnp.zeros(()), (values, carried), reverse=reverse)[1]

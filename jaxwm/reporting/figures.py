@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from jaxwm.reporting.metrics import Row, axis_of, series
+from jaxwm.reporting.metrics import PHASE_MARK, Row, axis_of, series
 
 # A good prediction would otherwise hide the real line.
 _LINES = {"real": "-", "predicted": "--"}
@@ -58,7 +58,12 @@ def curves(rows: Sequence[Row], names: Sequence[str]) -> Figure:
     x, x_label = axis_of(rows)
     figure, axes = panels(names, x_label)
     for axis, name in zip(axes, names, strict=True):
-        _curve(axis, rows, name, x, name.replace("/", "_std/", 1), name)
+        if PHASE_MARK in name:
+            axis.set_xlabel("updates in that phase")
+        column = "phase_step" if PHASE_MARK in name else x
+        _curve(
+            axis, rows, name, column, name.replace("loss/", "loss_std/") * ("loss/" in name), name
+        )
         values = series(rows, name)[1]
         if values.min() > 0 and values.max() > 20 * values.min():
             axis.set_yscale("log")

@@ -10,6 +10,8 @@ import numpy as np
 from jaxwm.errors import UserError
 
 FILE_NAME = "metrics.jsonl"
+# Follows the phase's name in the metrics of one that comes before the budget is spent.
+PHASE_MARK = "_phase/"
 
 Row = Mapping[str, float]
 

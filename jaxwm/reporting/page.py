@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from jaxwm.reporting import figures
 from jaxwm.reporting.console import duration
 from jaxwm.reporting.metrics import read_metrics
 
-_OTHER_GROUPS = ("train", "eval", "time", "faults", "loss_std", "action_error")
+_NOT_LEARNING = re.compile(
+    r"^(train|time|faults)/|loss_std/|action_error/|^eval/(?!\w+_error$|disagreement|rate)"
+)
 _PICTURES = {
     "episode-*": "Evaluation episodes",
     "rewards": "Real against predicted reward, per decision",
@@ -40,8 +43,7 @@ def write_page(folder: Path, settings: Mapping[str, Any], pictures: Path) -> Non
         f"{duration(latest['seconds'])}.</p>"
     )
     timed = sorted(name for name in latest if name.startswith("time/"))
-    learned = sorted(name for name in latest if name.partition("/")[0] not in _OTHER_GROUPS)
-    learned = [name for name in learned if "/" in name]
+    learned = sorted(name for name in latest if "/" in name and not _NOT_LEARNING.search(name))
     for heading, figure in {
         "Returns": figures.returns(rows),
         "Learning: losses come with their standard deviation": learned

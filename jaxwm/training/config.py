@@ -68,11 +68,19 @@ class WarmStartConfig:
     path: str | None = None
     # The parts to take, such as encoder,rssm. By default, all but the optimiser's state.
     components: tuple[str, ...] = ()
+    # Further components, each from a run of its own, as in `warm_start.parts.model=runs/first`.
+    parts: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def check(self) -> None:
         """Refuses components with nowhere to take them from."""
         if self.components and not self.path:
             raise UserError("warm_start.components needs warm_start.path")
+
+    def sources(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Each path with its components, where none means all. Later ones win."""
+        whole = [(self.path, self.components)] if self.path else []
+        paths = dict.fromkeys(map(str, self.parts.values()))
+        return whole + [(p, tuple(k for k, x in self.parts.items() if str(x) == p)) for p in paths]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,9 +163,8 @@ class Config:
 
     def budget(self, training_steps: int = 0, holdout_steps: int = 0) -> Budget:
         """What the agent may base its phases on, given the sizes of a dataset that it keeps."""
-        envs = self.env.count, self.env.action_repeat
-        data = self.dataset.is_given, training_steps, holdout_steps
-        return Budget(self.schedule, self.steps, self.updates, *envs, *data)
+        common = self.schedule, self.steps, self.updates, self.env.count, self.env.action_repeat
+        return Budget(*common, self.dataset.is_given, training_steps, holdout_steps)
 
     def require_effective(self, spec: Spec) -> None:
         """Refuses a key that was set by hand and would do nothing."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxwm.data import rows
 from jaxwm.data.rows import Layout, Rows
+from jaxwm.envs import tasks
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import PhysicsFailure, Step
 from jaxwm.envs.pool import Pool
@@ -155,14 +156,16 @@ def columns(tallies: list[Tally]) -> dict[str, list[float | None]]:
     }
 
 
-def summarise(tallies: list[Tally]) -> dict[str, float]:
+def summarise(tallies: list[Tally], env: EnvConfig) -> dict[str, float]:
     """An evaluation's row of metrics: each one's mean, and more of the return."""
-    row = {
+    row: dict[str, Any] = {
         name: np.mean([value for value in values if value is not None])
         for name, values in columns(tallies).items()
     }
     returns = np.array([tally.reward for tally in tallies])
     row |= {"return_std": returns.std(), "return_min": returns.min(), "return_max": returns.max()}
+    if (score := tasks.normalised_score(env, float(returns.mean()))) is not None:
+        row["normalised_score"] = score
     return {f"eval/{name}": float(value) for name, value in row.items()}
 
 

@@ -15,6 +15,8 @@ from jaxwm.training.config import Config
 from jaxwm.training.learner import each_draw
 from jaxwm.training.run import Run
 
+_EARLY_SHARE = 0.1
+
 
 @dataclasses.dataclass(frozen=True)
 class Pace:
@@ -48,8 +50,10 @@ def measure(run: Run) -> Pace:
     jobs = [
         (phase, job, _seconds_each(run, phase, job)) for phase in run.phases for job in phase.jobs
     ]
+    # A job that stops early usually does so long before its limit.
+    shares = [_EARLY_SHARE if job.stops_early else 1 for _, job, _ in jobs]
     update = max((seconds for _, job, seconds in jobs if job.name == UPDATE), default=0)
-    total = sum(job.due(phase.length) * seconds for phase, job, seconds in jobs)
+    total = float(np.dot([job.due(phase.length) * seconds for phase, job, seconds in jobs], shares))
 
     count = run.pool.count
     policy = run.agent.policy(run.devices.for_acting(run.learner.state))

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.agents.base import Agent, Sometimes
-from jaxwm.agents.schedule import UPDATE, Job, Phase, Update
+from jaxwm.agents.schedule import DONE, UPDATE, Job, Phase
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.rows import Rows
 from jaxwm.errors import RunError
+from jaxwm.maths.changes import Changes, changed, changes_of, no_changes
 from jaxwm.training import seeds
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices, jit
@@ -46,36 +47,40 @@ def each_draw(function: Callable[..., Any], draws: Any, *others: Any) -> Any:
 
 
 def run_updates(
-    function: Update, draws: Any, state: Any, batches: Any, counters: jax.Array
-) -> tuple[Any, Any, jax.Array]:
-    """Calls a job on the first batches of `batches`, [K, B, T, ...].
+    job: Job, capacity: int, state: Any, batches: Any, counters: jax.Array
+) -> tuple[Changes, Any, jax.Array]:
+    """Calls a job on the first batches of `batches`, [capacity, B, T, ...].
 
     `counters` holds the job's seed, the number of the first call, and how many to make. Returns
-    the state, each call's metrics, [K], and whether all of that is finite.
+    the changes to the state, each call's metrics, [capacity], and whether all of that is finite.
     """
     seed, first, count = counters
 
-    @jax.jit  # So that it is traced only once.
+    @changes_of
     def update(state: Any, index: jax.Array) -> tuple[Any, Any]:
-        batch = each_draw(functools.partial(_batch_at, index), draws, batches)
-        return function(state, batch, jax.random.fold_in(jax.random.key(seed), first + index))
+        batch = each_draw(functools.partial(_batch_at, index), job.draws, batches)
+        return job.function(state, batch, jax.random.fold_in(jax.random.key(seed), first + index))
 
     def step(index: jax.Array, carry: Any) -> Any:
-        state, metrics = update(carry[0], index)
-        return state, jax.tree.map(lambda all, one: all.at[index].set(one), carry[1], metrics)
+        changes, metrics = update(changed(state, carry[0]), index)
+        return changes, jax.tree.map(lambda all, one: all.at[index].set(one), carry[1], metrics)
 
-    zero, length = jnp.zeros_like(count), len(jax.tree.leaves(batches)[0])
-    metrics = jax.tree.map(lambda x: jnp.zeros(length, x.dtype), update.eval_shape(state, zero)[1])
-    start = state, metrics
-    result = step(zero, start) if length == 1 else jax.lax.fori_loop(zero, count, step, start)
+    zero = jnp.zeros_like(count)
+    unchanged, zeros = no_changes(update, state, zero)
+    start = unchanged, jax.tree.map(lambda x: jnp.full(capacity, x), zeros)
+    changes, metrics = (
+        step(zero, start) if capacity == 1 else jax.lax.fori_loop(zero, count, step, start)
+    )
     # On a CPU, a dot product reads an array several times sooner than `isfinite(x).all()`.
-    floats = [x for x in jax.tree.leaves(result) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return *result, jnp.isfinite(sum(jnp.vdot(x, x) for x in floats))
+    floats = [
+        x for x in jax.tree.leaves((changes, metrics)) if jnp.issubdtype(x.dtype, jnp.floating)
+    ]
+    return changes, metrics, jnp.isfinite(sum(jnp.vdot(x, x) for x in floats))
 
 
 def _batch_at(index: jax.Array, draw: Draw, batches: Rows) -> Rows:
-    # A rollout gets shuffled, so padding for the devices would change its minibatches.
-    return batches.map(lambda x: x[index, : draw.size] if draw.kind == "rollout" else x[index])
+    # Steps get shuffled and joined, so padding for the devices would change what is random.
+    return batches.map(lambda x: x[index] if draw.kind == "windows" else x[index, : draw.size])
 
 
 class Learner:
@@ -104,16 +109,26 @@ class Learner:
 
     def per_call(self, phase: Phase, job: Job) -> int:
         """Splits the updates that fall due together into even calls whose batches stay small."""
+        if job.stops_early:
+            return 1
         due = job.count * -(-self.stride(phase) // job.every)
         size = sum(map(self.sources.batch_bytes, job.listed_draws))
         chosen = self._config.schedule.updates_per_call if job.name == UPDATE else None
         calls = -(-due // (chosen or max(_BYTES_PER_CALL // max(size, 1), 1)))
         return -(-due // calls)
 
+    def has_stopped(self, phase: Phase) -> bool:
+        """Whether a job has ended an offline phase early."""
+        done = self.counters.done
+        return any(
+            job.stops_early and done.get(f"{phase.name}/{job.name}") == job.due(phase.length)
+            for job in phase.jobs
+        )
+
     def program(self, phase: Phase, job: Job) -> Any:
         """`run_updates` for a job, compiled."""
         if (name := f"{phase.name}/{job.name}") not in self._programs:
-            function = functools.partial(run_updates, job.function, job.draws)
+            function = functools.partial(run_updates, job, self.per_call(phase, job))
             self._programs[name] = self._devices.compile_update(
                 function, self._config.quick_compile
             )
@@ -137,9 +152,9 @@ class Learner:
                 batches = fetch(first, stop)
             with stopwatch("update"):
                 counters = [_job_seed(self._config.seed, name), first, stop - first]
-                state, *results = program(self.state, batches, np.array(counters, np.uint32))
+                changes, *results = program(self.state, batches, np.array(counters, np.uint32))
                 # The call returns at once, so this gathering runs beside the devices' work.
-                if careful_until <= stop < due:
+                if careful_until <= stop < due and not job.stops_early:
                     fetch(stop, min(stop + per_call, due))
                 metrics, is_finite = jax.tree.map(np.asarray, results)
             if not is_finite and stop - first > 1:
@@ -148,7 +163,9 @@ class Learner:
             done[name] = stop
             self.counters.updates += (stop - first) * (job.name == UPDATE)
             if is_finite:
-                self.state, self.counters.skipped_in_a_row[name] = state, 0
+                self.state, self.counters.skipped_in_a_row[name] = changed(self.state, changes), 0
+                if job.stops_early and metrics.pop(DONE):
+                    done[name] = due if phase.collects else job.due(phase.length)
                 self._record(metrics, stop - first)
             else:
                 self._count_skip(name, metrics)

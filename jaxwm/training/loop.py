@@ -5,7 +5,9 @@ from typing import Any
 
 from jaxwm.agents.schedule import Phase
 from jaxwm.errors import Interrupted, UserError
+from jaxwm.reporting.metrics import PHASE_MARK
 from jaxwm.training import evaluation, seeds
+from jaxwm.training.assessment import Assessment
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.evaluation import Evaluator
 from jaxwm.training.reporter import Reporter
@@ -13,6 +15,8 @@ from jaxwm.training.run import Run
 from jaxwm.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
+
+_PREPARATION_ROWS = 100
 
 
 class Loop:
@@ -29,6 +33,7 @@ class Loop:
         self._run, self._config, self._checkpoints = run, run.config, checkpoints
         self._evaluator, self._reporter, self._stop = evaluator, reporter, stop
         self._policy: Any = None
+        self._assessment = Assessment.if_possible(run.agent, run.config.quick_compile)
 
     def finish(self) -> None:
         """Trains to the end of the budget. A signal or a fault in the environment saves first."""
@@ -50,6 +55,8 @@ class Loop:
         self._evaluator.on_decision = lambda: self._check(phase, "evaluating")
         while True:
             self._run_jobs(phase)
+            if not phase.collects and self._run.learner.has_stopped(phase):
+                self._end_early(phase)
             self._periodic_tasks(phase)
             if self._run.has_finished(phase):
                 return
@@ -74,10 +81,21 @@ class Loop:
         """An offline phase's tick: on to the next thing that falls due, or by a stride at most."""
         config, milestones = self._config, self._run.milestones[phase.name]
         periods = [job.every for job in phase.jobs if job.every > 1]
-        periods += [config.log_every, config.eval_every, config.checkpoint_every]
+        periods += [self._log_period(phase), config.eval_every, config.checkpoint_every]
         gaps = [period - milestones.position % period for period in periods]
         left = phase.length - milestones.position
         milestones.position += min(self._run.learner.stride(phase), left, *gaps)
+
+    def _end_early(self, phase: Phase) -> None:
+        milestones = self._run.milestones[phase.name]
+        log.info("The %s phase is done after %d updates.", phase.name, milestones.position)
+        self._log(phase)
+        milestones.position = milestones.logged = phase.length
+
+    def _log_period(self, phase: Phase) -> int:
+        """A preparatory phase may be far shorter than `log_every`."""
+        every = self._config.log_every
+        return every if phase.evaluates else min(every, max(phase.length // _PREPARATION_ROWS, 1))
 
     def _collect(self) -> None:
         run = self._run
@@ -94,42 +112,52 @@ class Loop:
         def is_due(last: int, every: int) -> bool:
             return position // every > last // every or last < position >= phase.length
 
-        if is_due(milestones.logged, config.log_every):
-            self._log()
+        if is_due(milestones.logged, self._log_period(phase)):
+            self._log(phase)
             milestones.logged = position
         is_best = False
         if phase.evaluates and is_due(milestones.evaluated, config.eval_every):
             is_best = self._evaluate()
             milestones.evaluated = position
+        if phase.length == 1 and not phase.evaluates:
+            return  # One call, such as a round of imagination, is quicker to repeat than to save.
         has_finished = self._run.has_finished(phase)
         if is_best or has_finished or is_due(milestones.saved, config.checkpoint_every):
             milestones.saved = position
             self._save()
 
-    def _log(self) -> None:
+    def _log(self, phase: Phase) -> None:
         run = self._run
         faults = {
             "faults/physics_errors": run.collector.counters.physics_errors,
             "faults/skipped_updates": run.learner.counters.skipped,
         }
-        self._write(run.learner.take_metrics() | faults | run.stopwatch.take_metrics())
+        learned = run.learner.take_metrics()
+        if phase.collects or (phase.evaluates and not self._config.steps):
+            self._write(learned | faults | run.stopwatch.take_metrics())
+        elif learned:
+            # The budget's counter stands still here, so these curves need an axis of their own.
+            own = {f"{phase.name}{PHASE_MARK}{name}": value for name, value in learned.items()}
+            self._write(own | {"phase_step": run.position(phase)})
 
     @seeds.global_generators_preserved()
     def _evaluate(self) -> bool:
         """Returns whether the policy is the best so far."""
         run, reporter, count = self._run, self._reporter, self._config.evaluation.episodes
+        state = run.devices.for_acting(run.learner.state)
         with run.stopwatch("eval"):
             self._evaluator.physics_errors = 0
-            ended = self._evaluator.run(
-                self._acting(), count, reporter.episodes_recorded, self._config.report.videos
-            )
+            recorded = count if self._assessment else reporter.episodes_recorded
+            ended = self._evaluator.run(self._acting(), count, recorded, self._config.report.videos)
             episodes = sorted(ended, key=lambda episode: episode.number)
-        row = evaluation.summarise([episode.tally for episode in episodes])
+            row = evaluation.summarise([episode.tally for episode in episodes], self._config.env)
+            if self._assessment:
+                row |= self._assessment.of(state, episodes)
         self._write(row | {"eval/physics_errors": self._evaluator.physics_errors})
         score = row["eval/return"]
         log.info("Step %d: evaluation return %.1f over %d episodes.", run.step, score, count)
         with run.stopwatch("report"):
-            reporter.show_evaluation(run.step, run.devices.for_acting(run.learner.state), episodes)
+            reporter.show_evaluation(run.step, state, episodes)
         return run.note_evaluation(score)
 
     def _save(self) -> None:
@@ -148,7 +176,7 @@ class Loop:
         run, updates = self._run, self._run.learner.counters.updates
         seconds = round(run.stopwatch.seconds, 3)
         row = {"env_steps": run.env_steps, "updates": updates, "seconds": seconds, **values}
-        self._reporter.write(row, run.step)
+        self._reporter.write(row, int(values.get("phase_step", run.step)))
 
     def _check(self, phase: Phase, activity: str) -> None:
         run = self._run

@@ -62,7 +62,7 @@ class Run:
         self.actor = Actor(self.agent, config.quick_compile)
         self.selection = self._select() if config.agent.keeps_dataset and dataset else None
         sizes = self.selection.sizes if self.selection else ()
-        self.phases = base.phases(self.agent, config.budget(*sizes))
+        self._declared, self._loaded = base.phases(self.agent, config.budget(*sizes)), list[str]()
         layout = rows.layout(pool.spec, base.stored_extras(self.agent))
         self.replay = Replay(
             layout, memory.replay_capacity(config, self.phases, layout), pool.count
@@ -72,6 +72,11 @@ class Run:
         self.milestones: dict[str, Milestones] = collections.defaultdict(Milestones)
         self.scores, self.stopwatch = Scores(), Stopwatch()
         self.metrics_size = 0
+
+    @property
+    def phases(self) -> list[Phase]:
+        """The agent's, but for those whose result a warm start has brought."""
+        return [phase for phase in self._declared if phase.provides not in self._loaded]
 
     @property
     def env_steps(self) -> int:
@@ -114,9 +119,11 @@ class Run:
         if self._dataset and not self.selection:
             self._fill_replay()
         self.learner.initialise()
-        if self.config.warm_start.path:
-            state = warm_start.load(self.learner.state, self.config, self.pool.spec)
-            self.learner.state = self.devices.replicate(state)
+        state, self._loaded = warm_start.load(self.learner.state, self.config, self.pool.spec)
+        self.learner.state = self.devices.replicate(state)
+        for phase in self._declared:
+            if phase.provides in self._loaded:
+                log.info("Skipping the %s phase: its result has been loaded.", phase.name)
 
     def save(self, checkpoints: Checkpoints) -> None:
         """Adds a checkpoint of this moment, and drops those no longer kept."""
@@ -131,6 +138,7 @@ class Run:
             "eval_return": self.scores.latest if is_evaluated else None,
             "seconds": self.stopwatch.seconds,
             "metrics_size": self.metrics_size,
+            "loaded": self._loaded,
             "ring_size": self.replay.ring_size,
             "dataset_checksum": self.selection and self.selection.checksum,
             "scores": dataclasses.asdict(self.scores),
@@ -179,7 +187,7 @@ class Run:
         self.learner.counters = LearnerCounters(**manifest["learner"])
         self.milestones.update({k: Milestones(**x) for k, x in manifest["milestones"].items()})
         self.scores, self.metrics_size = Scores(**manifest["scores"]), manifest["metrics_size"]
-        self.stopwatch.earlier_seconds = manifest["seconds"]
+        self.stopwatch.earlier_seconds, self._loaded = manifest["seconds"], manifest["loaded"]
         carry = tree(_CARRY, self.collector.carry)
         self.collector.restore(manifest["collector"], carry, weights.under(_ACTIONS, arrays))
 

@@ -24,6 +24,7 @@ from jaxwm.training.previews import Previews, write_episode_video
 from jaxwm.training.weights import read_weights
 
 _KEYS_READ = ("seed", "env.*", "evaluation.*", "quick_compile")
+_SCORES = {"success_rate": "eval/success", "normalised_score": "eval/normalised_score"}
 _VIDEO_KEYS = (
     "report.episodes", "report.context", "report.plan_step", "report.frames", "report.captions",
 )  # fmt: skip
@@ -82,15 +83,15 @@ def score(request: Request) -> dict[str, Any]:
             previews.write(out, state, ended[:shown_count])
 
     tallies = [episode.tally for episode in ended]
-    columns, means = evaluation.columns(tallies), evaluation.summarise(tallies)
+    columns, means = evaluation.columns(tallies), evaluation.summarise(tallies, env)
     others = [name for name in columns if name not in ("return", "length", "success")]
-    result = {
+    result: dict[str, Any] = {
         "env": env.name,
         "step": weights.step,
         "stochastic": request.stochastic,
         "mean_return": means["eval/return"],
         "std_return": means["eval/return_std"],
-        **({"success_rate": means["eval/success"]} if "success" in columns else {}),
+        **{name: means[key] for name, key in _SCORES.items() if key in means},
         **{f"mean_{name}": means[f"eval/{name}"] for name in others},
         "returns": columns["return"],
         "lengths": columns["length"],

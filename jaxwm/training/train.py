@@ -16,6 +16,7 @@ from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.data import rows
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
 from jaxwm.reporting import console, dashboards
 from jaxwm.reporting.live import WINDOW_SIZE
 from jaxwm.training import collection, forecast, memory, run_folder
@@ -76,6 +77,8 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path
             run.resume(checkpoints)
         else:
             run.start()
+        if not run.phases or not run.phases[-1].evaluates:
+            raise UserError("the warm start brings all that this run would learn; raise steps")
         if run.is_finished:
             budget = "steps" if config.steps else "updates"
             log.info("%s has finished at step %d. Raise %s to go on.", folder, run.step, budget)

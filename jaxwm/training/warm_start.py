@@ -13,10 +13,19 @@ from jaxwm.training.weights import Weights, read_weights
 log = logging.getLogger(__name__)
 
 
-def load(state: Any, config: Config, spec: Spec) -> Any:
-    """`state`, with the chosen components taken from the weights at `warm_start.path`."""
-    source, ours = read_weights(str(config.warm_start.path)), trees.flatten(state)
-    components = config.warm_start.components
+def load(state: Any, config: Config, spec: Spec) -> tuple[Any, list[str]]:
+    """`state` with what the `warm_start` section asks for, and the names of those components."""
+    loaded = set[str]()
+    for path, components in config.warm_start.sources():
+        state, names = _take(state, read_weights(path), components, config, spec)
+        loaded |= names
+    return state, sorted(loaded)
+
+
+def _take(
+    state: Any, source: Weights, components: tuple[str, ...], config: Config, spec: Spec
+) -> tuple[Any, set[str]]:
+    ours = trees.flatten(state)
     # A slow copy that the source lacks starts equal to the network that it follows.
     arrays = {name.replace("params/", "targets/", 1): x for name, x in source.arrays.items()}
     arrays |= source.arrays
@@ -41,16 +50,24 @@ def load(state: Any, config: Config, spec: Spec) -> Any:
                 f"this agent has no place for {extra[0]!r} of {source.path}; match its config, "
                 "or choose warm_start.components"
             )
-    elif "normalisers" in offered - set(components):
+    elif any(_scales_inputs(name, source) and name not in taken for name in parts):
         log.warning("%s saw its inputs through normalisers, which are not taken.", source.path)
     state = trees.fill(state, trees.names(state), ours | taken, source.path)
     _describe(source, {name: "/".join(part) for name, part in parts.items()}, taken)
-    return state
+    return state, {parts[name][-1] for name in taken}
+
+
+def _scales_inputs(name: str, source: Weights) -> bool:
+    """Whether it is of a normaliser of observations, and not one that belongs to a network."""
+    group, _, rest = name.partition("/")
+    owner = f"params/{rest.partition('/')[0]}/"
+    is_shared = not any(other.startswith(owner) for other in source.arrays)
+    return group == "normalisers" and name in source.arrays and is_shared
 
 
 def _is_weight(name: str) -> bool:
     top = name.partition("/")[0]
-    return "optimiser" not in top and top != "updates"
+    return "optimiser" not in top and top not in ("scratch", "updates")
 
 
 def _require_same_settings(source: Weights, config: Config, spec: Spec) -> None:

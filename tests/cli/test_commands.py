@@ -132,3 +132,41 @@ def test_doctor_projects_a_run_and_leaves_nothing(jaxwm_command, tmp_path):
         assert name in output
     assert "(305 MiB replay)" in output  # Ten million rows of 32 bytes.
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("without_pages")
+def test_collect_makes_each_quality_from_at_most_two_runs(jaxwm_command, tmp_path):
+    learning = {"steps": 600, "eval_every": 600, "checkpoint_every": 600, "replay.capacity": 999}
+    learning |= {"schedule.batch_size": 32, "agent.discount": 0, "schedule.random_steps": 100}
+    found = {}
+    for quality in ("random", "medium", "medium-replay", "expert"):
+        count = [] if quality == "medium-replay" else ["--episodes", 30]
+        settings = ["--config", Q_AGENT, *flags(SMALL | learning | {"evaluation.episodes": 10})]
+        jaxwm_command("dataset", "collect", quality, "--quality", quality, *count, *settings)
+        found[quality] = json.loads(jaxwm_command("dataset", "info", quality, "--json"))
+    returns = {quality: info["mean_return"] for quality, info in found.items()}
+    assert 4 < returns["random"] < 6 < returns["medium"] < returns["expert"]
+    assert found["expert"]["steps"] == 300 and 100 < found["medium-replay"]["steps"] < 600
+    assert len(list(tmp_path.glob("runs/*"))) == 2 and not any(tmp_path.glob("*.partial"))
+    assert "already exists" in jaxwm_command(
+        "dataset", "collect", "expert", "--quality=random", status=2
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_pages")
+def test_an_imitator_without_data_trains_an_expert_and_says_so(jaxwm_command, tmp_path):
+    own = {"dataset.collect": "expert", "dataset.behaviour": "sac:debug"}
+    output = jaxwm_command("--config", "bc:debug", *flags(own), "--workdir", "run")
+    assert "the run collects expert data" in output and "Agent: SAC" in output
+    assert len(list(tmp_path.glob("run/dataset/*.npz"))) == 4
+    assert "mean_return" in jaxwm_command("evaluate", "run", "--step", 100)
+    assert "Wrote" in jaxwm_command("plot", "run", "--out", "curve.png")
+    assert "updates" in (tmp_path / "curve.csv").read_text().splitlines()[0]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_pages")
+@pytest.mark.parametrize("preset", ["bc", "gail", "mbpo"])
+def test_doctor_passes_through_the_phases_of_other_agents(jaxwm_command, preset):
+    assert "projected time" in jaxwm_command("doctor", "--config", f"{preset}:debug")

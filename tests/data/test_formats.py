@@ -1,11 +1,13 @@
 """Two known episodes, written as each foreign format has them, must load as the same rows."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
 import tracemalloc
 import warnings
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -365,3 +367,31 @@ def test_reading_needs_no_jax(tmp_path):
     code = "import sys, jaxwm.main as m; sys.exit(m.main(sys.argv[1:]) or 'jax' in sys.modules)"
     command = [sys.executable, "-c", code, "dataset", "info", write_d4rl(tmp_path), "--json"]
     assert json.loads(subprocess.check_output(command))["format"] == "D4RL HDF5"
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "limit", "expected"),
+    [
+        (
+            "minari/D4RL/door/human-v2",
+            (39, 28),
+            1,
+            {"episodes": 25, "steps": 6729, "truncated": 25},
+        ),
+        (
+            "flat_hdf5/pendulum_random_v1.1.0.h5",
+            (3, 1),
+            2,
+            {"episodes": 500, "steps": 99_500, "mean_return": pytest.approx(-1224, abs=0.5)},
+        ),
+    ],
+)
+def test_real_files(name, sizes, limit, expected):
+    """They are in github.com/AgileRL/AgileRL at commit 549d85e."""
+    path = Path(os.environ.get("JAXWM_TEST_DATA", "missing")) / name
+    if not path.exists():
+        pytest.skip(f"JAXWM_TEST_DATA names no folder that holds {name}")
+    summary = Dataset(path).summary()
+    assert {key: summary[key] for key in expected} == expected
+    spec = read_spec(spaces.Box(-9, 9, sizes[:1]), spaces.Box(-limit, limit, sizes[1:]), None)
+    assert len(load(path, spec)["reward"]) == summary["usable_steps"] + summary["episodes"]

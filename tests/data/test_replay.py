@@ -131,3 +131,15 @@ def test_steps_never_end_on_a_reset_and_rollouts_are_the_newest(inserts, capacit
             ends = np.cumsum([len(numbers[-each:]) for numbers in steps if numbers]) - 1
             assert rollout.is_last[0, ends, -1].all()
             np.testing.assert_equal(contents(replay), before)
+
+
+def test_a_holdout_stays_apart_as_the_replay_grows():
+    replay, history, rngs = Replay(LAYOUT, 2000, 2), [[], []], [np.random.default_rng(0)]
+    held, trained = set(), set()
+    for _ in range(10):
+        insert(replay, history, 0, [True] + [False] * 49)
+        for found, kind, share in ((held, "survey", (0, 0.1)), (trained, "steps", (0.1, 1))):
+            found |= {
+                w[1] for _, w in seen(Sources(replay).draw(Draw(kind, 9000, share=share), rngs))
+            }
+    assert not held & trained and len(held | trained) == 490 and 45 <= len(held) <= 53

@@ -6,6 +6,7 @@ import pytest
 import jaxwm
 from jaxwm import UserError
 from jaxwm.data import rows
+from jaxwm.reporting.metrics import read_metrics
 from jaxwm.training import memory, scoring
 from jaxwm.training.weights import read_weights
 from tests.helpers import FIXTURES, QUIET, make_spec, small, stored_replay
@@ -92,3 +93,12 @@ def test_recorded_episodes_start_a_new_runs_replay(tmp_path, capsys):
         with pytest.raises(UserError, match=message):
             jaxwm.train(small(dataset__path=data, **changes), tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
+
+
+def test_planet_trains_on_a_dataset_alone(tmp_path):
+    stored = FIXTURES / "format-1"
+    changes = QUIET | {"steps": 0, "updates": 3, "dataset.path": stored / "run"}
+    rows = read_metrics(
+        jaxwm.train(read_weights(stored / "run").config.override(changes), tmp_path)
+    )
+    assert (rows[-1]["env_steps"], rows[-1]["updates"]) == (0, 3) and "loss/total" in rows[0]

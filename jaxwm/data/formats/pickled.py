@@ -56,7 +56,7 @@ def _episode(source: str, episode: Any, limit: int) -> Recording:
         episode.get("rewards", np.zeros(count)),
     )
     return recording.episode(
-        source, observations, *actions.values(), rewards, is_done and count < limit
+        source, observations, next(iter(actions.values())), rewards, is_done and count < limit
     )
 
 

@@ -1,0 +1,122 @@
+"""Asks of `ptgood:cpu` whether the rate finds novelty, the planner uses it, and fine-tuning works.
+
+    python benchmarks/ptgood.py [--seeds 0 1 2] [--runs DIR]
+
+Each seed is pretrained once, and three arms are fine-tuned from that: the planner, plain samples of
+the policy, and the planner's noisy proposals with one picked at random. Finished runs are skipped.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from learning import write_curves, write_table
+from scipy import stats
+
+import jaxwm
+from jaxwm.envs.pool import Pool
+from jaxwm.reporting.metrics import read_metrics, series
+from jaxwm.training import run_folder
+from jaxwm.training.actor import Actor, RandomActor
+from jaxwm.training.evaluation import Evaluator
+from jaxwm.training.weights import read_weights
+
+ARMS: dict[str, dict[str, Any]] = {
+    "planner": {},
+    "policy": {"agent.planner.probability": 0},
+    "random-root": {"agent.planner.scoring": "random"},
+}
+EPISODES = 8
+# These episodes start from other states than the dataset's and the evaluations'.
+SEED_OFFSET = 1000
+GRID: dict[str, Any] = {"bins": 20, "range": [(-np.pi, np.pi), (-20, 20)]}
+
+
+def pairs(evaluator: Evaluator, policy: Any) -> np.ndarray:
+    """Each state and action of some episodes, [N, 6]: x, cos, sin, two speeds, and the force."""
+    episodes = [episode.rows for episode in evaluator.run(policy, EPISODES, recorded=EPISODES)]
+    states = [
+        np.hstack([x.observation["position"], x.observation["velocity"]])[:-1] for x in episodes
+    ]
+    return np.hstack([np.vstack(states), np.vstack([x.action[1:] for x in episodes])])
+
+
+def upright(count: int, rng: np.random.Generator) -> np.ndarray:
+    """Slow states with the pole within 0.2 rad of the top, and any action, [count, 6]."""
+    x, angle, *speeds, action = rng.uniform(-1, 1, (5, count)) * np.c_[[0.5, 0.2, 0.5, 0.5, 1]]
+    return np.stack([x, np.cos(angle), np.sin(angle), *speeds, action], 1).astype(np.float32)
+
+
+def cells(angles_and_speeds: np.ndarray) -> np.ndarray:
+    """Which cells of the grid over the pole's angle and speed hold one of the states, [N, 5+]."""
+    angle, speed = np.arctan2(*angles_and_speeds[:, [2, 1]].T), angles_and_speeds[:, 4]
+    return np.histogram2d(angle, speed, **GRID)[0] > 0
+
+
+def probe(pretrained: Path) -> dict[str, float]:
+    """With all frozen: the rate's AUROC, and the rate and new cells that each arm reaches."""
+    weights = read_weights(pretrained)
+    config, agent = weights.config, weights.config.agent.build(weights.spec)
+    policy, seed = jax.device_put(weights.restore(agent, agent.policy)), config.seed + SEED_OFFSET
+    rate = jax.jit(vars(agent)["novelty"].rate)
+    recorded = [np.load(path) for path in (pretrained / run_folder.DATASET).glob("*.npz")]
+    known = cells(
+        np.vstack(
+            [np.hstack([x["observation/position"], x["observation/velocity"]]) for x in recorded]
+        )
+    )
+    with Pool(config.env) as pool:
+        familiar = pairs(Evaluator(pool, RandomActor(pool.spec), seed, 1000), None)
+        novel = upright(len(familiar), np.random.default_rng(seed))
+        ranks = stats.mannwhitneyu(rate(policy, novel), rate(policy, familiar))
+        found = {"auroc": ranks.statistic / len(familiar) ** 2}
+        for arm, changes in ARMS.items():
+            actor = Actor(config.override(changes).agent.build(weights.spec))
+            collected = pairs(Evaluator(pool, actor, seed, 1000, explore=True), policy)
+            found[f"{arm} rate"] = float(rate(policy, collected).mean())
+            found[f"{arm} new cells"] = int((cells(collected) & ~known).sum())
+    return found
+
+
+def outcome(arm: str, folder: Path) -> dict[str, float]:
+    """A fine-tuned run's returns, and the model's error on its evaluation's states."""
+    rows = read_metrics(folder)
+    (steps, returns), (_, errors) = series(rows, "eval/return"), series(rows, "eval/state_error")
+    return {
+        "first return": returns[0],
+        "first error": errors[0],
+        f"{arm} return": returns[-1],
+        f"{arm} mean of curve": float(np.trapezoid(returns, steps)) / steps[-1],
+        f"{arm} error": errors[-1],
+    }
+
+
+def main() -> None:
+    """Runs every seed, and writes each arm's curves and one table."""
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument(
+        "--runs", type=Path, default=Path("runs/benchmarks"), help="for run folders"
+    )
+    options = parser.parse_args()
+    folders, table = {arm: dict[int, Path]() for arm in ARMS}, {}
+    for seed in options.seeds:
+        config = jaxwm.load_config("ptgood:cpu", {"seed": seed})
+        pretrained = jaxwm.train(config.override({"steps": 0}), options.runs / f"ptgood-seed{seed}")
+        table[seed] = probe(pretrained)
+        loaded = {"warm_start.path": pretrained, "dataset.path": pretrained / run_folder.DATASET}
+        for arm, changes in ARMS.items():
+            workdir = options.runs / f"ptgood-{arm}-seed{seed}"
+            folders[arm][seed] = jaxwm.train(config.override(loaded | changes), workdir)
+            table[seed] |= outcome(arm, workdir)
+    for arm in ARMS:
+        write_curves(f"ptgood-{arm}", folders[arm])
+    rows = [[name, *(f"{own[name]:.4g}" for own in table.values())] for name in table[seed]]
+    write_table("ptgood", ["measure", *(f"seed {seed}" for seed in table)], rows)
+    print(*(" ".join(f"{cell:>12}" for cell in [*row[1:], row[0]]) for row in rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Model-based policy optimisation (Janner et al. 2019): online, offline, or one after the other.
+
+Variants: none for the published settings, `cpu` and `debug`.
+"""
+
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.mbpo import MBPOConfig
+from jaxwm.envs import tasks
+
+PUBLISHED = {
+    "env.name": "gym/HalfCheetah-v5",
+    "env.observation": "state",
+    "steps": 400_000,
+    "eval_every": 5000,
+    "checkpoint_every": 5000,
+    "schedule.every": 1,
+    "schedule.updates": 20,
+    "schedule.batch_size": 256,
+    "agent.actor.period": 1,
+    "agent.critic.target_period": 1,
+    "agent.entropy.optimiser.learning_rate": 3e-4,
+    "agent.entropy.optimiser.beta1": 0.9,
+    "agent.model.activation": "silu",
+    "agent.model.batch_size": 256,
+    "agent.model.refit_period": 250,
+    "agent.imagination.horizon": 1,
+    "agent.imagination.rounds_kept": 4,
+}
+
+SMALL_NETWORKS = {
+    "agent.actor.hidden": (64, 64),
+    "agent.actor.period": 2,
+    "agent.actor.optimiser.learning_rate": 1e-3,
+    "agent.critic.hidden": (64, 64),
+    "agent.critic.optimiser.learning_rate": 1e-3,
+    "agent.entropy.optimiser.learning_rate": 1e-3,
+    "agent.model.members": 5,
+    "agent.model.elites": 3,
+    "agent.model.hidden": (64, 64),
+    "agent.model.batch_size": 128,
+    "agent.model.epoch_batches": 32,
+    "agent.model.epochs": 60,
+    "agent.model.patience": 3,
+    "agent.model.holdout_size": 500,
+    "agent.model.optimiser.learning_rate": 3e-3,
+    "agent.imagination.starts": 2000,
+    "agent.imagination.horizon": 3,
+}
+
+CPU = {
+    **SMALL_NETWORKS,
+    "env.name": "gym/Pendulum-v1",
+    "steps": 4000,
+    "eval_every": 1000,
+    "checkpoint_every": 1000,
+    "log_every": 200,
+    "replay.capacity": 100_000,
+    "schedule.random_steps": 400,
+    "schedule.every": 10,
+    "schedule.updates": 80,
+    "schedule.batch_size": 128,
+    "agent.model.refit_period": 200,
+    "agent.imagination.period": 100,
+}
+
+DEBUG = {
+    "quick_compile": True,
+    "env.name": "gym/Pendulum-v1",
+    "env.time_limit": 20,
+    "steps": 60,
+    "eval_every": 40,
+    "checkpoint_every": 30,
+    "log_every": 20,
+    "evaluation.episodes": 2,
+    "replay.capacity": 1000,
+    "schedule.random_steps": 20,
+    "schedule.every": 4,
+    "schedule.updates": 2,
+    "schedule.batch_size": 21,
+    "agent.actor.hidden": (8,),
+    "agent.critic.hidden": (8,),
+    "agent.model.members": 3,
+    "agent.model.elites": 2,
+    "agent.model.hidden": (8,),
+    "agent.model.batch_size": 5,
+    "agent.model.epoch_batches": 2,
+    "agent.model.epochs": 3,
+    "agent.model.holdout_size": 7,
+    "agent.model.refit_period": 20,
+    "agent.imagination.starts": 11,
+    "agent.imagination.horizon": 2,
+    "agent.imagination.period": 10,
+    "agent.imagination.rounds_kept": 2,
+}
+
+# The paper gives these tasks a wider model.
+WIDE_TASKS = ("gym/Humanoid-v5", "gym/HumanoidTruncatedObs-v5")
+
+
+def get_config(variant: str = "") -> Config:
+    """A variant lists only what it changes."""
+
+    def defaults(config: Config) -> dict[str, Any]:
+        width = 400 if config.env.name in WIDE_TASKS else 200
+        sizes = {} if variant else {"agent.model.hidden": (width,) * 4}
+        return {"agent.termination": tasks.termination(config.env), **sizes}
+
+    config = Config(MBPOConfig()).preset(PUBLISHED).variant(variant, {"cpu": CPU, "debug": DEBUG})
+    return config.with_defaults(defaults)

@@ -1,0 +1,105 @@
+"""PTGOOD (McInroe et al. 2024): pretrain MBPO on a dataset, and fine-tune with a planner.
+
+Variants: none for the published settings, `cpu` and `debug`.
+"""
+
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.ptgood import PTGOODConfig
+from jaxwm.configs import mbpo
+from jaxwm.envs import tasks
+
+PUBLISHED = {
+    "env.name": "dmc/walker-walk",
+    "env.observation": "state",
+    "updates": 500_000,
+    "steps": 51_000,
+    "eval_every": 5000,
+    "checkpoint_every": 5000,
+    "evaluation.episodes": 20,
+    "replay.capacity": 100_000,
+    "schedule.random_steps": 1000,
+    "schedule.every": 1,
+    "schedule.updates": 20,
+    "schedule.batch_size": 768,
+    "agent.actor.activation": "elu",
+    "agent.actor.optimiser.learning_rate": 1e-4,
+    "agent.critic.activation": "elu",
+    "agent.critic.layer_norm": True,
+    "agent.entropy.log_std_range": (-20, 2),
+    "agent.entropy.optimiser.learning_rate": 3e-4,
+    "agent.entropy.optimiser.beta1": 0.9,
+    "dataset.episodes": 100,
+}
+
+CPU = {
+    **mbpo.SMALL_NETWORKS,
+    "env.name": "dmc/cartpole-swingup",
+    "env.action_repeat": 8,
+    "updates": 5000,
+    "steps": 24_000,
+    "eval_every": 6000,
+    "checkpoint_every": 6000,
+    "evaluation.episodes": 10,
+    "dataset.episodes": 24,
+    "schedule.every": 40,
+    "schedule.updates": 50,
+    "schedule.batch_size": 192,
+    "agent.imagination.period": 1000,
+    "agent.novelty.hidden": (64, 32),
+    "agent.novelty.size": 4,
+    "agent.novelty.batch_size": 128,
+    "agent.novelty.updates": 3000,
+    "agent.novelty.components": 8,
+    "agent.novelty.marginal_updates": 1000,
+    "agent.novelty.optimiser.learning_rate": 3e-3,
+    "agent.planner.width": 4,
+    "agent.planner.depth": 4,
+}
+
+DEBUG = {
+    **mbpo.DEBUG,
+    "updates": 12,
+    "steps": 40,
+    "dataset.episodes": 3,
+    "agent.novelty.hidden": (8,),
+    "agent.novelty.size": 2,
+    "agent.novelty.batch_size": 10,
+    "agent.novelty.updates": 3,
+    "agent.novelty.components": 2,
+    "agent.novelty.marginal_updates": 3,
+    "agent.planner.width": 2,
+    "agent.planner.depth": 2,
+}
+
+# The widths of the model, and of the actor and critics, where they are not 200 and 256.
+WIDTHS = {
+    **dict.fromkeys(("gym/Ant-v5", "gym/AntTruncatedObs-v5"), (200, 512)),
+    **dict.fromkeys(mbpo.WIDE_TASKS, (400, 512)),
+    **{f"dmc/humanoid-{task}": (400, 512) for task in ("stand", "walk", "run")},
+    **{f"dmc/quadruped-{task}": (400, 512) for task in ("walk", "run", "fetch")},
+    **{f"gym/AdroitHand{task}-v1": (400, 512) for task in ("Door", "Hammer", "Pen", "Relocate")},
+    "dmc/quadruped-escape": (200, 1024),
+    "gym/FrankaKitchen-v1": (400, 256),
+}
+
+
+def get_config(variant: str = "") -> Config:
+    """Without a dataset, every variant collects one with random actions."""
+
+    def defaults(config: Config) -> dict[str, Any]:
+        model, others = WIDTHS.get(config.env.name, (200, 256))
+        sizes = {
+            "agent.model.hidden": (model,) * 4,
+            "agent.actor.hidden": (others,) * 3,
+            "agent.critic.hidden": (others,) * 3,
+        }
+        return {
+            "agent.termination": tasks.termination(config.env),
+            "dataset.collect": None if config.dataset.path else "random",
+            **({} if variant else sizes),
+        }
+
+    config = Config(PTGOODConfig()).preset(PUBLISHED).variant(variant, {"cpu": CPU, "debug": DEBUG})
+    return config.with_defaults(defaults)

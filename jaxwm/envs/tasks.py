@@ -1,0 +1,84 @@
+"""What is known of named Gymnasium tasks. Names are matched whole, and never by a part."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxwm.envs.config import EnvConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One row of the table."""
+
+    termination: str  # A name in `terminations.RULES`.
+    score_range: tuple[float, float] | None = None  # D4RL's random and expert returns.
+    base: str | None = None  # The Gymnasium id that this one is a variant of.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    needs_robotics: bool = False
+
+
+_HOPPER, _WALKER, _ANT = (-20.272305, 3234.3), (1.629008, 4592.3), (-325.6, 3879.7)
+_STAYS_UP = {"terminate_when_unhealthy": False}
+_HUMANOID_EXTRAS = ("cinert", "cvel", "qfrc_actuator", "cfrc_ext")
+_MUJOCO = {
+    "HalfCheetah": Task("never", (-280.178953, 12135.0)),
+    "Hopper": Task("hopper", _HOPPER),
+    "Walker2d": Task("walker", _WALKER),
+    "Ant": Task("ant", _ANT),
+    "Humanoid": Task("humanoid"),
+    "InvertedPendulum": Task("inverted_pendulum"),
+    **dict.fromkeys(("HumanoidStandup", "Pusher", "Reacher", "Swimmer"), Task("never")),
+}
+_ADROIT = {
+    "Door": (-56.512833, 2880.5693087298737),
+    "Hammer": (-274.856578, 12794.134825156867),
+    "Pen": (96.262799, 3076.8331017826877),
+    "Relocate": (-6.425911, 4233.877797728884),
+}
+TASKS = {
+    "Pendulum-v1": Task("never"),
+    **{f"{name}-v{version}": task for name, task in _MUJOCO.items() for version in (4, 5)},
+    "HopperNoTermination-v5": Task("never", _HOPPER, "Hopper-v5", _STAYS_UP),
+    "Walker2dNoTermination-v5": Task("never", _WALKER, "Walker2d-v5", _STAYS_UP),
+    "AntTruncatedObs-v5": Task("ant", _ANT, "Ant-v5", {"include_cfrc_ext_in_observation": False}),
+    "HumanoidTruncatedObs-v5": Task(
+        "humanoid",
+        None,
+        "Humanoid-v5",
+        {f"include_{x}_in_observation": False for x in _HUMANOID_EXTRAS},
+    ),
+    **{f"AdroitHand{k}-v1": Task("never", x, needs_robotics=True) for k, x in _ADROIT.items()},
+    "FrankaKitchen-v1": Task("never", needs_robotics=True),
+}
+# Options that move a task's limits, or the entries that its rule reads.
+_VOIDING_OPTIONS = ("healthy_", "exclude_current_positions", "terminate_when", "xml_file")
+
+
+def find(env: EnvConfig) -> Task | None:
+    """The table's row for an environment."""
+    return TASKS.get(env.task) if env.family == "gym" else None
+
+
+def termination(env: EnvConfig) -> str | None:
+    """The name of the task's rule, if it is known."""
+    if env.family == "dmc":
+        return (
+            None if env.task.startswith("lqr-") else "never"
+        )  # Only these end before their limit.
+    if not (task := find(env)):
+        return None
+    if env.options.get("terminate_when_unhealthy") is False:
+        return "never"
+    is_void = any(
+        key.startswith(_VOIDING_OPTIONS) and key != "healthy_reward" for key in env.options
+    )
+    return None if is_void else task.termination
+
+
+def normalised_score(env: EnvConfig, mean_return: float) -> float | None:
+    """D4RL's score, on which its random policy has 0 and its expert 100 (Fu et al. 2020)."""
+    if not ((task := find(env)) and task.score_range):
+        return None
+    low, high = task.score_range
+    return 100 * (mean_return - low) / (high - low)

@@ -1,0 +1,60 @@
+"""Gaussian networks that run as one batched computation (Chua et al. 2018)."""
+
+import math
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxwm.maths.distributions import Gaussian
+from jaxwm.models.layers import Activation
+
+_LOG_VARIANCE_BOUNDS = {"low": -10.0, "high": 0.5}
+
+
+class GaussianEnsemble(nn.Module):
+    """Each member's own inputs, [M, B, D], to its Gaussians, [M, B, size].
+
+    Every parameter has the members on its first axis, so indexing them all picks members. The
+    log-variance is held softly between two bounds, which are learned too.
+    """
+
+    hidden: tuple[int, ...]
+    size: int
+    activation: Activation
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> Gaussian:
+        chex.assert_rank(x, 3)
+        for index, width in enumerate(self.hidden):
+            x = getattr(nn, self.activation)(self._linear(x, width, f"hidden{index}"))
+        mean, raw = jnp.split(self._linear(x, 2 * self.size, "out"), 2, -1)
+        low, high = (
+            self.param(name, nn.initializers.constant(bound), (len(x), 1, self.size))
+            for name, bound in _LOG_VARIANCE_BOUNDS.items()
+        )
+        log_variance = low + nn.softplus(high - nn.softplus(high - raw) - low)
+        return Gaussian(mean, jnp.exp(log_variance / 2))
+
+    def _linear(self, x: jax.Array, size: int, name: str) -> jax.Array:
+        members, _, inputs = x.shape
+        initialiser = nn.initializers.truncated_normal(1 / math.sqrt(inputs))
+        kernel = self.param(f"{name}_kernel", initialiser, (members, inputs, size))
+        return x @ kernel + self.param(f"{name}_bias", nn.initializers.zeros, (members, 1, size))
+
+
+def members(params: Any, indices: jax.Array) -> Any:
+    """The parameters of a smaller ensemble."""
+    return jax.tree.map(lambda x: x[indices], params)
+
+
+def bound_spread(params: Any) -> jax.Array:
+    """How far apart the log-variance's bounds are, summed over members and outputs."""
+    return jnp.sum(params["high"] - params["low"])
+
+
+def disagreement(means: jax.Array) -> jax.Array:
+    """The members' mean distance from their average prediction: [M, B, size] to [B]."""
+    return jnp.linalg.norm(means - means.mean(0), axis=-1).mean(0)
