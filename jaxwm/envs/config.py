@@ -30,7 +30,7 @@ class EnvConfig:
     action_repeat: Count = 1
     # Environments that collect side by side.
     count: Count = 1
-    # Side of the frames that jaxwm renders. State runs and factories ignore it.
+    # Side of the frames that jaxwm renders.
     image_size: Annotated[int, Range(8, 1024)] = 64
     # The dm_control camera.
     camera: Natural = 0

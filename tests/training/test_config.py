@@ -88,7 +88,7 @@ def test_the_first_round_follows_the_random_steps():
 def test_every_key_is_documented(preset):
     """The keys of optimisers and networks stand once, as `….key`."""
     text = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
-    for key in settings.flatten(jaxwm.load_config(preset)):
+    for key in settings.flatten(jaxwm.load_config(f"{preset}:debug")):
         section, _, name = key.rpartition(".")
         is_shared = f"| `….{name}` |" in text and f"`{section}.*`" in text
         assert is_shared or f"| `{key}` |" in text
