@@ -86,11 +86,10 @@ class BC(ModelFree):
         }
         return state.stepped(self.config.optimiser, **gradients).counted(), metrics
 
-    def validate(self, state: Learned, batch: Rows, _: jax.Array) -> tuple[Learned, Metrics]:
+    def validate(self, state: Learned, batch: Rows, key: jax.Array) -> tuple[Learned, Metrics]:
         """The loss on held-out episodes."""
-        return state, {
-            "loss/validation": self.loss(state.params, state.normalisers, batch, None)[0]
-        }
+        loss, _ = self.loss(state.params, state.normalisers, batch, None)
+        return state, {"loss/validation": loss}
 
     def loss(self, params: Any, normalisers: Any, batch: Rows, key: Any) -> tuple[Any, Metrics]:
         """The squared error, averaged over an action's entries, or the cross-entropy."""

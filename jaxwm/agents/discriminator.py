@@ -125,9 +125,8 @@ class Discriminator:
             penalty = masked_mean(excess, expert.weight * policy.weight)
             metrics["loss/gradient_penalty"] = config.gradient_penalty * penalty
         bonus = config.entropy_weight * metrics["discriminator/entropy"]
-        return metrics["loss/discriminator"] + metrics.get(
-            "loss/gradient_penalty", 0
-        ) - bonus, metrics
+        total = metrics["loss/discriminator"] + metrics.get("loss/gradient_penalty", 0) - bonus
+        return total, metrics
 
     def _input(
         self, params: Any, normalisers: Any, raw: Features, action: jax.Array, key: Any

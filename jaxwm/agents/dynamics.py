@@ -113,25 +113,20 @@ class Dynamics:
         params = state.params["model"]
         params = params if members is None else ensemble.members(params, members)
         scaled = state.normalisers["model"].normalise(inputs, _MIN_STD)
-        return self._network(
-            params, jnp.broadcast_to(scaled, (len(params["low"]), *scaled.shape[-2:]))
-        )
+        for_each = jnp.broadcast_to(scaled, (len(params["low"]), *scaled.shape[-2:]))
+        return self._network(params, for_each)
 
     def sample(self, state: Learned, inputs: jax.Array, key: jax.Array) -> jax.Array:
         """A sample, [B, S + 1], for each of `inputs`, [B, S + A], from a random elite.
 
         The rows are dealt out among the elites, so each costs one network and not all of them.
         """
-        elites, count, (order_key, noise_key) = (
-            state.findings["model"],
-            len(inputs),
-            jax.random.split(key),
-        )
+        elites, count = state.findings["model"], len(inputs)
+        order_key, noise_key = jax.random.split(key)
         order = jax.random.permutation(order_key, count + -count % len(elites))
         dealt = self.predict(state, inputs[order.reshape(len(elites), -1) % count], elites)
-        samples = dealt.sample(jax.random.normal(noise_key, dealt.mean.shape)).reshape(
-            len(order), -1
-        )
+        noise = jax.random.normal(noise_key, dealt.mean.shape)
+        samples = dealt.sample(noise).reshape(len(order), -1)
         return jnp.zeros_like(samples).at[order].set(samples, unique_indices=True)[:count]
 
     def epoch(

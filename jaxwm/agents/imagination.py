@@ -57,14 +57,9 @@ class Imagined(NamedTuple):
     def empty(cls, config: ImaginationConfig, state_size: int, action_size: int) -> "Imagined":
         """With room for `rounds_kept` rounds."""
         size = config.starts * config.horizon * config.rounds_kept
-        state, action, zeros = (
-            Features(jnp.zeros((size, state_size))),
-            jnp.zeros((size, action_size)),
-            jnp.zeros(size),
-        )
-        return cls(
-            Transitions(state, action, zeros, state, zeros > 0, zeros), jnp.zeros((), jnp.int32)
-        )
+        state, zeros = Features(jnp.zeros((size, state_size))), jnp.zeros(size)
+        steps = Transitions(state, jnp.zeros((size, action_size)), zeros, state, zeros > 0, zeros)
+        return cls(steps, jnp.zeros((), jnp.int32))
 
     def extended(self, steps: Transitions) -> "Imagined":
         """With those `steps` that have a weight, in place of the oldest."""

@@ -135,10 +135,8 @@ class Inputs:
             cameras = (rows.observation[entry.key] for entry in self._spec.images)
             return Features(vector, tuple(images.stack_frames(x, rows.is_first) for x in cameras))
 
-        now, then = (
-            features(batch.map(lambda x: x[:, :-1])),
-            features(batch.map(lambda x: x[:, 1:])),
-        )
+        now = features(batch.map(lambda x: x[:, :-1]))
+        then = features(batch.map(lambda x: x[:, 1:]))
         last = batch.map(lambda x: x[:, -1])
         weight = last.valid.astype(jnp.float32)
         return Transitions(now, last.action, last.reward, then, last.is_terminal, weight)

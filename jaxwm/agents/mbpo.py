@@ -157,9 +157,8 @@ class MBPO:
         policy = functools.partial(self.sample_action, state.params["actor"])
         parts = self.config.imagination, self.dynamics, state, policy, self.terminates
         steps, metrics = imagine(*parts, self._inputs.transitions(batch).now.vector, key)
-        return state.holding(
-            scratch={"imagined": state.scratch["imagined"].extended(steps)}
-        ), metrics
+        imagined = state.scratch["imagined"].extended(steps)
+        return state.holding(scratch={"imagined": imagined}), metrics
 
     def update(
         self, state: Learned, batch: Mapping[str, Rows], key: jax.Array, imagined: int = 0

@@ -110,28 +110,21 @@ class Novelty:
         self, state: Learned, inputs: jax.Array, key: jax.Array
     ) -> tuple[Learned, Metrics]:
         """One update. The first takes over the model's scaler."""
-        config, (view_key, noise_key), own = (
-            self.config,
-            jax.random.split(key),
-            state.normalisers["encoders"],
-        )
+        config, own = self.config, state.normalisers["encoders"]
+        view_key, noise_key = jax.random.split(key)
         scaler = optax.tree.where(own.rows == 0, state.normalisers["model"], own)
         x = scaler.normalise(inputs, _MIN_STD)
-        factors = jax.random.uniform(
-            view_key, x.shape, x.dtype, 1 - config.jitter, 1 + config.jitter
-        )
+        limits = 1 - config.jitter, 1 + config.jitter
+        factors = jax.random.uniform(view_key, x.shape, x.dtype, *limits)
         noise = jax.random.normal(noise_key, (2, len(x), config.size))
 
         def loss(encoders: Any) -> tuple[jax.Array, Metrics]:
             views = self._encoders(encoders, jnp.stack([x, x * factors]))
             swapped = jax.tree.map(lambda x: x[::-1], views)
-            losses, bounds = jax.vmap(bottleneck_loss, (0, 0, 0, None))(
-                views, swapped, noise, config.beta
-            )
-            return losses.sum(), {
-                "loss/encoders": losses.sum(),
-                "novelty/information": bounds.mean(),
-            }
+            both_ways = jax.vmap(bottleneck_loss, (0, 0, 0, None))
+            losses, bounds = both_ways(views, swapped, noise, config.beta)
+            total = losses.sum()
+            return total, {"loss/encoders": total, "novelty/information": bounds.mean()}
 
         gradient, metrics = jax.grad(loss, has_aux=True)(state.params["encoders"])
         state = state.holding(normalisers={"encoders": scaler})
@@ -140,11 +133,8 @@ class Novelty:
     def fit_marginal(self, state: Learned, inputs: jax.Array) -> tuple[Learned, Metrics]:
         """One update by maximum likelihood. The first puts the components on codes of `inputs`."""
         codes, mixture = self.encode(state, inputs).mean, state.params["marginal"]
-        start = mixture._replace(
-            means=jnp.resize(codes, mixture.means.shape),
-            log_stds=jnp.zeros_like(mixture.log_stds)
-            + jnp.log(codes.std(0) / 2 + _MIN_COMPONENT_STD),
-        )
+        shape, log_std = mixture.means.shape, jnp.log(codes.std(0) / 2 + _MIN_COMPONENT_STD)
+        start = Mixture(mixture.logits, jnp.resize(codes, shape), jnp.broadcast_to(log_std, shape))
         mixture = optax.tree.where(mixture.means.any(), mixture, start)
         loss, gradient = jax.value_and_grad(lambda m: -m.log_probability(codes).mean())(mixture)
         state = state.holding(params={"marginal": mixture})

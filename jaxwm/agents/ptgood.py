@@ -79,20 +79,16 @@ class PTGOOD(MBPO):
             raise UserError(
                 "PTGOOD fine-tunes from a dataset: set dataset.path, or dataset.collect"
             )
+
+        def fitting(job: Job) -> Phase:
+            singly = dataclasses.replace(job, count=1)
+            return Phase(job.name, [singly], job.count, evaluates=False, provides=job.name)
+
         *fits, baseline = self._novelty_jobs("offline")
         return [
             *super().offline_phases(budget),
             Phase("rollouts", [self.imagine_job("offline")], 1, evaluates=False),
-            *(
-                Phase(
-                    job.name,
-                    [dataclasses.replace(job, count=1)],
-                    job.count,
-                    evaluates=False,
-                    provides=job.name,
-                )
-                for job in fits
-            ),
+            *map(fitting, fits),
             Phase("baseline", [baseline], 1),
         ]
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -54,8 +55,13 @@ def dataset_info(options: Namespace) -> None:
     from jaxwm.data.dataset import Dataset
 
     names = ("skip_faulty", "allow_pickle", "episode_length", "terminals_are_timeouts")
-    dataset = Dataset(options.path, DatasetConfig(**{x: getattr(options, x) for x in names}))
-    summary = dataset.summary()
+    try:
+        dataset = Dataset(options.path, DatasetConfig(**{x: getattr(options, x) for x in names}))
+        summary = dataset.summary()
+    except UserError as error:
+        # The readers name config keys, and this command has flags in their place.
+        key = rf"dataset\.({'|'.join(names)})(=true)?"
+        raise UserError(re.sub(key, lambda x: f"--{x[1].replace('_', '-')}", str(error))) from error
     for fault in dataset.faults:
         print(f"skipped: {fault}", file=sys.stderr)
     _print(summary, options.json)
@@ -70,7 +76,10 @@ def dataset_collect(options: Namespace) -> None:
     files.require_empty(options.out)
     if options.episodes and options.quality == "medium-replay":
         raise UserError("--episodes would do nothing: medium-replay is all that training has seen")
+    if options.workdir and options.quality == "random":
+        raise UserError("--workdir would do nothing: random actions need no training")
     config = jaxwm.load_config(options.config, options.overrides)
+    collection.require_effective(options.overrides, options.quality)
     behaviour = collection.behaviour(config, options.quality)
     workdir = options.workdir or run_folder.default_folder(behaviour)
     collection.collect(

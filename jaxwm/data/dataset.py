@@ -53,11 +53,8 @@ class Dataset:
     def summary(self) -> dict[str, Any]:
         """Counts and returns as the file has them, so with the steps that cannot be used."""
         jumps = sum(_count_jumps(recording.rows) for recording in self._recordings())
-        returns, counts, known = (
-            np.concatenate(self._returns),
-            self._counts,
-            self._contents.settings,
-        )
+        returns, counts = np.concatenate(self._returns), self._counts
+        known = self._contents.settings
         return {
             "format": self._contents.format,
             "env": known.get("name"),

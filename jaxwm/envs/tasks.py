@@ -63,9 +63,8 @@ def find(env: EnvConfig) -> Task | None:
 def termination(env: EnvConfig) -> str | None:
     """The name of the task's rule, if it is known."""
     if env.family == "dmc":
-        return (
-            None if env.task.startswith("lqr-") else "never"
-        )  # Only these end before their limit.
+        ends_early = env.task.startswith("lqr-")
+        return None if ends_early else "never"
     if not (task := find(env)):
         return None
     if env.options.get("terminate_when_unhealthy") is False:

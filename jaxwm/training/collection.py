@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import jax
@@ -30,8 +30,19 @@ log = logging.getLogger(__name__)
 # A medium policy is the first that has come this far from random towards the best (Fu et al. 2020).
 _MEDIUM_SHARE = 1 / 3
 _MEDIUM_CANDIDATES = 20
+_MEDIUM_KEYS = ("keep_checkpoints", "eval_every", "checkpoint_every")
+_RANDOM_KEYS = ("seed", "env.", "evaluation.max_steps")
 
 Train = Callable[[Config, Path], Path]
+
+
+def require_effective(keys: Iterable[str], quality: Quality) -> None:
+    """Refuses config keys that collecting at this quality would not heed."""
+    for key in keys:
+        if quality == "random" and not key.startswith(_RANDOM_KEYS):
+            raise UserError(f"{key} would do nothing: random actions need no training")
+        if quality.startswith("medium") and key in _MEDIUM_KEYS:
+            raise UserError(f"{key} is fixed by the search for a medium policy")
 
 
 def behaviour(config: Config, quality: Quality) -> Config:
@@ -39,11 +50,7 @@ def behaviour(config: Config, quality: Quality) -> Config:
     if not quality.startswith("medium"):
         return config
     every = max(config.steps // _MEDIUM_CANDIDATES, 1)
-    kept = {
-        "keep_checkpoints": 2 * _MEDIUM_CANDIDATES,
-        "eval_every": every,
-        "checkpoint_every": every,
-    }
+    kept = dict(zip(_MEDIUM_KEYS, (2 * _MEDIUM_CANDIDATES, every, every), strict=True))
     return config.preset({"name": f"{config.name}-medium", **kept})
 
 

@@ -71,10 +71,8 @@ def _is_weight(name: str) -> bool:
 
 
 def _require_same_settings(source: Weights, config: Config, spec: Spec) -> None:
-    theirs, ours = (
-        source.config.agent.weight_settings(source.spec),
-        config.agent.weight_settings(spec),
-    )
+    theirs = source.config.agent.weight_settings(source.spec)
+    ours = config.agent.weight_settings(spec)
     if differences := [
         f"{key} is {theirs[key]} there and {value} here"
         for key, value in ours.items()

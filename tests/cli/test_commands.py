@@ -47,6 +47,9 @@ def run(tmp_path_factory):
         ("export a b --config.seed=1", "takes no --config"),
         ("plot nowhere --out a.png", "not a run folder"),
         ("dataset info nowhere", "not a dataset"),
+        ("dataset collect out --quality random --workdir run", "--workdir would do nothing"),
+        ("dataset collect out --quality random --config.steps=9", "steps would do nothing"),
+        ("dataset collect out --quality medium --config.eval_every=9", "eval_every is fixed"),
         ("doctor --config.seed=1", "needs --config"),
     ],
 )
@@ -134,14 +137,23 @@ def test_doctor_projects_a_run_and_leaves_nothing(jaxwm_command, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_dataset_info_names_its_own_flags_and_not_config_keys(jaxwm_command, tmp_path):
+    (tmp_path / "demos.pkl").write_bytes(b"\x80")
+    assert jaxwm_command("dataset", "info", "demos.pkl", status=2).endswith("set --allow-pickle\n")
+    error = jaxwm_command("dataset", "info", "demos.pkl", "--allow-pickle", status=2)
+    assert "set --episode-length to" in error
+
+
 @pytest.mark.usefixtures("without_pages")
 def test_collect_makes_each_quality_from_at_most_two_runs(jaxwm_command, tmp_path):
-    learning = {"steps": 600, "eval_every": 600, "checkpoint_every": 600, "replay.capacity": 999}
+    learning = {key: value for key, value in SMALL.items() if not key.endswith("_every")}
+    learning |= {"steps": 600, "replay.capacity": 999, "evaluation.episodes": 10}
     learning |= {"schedule.batch_size": 32, "agent.discount": 0, "schedule.random_steps": 100}
     found = {}
     for quality in ("random", "medium", "medium-replay", "expert"):
         count = [] if quality == "medium-replay" else ["--episodes", 30]
-        settings = ["--config", Q_AGENT, *flags(SMALL | learning | {"evaluation.episodes": 10})]
+        changes = {"env.name": SMALL["env.name"]} if quality == "random" else learning
+        settings = ["--config", Q_AGENT, *flags(changes)]
         jaxwm_command("dataset", "collect", quality, "--quality", quality, *count, *settings)
         found[quality] = json.loads(jaxwm_command("dataset", "info", quality, "--json"))
     returns = {quality: info["mean_return"] for quality, info in found.items()}

@@ -58,13 +58,8 @@ def _episode(path: Path) -> Recording:
 def _aligned(source: str, arrays: Mapping[str, np.ndarray]) -> Recording:
     observation, action, reward, is_first, is_terminal = _columns(source, arrays)
     if is_first[1:].any() or is_terminal[:-1].any():
-        key = (
-            "is_first"
-            if is_first[1:].any()
-            else "is_terminal"
-            if "is_terminal" in arrays
-            else "discount"
-        )
+        ending = "is_terminal" if "is_terminal" in arrays else "discount"
+        key = "is_first" if is_first[1:].any() else ending
         raise UserError(f"{source}: {key!r} marks more than one episode")
     if action[0].any() or reward[0]:
         raise UserError(

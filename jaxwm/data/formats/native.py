@@ -40,10 +40,8 @@ def read_dataset(folder: Path) -> Contents:
     """A folder that `write_header` started."""
     header = files.read_json(folder / HEADER)
     recording.require(folder / HEADER, header, "env", "action_repeat")
-    spec, paths = (
-        _spec(folder / HEADER, header),
-        sorted(folder.glob("episode-*.npz"), key=files.by_number),
-    )
+    spec = _spec(folder / HEADER, header)
+    paths = sorted(folder.glob("episode-*.npz"), key=files.by_number)
     parts = [functools.partial(_episode, path, rows.layout(spec)) for path in paths]
     return Contents("jaxwm", parts, True, _settings({**header, "name": header["env"]}), spec)
 

@@ -51,13 +51,9 @@ def _episode(source: str, episode: Any, limit: int) -> Recording:
             f"{source}: 'obs' has {len(episode['obs'])} rows, and should have {count + 1}"
         )
     is_done = recording.flags(source, "dones", episode.get("dones", np.ones(count)), count)[-1]
-    observations, rewards = (
-        _columns(source, "obs", episode["obs"]),
-        episode.get("rewards", np.zeros(count)),
-    )
-    return recording.episode(
-        source, observations, next(iter(actions.values())), rewards, is_done and count < limit
-    )
+    observations, (action,) = _columns(source, "obs", episode["obs"]), actions.values()
+    rewards = episode.get("rewards", np.zeros(count))
+    return recording.episode(source, observations, action, rewards, is_done and count < limit)
 
 
 def _columns(source: str, key: str, steps: Any) -> dict[str, list[Any]]:
