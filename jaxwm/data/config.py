@@ -59,8 +59,8 @@ class DatasetConfig:
         reading = [f"dataset.{key}" for key in READING_KEYS]
         collecting = ("dataset.episodes", "dataset.behaviour")
         if self.path:
-            keys = (*collecting, *(["dataset.collect"] if self.collect else []))
-            return dict.fromkeys(keys, "dataset.path is set")
+            needless = (*collecting, *(["dataset.collect"] if self.collect else []))
+            return dict.fromkeys(needless, "dataset.path is set")
         keys = dict.fromkeys(reading, "there is no dataset.path")
         if self.collect == "random":
             return keys | {"dataset.behaviour": "random actions need no training"}
