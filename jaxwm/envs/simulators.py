@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from PIL import Image
 
-from jaxwm.envs import spaces, tasks
+from jaxwm.envs import robotics, spaces, tasks
 from jaxwm.envs.config import EnvConfig
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
@@ -116,40 +116,14 @@ def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env
     if task := tasks.find(config):
         name, options = task.base or name, {**task.options, **options}
         if task.needs_robotics:
-            _register_robotics(config)
+            robotics.register(config.name)
     try:
         # Our own checks cover Gymnasium's, at every step, and name the key.
         env = gymnasium.make(name, disable_env_checker=True, **{**options, **config.options})
     except gymnasium.error.UnregisteredEnv:
         known = (f"gym/{id}" for id in (*gymnasium.registry, *tasks.TASKS))
         raise unknown("env.name", config.name, known) from None
-    return _Kitchen(env) if name == "FrankaKitchen-v1" else env
-
-
-def _register_robotics(config: EnvConfig) -> None:
-    try:
-        importlib.import_module("gymnasium_robotics")
-    except ImportError:
-        raise UserError(
-            f'{config.name} needs the robotics extra: pip install ".[robotics]"'
-        ) from None
-
-
-class _Kitchen(gymnasium.Wrapper):
-    """Observes the state alone, as D4RL's files do, and succeeds once no task is left."""
-
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self.observation_space = env.observation_space["observation"]
-
-    def reset(self, **options: Any) -> tuple[Any, Any]:
-        observation, info = self.env.reset(**options)
-        return observation["observation"], info
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        success = len(info["episode_task_completions"]) == len(observation["desired_goal"])
-        return observation["observation"], reward, terminated, truncated, {"success": success}
+    return robotics.Kitchen(env) if name == "FrankaKitchen-v1" else env
 
 
 def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:

@@ -7,6 +7,7 @@ from jaxwm import UserError
 from jaxwm.envs import tasks, terminations
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
+from jaxwm.envs.simulators import make_simulator
 
 NEEDS_ROBOTICS = pytest.mark.skipif(
     not importlib.util.find_spec("gymnasium_robotics"), reason="needs the robotics extra"
@@ -74,3 +75,14 @@ def test_normalised_scores():
     scores = [tasks.normalised_score(cheetah, x) for x in (-280.18, 12135)]
     assert scores == pytest.approx([0, 100], abs=1e-3)
     assert tasks.normalised_score(EnvConfig("gym/Pendulum-v1"), 0) is None
+
+
+@NEEDS_ROBOTICS
+def test_kitchen_observes_its_arm_as_the_simulator_has_it():
+    config = EnvConfig("gym/FrankaKitchen-v1", "state", options={"robot_noise_ratio": 0})
+    simulator = make_simulator(config, None)
+    simulator.reset(0)
+    observation, *_ = simulator.step(np.full(9, 0.5))
+    data = simulator._env.unwrapped.data
+    np.testing.assert_allclose(observation[:18], [*data.qpos[:9], *data.qvel[:9]])
+    assert data.qvel[:9].any()
