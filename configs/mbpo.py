@@ -16,7 +16,6 @@ PUBLISHED = {
     "eval_every": 5000,
     "checkpoint_every": 5000,
     "schedule.every": 1,
-    "schedule.updates": 20,
     "schedule.batch_size": 256,
     "agent.actor.period": 1,
     "agent.critic.target_period": 1,
@@ -104,7 +103,8 @@ def get_config(variant: str = "") -> Config:
 
     def defaults(config: Config) -> dict[str, Any]:
         width = 400 if config.env.name in WIDE_TASKS else 200
-        sizes = {} if variant else {"agent.model.hidden": (width,) * 4}
+        updates = 40 if config.env.name == "gym/HalfCheetah-v5" else 20
+        sizes = {} if variant else {"agent.model.hidden": (width,) * 4, "schedule.updates": updates}
         return {"agent.termination": tasks.termination(config.env), **sizes}
 
     config = Config(MBPOConfig()).preset(PUBLISHED).variant(variant, {"cpu": CPU, "debug": DEBUG})

@@ -88,6 +88,9 @@ class AgentConfig(abc.ABC):
     # Patterns for the keys that `jaxwm evaluate` may change, always and with --stochastic.
     acting_keys: ClassVar[tuple[str, ...]] = ("agent.*",)
     exploring_keys: ClassVar[tuple[str, ...]] = ("agent.exploration",)
+    # The keys that do nothing in a run that collects no steps, and in one without a dataset.
+    online_keys: ClassVar[tuple[str, ...]] = ()
+    offline_keys: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def build(self, spec: Spec) -> Agent:
@@ -97,8 +100,8 @@ class AgentConfig(abc.ABC):
         """Patterns for the config keys that would do nothing in this environment, and why."""
         return {}
 
-    def weight_settings(self, spec: Spec) -> dict[str, Any]:
-        """The settings that give the weights their meaning. A warm start must share them."""
+    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
+        """By component, the settings that give its weights their meaning, for a warm start."""
         return {}
 
 

@@ -33,6 +33,7 @@ class BCConfig(ModelFreeConfig):
     optimiser: OptimiserConfig = OptimiserConfig(1e-3, decay="halving")
 
     keeps_dataset = True
+    online_keys = ("replay.capacity",)
 
     def build(self, spec: Spec) -> "BC":
         return BC(self, spec)

@@ -22,7 +22,6 @@ from jaxwm.models.layers import Activation
 from jaxwm.settings import Count, Fraction, NonNegative
 
 _BOUND_WEIGHT = 0.01
-_MIN_STD = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Dynamics:
         """What `members`, [M], or all, expect of `inputs`, [B, S + A] or [M, B, S + A]."""
         params = state.params["model"]
         params = params if members is None else ensemble.members(params, members)
-        scaled = state.normalisers["model"].normalise(inputs, _MIN_STD)
+        scaled = state.normalisers["model"].normalise_varying(inputs)
         for_each = jnp.broadcast_to(scaled, (len(params["low"]), *scaled.shape[-2:]))
         return self._network(params, for_each)
 
@@ -134,15 +133,18 @@ class Dynamics:
     ) -> tuple[Learned, Metrics]:
         """One epoch of a fit. The last restores each member's best weights."""
         config, fit, scaler = self.config, state.scratch["model"], state.normalisers["model"]
-        scaler = scaler.update(pool.inputs, (pool.known[:, -1] > 0) & (scaler.rows == 0))
+        is_first = scaler.rows == 0
+        scaler = scaler.update(pool.inputs, (pool.known[:, -1] > 0) & is_first)
         state = state.holding(normalisers={"model": scaler})
-        start = fit._replace(best=state.params["model"], errors=self._errors(state, holdout))
+        # Untrained weights are never the best, however little the first epochs gain on them.
+        before = jnp.where(is_first, jnp.inf, self._errors(state, holdout))
+        start = fit._replace(best=state.params["model"], errors=before)
         fit = optax.tree.where(fit.epochs == 0, start, fit)
 
         def step(trained: Learned, rows: jax.Array) -> tuple[Learned, jax.Array]:
             batch = jax.tree.map(lambda x: x[rows], pool)
             loss, gradient = jax.value_and_grad(self.loss)(trained.params["model"], scaler, batch)
-            return trained.stepped(config.optimiser, model=gradient), loss
+            return trained.stepped_apart(config.optimiser, model=gradient), loss
 
         shape = config.epoch_batches, config.members, config.batch_size
         state, losses = state.scan(step, jax.random.randint(key, shape, 0, len(pool.inputs)))
@@ -165,7 +167,7 @@ class Dynamics:
 
     def loss(self, params: Any, scaler: Normaliser, batch: Examples) -> jax.Array:
         """Twice the surprise less a constant, summed over members. `batch` is [M, B, ...]."""
-        mean, std = self._network(params, scaler.normalise(batch.inputs, _MIN_STD))
+        mean, std = self._network(params, scaler.normalise_varying(batch.inputs))
         surprise = ((mean - batch.targets) / std) ** 2 + 2 * jnp.log(std)
         decay = self.config.weight_decay / 2 * optax.tree.norm(params, squared=True)
         bounds = _BOUND_WEIGHT * ensemble.bound_spread(params)

@@ -57,7 +57,15 @@ class Learned(NamedTuple):
 
     def stepped(self, config: OptimiserConfig, **gradients: Any) -> "Learned":
         """After one step of the parameters that were added together."""
-        group, rate = _group(gradients), config.rate(self.updates)
+        return self._stepped(config, config.rate(self.updates), gradients)
+
+    def stepped_apart(self, config: OptimiserConfig, **gradients: Any) -> "Learned":
+        """The same for parameters fitted between updates, whose rate follows their own steps."""
+        steps = optax.tree.get(self.optimisers[_group(gradients)], "count")
+        return self._stepped(config, config.rate(steps), gradients)
+
+    def _stepped(self, config: OptimiserConfig, rate: Any, gradients: dict[str, Any]) -> "Learned":
+        group = _group(gradients)
         direction, optimiser = config.direction().update(gradients, self.optimisers[group])
         params = jax.tree.map(lambda x, step: x - rate * step, self.select(*gradients), direction)
         return self.holding(params=params, optimisers={group: optimiser})

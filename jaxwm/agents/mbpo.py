@@ -18,7 +18,7 @@ from jaxwm.agents.dynamics import Dynamics, DynamicsConfig, Examples
 from jaxwm.agents.imagination import ImaginationConfig, Imagined, imagine, joined_steps
 from jaxwm.agents.inputs import InputConfig, Inputs
 from jaxwm.agents.learned import Learned
-from jaxwm.agents.model_free import actor_settings
+from jaxwm.agents.model_free import network_settings
 from jaxwm.agents.sac import SoftActorCritic, SoftConfig
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
 from jaxwm.data.draws import Draw
@@ -67,6 +67,8 @@ class MBPOConfig(SoftConfig, AgentConfig):
     keeps_dataset = True
     acting_keys: ClassVar[tuple[str, ...]] = ()
     exploring_keys: ClassVar[tuple[str, ...]] = ()
+    online_keys: ClassVar[tuple[str, ...]] = ("agent.mix.online", "agent.model.refit_period")
+    offline_keys = ("agent.mix.offline",)
 
     def build(self, spec: Spec) -> "MBPO":
         return MBPO(self, spec)
@@ -78,11 +80,10 @@ class MBPOConfig(SoftConfig, AgentConfig):
             "dataset.holdout": "the model has its own, agent.model.holdout",
         }
 
-    def weight_settings(self, spec: Spec) -> dict[str, Any]:
+    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
         plain = {"agent.squash": True, "agent.inputs.normalise": False}
-        return (
-            actor_settings(self.actor) | plain | {"agent.model.activation": self.model.activation}
-        )
+        networks = {name: own | plain for name, own in network_settings(self).items()}
+        return networks | {"model": {"agent.model.activation": self.model.activation}}
 
 
 class MBPO:
@@ -129,10 +130,13 @@ class MBPO:
         """Collecting. The model is judged on each new step before it is fitted to it."""
         config, schedule = self.config, budget.schedule
         real = ("offline", "online") if budget.has_dataset else ("online",)
-        later = functools.partial(dataclasses.replace, start=schedule.random_steps)
+        start, period = schedule.random_steps, config.model.refit_period
+        if not budget.has_dataset:  # Nothing may be imagined before the first fit.
+            start = max(-(-start // period), 1) * period
+        later = functools.partial(dataclasses.replace, start=start)
         jobs = [
-            budget.on_rollouts("assess", self._assess_collected, config.model.refit_period, 2),
-            later(self._fit_job(real), every=config.model.refit_period, count=config.model.epochs),
+            budget.on_rollouts("assess", self._assess_collected, period, 2),
+            later(self._fit_job(real), every=period, count=config.model.epochs),
             later(self.imagine_job("online"), every=config.imagination.period),
             later(self._update_job(budget, real), every=schedule.every, count=schedule.updates),
         ]

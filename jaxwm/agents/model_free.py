@@ -25,16 +25,25 @@ class ModelFreeConfig(AgentConfig):
     def unused(self, spec: Spec) -> dict[str, str]:
         return self.inputs.unused(spec) | {"schedule.batch_length": "this agent learns from steps"}
 
-    def weight_settings(self, spec: Spec) -> dict[str, Any]:
-        squash = {} if spec.action.choices else {"agent.squash": getattr(self, "squash", True)}
-        return actor_settings(vars(self)["actor"]) | squash | self.inputs.weight_settings(spec)
+    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
+        inputs, networks = self.inputs.weight_settings(spec), network_settings(self)
+        if not spec.action.choices:
+            networks["actor"]["agent.squash"] = getattr(self, "squash", True)
+        return {name: own | inputs for name, own in {**networks, "trunk": {}}.items()}
 
 
-def actor_settings(actor: NetworkConfig) -> dict[str, Any]:
-    """What an actor's weights depend on, by config key."""
-    return {
-        f"agent.actor.{x.name}": getattr(actor, x.name) for x in dataclasses.fields(NetworkConfig)
+def network_settings(config: AgentConfig) -> dict[str, dict[str, Any]]:
+    """For each section that is a network, what its weights depend on, by config key."""
+    keys = [field.name for field in dataclasses.fields(NetworkConfig)]
+    found = {
+        name: {f"agent.{name}.{key}": getattr(section, key) for key in keys}
+        for name, section in vars(config).items()
+        if isinstance(section, NetworkConfig)
     }
+    if entropy := getattr(config, "entropy", None):
+        for key in ("log_std_range", "initial_log_std"):
+            found["actor"][f"agent.entropy.{key}"] = getattr(entropy, key)
+    return found
 
 
 class ModelFree(abc.ABC):

@@ -19,7 +19,6 @@ from jaxwm.models import ensemble
 from jaxwm.models.heads import Network
 from jaxwm.settings import Count, Fraction, Natural, NonNegative
 
-_MIN_STD = 1e-5
 # Keeps a component from collapsing onto one point.
 _MIN_COMPONENT_STD = 1e-3
 
@@ -97,7 +96,7 @@ class Novelty:
     def encode(self, state: Learned, inputs: jax.Array) -> Gaussian:
         """The forward encoder, [B, Z]."""
         forward = ensemble.members(state.params["encoders"], jnp.arange(1))
-        scaled = state.normalisers["encoders"].normalise(inputs, _MIN_STD)
+        scaled = state.normalisers["encoders"].normalise_varying(inputs)
         return jax.tree.map(lambda x: x[0], self._encoders(forward, scaled[None]))
 
     def rate(self, state: Learned, inputs: jax.Array) -> jax.Array:
@@ -113,7 +112,7 @@ class Novelty:
         config, own = self.config, state.normalisers["encoders"]
         view_key, noise_key = jax.random.split(key)
         scaler = optax.tree.where(own.rows == 0, state.normalisers["model"], own)
-        x = scaler.normalise(inputs, _MIN_STD)
+        x = scaler.normalise_varying(inputs)
         limits = 1 - config.jitter, 1 + config.jitter
         factors = jax.random.uniform(view_key, x.shape, x.dtype, *limits)
         noise = jax.random.normal(noise_key, (2, len(x), config.size))
@@ -128,7 +127,7 @@ class Novelty:
 
         gradient, metrics = jax.grad(loss, has_aux=True)(state.params["encoders"])
         state = state.holding(normalisers={"encoders": scaler})
-        return state.stepped(config.optimiser, encoders=gradient), metrics
+        return state.stepped_apart(config.optimiser, encoders=gradient), metrics
 
     def fit_marginal(self, state: Learned, inputs: jax.Array) -> tuple[Learned, Metrics]:
         """One update by maximum likelihood. The first puts the components on codes of `inputs`."""
@@ -138,4 +137,6 @@ class Novelty:
         mixture = optax.tree.where(mixture.means.any(), mixture, start)
         loss, gradient = jax.value_and_grad(lambda m: -m.log_probability(codes).mean())(mixture)
         state = state.holding(params={"marginal": mixture})
-        return state.stepped(self.config.optimiser, marginal=gradient), {"loss/marginal": loss}
+        return state.stepped_apart(self.config.optimiser, marginal=gradient), {
+            "loss/marginal": loss
+        }

@@ -43,6 +43,7 @@ class PTGOODConfig(MBPOConfig):
     planner: PlannerConfig = PlannerConfig()
 
     exploring_keys = ("agent.planner.*",)
+    online_keys = (*MBPOConfig.online_keys, "agent.novelty.refresh_period")
 
     def build(self, spec: Spec) -> "PTGOOD":
         return PTGOOD(self, spec)
@@ -82,7 +83,8 @@ class PTGOOD(MBPO):
 
         def fitting(job: Job) -> Phase:
             singly = dataclasses.replace(job, count=1)
-            return Phase(job.name, [singly], job.count, evaluates=False, provides=job.name)
+            origins: Any = {"provides": job.name, "builds_on": "encoders"}
+            return Phase(job.name, [singly], job.count, evaluates=False, **origins)
 
         *fits, baseline = self._novelty_jobs("offline")
         return [

@@ -1,7 +1,7 @@
 """What an agent declares of its training: phases, and in each the jobs that fall due."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -73,7 +73,12 @@ class Phase:
     length: int  # Simulator steps if it collects, and otherwise calls of a job with no period.
     collects: bool = False
     evaluates: bool = True
-    provides: str | None = None  # It is skipped if a warm start has loaded this component.
+    provides: str | None = None  # The component that it trains.
+    builds_on: str | None = None  # Another, whose training would make that one worthless.
+
+    def is_covered_by(self, loaded: Collection[str]) -> bool:
+        """Whether a warm start that has brought these components can skip it."""
+        return self.provides in loaded and self.builds_on in (None, *loaded)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 # Keeps an entry that has hardly varied so far from being magnified without limit.
 _MIN_STD = 0.01
+_ROUNDING = 1e-5
 
 
 class Normaliser(NamedTuple):
@@ -40,6 +41,12 @@ class Normaliser(NamedTuple):
     def normalise(self, values: jax.Array, min_std: float = _MIN_STD) -> jax.Array:
         """[..., *shape] to zero mean and unit variance."""
         return (values - self.mean) / self.scale(min_std)
+
+    def normalise_varying(self, values: jax.Array) -> jax.Array:
+        """The same with no floor, but an entry that has varied only by rounding is just centred."""
+        std = jnp.sqrt(self.variance)
+        is_constant = std < _ROUNDING * (1 + jnp.abs(self.mean))
+        return (values - self.mean) / jnp.where(is_constant, 1, std)
 
     def restore(self, values: jax.Array) -> jax.Array:
         """The inverse of `normalise`."""

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from jaxwm import settings
 from jaxwm.agents.base import AgentConfig
+from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.agents.schedule import Budget, ScheduleConfig
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.replay import ReplayConfig
@@ -16,8 +17,8 @@ from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
 from jaxwm.settings import Count, Natural, Range
 
-# A default may depend on another, as a decay does on a budget that depends on the task.
-_DEFAULTS_DEPTH = 2
+# A default may depend on another, as a decay does on a period that follows the action repeat.
+_DEFAULTS_DEPTH = 3
 _SELECTION_KEYS = ("dataset.subsample", "dataset.span", "dataset.holdout")
 _COLLECTION_KEYS = ("schedule.random_steps", "schedule.every", "schedule.updates", "report.live")
 
@@ -176,7 +177,13 @@ class Config:
         if not self.env.renders_observations:
             unused["env.image_size"] = "the agent sees no frames that jaxwm renders"
         if not self.steps:
-            unused |= dict.fromkeys(_COLLECTION_KEYS, "steps is 0")
+            unused |= dict.fromkeys(_COLLECTION_KEYS + self.agent.online_keys, "steps is 0")
+        if not self.dataset.is_given:
+            unused |= dict.fromkeys(self.agent.offline_keys, "there is no dataset")
+        for prefix, section in settings.sections(self):
+            if isinstance(section, OptimiserConfig) and not section.decay_updates:
+                keys = f"{prefix}decay", f"{prefix}final_fraction"
+                unused |= dict.fromkeys(keys, f"{prefix}decay_updates is 0")
         for key in sorted(self._chosen):
             for pattern, reason in unused.items():
                 if fnmatch.fnmatch(key, pattern):

@@ -69,6 +69,6 @@ def export(run: Path, out: Path, step: int | str | None = None) -> int:
     names = agent.policy(trees.names(jax.eval_shape(agent.init, jax.random.key(0))))
     arrays = jax.tree.leaves(weights.restore(agent, agent.policy))
     files.write_arrays(out / EXPORT_WEIGHTS, dict(zip(jax.tree.leaves(names), arrays, strict=True)))
-    description = out / EXPORT_DESCRIPTION
-    run_folder.write_description(description, weights.config, weights.spec, step=weights.step)
+    details = {"step": weights.step, "untrained": weights.untrained}
+    run_folder.write_description(out / EXPORT_DESCRIPTION, weights.config, weights.spec, **details)
     return weights.step

@@ -76,7 +76,7 @@ class Run:
     @property
     def phases(self) -> list[Phase]:
         """The agent's, but for those whose result a warm start has brought."""
-        return [phase for phase in self._declared if phase.provides not in self._loaded]
+        return [phase for phase in self._declared if not phase.is_covered_by(self._loaded)]
 
     @property
     def env_steps(self) -> int:
@@ -122,7 +122,7 @@ class Run:
         state, self._loaded = warm_start.load(self.learner.state, self.config, self.pool.spec)
         self.learner.state = self.devices.replicate(state)
         for phase in self._declared:
-            if phase.provides in self._loaded:
+            if phase.is_covered_by(self._loaded):
                 log.info("Skipping the %s phase: its result has been loaded.", phase.name)
 
     def save(self, checkpoints: Checkpoints) -> None:
@@ -134,11 +134,13 @@ class Run:
         }
         arrays = {prefix + name: x for prefix, group in groups.items() for name, x in group.items()}
         is_evaluated = self.scores.latest_moment == self._moment()
+        unfinished = itertools.filterfalse(self.has_finished, self.phases)
         manifest = {
             "eval_return": self.scores.latest if is_evaluated else None,
             "seconds": self.stopwatch.seconds,
             "metrics_size": self.metrics_size,
             "loaded": self._loaded,
+            "untrained": [x.provides for x in unfinished if x.provides],
             "ring_size": self.replay.ring_size,
             "dataset_checksum": self.selection and self.selection.checksum,
             "scores": dataclasses.asdict(self.scores),

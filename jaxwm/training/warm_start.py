@@ -4,6 +4,7 @@ import collections
 import logging
 from typing import Any
 
+from jaxwm.agents.base import AgentConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
 from jaxwm.training import trees
@@ -14,11 +15,12 @@ log = logging.getLogger(__name__)
 
 
 def load(state: Any, config: Config, spec: Spec) -> tuple[Any, list[str]]:
-    """`state` with what the `warm_start` section asks for, and the names of those components."""
+    """`state` with what the `warm_start` section asks for, and the components that came whole."""
     loaded = set[str]()
     for path, components in config.warm_start.sources():
-        state, names = _take(state, read_weights(path), components, config, spec)
-        loaded |= names
+        source = read_weights(path)
+        state, names = _take(state, source, components, config, spec)
+        loaded = (loaded | names) - (names & set(source.untrained))
     return state, sorted(loaded)
 
 
@@ -34,7 +36,6 @@ def _take(
     for component in components:
         if component not in offered:
             raise unknown(f"component of {source.path}", component, offered)
-    _require_same_settings(source, config, spec)
     taken = {
         name: arrays[name]
         for name in parts.keys() & arrays.keys()
@@ -42,6 +43,8 @@ def _take(
     }
     if not taken:
         raise UserError(f"{source.path} shares no weights with this agent")
+    touched = {parts[name][-1] for name in taken}
+    _require_same_settings(source, config, spec, touched)
     if not components:
         spec.require_same(source.spec, f"{source.path}, taken whole,")
         # Weights learned on standardised inputs are wrong without their statistics.
@@ -54,7 +57,7 @@ def _take(
         log.warning("%s saw its inputs through normalisers, which are not taken.", source.path)
     state = trees.fill(state, trees.names(state), ours | taken, source.path)
     _describe(source, {name: "/".join(part) for name, part in parts.items()}, taken)
-    return state, {parts[name][-1] for name in taken}
+    return state, touched - {parts[name][-1] for name in parts.keys() - taken.keys()}
 
 
 def _scales_inputs(name: str, source: Weights) -> bool:
@@ -70,9 +73,12 @@ def _is_weight(name: str) -> bool:
     return "optimiser" not in top and top not in ("scratch", "updates")
 
 
-def _require_same_settings(source: Weights, config: Config, spec: Spec) -> None:
-    theirs = source.config.agent.weight_settings(source.spec)
-    ours = config.agent.weight_settings(spec)
+def _require_same_settings(source: Weights, config: Config, spec: Spec, taken: set[str]) -> None:
+    def of(agent: AgentConfig, spec: Spec) -> dict[str, Any]:
+        groups = (x for name, x in agent.weight_settings(spec).items() if name in taken)
+        return {key: value for group in groups for key, value in group.items()}
+
+    theirs, ours = of(source.config.agent, source.spec), of(config.agent, spec)
     if differences := [
         f"{key} is {theirs[key]} there and {value} here"
         for key, value in ours.items()

@@ -35,6 +35,7 @@ class Weights:
     spec: Spec
     step: int
     arrays: dict[str, np.ndarray]
+    untrained: Sequence[str]  # Components whose phase the run had not finished.
 
     @property
     def is_export(self) -> bool:
@@ -52,15 +53,18 @@ def read_weights(path: str | os.PathLike[str], step: int | str | None = None) ->
     folder = Path(path).expanduser()
     if (folder / EXPORT_DESCRIPTION).is_file():
         config, spec = run_folder.read_description(folder / EXPORT_DESCRIPTION)
-        held = files.read_json(folder / EXPORT_DESCRIPTION)["step"]
+        details = files.read_json(folder / EXPORT_DESCRIPTION)
+        held = details["step"]
         if step is not None and str(step) != str(held):
             raise UserError(f"{folder} is an export, which holds only step {held}")
-        return Weights(folder, config, spec, held, files.read_arrays(folder / EXPORT_WEIGHTS))
+        arrays = files.read_arrays(folder / EXPORT_WEIGHTS)
+        return Weights(folder, config, spec, held, arrays, details["untrained"])
     if not (folder / run_folder.CONFIG_FILE).is_file():
         raise UserError(f"{folder} is neither a run folder nor an export")
     config, spec = run_folder.read_description(folder / run_folder.CONFIG_FILE)
     checkpoint, arrays = first_whole(Checkpoints(folder).choose(step), Checkpoint.arrays)
-    return Weights(folder, config, spec, checkpoint.step, under(STATE, arrays))
+    untrained = checkpoint.manifest()["untrained"]
+    return Weights(folder, config, spec, checkpoint.step, under(STATE, arrays), untrained)
 
 
 def first_whole(

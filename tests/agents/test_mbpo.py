@@ -1,5 +1,7 @@
 """The ensemble, imagination, the rate, and the runs that are made of them."""
 
+from pathlib import Path
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -16,10 +18,11 @@ from jaxwm.agents.mbpo import MixConfig
 from jaxwm.agents.novelty import Mixture, Novelty, NoveltyConfig, bottleneck_loss
 from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.maths.distributions import Gaussian
+from jaxwm.maths.normaliser import Normaliser
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.training import policy
-from jaxwm.training.weights import read_weights
-from tests.helpers import QUIET, make_spec, random_rows
+from jaxwm.training import policy, trees, warm_start
+from jaxwm.training.weights import Weights, read_weights
+from tests.helpers import QUIET, make_spec, random_rows, stopping_at
 
 pytestmark = pytest.mark.usefixtures("without_pages")
 
@@ -91,6 +94,62 @@ def test_a_fit_stops_on_its_holdout_restores_the_best_and_keeps_its_scaler():
     chex.assert_trees_all_equal(
         (again.params, again.normalisers), (fitted.params, fitted.normalisers)
     )
+
+
+def test_a_first_fit_keeps_what_it_learned_and_its_rate_follows_its_own_steps():
+    optimiser = OptimiserConfig(1e-5, warmup_updates=10**4)
+    dynamics = Dynamics(DynamicsConfig(1, 1, (), "elu", 4, 100, 1, optimiser=optimiser), 1, 1)
+    state, pool = dynamics.init(Learned.empty({}), KEY), Examples(*jnp.ones((3, 8, 2)))
+    fitted, _ = dynamics.epoch(state, pool, pool, KEY)
+    # Under a steady gradient, Adam moves by the sum of its rates.
+    moved = fitted.params["model"]["out_bias"][0, 0, 0]
+    assert moved == pytest.approx(1e-9 * sum(range(101)), rel=1e-2)
+
+
+def test_a_constant_input_is_not_magnified():
+    values = jnp.c_[jnp.full(999, 70.1), jnp.linspace(0, 1e-3, 999)]
+    scaler = Normaliser.create((2,)).update(values, jnp.ones(999, bool))
+    scaled = scaler.normalise_varying(scaler.mean + jnp.array([0.5, 12**-0.5 * 1e-3]))
+    assert scaled.tolist() == pytest.approx([0.5, 1], abs=0.01)
+
+
+def test_without_a_dataset_nothing_is_imagined_or_learned_before_the_first_fit():
+    config = jaxwm.load_config("mbpo:cpu", {"schedule.random_steps": 250})
+    (phase,) = config.agent.build(make_spec((2,), 1)).phases(config.budget())
+    assert [(job.due(399), job.due(400) > 0) for job in phase.jobs[1:]] == [(0, True)] * 3
+
+
+@pytest.mark.parametrize(
+    ("components", "untrained", "changes", "skipped"),
+    [
+        ((), [], {}, {"model", "offline", "encoders", "marginal"}),
+        ((), ["encoders", "marginal"], {}, {"model", "offline"}),
+        (("actor", "normalisers"), [], {}, set()),
+        (("marginal",), [], {}, set()),
+        (("model",), [], {"agent.actor.hidden": (3,)}, {"model"}),
+        (("actor",), [], {"agent.model.activation": "tanh"}, set()),
+        (("critic",), [], {"agent.critic.activation": "tanh"}, None),
+        (("actor",), [], {"agent.entropy.log_std_range": (-3, 1)}, None),
+    ],
+)
+def test_a_warm_start_skips_only_what_came_whole_and_trained(
+    monkeypatch, components, untrained, changes, skipped
+):
+    def blank(config):
+        shapes = jax.eval_shape(config.agent.build(spec).init, KEY)
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+
+    spec, theirs = make_spec((2,), 1), jaxwm.load_config("ptgood:debug")
+    source = Weights(Path("source"), theirs, spec, 0, trees.flatten(blank(theirs)), untrained)
+    monkeypatch.setattr(warm_start, "read_weights", lambda _: source)
+    ours = theirs.override({"warm_start.path": "x", "warm_start.components": components} | changes)
+    if skipped is None:
+        with pytest.raises(UserError, match=f"would act differently: {next(iter(changes))}"):
+            warm_start.load(blank(ours), ours, spec)
+        return
+    _, loaded = warm_start.load(blank(ours), ours, spec)
+    phases = ours.agent.build(spec).phases(ours.budget())
+    assert {phase.name for phase in phases if phase.is_covered_by(loaded)} == skipped
 
 
 def rollouts(means=((1, 5), (1, 5), (1, 11)), **options):
@@ -237,6 +296,9 @@ def test_each_phase_loads_from_another_run_and_an_export_plans_as_its_run_does(t
     def train(name, changes):
         return jaxwm.train(jaxwm.load_config("ptgood:debug", QUIET | changes), tmp_path / name)
 
+    with stopping_at(2), pytest.raises(jaxwm.Interrupted):
+        train("first", {"steps": 0})
+    assert read_weights(tmp_path / "first").untrained == ["model", "critic", "encoders", "marginal"]
     first = train("first", {"steps": 0})
     assert read_metrics(first)[-1]["env_steps"] == 0
     policy.export(first, tmp_path / "export")

@@ -105,6 +105,8 @@ def test_decays_follow_the_budget_unless_set_by_hand():
 def test_the_update_period_follows_an_action_repeat_that_follows_the_task():
     config = jaxwm.load_config("sac:cpu", {"env.name": "dmc/cartpole-swingup"})
     assert config.schedule.every == config.env.action_repeat * config.schedule.updates > 4
+    config = jaxwm.load_config("td3:cpu", {"env.name": "dmc/cartpole-swingup"})
+    assert config.agent.actor.optimiser.decay_updates == 100_000 // 4 // 5
 
 
 @pytest.mark.parametrize(
@@ -119,6 +121,10 @@ def test_the_update_period_follows_an_action_repeat_that_follows_the_task():
         ("sac", {"steps": 0}, "both 0"),
         ("sac", {"replay.capacity": 2}, "must be at least 3"),
         ("sac", {"agent.entropy.initial_log_std": 3}, "must lie inside"),
+        ("sac", {"agent.critic.optimiser.decay": "linear"}, "optimiser.decay_updates is 0"),
+        ("mbpo", {"agent.mix.offline": 1}, "there is no dataset"),
+        ("ptgood", {"steps": 0, "agent.novelty.refresh_period": 5}, "steps is 0"),
+        ("bc", {"replay.capacity": 5}, "steps is 0"),
         ("ddpg", {"agent.noise.target_limit": 1}, "agent.noise.target is 0"),
         ("ppo", {"schedule.batch_size": 5}, "agent.minibatch"),
         ("ppo", {"schedule.random_steps": 5}, "must be 0"),
