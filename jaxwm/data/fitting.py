@@ -73,7 +73,9 @@ def _actions(values: np.ndarray, spec: ActionSpec, is_scaled: bool, clip: bool) 
             if not ((indices % 1 == 0) & (indices >= 0) & (indices < choices.counts)).all():
                 raise UserError(f"holds values outside {choices}")
             return choices.one_hot(indices.astype(int))
-        if size != spec.size or not np.isin(values, (0, 1)).all():
+        blocks = np.split(values, np.cumsum(choices.counts)[:-1], 1)
+        is_one_hot = np.isin(values, (0, 1)).all() and all((x.sum(1) == 1).all() for x in blocks)
+        if size != spec.size or not is_one_hot:
             raise UserError(f"holds neither indices nor one-hot vectors of {choices}")
         return values
     if size != spec.size:

@@ -54,11 +54,21 @@ def numbers(source: object, key: str, values: Any, count: int | None = None) -> 
         array = np.asarray(values)
     except ValueError:
         raise UserError(f"{source}: the rows of {key!r} differ in size") from None
+    except OSError as error:
+        raise UserError(f"cannot read {key!r} of {source}: {error}") from error
     if array.dtype.kind not in "biuf" or not array.ndim:
         raise UserError(f"{source}: {key!r} is not an array of numbers")
     if count is not None and len(array) != count:
         raise UserError(f"{source}: {key!r} has {len(array)} rows, and should have {count}")
     return array
+
+
+def part(source: object, key: str, values: Any, span: slice) -> np.ndarray:
+    """Some rows of an array, which may still be in an HDF5 file."""
+    try:
+        return numbers(source, key, values[span])
+    except OSError as error:
+        raise UserError(f"cannot read {key!r} of {source}: {error}") from error
 
 
 def scalars(source: object, key: str, values: Any, count: int | None = None) -> np.ndarray:

@@ -99,6 +99,13 @@ def write_d4rl(folder):
     return hdf5(folder, rewards=np.reshape(TABLE["rewards"], (5, 1)))
 
 
+def write_mixed_precision(folder):
+    (folder / "metadata.json").write_text("{}")
+    with h5py.File(hdf5(folder, observations=None), "a") as file:
+        file["observations"] = np.array(TABLE["observations"]) * (1 + 1e-12)
+    return folder
+
+
 def write_look_alike(folder):
     return hdf5(folder, timeouts=None, episode_terminals=[0, 0, 1, 0, 1])
 
@@ -128,7 +135,8 @@ def write_exorl(folder):
 def write_shard(folder):
     parts = list(map(exorl_rows, EPISODES))
     table = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-    hdf5(folder, table | {"step_type": [0, 1, 1, 2, 0, 1, 2]}, "shard_1.hdf5")
+    remarks = {"version": 1, "notes/seeds": [3]}
+    hdf5(folder, table | remarks | {"step_type": [0, 1, 1, 2, 0, 1, 2]}, "shard_1.hdf5")
     return folder
 
 
@@ -136,7 +144,9 @@ def write_chunks(folder):
     parts = list(map(dreamer_rows, EPISODES))
     stream = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
     stream["action"] = np.roll(stream["action"], -1, 0)
-    for name, span in (("2T2-zz-aa-2", slice(2)), ("2T1-aa-00-5", slice(2, 7))):
+    # The first chunk was also saved while it was open, and the last has unused room.
+    spans = {"2T2-zz-aa-2": [0, 1], "2T2-zz-00-1": [0], "2T1-aa-00-5": [2, 3, 4, 5, 6, 0, 1]}
+    for name, span in spans.items():
         np.savez(folder / f"2024010{name}.npz", **{key: x[span] for key, x in stream.items()})
     return folder
 
@@ -181,7 +191,7 @@ def write_minari(folder):
     "write",
     [
         *(write_d4rl, write_look_alike, write_json, write_dreamer, write_exorl),
-        *(write_shard, write_chunks, write_pickle, write_minari),
+        *(write_shard, write_chunks, write_pickle, write_minari, write_mixed_precision),
     ],
 )
 def test_every_format_gives_the_same_rows_and_counts(tmp_path, write):
@@ -192,7 +202,8 @@ def test_every_format_gives_the_same_rows_and_counts(tmp_path, write):
 
 
 @pytest.mark.parametrize(
-    ("changes", "options"), [({}, {}), ({"timeouts": None}, {"episode_length": 3})]
+    ("changes", "options"),
+    [({}, {}), *(({"timeouts": x}, {"episode_length": 3}) for x in (None, [0] * 5))],
 )
 def test_without_next_observations_a_timeout_is_dropped_and_a_terminal_is_unseen(
     tmp_path, changes, options
@@ -299,14 +310,95 @@ def test_an_ambiguous_or_short_episode_is_refused(tmp_path):
     arrays = dreamer_rows(EPISODES[0])
     for changes, message in (
         ({"action": np.roll(arrays["action"], -1)}, "unclear whether"),
+        ({"is_last": [0, 1, 0, 1]}, "'is_last' marks more than one"),
+        ({"step_type": [0, 2, 0, 2]}, "'step_type' marks more than one"),
         ({"vector": arrays["vector"][:-1]}, "'vector' has 3 rows, and should have 4"),
     ):
         np.savez(tmp_path / "episode.npz", **arrays | changes)
         with pytest.raises(UserError, match=f"episode.npz.*{message}"):
             load(tmp_path)
     hdf5(tmp_path)
-    with pytest.raises(UserError, match="mixes HDF5 and npz"):
+    with pytest.raises(UserError, match=r"mixes HDF5 .data.bin. and npz .episode.npz."):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("key", ["observations", "next_observations"])
+def test_a_missing_value_costs_its_own_episode_whole_and_no_other(tmp_path, key):
+    values = np.array(TABLE[key], float)
+    values[1, 0] = np.nan
+    path = hdf5(tmp_path, **{key: values})
+    assert load(path, skip_faulty=True) == {name: x[4:] for name, x in EXPECTED.items()}
+
+
+@pytest.mark.parametrize(
+    ("write", "key"),
+    [(write_d4rl, "rewards"), (write_d4rl, "actions"), (write_shard, "observation")],
+)
+def test_damaged_compressed_data_is_refused_by_key(tmp_path, write, key):
+    write(tmp_path)
+    (path,) = tmp_path.iterdir()
+    with h5py.File(path, "a") as file:
+        column = file.create_dataset(key, data=file.pop(key)[:], compression="gzip")
+        column.id.write_direct_chunk((0, 0), b"no gzip")
+    with pytest.raises(UserError, match=f"cannot read '{key}' of {path}"):
+        load(path)
+
+
+def test_arrays_that_do_not_line_up_are_refused(tmp_path):
+    shard = hdf5(tmp_path, exorl_rows(EPISODES[0]) | {"step_type": [0, 1, 2]})
+    with pytest.raises(UserError, match="has 4 rows, and 'step_type' has 3"):
+        load(shard)
+    shard.unlink()
+    (last,) = write_chunks(tmp_path).glob("*-aa-00-5.npz")
+    arrays = dict(np.load(last))
+    for vector, message in ((np.ones((7, 3)), "differ in size"), (np.ones((4, 2)), "has 4 rows")):
+        np.savez(last, **arrays | {"vector": vector})
+        with pytest.raises(UserError, match=f"{last.name}.*'vector' {message}"):
+            load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dones": [1, 1]}, "'dones' marks more than one"),
+        ({"actions": None}, "'actions' is not a list"),
+        ({"obs": [[0, 0]] * 5, "actions": [[0]] * 4}, "more than dataset.episode_length"),
+    ],
+)
+def test_a_faulty_pickled_episode_is_refused(tmp_path, changes, message):
+    episode = {"obs": [[0, 0]] * 3, "actions": [[0]] * 2, "rewards": [0, 0]}
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(episode | changes))
+    with pytest.raises(UserError, match=f"a.pkl, episode 0.*{message}"):
+        load(tmp_path, **PICKLES)
+
+
+def test_a_lone_json_file_is_found_and_must_be_an_object(tmp_path):
+    path = write_json(tmp_path).rename(tmp_path / "data.json")
+    assert load(tmp_path) == load(tmp_path / "*.json") == EXPECTED
+    path.write_text('["observations"]')
+    with pytest.raises(UserError, match="must hold one JSON object"):
+        load(path)
+
+
+@pytest.mark.parametrize("key", ["total_episodes", "total_steps"])
+def test_minari_metadata_must_agree_with_its_file(tmp_path, key):
+    path = write_minari(tmp_path) / "data/metadata.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: 1}))
+    with pytest.raises(UserError, match=f"'{key}' in metadata.json is 1"):
+        load(path.parent)
+
+
+def test_some_episodes_of_a_jaxwm_dataset_keep_its_action_repeat():
+    dataset = Dataset(FIXTURES / "format-1/dataset/episode-*.npz")
+    with pytest.raises(UserError, match="recorded with action repeat"):
+        next(dataset.blocks(make_spec((2,), 1), EnvConfig(action_repeat=7)))
+
+
+def test_a_vector_that_is_not_one_hot_is_refused(tmp_path):
+    spec = read_spec(OBSERVATIONS, spaces.Discrete(3), None)
+    assert load(hdf5(tmp_path, actions=[[0, 1, 0]] * 5), spec)["action"][1] == [0, 1, 0]
+    with pytest.raises(UserError, match="neither indices nor one-hot"):
+        load(hdf5(tmp_path, actions=[[1, 1, 0]] * 5), spec)
 
 
 def test_a_pickle_runs_only_on_request_whatever_it_is_called(tmp_path):

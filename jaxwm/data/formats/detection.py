@@ -24,10 +24,14 @@ def read(path: Path, config: DatasetConfig) -> Contents:
         return native.read_dataset(path)
     if (path / "config.json").is_file() and (path / "metrics.jsonl").is_file():
         return native.read_run(path)
-    for folder in (path / "data", path, path.parent if path.name == "main_data.hdf5" else path):
-        if (folder / minari.METADATA).is_file() and not any(folder.glob("*.npz")):
+    for folder in (path / "data", path, path.parent if path.name == minari.TABLE else path):
+        if minari.is_in(folder):
             return minari.read(folder)
     kind, paths = _data_files(path)
+    if kind == "npz" and (paths[0].parent / native.HEADER).is_file():
+        if len({path.parent for path in paths}) > 1:
+            raise UserError(f"{path} matches episodes of several jaxwm datasets; name one")
+        return native.read_dataset(paths[0].parent, paths)
     if kind == "npz":
         return dreamer.read_npz(paths)
     if kind == "pickle":
@@ -46,16 +50,19 @@ def _data_files(path: Path) -> tuple[str, list[Path]]:
         return _kind(path) or "JSON", [path]
     folder = path / "buffer" if (path / "buffer").is_dir() else path
     found = folder.iterdir() if folder.is_dir() else map(Path, glob.glob(str(path)))
-    visible = (p for p in found if p.is_file() and not p.name.startswith("."))
-    kinds = {p: kind for p in sorted(visible, key=files.by_number) if (kind := _kind(p))}
+    visible = sorted((p for p in found if p.is_file() and p.name[0] != "."), key=files.by_number)
+    kinds = {p: kind for p in visible if (kind := _kind(p))}
+    if not kinds and len(visible) == 1 and visible[0].suffix.lower() == ".json":
+        return "JSON", visible
     if not kinds:
-        cause = "it holds no npz, HDF5 or pickle file" if path.exists() else "it does not exist"
+        exists = visible or path.exists()
+        cause = "it has no npz, HDF5, pickle or lone JSON file" if exists else "it does not exist"
         raise UserError(f"{path} is not a dataset: {cause}")
-    if len(names := sorted(set(kinds.values()))) > 1:
-        raise UserError(
-            f"{path} mixes {' and '.join(names)} files; name one, or use a glob pattern"
-        )
-    return names[0], list(kinds)
+    examples = {kind: p.name for p, kind in reversed(kinds.items())}
+    if len(examples) > 1:
+        mixed = " and ".join(f"{kind} ({name})" for kind, name in sorted(examples.items()))
+        raise UserError(f"{path} mixes {mixed}; name one, or use a glob pattern")
+    return next(iter(examples)), list(kinds)
 
 
 def _kind(path: Path) -> str | None:

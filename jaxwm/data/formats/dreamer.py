@@ -17,7 +17,7 @@ from jaxwm.data.recording import Contents, Recording
 from jaxwm.errors import UserError
 
 _NOT_OBSERVED = re.compile(r"action|reward|discount|is_\w+|physics|log.*|step_type|stepid|reset|id")
-_CHUNK_NAME = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-\d+")
+_CHUNK_NAME = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<rows>\d+)")
 
 
 def read_npz(paths: Sequence[Path]) -> Contents:
@@ -27,9 +27,12 @@ def read_npz(paths: Sequence[Path]) -> Contents:
         return Contents("npz episodes", [functools.partial(_episode, path) for path in paths], True)
     if others := [path for path in paths if path not in links]:
         raise UserError(f"{others[0]} lies among DreamerV3's chunks, but is not named as one")
-    by_id = {match["id"]: path for path, match in links.items()}
+    # An open chunk is saved again at each checkpoint. The longest copy, or the linked one, wins.
+    copies = sorted(paths, key=lambda x: (int(links[x]["rows"]), links[x]["successor"].strip("0")))
+    by_id = {links[path]["id"]: path for path in copies}
+    links = {path: match for path, match in links.items() if by_id[match["id"]] == path}
     successors, parts = {match["successor"] for match in links.values()}, []
-    for path in (path for path in paths if links[path]["id"] not in successors):
+    for path in (path for path in links if links[path]["id"] not in successors):
         chain = [path]
         while following := by_id.pop(links[chain[-1]]["successor"], None):
             chain.append(following)
@@ -39,13 +42,22 @@ def read_npz(paths: Sequence[Path]) -> Contents:
 
 def shard_episodes(path: Path, file: Mapping[str, Any]) -> Iterator[Any]:
     """Readers of the episodes in an open HDF5 shard."""
-    starts = np.flatnonzero(recording.scalars(path, "step_type", file["step_type"]) == 0)
+    step_type = recording.scalars(path, "step_type", file["step_type"])
+    starts = np.flatnonzero(step_type == 0)
     if not len(starts) or starts[0]:
         raise UserError(f"{path}: 'step_type' must be 0 on the first row")
+    columns = {key: x for key, x in file.items() if getattr(x, "shape", ())}
+    for key, column in columns.items():
+        if len(column) != len(step_type):
+            raise UserError(
+                f"{path}: {key!r} has {len(column)} rows, and 'step_type' has {len(step_type)}"
+            )
+
+    def read(source: str, span: slice) -> Recording:
+        return _aligned(source, {k: recording.part(source, k, x, span) for k, x in columns.items()})
+
     for number, span in enumerate(map(slice, starts, [*starts[1:], None])):
-        yield lambda n=number, s=span: _aligned(
-            f"{path}, episode {n}", {k: file[k][s] for k in file}
-        )
+        yield functools.partial(read, f"{path}, episode {number}", span)
 
 
 def _episode(path: Path) -> Recording:
@@ -57,10 +69,18 @@ def _episode(path: Path) -> Recording:
 
 def _aligned(source: str, arrays: Mapping[str, np.ndarray]) -> Recording:
     observation, action, reward, is_first, is_terminal = _columns(source, arrays)
-    if is_first[1:].any() or is_terminal[:-1].any():
-        ending = "is_terminal" if "is_terminal" in arrays else "discount"
-        key = "is_first" if is_first[1:].any() else ending
-        raise UserError(f"{source}: {key!r} marks more than one episode")
+    count = len(reward)
+    inner_marks = {
+        "is_first": is_first[1:],
+        "is_terminal" if "is_terminal" in arrays else "discount": is_terminal[:-1],
+    }
+    if "is_last" in arrays:
+        inner_marks["is_last"] = recording.flags(source, "is_last", arrays["is_last"], count)[:-1]
+    if "step_type" in arrays:
+        kinds = recording.scalars(source, "step_type", arrays["step_type"], count)
+        inner_marks["step_type"] = kinds[1:-1] != 1
+    if keys := [key for key, marks in inner_marks.items() if marks.any()]:
+        raise UserError(f"{source}: {keys[0]!r} marks more than one episode")
     if action[0].any() or reward[0]:
         raise UserError(
             f"{source}: row 0 of 'action' and 'reward' is not zero, so it is unclear whether a row "
@@ -70,10 +90,24 @@ def _aligned(source: str, arrays: Mapping[str, np.ndarray]) -> Recording:
     return Recording(source, rows, "action", "reward")
 
 
+def _chunk(path: Path) -> dict[str, np.ndarray]:
+    """Its rows. Those beyond the count in its name are the writer's unused room."""
+    arrays = files.read_arrays(path)
+    recording.require(path, arrays, "is_first", "is_terminal")
+    name = _CHUNK_NAME.fullmatch(path.stem)
+    count = int(name["rows"]) if name else arrays["is_first"].size
+    return {
+        k: recording.numbers(path, k, np.atleast_1d(x)[:count], count) for k, x in arrays.items()
+    }
+
+
 def _chunks(paths: Sequence[Path]) -> Recording:
-    parts = [files.read_arrays(path) for path in paths]
+    parts = list(map(_chunk, paths))
     for path, part in zip(paths, parts, strict=True):
-        recording.require(path, part, "is_first", "is_terminal", *parts[0])
+        recording.require(path, part, *parts[0])
+        for key, first in parts[0].items():
+            if part[key].shape[1:] != first.shape[1:]:
+                raise UserError(f"{path}: the rows of {key!r} differ in size from {paths[0]}'s")
     arrays = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
     observation, action, *rest = _columns(str(paths[0]), arrays)
     rows = recording.stream(observation, np.roll(action, 1, axis=0), *rest)

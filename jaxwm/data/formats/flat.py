@@ -33,6 +33,8 @@ def read_json(path: Path, config: DatasetConfig) -> Contents:
         table = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"cannot read {path} as JSON: {error}") from error
+    if not isinstance(table, dict):
+        raise UserError(f"{path} must hold one JSON object, with keys such as 'observations'")
     keys = ("observations", "actions", "rewards", "terminals", "timeouts", _NEXT)
     arrays = {key: recording.numbers(path, key, table[key]) for key in keys if key in table}
     return Contents("PTGOOD JSON", pieces(path, arrays, config))
@@ -75,8 +77,8 @@ def _endings(
         has_own_row &= np.roll(marks["episode_terminals"], -1)
         is_terminal, is_end = is_terminal & ~np.roll(has_own_row, 1), is_end & ~has_own_row
     if config.episode_length:
-        if len(marks) > 1:
-            raise UserError(f"dataset.episode_length would do nothing: {path} has {keys[1]!r}")
+        if used := [key for key in keys[1:] if (marks[key] & ~marks["terminals"])[:-1].any()]:
+            raise UserError(f"dataset.episode_length would do nothing: {path} has {used[0]!r}")
         numbers = np.arange(1, count + 1)
         since_start = numbers - np.maximum.accumulate(np.append(0, (numbers * is_end)[:-1]))
         is_end |= since_start % config.episode_length == 0
@@ -89,24 +91,34 @@ def _endings(
     return is_terminal, is_end
 
 
+def _are_same(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Which rows are equal in the coarser precision, [N]. A faulty value marks no reset."""
+    if first.dtype.kind == second.dtype.kind == "f":
+        coarser = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+        with np.errstate(over="ignore"):
+            first, second = first.astype(coarser, copy=False), second.astype(coarser, copy=False)
+    differs = (first != second) & np.isfinite(first) & np.isfinite(second)
+    return ~differs.any(tuple(range(1, differs.ndim)))
+
+
 def _piece(
     path: Path, table: Any, span: slice, is_terminal: np.ndarray, is_end: np.ndarray, first: int
 ) -> Recording:
     def read(key: str) -> np.ndarray:
-        try:
-            return recording.numbers(path, key, table[key][span])
-        except OSError as error:
-            raise UserError(f"cannot read {key!r} of {path}: {error}") from error
+        return recording.part(path, key, table[key], span)
 
     observation, action, reward = read("observations"), read("actions"), read("rewards").reshape(-1)
     if _NEXT in table:
         following = read(_NEXT)
-        differs = (following[:-1] != observation[1:]).reshape(len(following) - 1, following[0].size)
-        is_chained = np.append(~differs.any(1), False)
+        is_chained = np.append(_are_same(following[:-1], observation[1:]), False)
         is_end, is_kept = is_end | ~is_chained, np.ones_like(is_end)
         # D4RL's own converter puts the next episode's first observation after a terminal step.
         is_unseen = is_terminal & is_chained
         following[is_unseen] = observation[is_unseen]
+        # Of a chained pair only the outcome is kept, which must not hide the other's fault.
+        is_faulty = ~np.isfinite(observation).reshape(len(observation), -1).all(1)
+        following = following.astype(np.result_type(following, observation), copy=False)
+        following[is_faulty] = observation[is_faulty]
     else:
         # What followed an episode's last row is lost. A terminal step can do without it.
         following = observation[np.arange(len(observation)) + ~is_end]

@@ -36,12 +36,12 @@ def write_episode(folder: Path, number: int, episode: Rows) -> None:
     files.write_arrays(folder / f"episode-{number:06d}.npz", arrays)
 
 
-def read_dataset(folder: Path) -> Contents:
-    """A folder that `write_header` started."""
+def read_dataset(folder: Path, paths: Iterable[Path] | None = None) -> Contents:
+    """A folder that `write_header` started, or some of its episodes."""
     header = files.read_json(folder / HEADER)
     recording.require(folder / HEADER, header, "env", "action_repeat")
     spec = _spec(folder / HEADER, header)
-    paths = sorted(folder.glob("episode-*.npz"), key=files.by_number)
+    paths = sorted(paths or folder.glob("episode-*.npz"), key=files.by_number)
     parts = [functools.partial(_episode, path, rows.layout(spec)) for path in paths]
     return Contents("jaxwm", parts, True, _settings({**header, "name": header["env"]}), spec)
 

@@ -1,8 +1,9 @@
 """The pickled lists of episodes that youngwoon/robot-learning records."""
 
 import functools
+import logging
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from jaxwm.data import recording
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.recording import Contents, Recording
 from jaxwm.errors import UserError, summarise
+
+log = logging.getLogger(__name__)
 
 
 def read(paths: Sequence[Path], config: DatasetConfig) -> Contents:
@@ -35,7 +38,12 @@ def _parts(paths: Sequence[Path], limit: int) -> Iterator[Any]:
             content = pickle.loads(path.read_bytes())
         except Exception as error:
             raise UserError(f"cannot read {path}: {summarise(error)}") from error
-        for number, episode in enumerate(content if isinstance(content, list) else [content]):
+        episodes = content if isinstance(content, list) else [content]
+        if any(isinstance(x, Mapping) and "rewards" not in x for x in episodes):
+            log.warning(
+                "%s lacks 'rewards'. They are taken as 0, which suits only imitation.", path
+            )
+        for number, episode in enumerate(episodes):
             yield functools.partial(_episode, f"{path}, episode {number}", episode, limit)
 
 
@@ -43,6 +51,9 @@ def _episode(source: str, episode: Any, limit: int) -> Recording:
     if not isinstance(episode, Mapping):
         raise UserError(f"{source} is a {type(episode).__name__}, and not a dict")
     recording.require(source, episode, "obs", "actions")
+    for key in ("obs", "actions"):
+        if not isinstance(episode[key], Sized):
+            raise UserError(f"{source}: {key!r} is not a list of steps")
     actions, count = _columns(source, "actions", episode["actions"]), len(episode["actions"])
     if len(actions) != 1:
         raise UserError(f"{source}: 'actions' must hold one array, and has {list(actions)}")
@@ -50,7 +61,13 @@ def _episode(source: str, episode: Any, limit: int) -> Recording:
         raise UserError(
             f"{source}: 'obs' has {len(episode['obs'])} rows, and should have {count + 1}"
         )
-    is_done = recording.flags(source, "dones", episode.get("dones", np.ones(count)), count)[-1]
+    if count > limit:
+        raise UserError(f"{source} has {count} steps, more than dataset.episode_length ({limit})")
+    *early, is_done = recording.flags(
+        source, "dones", episode.get("dones", np.arange(count) == count - 1), count
+    )
+    if any(early):
+        raise UserError(f"{source}: 'dones' marks more than one episode")
     observations, (action,) = _columns(source, "obs", episode["obs"]), actions.values()
     rewards = episode.get("rewards", np.zeros(count))
     return recording.episode(source, observations, action, rewards, is_done and count < limit)
