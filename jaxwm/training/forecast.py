@@ -16,6 +16,7 @@ from jaxwm.training.learner import each_draw
 from jaxwm.training.run import Run
 
 _EARLY_SHARE = 0.1
+_SHORT_SECONDS = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,10 @@ def _seconds_each(run: Run, phase: Phase, job: Job) -> float:
 
 
 def _timed(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - start
+    """A first call also sets up its kernels, which outweighs a short program. Those run again."""
+    for _ in range(2):
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        if (seconds := time.perf_counter() - start) > _SHORT_SECONDS:
+            break
+    return seconds
