@@ -46,6 +46,8 @@ CPU = {
     "schedule.every": 40,
     "schedule.updates": 50,
     "schedule.batch_size": 192,
+    "agent.discount": 0.97,
+    "agent.critic.target_rate": 0.02,
     "agent.imagination.period": 1000,
     "agent.novelty.hidden": (64, 32),
     "agent.novelty.size": 4,
