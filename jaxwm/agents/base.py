@@ -76,7 +76,7 @@ class Assessor(Protocol):
     """An agent that has more to say of an evaluation than its return."""
 
     def assess(self, state: Any, batch: Rows) -> Metrics:
-        """Means over the valid steps of `batch`, [B, 2, ...]."""
+        """Means over the valid steps of `batch`, [B, 2, ...]. One that is NaN is not reported."""
 
 
 @dataclasses.dataclass(frozen=True)

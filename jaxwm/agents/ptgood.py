@@ -126,7 +126,9 @@ class PTGOOD(MBPO):
 
     def assess(self, state: Learned, batch: Rows) -> Metrics:
         rates = self.novelty.rate(state, self.examples(batch).inputs)
-        return super().assess(state, batch) | {"rate": masked_mean(rates, batch.valid[:, -1])}
+        is_fitted = state.normalisers["encoders"].rows > 0
+        rate = jnp.where(is_fitted, masked_mean(rates, batch.valid[:, -1]), jnp.nan)
+        return super().assess(state, batch) | {"rate": rate}
 
     def policy(self, state: Learned) -> Any:
         return state.part("actor", "model", "encoders", "marginal", "baseline")

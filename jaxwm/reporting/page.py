@@ -1,17 +1,18 @@
 """`report.html`: a run's curves and latest pictures on one page that needs no other file."""
 
 import base64
+import collections
 import html
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxwm import files
 from jaxwm.reporting import figures
 from jaxwm.reporting.console import duration
-from jaxwm.reporting.metrics import read_metrics
+from jaxwm.reporting.metrics import PHASE_MARK, Row, read_metrics
 
 _NOT_LEARNING = re.compile(
     r"^(train|time|faults)/|loss_std/|action_error/|^eval/(?!\w+_error$|disagreement|rate)"
@@ -43,7 +44,7 @@ def write_page(folder: Path, settings: Mapping[str, Any], pictures: Path) -> Non
         f"{duration(latest['seconds'])}.</p>"
     )
     timed = sorted(name for name in latest if name.startswith("time/"))
-    learned = sorted(name for name in latest if "/" in name and not _NOT_LEARNING.search(name))
+    learned = _curve_names(rows)
     for heading, figure in {
         "Returns": figures.returns(rows),
         "Learning: losses come with their standard deviation": learned
@@ -65,6 +66,14 @@ def write_page(folder: Path, settings: Mapping[str, Any], pictures: Path) -> Non
         head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
         body = f"{''.join(parts)}<h2>Settings</h2><table>{table}</table></html>"
         file.write(f"{head}<style>{_STYLE}</style>{body}".encode())
+
+
+def _curve_names(rows: Sequence[Row]) -> list[str]:
+    """Earlier phases come last, and one of a single call makes no curve."""
+    counts = collections.Counter(name for row in rows for name in row)
+    names = (name for name in counts if "/" in name and not _NOT_LEARNING.search(name))
+    shown = (name for name in names if PHASE_MARK not in name or counts[name] > 1)
+    return sorted(shown, key=lambda name: (PHASE_MARK in name, name))
 
 
 def _embed(content: bytes, suffix: str, description: str) -> str:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxwm.agents.base import Assessor
@@ -34,8 +33,6 @@ class Assessment:
         for start in range(0, len(windows), _STEPS_PER_CALL):
             own = windows[start : start + _STEPS_PER_CALL]
             batch = joined.map(functools.partial(np.take, indices=own, axis=0))
-            for name, x in jax.device_get(
-                self._assess(state, batch.padded(_STEPS_PER_CALL))
-            ).items():
+            for name, x in self._assess(state, batch.padded(_STEPS_PER_CALL)).items():
                 means[name] = means.get(name, 0) + float(x) * len(own) / len(windows)
         return {f"eval/{name}": mean for name, mean in means.items() if np.isfinite(mean)}

@@ -58,12 +58,12 @@ def read_weights(path: str | os.PathLike[str], step: int | str | None = None) ->
         if step is not None and str(step) != str(held):
             raise UserError(f"{folder} is an export, which holds only step {held}")
         arrays = files.read_arrays(folder / EXPORT_WEIGHTS)
-        return Weights(folder, config, spec, held, arrays, details["untrained"])
+        return Weights(folder, config, spec, held, arrays, details.get("untrained", ()))
     if not (folder / run_folder.CONFIG_FILE).is_file():
         raise UserError(f"{folder} is neither a run folder nor an export")
     config, spec = run_folder.read_description(folder / run_folder.CONFIG_FILE)
     checkpoint, arrays = first_whole(Checkpoints(folder).choose(step), Checkpoint.arrays)
-    untrained = checkpoint.manifest()["untrained"]
+    untrained = checkpoint.manifest().get("untrained", ())
     return Weights(folder, config, spec, checkpoint.step, under(STATE, arrays), untrained)
 
 

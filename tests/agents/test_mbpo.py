@@ -300,7 +300,8 @@ def test_each_phase_loads_from_another_run_and_an_export_plans_as_its_run_does(t
         train("first", {"steps": 0})
     assert read_weights(tmp_path / "first").untrained == ["model", "critic", "encoders", "marginal"]
     first = train("first", {"steps": 0})
-    assert read_metrics(first)[-1]["env_steps"] == 0
+    evaluations = [row for row in read_metrics(first) if "eval/return" in row]
+    assert [(x["env_steps"], "eval/rate" in x) for x in evaluations] == [(0, False), (0, True)]
     policy.export(first, tmp_path / "export")
     run, export = jaxwm.load_policy(first), jaxwm.load_policy(tmp_path / "export")
     actions = [
