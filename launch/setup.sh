@@ -5,11 +5,8 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${JAXWM_VENV:-$root/.venv}
-
-fail() {
-  echo "error: $*" >&2
-  exit 2
-}
+# shellcheck source=launch/common.sh
+source "$root/launch/common.sh"
 
 find_python() {
   for candidate in ${PYTHON:+"$PYTHON"} python3.12 python3.11 python3; do
