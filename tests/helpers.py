@@ -112,7 +112,7 @@ def outcome(folder):
             {
                 name: x
                 for name, x in row.items()
-                if name != "seconds" and not name.startswith("time/")
+                if name != "seconds" and not name.startswith(("time/", "time_share/"))
             }
             for row in read_metrics(folder)
         ],

@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("train", "Train an agent, or resume its run.", any_key).add_argument
     add("--config", required=True, help=_CONFIG_HELP)
     add("--workdir", type=Path, help="default: runs/<config>-<variant>-<env>-seed<seed>")
+    add("--profile", action="store_true", help="write a JAX trace into the run folder")
 
     env_keys = "--config.env.KEY=VALUE changes the environment, and --config.seed=N the episodes."
     add = command("evaluate", "Score a run or an export.", env_keys).add_argument

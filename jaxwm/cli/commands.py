@@ -17,7 +17,8 @@ from jaxwm.reporting.console import show_messages
 
 def train(options: Namespace) -> None:
     """`jaxwm train`."""
-    jaxwm.train(jaxwm.load_config(options.config, options.overrides), options.workdir)
+    overrides = options.overrides | ({"report.profile": True} if options.profile else {})
+    jaxwm.train(jaxwm.load_config(options.config, overrides), options.workdir)
 
 
 def evaluate(options: Namespace) -> None:

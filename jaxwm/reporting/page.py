@@ -15,7 +15,8 @@ from jaxwm.reporting.console import duration
 from jaxwm.reporting.metrics import PHASE_MARK, Row, read_metrics
 
 _NOT_LEARNING = re.compile(
-    r"^(train|time|faults)/|loss_std/|action_error/|^eval/(?!\w+_error$|disagreement|rate)"
+    r"^(train|time|time_share|faults)/|loss_std/|action_error/"
+    r"|^eval/(?!\w+_error$|disagreement|rate)"
 )
 _PICTURES = {
     "episode-*": "Evaluation episodes",

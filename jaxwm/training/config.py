@@ -55,6 +55,8 @@ class ReportConfig:
     keep: Count = 10
     # Shows the first training environment in a window.
     live: bool = False
+    # Writes a JAX trace of the last phase's first seconds into the run folder. Also `--profile`.
+    profile: bool = False
     # Writes TensorBoard events.
     tensorboard: bool = True
     # Logs to this Weights & Biases project.

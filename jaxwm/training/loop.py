@@ -69,13 +69,16 @@ class Loop:
     def _run_jobs(self, phase: Phase) -> None:
         run = self._run
         position = run.scheduled_steps if phase.collects else run.position(phase)
-        has_learned = False
+        has_learned, updates = False, run.learner.counters.updates
         for job in phase.jobs:
             for _ in run.learner.catch_up(phase, job, job.due(position), run.stopwatch):
                 self._policy, has_learned = None, True
                 self._check(phase, "updating")
         if has_learned:
             self._reporter.progress.mark_round(run.position(phase))
+        profile = self._reporter.profile
+        if profile and run.learner.counters.updates > updates and phase is run.phases[-1]:
+            profile.note_round()
 
     def _move_on(self, phase: Phase) -> None:
         """An offline phase's tick: on to the next thing that falls due, or by a stride at most."""

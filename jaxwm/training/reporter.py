@@ -18,6 +18,7 @@ from jaxwm.reporting.page import write_page
 from jaxwm.training.config import Config
 from jaxwm.training.evaluation import Episode, Evaluator
 from jaxwm.training.previews import Previews, write_episode_video
+from jaxwm.training.profiling import Profile
 
 
 class Reporter:
@@ -44,11 +45,14 @@ class Reporter:
             )
         self._dashboards = Dashboards(builders)
         self._live: LiveView | None = None
+        self.profile = Profile(folder / "profile") if report.profile else None
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         self._cleanup.callback(self._dashboards.close)
         self._cleanup.enter_context(self.progress)
+        if self.profile:
+            self._cleanup.callback(self.profile.close)
         if self._config.report.live:
             with optional("The live view"):
                 self._live = LiveView(self._folder.name)

@@ -5,19 +5,22 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+import jax
+
 
 class Stopwatch:
-    """`with stopwatch("update"):` adds the block's seconds to that name."""
+    """`with stopwatch("update"):` adds the block's seconds to that name, and marks a trace."""
 
     def __init__(self) -> None:
-        self._start = time.monotonic()
+        self._start = self._last_taken = time.monotonic()
         self._spent: dict[str, float] = collections.defaultdict(float)
         self.earlier_seconds = 0.0  # Those of the run's earlier processes.
 
     @contextlib.contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         start = time.monotonic()
-        yield
+        with jax.profiler.TraceAnnotation(name):
+            yield
         self._spent[name] += time.monotonic() - start
 
     @property
@@ -26,7 +29,11 @@ class Stopwatch:
         return self.earlier_seconds + time.monotonic() - self._start
 
     def take_metrics(self) -> dict[str, float]:
-        """The seconds under each name since the last call."""
-        row = {f"time/{name}": round(seconds, 4) for name, seconds in sorted(self._spent.items())}
+        """The seconds under each name since the last call, and their share of the wall time."""
+        now, row = time.monotonic(), {}
+        for name, seconds in sorted(self._spent.items()):
+            row[f"time/{name}"] = round(seconds, 4)
+            row[f"time_share/{name}"] = round(seconds / (now - self._last_taken), 4)
         self._spent.clear()
+        self._last_taken = now
         return row

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import jax
 import pytest
 
 import jaxwm
@@ -135,6 +136,18 @@ def test_doctor_projects_a_run_and_leaves_nothing(jaxwm_command, tmp_path):
         assert name in output
     assert "(305 MiB replay)" in output  # Ten million rows of 32 bytes.
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("without_pages")
+def test_a_profile_and_the_shares_say_where_the_time_goes(jaxwm_command, tmp_path):
+    jaxwm_command("--config", Q_AGENT, *flags(SMALL), "--profile", "--workdir", "run")
+    (path,) = tmp_path.glob("run/profile/**/*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    names = {event.name for plane in planes for line in plane.lines for event in line.events}
+    assert names >= {"update", "act", "env", "data"}
+    *_, last = [row for row in read_metrics(tmp_path / "run") if "time/env" in row]
+    shares = [x for name, x in last.items() if name.startswith("time_share/")]
+    assert 0 < sum(shares) < 1.001 and len(shares) >= 4
 
 
 def test_dataset_info_names_its_own_flags_and_not_config_keys(jaxwm_command, tmp_path):
