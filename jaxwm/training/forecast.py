@@ -21,11 +21,12 @@ _SHORT_SECONDS = 1
 
 @dataclasses.dataclass(frozen=True)
 class Pace:
-    """Seconds for one update, for every job of the whole run, and for one tick's two parts."""
+    """Seconds for one update, for every job of the whole run, and for the parts of a tick."""
 
     update: float
     jobs: float
-    act: float
+    act: float  # While collecting, if the run does.
+    act_in_evaluation: float
     env: float = 0.0
 
     def total(self, config: Config, episode_steps: float) -> float:
@@ -33,12 +34,11 @@ class Pace:
         evaluations = sum(
             -(-length // config.eval_every) for length in (config.steps, config.updates)
         )
-        tick_steps = config.env.action_repeat * config.env.count
-        ticks = (
-            config.steps + evaluations * config.evaluation.episodes * episode_steps
-        ) / tick_steps
-        random_ticks = min(config.schedule.random_steps, config.steps) / tick_steps
-        return self.jobs + (ticks - random_ticks) * self.act + ticks * self.env
+        rounds = evaluations * -(-config.evaluation.episodes // config.evaluation.envs)
+        evaluating = rounds * episode_steps * (self.act_in_evaluation + self.env)
+        acting = max(config.steps - config.schedule.random_steps, 0) * self.act
+        collecting = (acting + config.steps * self.env) / config.env.count
+        return self.jobs + (collecting + evaluating) / config.env.action_repeat
 
 
 def episode_steps(config: Config) -> int:
@@ -56,13 +56,17 @@ def measure(run: Run) -> Pace:
     update = max((seconds for _, job, seconds in jobs if job.name == UPDATE), default=0)
     total = float(np.dot([job.due(phase.length) * seconds for phase, job, seconds in jobs], shares))
 
-    count = run.pool.count
+    evaluating = _seconds_to_act(run, run.config.evaluation.envs, explore=False)
+    acting = _seconds_to_act(run, run.pool.count, explore=True) if run.config.steps else evaluating
+    return Pace(update, total, acting, evaluating)
+
+
+def _seconds_to_act(run: Run, count: int, explore: bool) -> float:
     policy = run.agent.policy(run.devices.for_acting(run.learner.state))
     observations = [blank(run.replay.layout).observation] * count
     arguments = (policy, run.actor.initial_carry(count), observations, [0] * count, [0] * count)
-    explore = run.config.steps > 0
     run.actor.act(*arguments, explore=explore)
-    return Pace(update, total, _timed(lambda: run.actor.act(*arguments, explore=explore)))
+    return _timed(lambda: run.actor.act(*arguments, explore=explore))
 
 
 def _seconds_each(run: Run, phase: Phase, job: Job) -> float:

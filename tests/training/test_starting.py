@@ -8,6 +8,7 @@ from jaxwm import UserError
 from jaxwm.data import rows
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.training import memory, scoring
+from jaxwm.training.forecast import Pace
 from jaxwm.training.weights import read_weights
 from tests.helpers import FIXTURES, QUIET, make_spec, small, stored_replay
 
@@ -102,3 +103,17 @@ def test_planet_trains_on_a_dataset_alone(tmp_path):
         jaxwm.train(read_weights(stored / "run").config.override(changes), tmp_path)
     )
     assert (rows[-1]["env_steps"], rows[-1]["updates"]) == (0, 3) and "loss/total" in rows[0]
+
+
+def test_the_forecast_prices_an_evaluations_decisions_apart():
+    schedule = {"steps": 1000, "eval_every": 500, "schedule.random_steps": 200}
+    counts = {
+        "env.count": 4,
+        "env.action_repeat": 2,
+        "evaluation.episodes": 6,
+        "evaluation.envs": 3,
+    }
+    config = jaxwm.load_config("sac", schedule | counts)
+    pace = Pace(update=0, jobs=7, act=10, act_in_evaluation=1, env=0.5)
+    # 100 ticks act and 125 simulate. Two evaluations take two turns of 50 decisions.
+    assert pace.total(config, 100) == 7 + 100 * 10 + 125 * 0.5 + 200 * 1.5
