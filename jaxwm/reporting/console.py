@@ -107,7 +107,7 @@ class ProgressBar:
             (start, first), (end, last) = self._marks[0], self._marks[-1]
             rate = (last - first) / (end - start)
             left = duration(max(self._total - position, 0) / rate)
-            parts += [f"{rate:,.0f} {self._unit}/s", f"{left} left"]
+            parts += [f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s", f"{left} left"]
         text = ", ".join([*parts, activity])
         if self._is_terminal:
             self._bar.update(self._task, completed=position, description=text)
