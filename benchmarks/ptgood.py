@@ -7,20 +7,27 @@ the policy, and the planner's noisy proposals with one picked at random. Finishe
 """
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from learning import write_curves, write_table
 from scipy import stats
 
 import jaxwm
+from jaxwm.agents.learned import Learned
+from jaxwm.agents.novelty import Novelty
+from jaxwm.data.dataset import Dataset
+from jaxwm.data.rows import Rows
 from jaxwm.envs.pool import Pool
+from jaxwm.maths.normaliser import Normaliser
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.training import run_folder
 from jaxwm.training.actor import Actor, RandomActor
 from jaxwm.training.evaluation import Evaluator
+from jaxwm.training.run_folder import DATASET
 from jaxwm.training.weights import read_weights
 
 ARMS: dict[str, dict[str, Any]] = {
@@ -34,13 +41,18 @@ SEED_OFFSET = 1000
 GRID: dict[str, Any] = {"bins": 20, "range": [(-np.pi, np.pi), (-20, 20)]}
 
 
+def joined(episodes: Iterable[Rows]) -> np.ndarray:
+    """Each state and action, [N, 6]: x, cos, sin, two speeds, and the force."""
+    steps = (
+        np.c_[x.observation["position"][:-1], x.observation["velocity"][:-1], x.action[1:]]
+        for x in episodes
+    )
+    return np.vstack(list(steps))
+
+
 def pairs(evaluator: Evaluator, policy: Any) -> np.ndarray:
-    """Each state and action of some episodes, [N, 6]: x, cos, sin, two speeds, and the force."""
-    episodes = [episode.rows for episode in evaluator.run(policy, EPISODES, recorded=EPISODES)]
-    states = [
-        np.hstack([x.observation["position"], x.observation["velocity"]])[:-1] for x in episodes
-    ]
-    return np.hstack([np.vstack(states), np.vstack([x.action[1:] for x in episodes])])
+    """Those of some new episodes."""
+    return joined(x.rows for x in evaluator.run(policy, EPISODES, recorded=EPISODES))
 
 
 def upright(count: int, rng: np.random.Generator) -> np.ndarray:
@@ -55,23 +67,50 @@ def cells(angles_and_speeds: np.ndarray) -> np.ndarray:
     return np.histogram2d(angle, speed, **GRID)[0] > 0
 
 
+def auroc(novel: Any, familiar: Any) -> float:
+    """The probability that a novel pair scores higher than a familiar one."""
+    return float(stats.mannwhitneyu(novel, familiar).statistic / len(novel) / len(familiar))
+
+
+def refitted(novelty: Novelty, seen: jax.Array, key: jax.Array) -> Learned:
+    """Fresh encoders and a marginal that know only the pairs `seen`, [N, 6]."""
+    config, keys = novelty.config, jax.random.split(key, 3)
+    scaler = Normaliser.create((6,)).update(seen, jnp.ones(len(seen), bool))
+
+    def batch(key: jax.Array) -> jax.Array:
+        return jax.random.choice(jax.random.fold_in(key, 0), seen, (config.batch_size,))
+
+    state, _ = novelty.init(Learned.empty({"model": scaler}), keys[0]).scan(
+        lambda state, key: novelty.fit_encoders(state, batch(key), key),
+        jax.random.split(keys[1], config.updates),
+    )
+    return state.scan(
+        lambda state, key: novelty.fit_marginal(state, batch(key)),
+        jax.random.split(keys[2], config.marginal_updates),
+    )[0]
+
+
 def probe(pretrained: Path) -> dict[str, float]:
     """With all frozen: the rate's AUROC, and the rate and new cells that each arm reaches."""
     weights = read_weights(pretrained)
     config, agent = weights.config, weights.config.agent.build(weights.spec)
     policy, seed = jax.device_put(weights.restore(agent, agent.policy)), config.seed + SEED_OFFSET
-    rate = jax.jit(vars(agent)["novelty"].rate)
-    recorded = [np.load(path) for path in (pretrained / run_folder.DATASET).glob("*.npz")]
-    known = cells(
-        np.vstack(
-            [np.hstack([x["observation/position"], x["observation/velocity"]]) for x in recorded]
-        )
+    novelty = vars(agent)["novelty"]
+    rate, recorded = (
+        jax.jit(novelty.rate),
+        joined(Dataset(pretrained / DATASET).blocks(weights.spec)),
     )
+    known = cells(recorded)
     with Pool(config.env) as pool:
         familiar = pairs(Evaluator(pool, RandomActor(pool.spec), seed, 1000), None)
         novel = upright(len(familiar), np.random.default_rng(seed))
-        ranks = stats.mannwhitneyu(rate(policy, novel), rate(policy, familiar))
-        found = {"auroc": ranks.statistic / len(familiar) ** 2}
+        seen, unseen = (x[x[:, 1] < 0] for x in (recorded, familiar))
+        lower = jax.jit(refitted, static_argnums=0)(novelty, seen, jax.random.key(seed, impl="rbg"))
+        found = {
+            "auroc": auroc(rate(policy, novel), rate(policy, familiar)),
+            "share of the dataset near the top": float(np.mean(recorded[:, 1] > np.cos(0.2))),
+            "auroc if fitted below the horizontal": auroc(rate(lower, novel), rate(lower, unseen)),
+        }
         for arm, changes in ARMS.items():
             actor = Actor(config.override(changes).agent.build(weights.spec))
             collected = pairs(Evaluator(pool, actor, seed, 1000, explore=True), policy)
@@ -106,7 +145,7 @@ def main() -> None:
         config = jaxwm.load_config("ptgood:cpu", {"seed": seed})
         pretrained = jaxwm.train(config.override({"steps": 0}), options.runs / f"ptgood-seed{seed}")
         table[seed] = probe(pretrained)
-        loaded = {"warm_start.path": pretrained, "dataset.path": pretrained / run_folder.DATASET}
+        loaded = {"warm_start.path": pretrained, "dataset.path": pretrained / DATASET}
         for arm, changes in ARMS.items():
             workdir = options.runs / f"ptgood-{arm}-seed{seed}"
             folders[arm][seed] = jaxwm.train(config.override(loaded | changes), workdir)
