@@ -31,7 +31,7 @@ class Selection:
             self.rows.grow(len(block.reward))
             self.rows.extend(0, block)
             for array in block.named().values():
-                self.checksum = zlib.crc32(np.ascontiguousarray(array), self.checksum)
+                self.checksum = zlib.crc32(np.ascontiguousarray(array).data, self.checksum)
             counts.append(_copies(block, config, rng))
             episodes.append(np.diff(np.flatnonzero(block.is_first), append=len(block.reward)))
 
