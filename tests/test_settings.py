@@ -51,7 +51,7 @@ def test_an_entry_of_a_dict_is_set_alone():
         ("steps", "1,000", "steps must be a whole number"),
         ("steps", 1.5, "steps must be a whole number"),
         ("steps", True, "steps must be a whole number"),
-        ("steps", 0, "steps must be at least 1"),
+        ("steps", -1, "steps must be at least 0"),
         ("agent.exploration", "nan", "must be a number"),
         ("agent.exploration", "0,3", "must be a number"),
         ("report.live", "2", "true or false"),
@@ -59,8 +59,7 @@ def test_an_entry_of_a_dict_is_set_alone():
         ("env.options", "3", "dict of JSON values"),
         ("agent.planner.elites", 2000, "elites"),
         ("agent.loss.overshooting_kl", 1, "overshooting_distance"),
-        ("schedule.updates_per_call", 7, "must divide"),
-        ("replay.capacity", 10, "replay.capacity"),
+        ("schedule.updates_per_call", 0, "updates_per_call must be at least 1"),
     ],
 )
 def test_a_mistake_is_named(key, value, message):

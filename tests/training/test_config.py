@@ -120,6 +120,7 @@ def test_the_update_period_follows_an_action_repeat_that_follows_the_task():
         ("sac", {"updates": 5}, "which needs data"),
         ("sac", {"steps": 0}, "both 0"),
         ("sac", {"replay.capacity": 2}, "must be at least 3"),
+        ("planet", {"replay.capacity": 2}, "to hold a window"),
         ("sac", {"agent.entropy.initial_log_std": 3}, "must lie inside"),
         ("sac", {"agent.critic.optimiser.decay": "linear"}, "optimiser.decay_updates is 0"),
         ("mbpo", {"agent.mix.offline": 1}, "there is no dataset"),
