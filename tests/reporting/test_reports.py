@@ -145,10 +145,11 @@ def test_progress_gives_the_return_the_throughput_and_the_time_left(monkeypatch,
     console.show_messages()
     clock = iter([0, 10, 30, 40, 40])
     monkeypatch.setattr(console, "time", type("Clock", (), {"monotonic": clock.__next__}))
-    bar = console.ProgressBar(10_000)
+    bar = console.ProgressBar()
+    bar.start("online", 10_000, "steps")
     bar.mark_round(1000)
     bar.mark_round(2000)
     bar.latest_return = 12.34
     bar.show("updating", 2000, 7)
-    expected = "2,000/10,000 steps, 7 updates, return 12.3, 50 steps/s, 3 min left, updating\n"
-    assert capsys.readouterr().out == expected
+    expected = "2,000/10,000 steps, 7 updates, return 12.3, 50 steps/s, 3 min left, updating"
+    assert capsys.readouterr().out == f"online: {expected}\n"
