@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Submits one run to Slurm, on one node. At its time limit it saves and goes back into the queue.
+# Submits one run to Slurm. At its time limit it saves and goes back into the queue.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # shellcheck source=launch/common.sh

@@ -17,8 +17,8 @@ RECORDER = """
 import json, os, sys
 with open(os.environ["CALLS"], "a") as file:
     print(json.dumps([os.path.basename(sys.argv[0]), *sys.argv[1:]]), file=file)
-sys.exit(json.loads(os.environ.get("STATUSES", "{}")).get(sys.argv[-1], 0))
 """
+EXIT = 'sys.exit(json.loads(os.environ.get("STATUSES", "{}")).get(sys.argv[-1], 0))'
 # It takes a while to save, as the real one does.
 TRAINER = """
 import signal, sys, time
@@ -26,16 +26,35 @@ signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.2), print("saved"), sys.e
 print("ready", flush=True)
 time.sleep(60)
 """
+# Like the real srun, it kills its tasks on SIGTERM and exits with their highest status.
+SRUN = """
+import signal, subprocess
+command = sys.argv[[word.startswith("-") for word in sys.argv].index(False, 1) :]
+tasks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+signal.signal(signal.SIGTERM, lambda *_: [task.kill() for task in tasks])
+with open("tasks", "w") as file:
+    print(*(task.pid for task in tasks), file=file)
+print("".join({task.stdout.readline() for task in tasks}), end="", flush=True)
+print("".join(task.stdout.read() for task in tasks), end="")
+sys.exit(max(task.wait() % 256 for task in tasks))
+"""
+SCANCEL = """
+for pid in open("tasks").read().split():
+    os.kill(int(pid), 15)
+"""
 
 
 @pytest.fixture
 def calls(tmp_path, monkeypatch):
-    for name in ("sbatch", "scontrol", "train"):
-        (tmp_path / name).write_text(f"#!{sys.executable} -S{RECORDER}")
+    programs = {"sbatch": EXIT, "scontrol": EXIT, "train": EXIT, "srun": SRUN, "scancel": SCANCEL}
+    for name, rest in programs.items():
+        (tmp_path / name).write_text(f"#!{sys.executable} -S{RECORDER}{rest}")
         (tmp_path / name).chmod(0o755)
     (tmp_path / "calls").touch()
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.chdir(tmp_path)
     return lambda: list(map(json.loads, (tmp_path / "calls").read_text().splitlines()))
@@ -73,6 +92,36 @@ def test_a_job_waits_for_the_save_and_requeues_only_if_time_stopped_it(
         process.send_signal(number)
         assert (process.wait(), process.stdout.read()) == (job, "saved\n")
     assert calls() == [["scontrol", "requeue", "7"]] * requeues
+
+
+@pytest.mark.parametrize(
+    ("variables", "options"),
+    [
+        ("JOB_NUM_NODES=2", []),
+        ("NTASKS_PER_NODE=2 CPUS_PER_TASK=8", ["--cpus-per-task=8"]),
+        ("NTASKS=2 GPUS_PER_TASK=1", ["--gpu-bind=none"]),
+    ],
+)
+def test_several_tasks_train_together_under_srun(calls, monkeypatch, variables, options):
+    for variable in variables.split():
+        monkeypatch.setenv(*f"SLURM_{variable}".split("="))
+    assert launch("slurm_job.sh", "train", *AWKWARD).returncode == 0
+    task = ["train", *AWKWARD, "--distributed"]
+    assert calls() == [["srun", "--kill-on-bad-exit=0", *options, *task], task, task]
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_every_task_saves_and_only_the_time_limit_requeues(calls, monkeypatch, is_cancelled):
+    monkeypatch.setenv("SLURM_NTASKS", "2")
+    command = [LAUNCH / "slurm_job.sh", sys.executable, "-c", TRAINER.format(status=143)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGTERM if is_cancelled else signal.SIGUSR1)
+        if is_cancelled:
+            subprocess.run(["scancel", "7"], check=True)
+        assert (process.wait(), process.stdout.read()) == (143 * is_cancelled, "saved\n" * 2)
+    requeued = [["scancel", "--signal=TERM", "7"], ["scontrol", "requeue", "7"]]
+    assert calls()[1:] == ([["scancel", "7"]] if is_cancelled else requeued)
 
 
 def test_a_job_that_ends_by_itself_passes_on_its_status(calls):
