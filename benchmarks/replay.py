@@ -45,9 +45,10 @@ def measure(capacity: int) -> dict[str, float]:
             for _ in range(count // ROWS_PER_INSERT):
                 replay.extend(0, rows)
             start = time.perf_counter()
-            checkpoints.save(
-                int(replay.written[0]), {"x": np.zeros(1)}, replay, {"eval_return": None}
-            )
+            earlier = [chunk for newest in checkpoints.all()[:1] for chunk in newest.chunks()]
+            saved = checkpoints.save_replay(replay, earlier, range(1))
+            manifest = {"eval_return": None, "chunks": saved}
+            checkpoints.save(int(replay.written[0]), {"x": np.zeros(1)}, manifest)
             checkpoints.prune(keep=2)
             return time.perf_counter() - start
 

@@ -14,7 +14,10 @@ ACCELERATOR = {
     "env.count": 8,
     "evaluation.envs": 10,
     "schedule.random_steps": 8000,  # One whole episode in each environment.
-    "schedule.updates_per_call": 10,
+    # The paper's 100 updates per 1,000 steps, spread so that every tick has some to overlap.
+    "schedule.every": 10,
+    "schedule.updates": 1,
+    "schedule.overlap": True,
     "agent.model.precision": "bfloat16",
 }
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxwm.envs.spec import Spec
     from jaxwm.training.config import Config
     from jaxwm.training.config_files import load_config
+    from jaxwm.training.many_seeds import train_seeds
     from jaxwm.training.policy import Policy, load_policy
     from jaxwm.training.train import train
 
@@ -31,6 +32,7 @@ __all__ = [
     "load_config",
     "load_policy",
     "train",
+    "train_seeds",
 ]
 
 _HOMES = {
@@ -43,6 +45,7 @@ _HOMES = {
     "load_config": "training.config_files",
     "load_policy": "training.policy",
     "train": "training.train",
+    "train_seeds": "training.many_seeds",
 }
 
 

@@ -18,12 +18,19 @@ class RunError(Exception):
     """A run cannot go on, through no mistake in its input. The command line exits with status 1."""
 
 
+class LostHostError(RunError):
+    """Another process of the run has died, or cannot be reached."""
+
+
 class Interrupted(Exception):  # noqa: N818
     """A signal stopped the run after it had saved. The command line exits with 128 + signal."""
 
     def __init__(self, signal: int) -> None:
-        super().__init__(f"stopped by signal {signal}")
+        super().__init__(signal)
         self.signal = signal
+
+    def __str__(self) -> str:
+        return f"stopped by signal {self.signal}"
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> UserError:

@@ -1,14 +1,20 @@
-"""Writes files so that a crash leaves the old version or the new, and reads versioned JSON."""
+"""Writes files so that a crash leaves the old version or the new, and reads versioned JSON.
+
+A path may be in a bucket, where an object appears whole but cannot be appended to or renamed.
+"""
 
 import contextlib
+import io
 import json
 import os
 import re
+import shutil
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -18,9 +24,33 @@ from jaxwm.errors import NewerFormatError, UserError
 FORMAT_VERSION = 1
 
 
+def as_path(text: str | os.PathLike[str]) -> Path:
+    """A local path, or one in a bucket, which has most of the same methods."""
+    scheme = re.match(r"(gs):/+|(\w+)://", text := os.fspath(text))  # `Path` drops one slash.
+    if not scheme:
+        return Path(text).expanduser()
+    if not scheme[1] or scheme.end() == len(text):
+        raise UserError(f"{text} is neither a local path nor of the form gs://BUCKET/PATH")
+    import fsspec.config
+    from etils import epath
+
+    # Other hosts write there too.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return cast(Path, epath.Path(f"gs://{text[scheme.end() :]}"))
+
+
+def is_local(path: Path) -> bool:
+    """Whether it is on a file system, and not in a bucket."""
+    return isinstance(path, Path)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file that takes the place of `path` once it is whole on disk."""
+    if not is_local(path):
+        yield (buffer := io.BytesIO())
+        path.write_bytes(buffer.getvalue())
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
     try:
@@ -67,6 +97,45 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"cannot read {path}: {error}") from error
+
+
+def remove_folder(folder: Path) -> None:
+    """Deletes a folder and its contents, if it exists."""
+    if folder.exists():
+        shutil.rmtree(folder) if is_local(folder) else cast(Any, folder).rmtree()
+
+
+def move_folder(source: Path, target: Path) -> None:
+    """Renames a folder. In a bucket its JSON files arrive last, and so vouch for the others."""
+    if is_local(source) and is_local(target):
+        source.replace(target)
+    else:
+        _copy_folder(source, target)
+        remove_folder(source)
+
+
+@contextlib.contextmanager
+def on_disk(folder: Path, writes: bool) -> Iterator[Path]:
+    """A local stand-in for a folder that is either written or read."""
+    if is_local(folder):
+        yield folder.resolve()
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        local = Path(scratch) / folder.name
+        if not writes:
+            _copy_folder(folder, local)
+        yield local
+        if writes and local.exists():
+            _copy_folder(local, folder)
+
+
+def _copy_folder(source: Path, target: Path) -> None:
+    for path in sorted(source.iterdir(), key=lambda path: path.suffix == ".json"):
+        if path.is_dir():
+            _copy_folder(path, target / path.name)
+        else:
+            with replacing(target / path.name) as file:
+                file.write(path.read_bytes())
 
 
 def by_number(path: Path) -> list[Any]:

@@ -1,11 +1,12 @@
 """The `jaxwm` command. With no subcommand, it trains."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from jaxwm.cli import arguments
-from jaxwm.errors import Interrupted, RunError, UserError
+from jaxwm.errors import Interrupted, LostHostError, RunError, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (UserError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        if isinstance(error, LostHostError):
+            os._exit(1)  # On its way out, JAX would wait minutes for that host.
         return 2 if isinstance(error, UserError) else 1
     return 0
 

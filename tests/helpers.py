@@ -1,11 +1,13 @@
 """What several test files share."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
+import chex
 import jax
 import numpy as np
 from gymnasium import spaces
@@ -123,6 +125,15 @@ def assert_same_run(first, second):
     np.testing.assert_equal(outcome(first), outcome(second))
 
 
+def assert_close_runs(first, second):
+    """The same schedule, with numbers that differ by rounding."""
+    ours, theirs = outcome(first), outcome(second)
+    assert ours["counters"]["learner"]["done"] == theirs["counters"]["learner"]["done"]
+    for part in ("arrays", "replay", "metrics"):
+        pair = jax.tree.map(lambda x: np.asarray(x, float), (ours[part], theirs[part]))
+        chex.assert_trees_all_close(*pair, rtol=5e-3, atol=5e-4)
+
+
 def snapshot(folder):
     """Every file's content, to show that nothing was written."""
     paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
@@ -132,6 +143,6 @@ def snapshot(folder):
 @contextlib.contextmanager
 def stopping_at(check):
     """Stands in for a SIGTERM that the loop notices at its `check`-th look."""
-    answers = [None] * (check - 1) + [jaxwm.Interrupted(15)]
+    answers = itertools.chain([None] * (check - 1), itertools.repeat(jaxwm.Interrupted(15)))
     with mock.patch("jaxwm.training.signals.StopRequest.check", side_effect=answers):
         yield

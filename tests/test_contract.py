@@ -164,6 +164,18 @@ def test_one_and_four_devices_make_the_same_updates(run):
     chex.assert_trees_all_close(*results, rtol=1e-3, atol=1e-5)
 
 
+def test_seeds_trained_together_match_each_alone_and_resume_alone(run, tmp_path):
+    config = run.config.override(QUIET)
+    stopping = stopping_at(round(1.5 * run.checks))
+    with helpers.using_devices(2), stopping, pytest.raises(jaxwm.Interrupted):
+        jaxwm.train_seeds(config, [7, config.seed], tmp_path)
+    together, other = tmp_path / f"seed{config.seed}", tmp_path / "seed7"
+    assert outcome(together)["counters"]["learner"]["done"]
+    helpers.assert_close_runs(jaxwm.train(config, together), run.folder)
+    with pytest.raises(AssertionError):
+        helpers.assert_close_runs(other, run.folder)
+
+
 def main_job(resumed):
     return next(job for job in resumed.phases[-1].jobs if job.name == UPDATE)
 
@@ -182,9 +194,9 @@ def lowered_update(run, updates, platform):
 def lowered_act(config, spec, platform):
     agent = config.agent.build(spec)
     weights = agent.policy(jax.eval_shape(agent.init, jax.random.key(0)))
-    inputs = agent.initial_carry(3), random_rows(spec, 3).observation, np.zeros((2, 3), np.uint32)
-    export = jax.export.export(Actor(agent).compiled, platforms=[platform])
-    return export(weights, *inputs, True)
+    inputs = agent.initial_carry(3), random_rows(spec, 3).observation, np.zeros((3, 2), np.uint32)
+    export = jax.export.export(Actor(agent).programs[True], platforms=[platform])
+    return export(weights, inputs)
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])

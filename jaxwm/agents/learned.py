@@ -9,6 +9,7 @@ import optax
 
 from jaxwm.agents.base import Metrics, Sometimes
 from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.maths.branching import branch
 from jaxwm.maths.changes import changed, changes_of, no_changes
 from jaxwm.maths.normaliser import Normaliser
 
@@ -86,7 +87,7 @@ class Learned(NamedTuple):
         if is_due is True:
             return step(self)
         changing = changes_of(step)
-        changes, metrics = jax.lax.cond(
+        changes, metrics = branch(
             is_due, lambda: changing(self), lambda: no_changes(changing, self)
         )
         return changed(self, changes), {name: Sometimes(x, is_due) for name, x in metrics.items()}

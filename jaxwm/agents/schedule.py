@@ -34,6 +34,9 @@ class ScheduleConfig:
     batch_length: Count = 50
     # The most updates in one compiled call. By default, as many as fit 32 MiB of batches.
     updates_per_call: Count | None = None
+    # Makes the updates that are due while the environments take their next step. That step's
+    # action then comes from weights that are one tick old.
+    overlap: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from jaxwm import __version__
 from jaxwm.cli import commands
 from jaxwm.data.config import Quality
 from jaxwm.errors import UserError
+from jaxwm.files import as_path, is_local
 
 _OVERRIDE = "--config."
 _CONFIG_HELP = (
@@ -56,6 +57,19 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _seeds(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() for word in words):
+        raise argparse.ArgumentTypeError(f"expected whole numbers, as in 0,1,2,3, not {text!r}")
+    return list(map(int, words))
+
+
+def _local_path(text: str) -> Path:
+    if not is_local(path := as_path(text)):
+        raise argparse.ArgumentTypeError("expected a path on a local disk")
+    return path
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxwm", description="World-model reinforcement learning in JAX.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -75,30 +89,35 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("train", "Train an agent, or resume its run.", any_key).add_argument
     add("--config", required=True, help=_CONFIG_HELP)
-    add("--workdir", type=Path, help="default: runs/<config>-<variant>-<env>-seed<seed>")
+    add("--workdir", type=as_path, help="default: runs/<config>-<variant>-<env>-seed<seed>")
     add("--profile", action="store_true", help="write a JAX trace into the run folder")
+    add("--seeds", type=_seeds, metavar="A,B", help="train these together, into WORKDIR/seed<seed>")
+    add("--distributed", action="store_true", help="join a Cloud TPU, Slurm or Open MPI cluster")
+    add("--coordinator", metavar="ADDRESS:PORT", help="join any other cluster, at its host 0")
+    add("--hosts", type=_count, metavar="N", help="that cluster's number of processes")
+    add("--host-index", type=int, metavar="I", help="this one's number among them")
 
     env_keys = "--config.env.KEY=VALUE changes the environment, and --config.seed=N the episodes."
     add = command("evaluate", "Score a run or an export.", env_keys).add_argument
-    add("run", type=Path, metavar="RUN")
+    add("run", type=as_path, metavar="RUN")
     add("--episodes", type=_count, metavar="N", help="default: the run's evaluation.episodes")
     add("--step", metavar="S", help=step_help)
     add("--stochastic", action="store_true", help="explore as in training")
     add("--video", action="store_true", help="write an MP4 per episode, and the model's pictures")
-    add("--record", type=Path, metavar="DIR", help="save the episodes as a new dataset")
-    add("--out", type=Path, metavar="DIR", help="for results (default: in RUN/evaluations)")
+    add("--record", type=as_path, metavar="DIR", help="save the episodes as a new dataset")
+    add("--out", type=as_path, metavar="DIR", help="for results (default: in RUN/evaluations)")
     add("--json", action="store_true", help="print one JSON object")
 
     add = command("export", "Copy a run's policy into a small, movable folder.").add_argument
-    add("run", type=Path, metavar="RUN")
-    add("out", type=Path, metavar="OUT")
+    add("run", type=as_path, metavar="RUN")
+    add("out", type=as_path, metavar="OUT")
     add("--step", metavar="S", help=step_help)
 
     add = command("plot", "Compare runs, grouped by config and task.").add_argument
-    add("runs", type=Path, nargs="+", metavar="RUN")
+    add("runs", type=as_path, nargs="+", metavar="RUN")
     add(
         "--out",
-        type=Path,
+        type=_local_path,
         required=True,
         metavar="FILE",
         help=".png or .pdf; a .csv goes beside it",
@@ -113,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     info = actions.add_parser("info", help="Check a dataset, and count what it holds.")
     info.set_defaults(handler=commands.dataset_info)
     add = info.add_argument
-    add("path", type=Path, metavar="PATH")
+    add("path", type=as_path, metavar="PATH")
     add("--skip-faulty", action="store_true", help="count faulty episodes and go on")
     add("--allow-pickle", action="store_true", help="read a pickle, which can run any code")
     add("--episode-length", type=_count, metavar="N", help="the time limit, if it is unmarked")
@@ -123,11 +142,11 @@ def _parser() -> argparse.ArgumentParser:
     collect = actions.add_parser("collect", help="Record a new dataset.", epilog=any_key)
     collect.set_defaults(handler=commands.dataset_collect, overrides={})
     add = collect.add_argument
-    add("out", type=Path, metavar="OUT")
+    add("out", type=as_path, metavar="OUT")
     add("--quality", required=True, choices=typing.get_args(Quality))
     add("--episodes", type=_count, metavar="N", help="default: 10")
     add("--config", default="sac:cpu", help="the task, and the agent to train (default: sac:cpu)")
-    add("--workdir", type=Path, help="for that agent's run")
+    add("--workdir", type=as_path, help="for that agent's run")
 
     add = command(
         "doctor", "Check this machine, and what a config would cost.", any_key

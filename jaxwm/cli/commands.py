@@ -18,7 +18,31 @@ from jaxwm.reporting.console import show_messages
 def train(options: Namespace) -> None:
     """`jaxwm train`."""
     overrides = options.overrides | ({"report.profile": True} if options.profile else {})
-    jaxwm.train(jaxwm.load_config(options.config, overrides), options.workdir)
+    if options.seeds and "seed" in overrides:
+        raise UserError("--config.seed would do nothing beside --seeds")
+    _join_hosts(options)
+    config = jaxwm.load_config(options.config, overrides)
+    if options.seeds:
+        jaxwm.train_seeds(config, options.seeds, options.workdir)
+    else:
+        jaxwm.train(config, options.workdir)
+
+
+def _join_hosts(options: Namespace) -> None:
+    from jaxwm.training import hosts
+
+    named = options.coordinator, options.hosts, options.host_index
+    if named == (None, None, None):
+        if options.distributed:
+            hosts.join()
+        return
+    if None in named:
+        raise UserError("--coordinator, --hosts and --host-index go together")
+    if not 0 <= options.host_index < options.hosts:
+        raise UserError(f"--host-index must be from 0 to {options.hosts - 1}")
+    if not re.fullmatch(r".+:[0-9]+", options.coordinator):
+        raise UserError(f"--coordinator must be ADDRESS:PORT, and not {options.coordinator!r}")
+    hosts.join(*named)
 
 
 def evaluate(options: Namespace) -> None:
@@ -83,9 +107,8 @@ def dataset_collect(options: Namespace) -> None:
     collection.require_effective(options.overrides, options.quality)
     behaviour = collection.behaviour(config, options.quality)
     workdir = options.workdir or run_folder.default_folder(behaviour)
-    collection.collect(
-        behaviour, options.quality, options.episodes or 10, options.out, workdir, jaxwm.train
-    )
+    run = None if options.quality == "random" else jaxwm.train(behaviour, workdir)
+    collection.collect(behaviour, options.quality, options.episodes or 10, options.out, run)
     _print(Dataset(options.out).summary())
 
 

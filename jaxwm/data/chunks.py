@@ -25,25 +25,28 @@ class Chunk(NamedTuple):
         return f"{self.stream:03d}-{self.start:010d}-{self.stop:010d}.npz"
 
 
-def save_new(folder: Path, replay: Replay, saved: Iterable[Chunk]) -> list[Chunk]:
-    """Writes the rows that `saved` lacks, and returns all the chunks that the replay now needs."""
-    oldest = replay.oldest.tolist()
-    chunks = [chunk for chunk in saved if chunk.stop > oldest[chunk.stream]]
+def save_new(folder: Path, replay: Replay, saved: Iterable[Chunk], envs: range) -> list[Chunk]:
+    """Writes the rows of `envs` that `saved` lacks, and returns all the chunks that they need."""
+    oldest = dict(enumerate(replay.oldest.tolist(), replay.first))
+    chunks = [x for x in saved if x.stream in envs and x.stop > oldest[x.stream]]
     rows_per_chunk = max(1, _MAX_CHUNK_BYTES // replay.row_bytes)
-    for stream, written in enumerate(replay.written.tolist()):
+    for stream in envs:
         first_new = max([oldest[stream], *(c.stop for c in chunks if c.stream == stream)])
+        written = int(replay.written[stream - replay.first])
         for start in range(first_new, written, rows_per_chunk):
             chunk = Chunk(stream, start, min(start + rows_per_chunk, written))
-            files.write_arrays(folder / chunk.file_name, replay.read(*chunk).named())
+            rows = replay.read(stream - replay.first, chunk.start, chunk.stop)
+            files.write_arrays(folder / chunk.file_name, rows.named())
             chunks.append(chunk)
     return chunks
 
 
 def load(folder: Path, chunks: Iterable[Chunk], replay: Replay) -> None:
-    """Fills an empty replay from chunks."""
+    """Fills an empty replay from the chunks of its streams."""
     for chunk in sorted(chunks):
-        replay.written[chunk.stream] = chunk.start
-        replay.extend(chunk.stream, Rows.from_named(files.read_arrays(folder / chunk.file_name)))
+        if 0 <= (stream := chunk.stream - replay.first) < len(replay.written):
+            replay.written[stream] = chunk.start
+            replay.extend(stream, Rows.from_named(files.read_arrays(folder / chunk.file_name)))
 
 
 def drop_unneeded(folder: Path, needed: Iterable[Chunk]) -> None:

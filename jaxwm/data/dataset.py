@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxwm import files
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.fitting import fit
 from jaxwm.data.formats import detection
@@ -27,7 +28,7 @@ class Dataset:
     """Read it once, with `blocks` or `summary`. `faults` then lists what was skipped."""
 
     def __init__(self, path: str | Path, config: DatasetConfig = DatasetConfig()) -> None:  # noqa: B008
-        self.path, self._config = Path(path).expanduser(), config
+        self.path, self._config = files.as_path(path), config
         self._contents = detection.read(self.path, config)
         self._refuse_unused_keys()
         self.faults: list[str] = []

@@ -18,10 +18,13 @@ class ReplayConfig:
 
 
 class Replay:
-    """Rows are numbered per stream from 0 for ever; a stream keeps its newest `ring_size`."""
+    """Rows are numbered per stream from 0 for ever; a stream keeps its newest `ring_size`.
 
-    def __init__(self, layout: Layout, capacity: int, streams: int) -> None:
-        self.layout, self.row_bytes = layout, row_bytes(layout)
+    Its stream 0 is that of environment `first`, since a host may hold a part of a run's.
+    """
+
+    def __init__(self, layout: Layout, capacity: int, streams: int, first: int = 0) -> None:
+        self.layout, self.row_bytes, self.first = layout, row_bytes(layout), first
         self.ring_size = capacity // streams
         self.written = np.zeros(streams, np.int64)
         # Untouched pages of zeros take no memory, so the process grows only as rows arrive.

@@ -1,7 +1,7 @@
 """Several copies of an environment, stepped together."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from jaxwm.envs import rendering
@@ -12,34 +12,47 @@ from jaxwm.envs.worker import Worker
 
 
 class Pool:
-    """`config.count` environments, in this process or in one worker each."""
+    """Environments by number, in this process or in one worker each. By default, all of them."""
 
-    def __init__(self, config: EnvConfig, video_size: int | None = None) -> None:
-        self.config, self.count = config, config.count
+    def __init__(
+        self, config: EnvConfig, video_size: int | None = None, numbers: range | None = None
+    ) -> None:
+        self.config, self.numbers = config, range(config.count) if numbers is None else numbers
+        self.count = len(self.numbers)
+        self.while_waiting: Callable[[], None] = lambda: None
         renders = config.renders_observations or video_size is not None
         rendering.choose_backend(required=renders and config.family == "dmc")
-        self._local: list[Environment] = []
-        self._workers: list[Worker] = []
+        self._local: dict[int, Environment] = {}
+        self._workers: dict[int, Worker] = {}
         with contextlib.ExitStack() as stack:
-            for index in range(config.count):
+            for index in self.numbers:
                 if config.workers or (config.workers is None and config.count > 1):
-                    self._workers.append(Worker(config, index, video_size))
-                    stack.callback(self._workers[-1].close)
+                    self._workers[index] = Worker(config, index, video_size)
+                    stack.callback(self._workers[index].close)
                 else:
-                    self._local.append(Environment(config, index, video_size))
-                    stack.callback(self._local[-1].close)
-            specs = [env.spec() for env in self._local] or [w.receive() for w in self._workers]
-            self.spec: Spec = specs[0]
-            for index, spec in enumerate(specs):
+                    self._local[index] = Environment(config, index, video_size)
+                    stack.callback(self._local[index].close)
+            for index in self.numbers:
+                spec = self._local[index].spec() if self._local else self._workers[index].receive()
+                if index == self.numbers[0]:
+                    self.spec: Spec = spec
                 self.spec.require_same(spec, f"copy {index} of {config.name}")
             self._cleanup = stack.pop_all()
 
-    def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
-        """Calls an `Environment` method on the given environments, each with its own argument."""
+    def call(
+        self, method: str, arguments: Mapping[int, Any], meanwhile: Callable[[], None] | None = None
+    ) -> dict[int, Any]:
+        """Calls an `Environment` method on the given environments, each with its own argument.
+
+        `meanwhile` runs while the workers are busy.
+        """
+        for index in arguments.keys() & self._workers.keys():
+            self._workers[index].send(method, arguments[index])
+        if meanwhile:
+            meanwhile()
         if self._local:
             return {i: getattr(self._local[i], method)(value) for i, value in arguments.items()}
-        for index, value in arguments.items():
-            self._workers[index].send(method, value)
+        self.while_waiting()
         return {index: self._workers[index].receive() for index in arguments}
 
     def __enter__(self) -> Self:

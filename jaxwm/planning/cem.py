@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.errors import UserError
+from jaxwm.maths.spreading import spread
 from jaxwm.settings import Count, Natural, NonNegative
 
 
@@ -115,7 +116,7 @@ def plan(
         distribution, kept = search
         draw_key, objective_key = jax.random.split(key)
         fresh = draw(distribution, draw_key, config.candidates - config.kept_elites)
-        candidates = jnp.concatenate([kept, fresh])
+        candidates = spread(jnp.concatenate([kept, fresh]))
         scores = objective(candidates, objective_key)
         chex.assert_shape(scores, (config.candidates,))
         _, best = jax.lax.top_k(jnp.where(jnp.isnan(scores), -jnp.inf, scores), config.elites)

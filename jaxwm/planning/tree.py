@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.errors import UserError
+from jaxwm.maths.spreading import spread
 from jaxwm.settings import Count, Fraction
 
 # From states, [N, S], and a key to actions, [N, A].
@@ -73,7 +74,7 @@ def search(
     for level in range(1, config.depth):
         states, ended = advance(states, actions, keys[level, 1])
         alive = alive & ~ended if is_signed else ~ended
-        states, alive = states.repeat(width, 0), alive.repeat(width)
+        states, alive = spread(states.repeat(width, 0)), alive.repeat(width)
         actions = propose(states, keys[level, 0])
         scores = score(states, actions)
         counts = alive & jnp.isfinite(scores)

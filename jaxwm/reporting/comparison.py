@@ -130,7 +130,7 @@ def _binned(curves: Sequence[Curve], bins: int) -> Iterator[tuple[float, np.ndar
 
 def _read(runs: Sequence[Path], metric: str, column: str) -> list[Curve]:
     curves, names, empty = [], set[str](), []
-    for folder in {run.resolve(): run for run in runs}.values():
+    for folder in {run.resolve() if files.is_local(run) else run: run for run in runs}.values():
         rows = read_metrics(folder)
         names.update(name for row in rows for name in row)
         settings = dict(_flatten(files.read_json(folder / "config.json")))

@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+import contextvars
 import logging
 import sys
 import time
 from collections.abc import Iterator
-from typing import Self
+from typing import ClassVar, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -17,15 +18,19 @@ log = logging.getLogger(__name__)
 _SECONDS_PER_LINE = 30.0
 _SECONDS_PER_FRAME, _SECONDS_PER_MARK = 0.05, 0.5
 
+# What messages start with, and the lowest level that is printed.
+_speaker = contextvars.ContextVar("speaker", default=("", logging.NOTSET))
+
 
 class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # A closed pipe or a full log disk must not stop a run from saving.
+        prefix, level = _speaker.get()
         with contextlib.suppress(OSError):
             if record.levelno >= logging.WARNING:
-                print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
-            else:
-                print(record.getMessage(), flush=True)
+                print(f"warning: {prefix}{record.getMessage()}", file=sys.stderr, flush=True)
+            elif record.levelno >= level:
+                print(f"{prefix}{record.getMessage()}", flush=True)
 
 
 def show_messages() -> None:
@@ -35,6 +40,16 @@ def show_messages() -> None:
         logger.addHandler(_Printer())
         logger.setLevel(logger.level or logging.INFO)
         logger.propagate = False
+
+
+@contextlib.contextmanager
+def speaking_as(name: str, level: int = logging.NOTSET) -> Iterator[None]:
+    """Puts a name before the block's messages, and hides those below `level`."""
+    token = _speaker.set((f"{name}: ", level))
+    try:
+        yield
+    finally:
+        _speaker.reset(token)
 
 
 @contextlib.contextmanager
@@ -58,13 +73,14 @@ def duration(seconds: float) -> str:
 class ProgressBar:
     """A phase's progress, the latest return, throughput and the time left."""
 
+    # A terminal shows one bar. The other runs of a process print lines.
+    _is_taken: ClassVar[bool] = False
+
     def __init__(self) -> None:
         self._console = Console()
-        self._is_terminal = self._console.is_terminal
+        self._is_drawn = False
         text = TextColumn("{task.description}", markup=False)
-        self._bar = Progress(
-            BarColumn(12), text, console=self._console, disable=not self._is_terminal
-        )
+        self._bar = Progress(BarColumn(12), text, console=self._console)
         self._task = self._bar.add_task("")
         self._last_shown = time.monotonic()
         self._marks: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
@@ -72,12 +88,14 @@ class ProgressBar:
         self.latest_return: float | None = None
 
     def __enter__(self) -> Self:
-        if self._is_terminal:
+        if self._console.is_terminal and not self._is_taken:
+            ProgressBar._is_taken = self._is_drawn = True
             self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._is_terminal:
+        if self._is_drawn:
+            ProgressBar._is_taken = False
             self._bar.stop()
 
     def start(self, phase: str, total: int, unit: str) -> None:
@@ -94,7 +112,7 @@ class ProgressBar:
 
     def show(self, activity: str, position: int, updates: int) -> None:
         """Redraws the bar, unless it has just been drawn."""
-        period = _SECONDS_PER_FRAME if self._is_terminal else _SECONDS_PER_LINE
+        period = _SECONDS_PER_FRAME if self._is_drawn else _SECONDS_PER_LINE
         if time.monotonic() - self._last_shown < period:
             return
         self._last_shown = time.monotonic()
@@ -109,7 +127,7 @@ class ProgressBar:
             left = duration(max(self._total - position, 0) / rate)
             parts += [f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s", f"{left} left"]
         text = ", ".join([*parts, activity])
-        if self._is_terminal:
+        if self._is_drawn:
             self._bar.update(self._task, completed=position, description=text)
         else:
             log.info("%s", text)

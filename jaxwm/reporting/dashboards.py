@@ -16,6 +16,8 @@ from jaxwm.errors import UserError
 from jaxwm.reporting.console import optional
 from jaxwm.reporting.metrics import Row
 
+WANDB_ID = "wandb_id"
+
 
 class Dashboard(Protocol):
     """Somewhere to watch a run."""
@@ -80,7 +82,7 @@ class WeightsAndBiases:
 
     def __init__(self, folder: Path, project: str, config: Mapping[str, Any]) -> None:
         self._wandb = importlib.import_module("wandb")
-        id_file = folder / "wandb_id"
+        id_file = folder / WANDB_ID
         if not id_file.exists():
             id_file.write_text(uuid.uuid4().hex)
         self._run = self._wandb.init(
@@ -88,6 +90,7 @@ class WeightsAndBiases:
             name=folder.resolve().name,
             id=id_file.read_text(),
             resume="allow",
+            reinit="create_new",  # Several seeds may share a process.
             dir=folder,
             config=dict(config),
         )

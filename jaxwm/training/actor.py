@@ -1,5 +1,6 @@
 """An agent's `act`, compiled. Collection, evaluation and saved policies all go through it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,24 @@ import numpy as np
 from jaxwm.agents.base import Agent
 from jaxwm.envs.spec import Observation, Spec
 from jaxwm.training import seeds as streams
-from jaxwm.training.devices import jit
+from jaxwm.training.devices import Devices, jit
 
 
 class Actor:
     """A decision's key depends only on its episode's seed and its number in the episode."""
 
-    def __init__(self, agent: Agent, quick_compile: bool = False) -> None:
+    def __init__(
+        self, agent: Agent, quick_compile: bool = False, devices: Devices | None = None
+    ) -> None:
         self.agent, self.quick_compile = agent, quick_compile
-        self.compiled = jit(self._act, quick_compile, static_argnums=4)
+        self.programs = {}
+        for explore in (False, True):
+            act = functools.partial(self._act, explore)
+            self.programs[explore] = (
+                devices.compile_act(act, quick_compile, f"act/{explore}")
+                if devices
+                else jit(act, quick_compile)
+            )
 
     def initial_carry(self, count: int) -> Any:
         """The agent's initial carry for `count` environments, on the host."""
@@ -36,13 +46,12 @@ class Actor:
     ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
         """Returns the actions, [N, A], the carry and the extras, all on the host."""
         stacked = {key: np.array([o[key] for o in observations]) for key in observations[0]}
-        counters = np.array([seeds, decisions], np.uint32)
-        return jax.tree.map(np.asarray, self.compiled(policy, carry, stacked, counters, explore))
+        counters = np.array([seeds, decisions], np.uint32).T
+        return jax.tree.map(np.asarray, self.programs[explore](policy, (carry, stacked, counters)))
 
-    def _act(
-        self, policy: Any, carry: Any, observation: Any, counters: jax.Array, explore: bool
-    ) -> Any:
-        seeds, decisions = counters
+    def _act(self, explore: bool, policy: Any, inputs: tuple[Any, Any, jax.Array]) -> Any:
+        carry, observation, counters = inputs
+        seeds, decisions = counters.T
         keys = jax.vmap(lambda s, t: jax.random.fold_in(jax.random.key(s), t))(seeds, decisions)
         carry = jax.tree.map(
             lambda fresh, old: jax.vmap(jnp.where)(decisions == 0, fresh, old),

@@ -4,15 +4,15 @@ A checkpoint exists once its manifest does, and the manifest is written last. A 
 is what a killed save left behind.
 """
 
+import contextlib
 import dataclasses
 import logging
-import os
-import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxwm import files
@@ -57,8 +57,11 @@ class Checkpoint:
         """Its arrays by name, on the host, whatever devices they were saved from."""
         checksums = self.manifest()["checksums"]
         try:
-            with _checkpointer() as checkpointer:
-                stored = checkpointer.restore((self.path / "arrays").resolve())
+            with (
+                files.on_disk(self.path / "arrays", writes=False) as path,
+                _checkpointer() as orbax,
+            ):
+                stored = orbax.restore(path)
             arrays = {name: np.asarray(stored[str(i)]) for i, name in enumerate(checksums)}
         except Exception as error:  # Orbax and tensorstore raise many kinds.
             raise UserError(f"cannot read {self.path}: {_first_line(error)}") from error
@@ -101,31 +104,24 @@ class Checkpoints:
         steps = ", ".join(map(str, sorted({checkpoint.step for checkpoint in everything})))
         raise UserError(f"no checkpoint at step {step}; choose from {steps} or best")
 
+    def save_replay(self, replay: Replay, saved: Iterable[Chunk], envs: range) -> list[Chunk]:
+        """Writes the new rows of some environments, and returns their chunks for a manifest."""
+        with self._saving(self.replay_folder):
+            return chunks.save_new(self.replay_folder, replay, saved, envs)
+
     def save(
-        self,
-        step: int,
-        arrays: Mapping[str, np.ndarray],
-        replay: Replay,
-        manifest: Mapping[str, Any],
+        self, step: int, arrays: Mapping[str, np.ndarray], manifest: Mapping[str, Any]
     ) -> None:
         """Adds a checkpoint after the newest. If that fails, the others are as they were."""
         newest = next(iter(self.all()), None)
         path = self.folder / f"{step:010d}-{newest.number + 1 if newest else 0}"
-        try:
-            saved = chunks.save_new(self.replay_folder, replay, newest.chunks() if newest else ())
+        with self._saving(path):
             # Orbax gives dots and slashes in keys a meaning, and users' keys may hold them.
             numbered = {str(index): array for index, array in enumerate(arrays.values())}
-            with _checkpointer() as checkpointer:
-                checkpointer.save((path / "arrays").resolve(), numbered)
+            with files.on_disk(path / "arrays", writes=True) as local, _checkpointer() as orbax:
+                orbax.save(local, numbered)
             checksums = {name: _checksum(array) for name, array in arrays.items()}
-            files.write_json(
-                path / _MANIFEST, {**manifest, "chunks": saved, "checksums": checksums}
-            )
-        except (OSError, ValueError) as error:  # Tensorstore reports a full disk as a ValueError.
-            self.remove_debris()
-            raise RunError(
-                f"cannot save {path}: {_first_line(error)}. Earlier checkpoints are intact"
-            ) from error
+            files.write_json(path / _MANIFEST, {**manifest, "checksums": checksums})
 
     def prune(self, keep: int) -> None:
         """Keeps the newest `keep` and the best, and only the chunks that they need."""
@@ -138,16 +134,27 @@ class Checkpoints:
     def set_aside(self, checkpoint: Checkpoint) -> None:
         """Keeps a damaged checkpoint for inspection, where no later save or load will meet it."""
         target = self.folder / f"damaged-{checkpoint.path.name}"
-        shutil.rmtree(target, ignore_errors=True)
-        os.rename(checkpoint.path, target)
+        files.remove_folder(target)
+        files.move_folder(checkpoint.path, target)
 
     def remove_debris(self) -> None:
         """Deletes unfinished checkpoints, and chunks that no checkpoint needs."""
         for path in self._folders():
             if not (path / _MANIFEST).exists():
-                shutil.rmtree(path)
+                files.remove_folder(path)
         needed = [Chunk(*chunk) for _, manifest in self._readable() for chunk in manifest["chunks"]]
         chunks.drop_unneeded(self.replay_folder, needed)
+
+    @contextlib.contextmanager
+    def _saving(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # Tensorstore reports a full disk as a ValueError.
+            with contextlib.suppress(OSError):
+                self.remove_debris()
+            raise RunError(
+                f"cannot save {path}: {_first_line(error)}. Earlier checkpoints are intact"
+            ) from error
 
     def _folders(self) -> list[Path]:
         paths = self.folder.glob("*-*")
@@ -164,7 +171,12 @@ class Checkpoints:
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # It takes seconds to import, and exports do not need it.
 
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    # By default it would wait for every host, and keep only the first one's arrays.
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=jax.process_index(), active_processes={jax.process_index()}
+    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _checksum(array: np.ndarray) -> int:

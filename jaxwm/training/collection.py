@@ -3,13 +3,13 @@
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from jaxwm import settings
+from jaxwm import files, settings
 from jaxwm.data import rows
 from jaxwm.data.config import Quality
 from jaxwm.data.formats import native
@@ -32,8 +32,6 @@ _MEDIUM_SHARE = 1 / 3
 _MEDIUM_CANDIDATES = 20
 _MEDIUM_KEYS = ("keep_checkpoints", "eval_every", "checkpoint_every")
 _RANDOM_KEYS = ("seed", "env.", "evaluation.max_steps")
-
-Train = Callable[[Config, Path], Path]
 
 
 def require_effective(keys: Iterable[str], quality: Quality) -> None:
@@ -69,15 +67,14 @@ def behaviour_for(config: Config, spec: Spec) -> Config:
     return behaviour(trained, dataset.collect)
 
 
-def collect(
-    config: Config, quality: Quality, count: int, out: Path, workdir: Path, train: Train
-) -> None:
-    """Writes `count` episodes to `out`, whole or not at all. Training in `workdir` resumes."""
-    run = None if quality == "random" else train(config, workdir)
-    out.parent.mkdir(parents=True, exist_ok=True)
+def collect(config: Config, quality: Quality, count: int, out: Path, run: Path | None) -> None:
+    """Writes `count` episodes to `out`, whole or not at all. All but random ones need a `run`."""
+    beside = out.parent if files.is_local(out) else None
+    if beside:
+        beside.mkdir(parents=True, exist_ok=True)
     with (
         Pool(dataclasses.replace(config.env, count=1)) as pool,
-        tempfile.TemporaryDirectory(".partial", f"{out.name}-", out.parent) as scratch,
+        tempfile.TemporaryDirectory(".partial", f"{out.name}-", beside) as scratch,
     ):
         partial = Path(scratch) / "dataset"
         native.write_header(partial, pool.spec, config.env)
@@ -86,7 +83,7 @@ def collect(
         evaluator = Evaluator(pool, RandomActor(pool.spec), seed, config.evaluation.max_steps)
         for number, episode in enumerate(_episodes(evaluator, quality, count, run)):
             native.write_episode(partial, number, episode)
-        partial.replace(out)
+        files.move_folder(partial, out)
 
 
 def _episodes(

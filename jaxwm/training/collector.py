@@ -1,8 +1,9 @@
 """Steps the training environments, one decision in each per tick, and fills the replay."""
 
 import dataclasses
+import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,14 @@ from jaxwm.envs.spec import Observation
 from jaxwm.training import seeds
 from jaxwm.training.actor import Actor, RandomActor
 from jaxwm.training.episodes import Tally, count_failure, require_finite
+from jaxwm.training.hosts import Hosts
 from jaxwm.training.seeds import Purpose
 from jaxwm.training.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
+
+# What an environment answered, and the action and extras that led to it.
+_Result = tuple[Step | PhysicsFailure, Any, Any]
 
 
 @dataclasses.dataclass
@@ -34,37 +39,43 @@ class CollectorCounters:
 
 
 class Collector:
-    """Nothing changes until every environment has answered, so a fault leaves a state to save."""
+    """Nothing changes until every environment has answered, so a fault leaves a state to save.
 
-    def __init__(self, pool: Pool, actor: Actor, replay: Replay, seed: int) -> None:
+    A host steps the environments of its pool, but keeps the counters of all. `carry` is its own.
+    """
+
+    def __init__(self, pool: Pool, actor: Actor, replay: Replay, seed: int, hosts: Hosts) -> None:
         self._pool, self._actor, self._replay, self._seed = pool, actor, replay, seed
-        count, self._random = pool.count, RandomActor(pool.spec)
+        count, self._random = pool.config.count, RandomActor(pool.spec)
+        self._hosts, self._held = hosts, hosts.held(count)
         self.counters = CollectorCounters([0] * count, [0] * count, [None] * count)
-        self.carry = actor.initial_carry(count)
+        self.carry = actor.initial_carry(pool.count)
         self.observations: list[Observation] = [{}] * count
         self._rebuilds = pool.config.repeats_actions
         # The replay cannot stand in for these: a long episode may have overwritten its own start.
         self._actions: list[list[np.ndarray]] = [[] for _ in range(count)]
 
-    def tick(self, policy: Any | None, stopwatch: Stopwatch) -> list[Tally]:
+    def tick(
+        self, policy: Any | None, stopwatch: Stopwatch, meanwhile: Callable[[], None] | None = None
+    ) -> list[Tally]:
         """Acts with `policy`, or at random without one, and returns the episodes that ended."""
         with stopwatch("env"):
             tallies = self._start_episodes()
         with stopwatch("env" if policy is None else "act"):
-            actions, carry, extras = self._decide(policy, tallies)
+            decisions, carry = self._decide(policy, tallies)
         with stopwatch("env"):
-            steps = self._pool.call("step", dict(enumerate(actions)))
+            steps = self._pool.call("step", {i: x[0] for i, x in decisions.items()}, meanwhile)
+            results = self._from_all_hosts({i: (steps[i], *x) for i, x in decisions.items()})
         counters = self.counters
-        for index, step in steps.items():
+        for index, (step, _, _) in results.items():
             self._count_if_failed(index, step)
 
         self.carry, ended = carry, []
         counters.ticks += 1
-        for index, step in steps.items():
+        for index, (step, action, extras) in results.items():
             if isinstance(step, Step):
-                own = {name: x[index] for name, x in extras.items()}
-                self._store(index, step, actions[index], own)
-                tallies[index].add(step, own)
+                self._store(index, step, action, extras)
+                tallies[index].add(step, extras)
                 counters.env_steps += step.simulator_steps
                 if step.is_last:
                     counters.failures_in_a_row[index] = 0
@@ -85,9 +96,10 @@ class Collector:
 
     def rebuild_episodes(self) -> None:
         """Brings each environment back to where it was saved, or else truncates its episode."""
-        for index, tally in enumerate(self.counters.tallies):
-            if tally and not self._rebuild(index, tally):
-                self.counters.tallies[index] = None
+        tallies = self.counters.tallies
+        cut = [i for i in self._pool.numbers if (x := tallies[i]) and not self._rebuild(i, x)]
+        for index in itertools.chain(*self._hosts.gather(cut)):
+            tallies[index] = None
 
     def _rebuild(self, index: int, tally: Tally) -> bool:
         actions = self._actions[index]
@@ -101,8 +113,8 @@ class Collector:
         for action in actions:
             if isinstance(step, Step) and not step.is_last:
                 step = self._pool.call("step", {index: action})[index]
-        written = self._replay.written[index]
-        saved = self._replay.read(index, written - 1, written).observation
+        written = self._replay.written[stream := index - self._replay.first]
+        saved = self._replay.read(stream, written - 1, written).observation
         is_open = isinstance(step, Step) and not step.is_last
         if not (is_open and all(np.array_equal(step.observation[k], saved[k][0]) for k in saved)):
             log.warning("Environment %d did not repeat its unfinished episode: truncated.", index)
@@ -117,7 +129,10 @@ class Collector:
             for index, tally in enumerate(counters.tallies)
             if tally is None
         }:
-            for index, step in self._pool.call("reset", episode_seeds).items():
+            own = {i: seed for i, seed in episode_seeds.items() if i in self._pool.numbers}
+            steps = self._pool.call("reset", own)
+            results = self._from_all_hosts({i: (step, None, {}) for i, step in steps.items()})
+            for index, (step, _, _) in results.items():
                 self._count_if_failed(index, step)
                 counters.resets[index] += 1
                 if isinstance(step, Step):
@@ -125,17 +140,37 @@ class Collector:
                     self._store(index, step, None, {})
         return [tally for tally in counters.tallies if tally]
 
-    def _decide(self, policy: Any | None, tallies: list[Tally]) -> tuple[Any, Any, Any]:
-        actor = self._random if policy is None else self._actor
-        episode_seeds, decisions = [t.seed for t in tallies], [t.decisions for t in tallies]
+    def _decide(self, policy: Any | None, tallies: list[Tally]) -> tuple[dict[int, Any], Any]:
+        """The action and extras of each of this host's environments, and the new carry."""
+        own, actor = self._pool.numbers, self._random if policy is None else self._actor
+        if not own:
+            return {}, self.carry
         actions, carry, extras = actor.act(
-            policy, self.carry, self.observations, episode_seeds, decisions, explore=True
+            policy,
+            self.carry,
+            [self.observations[index] for index in own],
+            [tallies[index].seed for index in own],
+            [tallies[index].decisions for index in own],
+            explore=True,
         )
         require_finite(actions)
-        return actions, carry, extras
+        return {
+            index: (actions[row], {name: x[row] for name, x in extras.items()})
+            for row, index in enumerate(own)
+        }, carry
+
+    def _from_all_hosts(self, own: Mapping[int, _Result]) -> Mapping[int, _Result]:
+        """Every environment's result, in order. Observations go only to hosts that keep them."""
+        sent = dict(own)
+        if len(self._held) < self._pool.config.count:
+            for index, (step, action, extras) in own.items():
+                if isinstance(step, Step):
+                    sent[index] = step._replace(observation={}), action, extras
+        return {i: own.get(i, x) for part in self._hosts.gather(sent) for i, x in part.items()}
 
     def _store(self, index: int, step: Step, action: np.ndarray | None, extras: Any) -> None:
-        self._replay.append(index, rows.single(step, action, extras))
+        if index in self._held:
+            self._replay.append(index - self._replay.first, rows.single(step, action, extras))
         self.observations[index] = step.observation
         if action is not None and self._rebuilds:
             self._actions[index].append(action)

@@ -20,7 +20,10 @@ from jaxwm.settings import Count, Natural, Range
 # A default may depend on another, as a decay does on a period that follows the action repeat.
 _DEFAULTS_DEPTH = 3
 _SELECTION_KEYS = ("dataset.subsample", "dataset.span", "dataset.holdout")
-_COLLECTION_KEYS = ("schedule.random_steps", "schedule.every", "schedule.updates", "report.live")
+_COLLECTION_KEYS = (
+    "schedule.random_steps", "schedule.every", "schedule.updates", "schedule.overlap",
+    "report.live",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +159,9 @@ class Config:
         return config
 
     def check(self) -> None:
-        """Refuses a budget that cannot be spent."""
+        """Refuses a budget that cannot be spent, and an overlap that cannot happen."""
+        if self.schedule.overlap and self.env.workers is False:
+            raise UserError("schedule.overlap needs worker processes, and env.workers is false")
         if not (self.steps or self.updates):
             raise UserError("steps and updates are both 0, so there is nothing to do")
         if self.updates and not self.dataset.is_given:

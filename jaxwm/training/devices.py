@@ -1,4 +1,4 @@
-"""The only module that knows about devices: state is replicated, and batches are sharded."""
+"""Where arrays live and programs run: state is replicated, and batches are sharded."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
+from jaxwm.maths.spreading import AXIS
+from jaxwm.training.hosts import Hosts
 
 _MAX_CACHE_BYTES = 2 * 2**30
 
@@ -19,25 +22,35 @@ if jax.__version_info__ < (0, 11):  # These still have an older, quicker code ge
 
 
 class Devices:
-    """A one-axis mesh. Learning uses all of it, and acting its first device."""
+    """A one-axis mesh. Learning uses all of it, and acting this host's part."""
+
+    # How many runs share this process.
+    runs = 1
 
     def __init__(self, devices: Sequence[Any] | None = None) -> None:
-        self._devices = list(devices or jax.devices())
-        mesh = jax.make_mesh(
-            (len(self._devices),), ("batch",), (AxisType.Auto,), devices=self._devices
-        )
+        self._devices = sorted(devices or jax.devices(), key=lambda device: device.process_index)
+        self.local = [x for x in self._devices if x.process_index == jax.process_index()]
+        self.hosts = Hosts(self._devices)
+        mesh, self._local_mesh = Mesh(self._devices, AXIS), Mesh(self.local, AXIS)
         self._replicated = NamedSharding(mesh, PartitionSpec())
-        self._sharded = NamedSharding(mesh, PartitionSpec(None, "batch"))
+        self._sharded = NamedSharding(mesh, PartitionSpec(None, AXIS))
+        self._on_this_host = NamedSharding(self._local_mesh, PartitionSpec())
+        self._valid_first = jax.jit(_valid_first, out_shardings=self._sharded)
 
     @property
     def is_cpu(self) -> bool:
         """Whether there is no accelerator."""
         return self._devices[0].platform == "cpu"
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether a compiled call waits for no other host or run."""
+        return self.hosts.count == self.runs == 1
+
     def describe(self) -> str:
         """For example "4 x TPU v4 (tpu)"."""
-        first = self._devices[0]
-        return f"{len(self._devices)} x {first.device_kind} ({first.platform})"
+        first, hosts = self._devices[0], f" on {self.hosts.count} hosts" * (self.hosts.count > 1)
+        return f"{len(self._devices)} x {first.device_kind} ({first.platform}){hosts}"
 
     def require(self, kind: str) -> None:
         """Refuses to spend days on a CPU when the config asked for an accelerator."""
@@ -48,26 +61,81 @@ class Devices:
             )
 
     def replicate(self, tree: Any) -> Any:
-        """Copies a tree to every device."""
-        return jax.device_put(tree, self._replicated)
+        """Copies a tree, which every host must have, to every device."""
+        return _placed(tree, self._replicated)
 
     def for_acting(self, tree: Any) -> Any:
-        """The first device's copy of a replicated tree."""
-        if len(self._devices) == 1:
+        """This host's copies of a replicated tree."""
+        if self.hosts.count == 1:
             return tree
+        return jax.tree.map(
+            lambda x: jax.make_array_from_single_device_arrays(
+                x.shape, self._on_this_host, [shard.data for shard in x.addressable_shards]
+            ),
+            tree,
+        )
+
+    def one_copy(self, tree: Any) -> Any:
+        """A replicated tree on one device, for programs that are compiled elsewhere."""
         return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
     def shard(self, batches: Rows) -> Rows:
-        """Splits [K, B, ...] along B, first padding it with invalid rows until it divides."""
+        """Splits [K, B, ...], which every host must have, along B. Invalid rows make it divide."""
         if self.is_cpu and len(self._devices) == 1:
             return batches  # A compiled call takes these sooner than `device_put` would.
-        size = batches.reward.shape[1]
-        padded = batches.padded(size + -size % len(self._devices), axis=1)
-        return jax.device_put(padded, self._sharded)
+        return _placed(divisible(batches, len(self._devices)), self._sharded)
 
-    def compile_update(self, update: Callable[..., Any], quick: bool) -> Any:
-        """Compiles a function whose results are replicated."""
+    def shard_own(self, batches: Rows, packs: bool) -> Rows:
+        """Joins each host's [K, b, ...] along b. If it `packs`, valid rows move to the front."""
+        joined = jax.make_array_from_process_local_data(
+            self._sharded, divisible(batches, len(self.local))
+        )
+        return self._valid_first(joined) if packs else joined
+
+    def compile_update(self, update: Callable[..., Any], quick: bool, name: str) -> Any:
+        """Compiles `update(state, batches, counters)`, whose results are replicated."""
         return jit(update, quick, out_shardings=self._replicated)
+
+    def compile_act(self, act: Callable[..., Any], quick: bool, name: str) -> Any:
+        """Compiles `act(policy, inputs)`, whose inputs and results are [environments, ...]."""
+        if len(self.local) == 1:
+            return jit(act, quick)
+
+        def divided(policy: Any, inputs: Any) -> Any:
+            if len(jax.tree.leaves(inputs)[0]) % len(self.local):
+                # This lets a planner spread its candidates.
+                with jax.sharding.use_abstract_mesh(self._local_mesh.abstract_mesh):
+                    return act(policy, inputs)
+            by_env = NamedSharding(self._local_mesh, PartitionSpec(AXIS))
+            return act(policy, jax.lax.with_sharding_constraint(inputs, by_env))
+
+        return jit(divided, quick, out_shardings=self._on_this_host)
+
+    def follow(self, kind: str, progress: Callable[[], tuple[int, int]]) -> None:
+        """Says what kind of run compiles from now on, and how to ask how far it has come."""
+
+    def give_way(self) -> None:
+        """Lets the other runs of this process go on, while this one would only wait."""
+
+
+def divisible(batches: Rows, parts: int) -> Rows:
+    """[K, B, ...], padded with invalid rows until `parts` divides B."""
+    size = batches.reward.shape[1]
+    return batches.padded(size + -size % parts, axis=1)
+
+
+def _placed(tree: Any, sharding: NamedSharding) -> Any:
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    # Across hosts, `device_put` would send every array to all of them to compare it.
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+    )
+
+
+def _valid_first(batches: Rows) -> Rows:
+    order = jnp.argsort(~batches.valid[:, :, -1], axis=1, stable=True)
+    return batches.map(lambda x: jax.vmap(lambda rows, order: rows[order])(x, order))
 
 
 def jit(function: Callable[..., Any], quick: bool, **options: Any) -> Any:
@@ -77,7 +145,10 @@ def jit(function: Callable[..., Any], quick: bool, **options: Any) -> Any:
 
 def use_compilation_cache() -> None:
     """Keeps compiled programs between runs, unless the user has set up JAX's cache already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Read back from the cache, such programs can deadlock in their sums over hosts.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif jax.config.values["jax_compilation_cache_dir"] is None:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         jax.config.update("jax_compilation_cache_dir", str(Path(home) / "jaxwm"))
         jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)

@@ -1,5 +1,7 @@
 """Runs an agent's jobs, several updates to a compiled call, while the host gathers the next."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import zlib
@@ -14,7 +16,7 @@ from jaxwm.agents.base import Agent, Sometimes
 from jaxwm.agents.schedule import DONE, UPDATE, Job, Phase
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.rows import Rows
-from jaxwm.errors import RunError
+from jaxwm.errors import Interrupted, RunError, UserError
 from jaxwm.maths.changes import Changes, changed, changes_of, no_changes
 from jaxwm.training import seeds
 from jaxwm.training.config import Config
@@ -130,7 +132,7 @@ class Learner:
         if (name := f"{phase.name}/{job.name}") not in self._programs:
             function = functools.partial(run_updates, job, self.per_call(phase, job))
             self._programs[name] = self._devices.compile_update(
-                function, self._config.quick_compile
+                function, self._config.quick_compile, name
             )
         return self._programs[name]
 
@@ -141,7 +143,9 @@ class Learner:
         A call whose result is not finite is made again one update at a time, without the culprits.
         """
         name, done = f"{phase.name}/{job.name}", self.counters.done
-        if done.get(name, 0) >= due or not all(map(self.sources.can_draw, job.listed_draws)):
+        if done.get(name, 0) >= due:
+            return
+        if not all(self._devices.hosts.gather(all(map(self.sources.can_draw, job.listed_draws)))):
             return
         program, per_call = self.program(phase, job), self.per_call(phase, job)
         fetch = functools.lru_cache(1)(functools.partial(self._fetch, name, job.draws, per_call))
@@ -171,6 +175,16 @@ class Learner:
                 self._count_skip(name, metrics)
             yield
 
+    @contextlib.contextmanager
+    def undone_if_stopped(self) -> Iterator[None]:
+        """Takes back the block's updates if it ends in something that the loop saves after."""
+        before = self.state, copy.deepcopy(self.counters)
+        try:
+            yield
+        except (Interrupted, UserError):
+            self.state, self.counters = before
+            raise
+
     def take_metrics(self) -> dict[str, float]:
         """Each metric's mean since the last call, and for losses the standard deviation too."""
         row = {}
@@ -182,11 +196,21 @@ class Learner:
         return row
 
     def _fetch(self, name: str, draws: Any, per_call: int, first: int, stop: int) -> Any:
-        seed = _job_seed(self._config.seed, name)
-        rngs = [seeds.generator(seed, Purpose.BATCH, number) for number in range(first, stop)]
-        return each_draw(
-            lambda draw: self._devices.shard(self.sources.draw(draw, rngs).padded(per_call)), draws
-        )
+        seed, calls = _job_seed(self._config.seed, name), range(first, stop)
+        return each_draw(lambda draw: self._batches(draw, seed, calls, per_call), draws)
+
+    def _batches(self, draw: Draw, seed: int, calls: range, per_call: int) -> Rows:
+        devices, hosts = self._devices, self._devices.hosts
+        if draw.source != "replay" or len(self.sources.replay.written) == self._config.env.count:
+            rngs = [seeds.generator(seed, Purpose.BATCH, call) for call in calls]
+            return devices.shard(self.sources.draw(draw, rngs).padded(per_call))
+        # Each host draws its part of the batch from its shard. They take turns at the remainder.
+        rngs = [seeds.generator(seed, Purpose.BATCH, call, hosts.index) for call in calls]
+        size = self.sources.shape(draw)[0]
+        own = self.sources.draw(dataclasses.replace(draw, size=-(-size // hosts.count)), rngs)
+        own.valid[(hosts.index + np.array(calls)) % hosts.count < -size % hosts.count, -1] = False
+        has_gaps = draw.kind == "survey" or size % (hosts.count * len(devices.local)) > 0
+        return devices.shard_own(own.padded(per_call), has_gaps and draw.kind != "windows")
 
     def _record(self, metrics: Mapping[str, Any], calls: int) -> None:
         for name, metric in metrics.items():

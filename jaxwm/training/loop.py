@@ -1,6 +1,8 @@
 """The one loop: run jobs, log, evaluate and save as they fall due, then move on by one tick."""
 
+import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from jaxwm.agents.schedule import Phase
@@ -10,7 +12,7 @@ from jaxwm.training import evaluation, seeds
 from jaxwm.training.assessment import Assessment
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.evaluation import Evaluator
-from jaxwm.training.reporter import Reporter
+from jaxwm.training.reporter import Reporter, Silence
 from jaxwm.training.run import Run
 from jaxwm.training.signals import StopRequest
 
@@ -20,13 +22,16 @@ _PREPARATION_ROWS = 100
 
 
 class Loop:
-    """What is due follows from the run's counters alone, so it can stop and go on at any check."""
+    """What is due follows from the run's counters alone, so it can stop and go on at any check.
+
+    Every host runs it. Only the leader has an evaluator and a `Reporter`.
+    """
 
     def __init__(
         self,
         run: Run,
-        evaluator: Evaluator,
-        reporter: Reporter,
+        evaluator: Evaluator | None,
+        reporter: Silence,
         checkpoints: Checkpoints,
         stop: StopRequest,
     ) -> None:
@@ -39,9 +44,10 @@ class Loop:
         """Trains to the end of the budget. A signal or a fault in the environment saves first."""
         run = self._run
         try:
-            for phase in run.phases:
-                if not run.has_finished(phase):
-                    self._finish_phase(phase)
+            with run.hosts.failing_together():
+                for phase in run.phases:
+                    if not run.has_finished(phase):
+                        self._finish_phase(phase)
         except (Interrupted, UserError):
             # An empty checkpoint would only tie the folder to a mistake.
             if run.env_steps or run.learner.counters.done:
@@ -52,19 +58,25 @@ class Loop:
     def _finish_phase(self, phase: Phase) -> None:
         unit = "steps" if phase.collects else "updates"
         self._reporter.progress.start(phase.name, phase.length, unit)
-        self._evaluator.on_decision = lambda: self._check(phase, "evaluating")
+        overlaps = phase.collects and self._config.schedule.overlap
         while True:
-            self._run_jobs(phase)
+            if not overlaps or self._run.position(phase) >= phase.length:
+                self._run_jobs(phase)
             if not phase.collects and self._run.learner.has_stopped(phase):
                 self._end_early(phase)
             self._periodic_tasks(phase)
             if self._run.has_finished(phase):
                 return
-            if phase.collects:
-                self._check(phase, "collecting")
-                self._collect()
-            else:
+            if not phase.collects:
                 self._move_on(phase)
+                continue
+            self._check(phase, "collecting")
+            if overlaps:
+                # A resumed run repeats this tick, and must then act with the same weights.
+                with self._run.learner.undone_if_stopped():
+                    self._collect(functools.partial(self._run_jobs, phase))
+            else:
+                self._collect()
 
     def _run_jobs(self, phase: Phase) -> None:
         run = self._run
@@ -100,10 +112,11 @@ class Loop:
         every = self._config.log_every
         return every if phase.evaluates else min(every, max(phase.length // _PREPARATION_ROWS, 1))
 
-    def _collect(self) -> None:
+    def _collect(self, meanwhile: Callable[[], None] | None = None) -> None:
         run = self._run
         is_random = run.scheduled_steps < self._config.schedule.random_steps
-        for tally in run.collector.tick(None if is_random else self._acting(), run.stopwatch):
+        policy = None if is_random else self._acting()
+        for tally in run.collector.tick(policy, run.stopwatch, meanwhile):
             self._write({f"train/{name}": value for name, value in tally.values().items()})
             self._reporter.progress.latest_return = tally.reward
         self._reporter.show_live(run.pool, run.collector.observations[0])
@@ -120,7 +133,7 @@ class Loop:
             milestones.logged = position
         is_best = False
         if phase.evaluates and is_due(milestones.evaluated, config.eval_every):
-            is_best = self._evaluate()
+            is_best = self._run.note_evaluation(self._evaluate(phase))
             milestones.evaluated = position
         if phase.length == 1 and not phase.evaluates:
             return  # One call, such as a round of imagination, is quicker to repeat than to save.
@@ -144,28 +157,34 @@ class Loop:
             self._write(own | {"phase_step": run.position(phase)})
 
     @seeds.global_generators_preserved()
-    def _evaluate(self) -> bool:
-        """Returns whether the policy is the best so far."""
-        run, reporter, count = self._run, self._reporter, self._config.evaluation.episodes
-        state = run.devices.for_acting(run.learner.state)
+    def _evaluate(self, phase: Phase) -> float:
+        """Returns the mean return. The other hosts join the leader's checks until it has one."""
+        run, evaluator, reporter = self._run, self._evaluator, self._reporter
+        if not (evaluator and isinstance(reporter, Reporter)):
+            while (score := run.hosts.gather(None)[0]) is None:
+                self._stop.check()
+            return score
+        count, state = self._config.evaluation.episodes, run.devices.one_copy(run.learner.state)
         with run.stopwatch("eval"):
-            self._evaluator.physics_errors = 0
+            evaluator.physics_errors = 0
+            evaluator.on_decision = functools.partial(self._check, phase, "evaluating")
             recorded = count if self._assessment else reporter.episodes_recorded
-            ended = self._evaluator.run(self._acting(), count, recorded, self._config.report.videos)
+            ended = evaluator.run(self._acting(), count, recorded, self._config.report.videos)
             episodes = sorted(ended, key=lambda episode: episode.number)
             row = evaluation.summarise([episode.tally for episode in episodes], self._config.env)
             if self._assessment:
                 row |= self._assessment.of(state, episodes)
-        self._write(row | {"eval/physics_errors": self._evaluator.physics_errors})
-        score = row["eval/return"]
-        log.info("Step %d: evaluation return %.1f over %d episodes.", run.step, score, count)
+        run.hosts.gather(mean := row["eval/return"])
+        self._write(row | {"eval/physics_errors": evaluator.physics_errors})
+        log.info("Step %d: evaluation return %.1f over %d episodes.", run.step, mean, count)
         with run.stopwatch("report"):
             reporter.show_evaluation(run.step, state, episodes)
-        return run.note_evaluation(score)
+        return mean
 
     def _save(self) -> None:
         with self._run.stopwatch("save"):
-            self._run.metrics_size = self._reporter.metrics.sync()
+            self._run.metrics_size = self._reporter.sync()
+            self._run.hosts.meet()
             self._run.save(self._checkpoints)
 
     def _acting(self) -> Any:
@@ -185,3 +204,4 @@ class Loop:
         run = self._run
         self._reporter.progress.show(activity, run.position(phase), run.learner.counters.updates)
         self._stop.check()
+        run.hosts.meet()

@@ -11,6 +11,7 @@ from jaxwm.agents.schedule import Phase
 from jaxwm.data.rows import Layout, row_bytes
 from jaxwm.errors import UserError
 from jaxwm.training.config import Config
+from jaxwm.training.devices import Devices
 
 GIB = 2**30
 
@@ -46,7 +47,9 @@ def peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def replay_capacity(config: Config, phases: Sequence[Phase], layout: Layout) -> int:
+def replay_capacity(
+    config: Config, phases: Sequence[Phase], layout: Layout, devices: Devices
+) -> int:
     """The rows to keep: `replay.capacity`, or enough for a rollout if nothing else is drawn."""
     draws = [draw for phase in phases for job in phase.jobs for draw in job.listed_draws]
     draws, count = [draw for draw in draws if draw.source == "replay"], config.env.count
@@ -61,15 +64,16 @@ def replay_capacity(config: Config, phases: Sequence[Phase], layout: Layout) -> 
             "window for each environment"
         )
     capacity = max(count, *rollouts, config.replay.capacity * bool(others))
-    require_room(capacity, row_bytes(layout))
+    require_room(capacity, row_bytes(layout), devices.runs * len(devices.hosts.held(count)) / count)
     return capacity
 
 
-def require_room(capacity: int, per_row: int) -> None:
-    """Checks that a full replay fits."""
-    if (needed := capacity * per_row) > room():
+def require_room(capacity: int, per_row: int, copies: float = 1) -> None:
+    """Checks that full replays fit. A process holds one for each seed, or its share of one."""
+    if (needed := capacity * per_row * copies) > room():
+        times = f", {copies:.3g} times" * (copies != 1)
         raise UserError(
-            f"the replay needs {needed / GIB:,.1f} GiB ({capacity:,} rows of {per_row:,} bytes) "
-            f"and the process about 1 GiB, but the memory limit is {limit() / GIB:,.1f} GiB; set "
-            f"replay.capacity to at most {room() // per_row}"
+            f"the replay needs {needed / GIB:,.1f} GiB ({capacity:,} rows of {per_row:,} bytes"
+            f"{times}) and the process about 1 GiB, but the memory limit is {limit() / GIB:,.1f} "
+            f"GiB; set replay.capacity to at most {int(room() // (per_row * copies))}"
         )

@@ -2,53 +2,86 @@
 
 import contextlib
 import functools
-import shutil
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from jaxwm import settings
+from jaxwm import files, settings
 from jaxwm.envs.pool import Pool
-from jaxwm.reporting import videos
+from jaxwm.reporting import metrics, videos
 from jaxwm.reporting.console import ProgressBar, optional
-from jaxwm.reporting.dashboards import Dashboard, Dashboards, TensorBoard, WeightsAndBiases
+from jaxwm.reporting.dashboards import (
+    WANDB_ID,
+    Dashboard,
+    Dashboards,
+    TensorBoard,
+    WeightsAndBiases,
+)
 from jaxwm.reporting.live import WINDOW_SIZE, LiveView
-from jaxwm.reporting.metrics import MetricsFile, Row
+from jaxwm.reporting.metrics import Row
+from jaxwm.reporting.outbox import Outbox
 from jaxwm.reporting.page import write_page
+from jaxwm.training import run_folder
 from jaxwm.training.config import Config
 from jaxwm.training.evaluation import Episode, Evaluator
 from jaxwm.training.previews import Previews, write_episode_video
 from jaxwm.training.profiling import Profile
 
+_SECONDS_PER_UPLOAD = 60
 
-class Reporter:
+
+class Silence:
+    """What a host that does not lead has in place of a `Reporter`."""
+
+    def __init__(self) -> None:
+        self.progress = ProgressBar()
+        self.profile: Profile | None = None
+
+    def write(self, row: Row, step: int) -> None:
+        """Logs one row everywhere."""
+
+    def sync(self) -> int:
+        """Makes sure that every row is stored, and returns the size of their file."""
+        return 0
+
+    def show_live(self, pool: Pool, observation: dict[str, Any]) -> None:
+        """Shows the first camera that the agent sees, or without one a rendered frame."""
+
+
+class Reporter(Silence):
     """Starts from the checkpoint at `step`, and forgets whatever was reported after it."""
 
     def __init__(
         self, folder: Path, config: Config, evaluator: Evaluator, step: int, metrics_size: int
     ) -> None:
+        super().__init__()
         self._folder, self._config, report = folder, config, config.report
-        self.metrics = MetricsFile(folder, metrics_size)
-        self.progress = ProgressBar()
+        self._require_newest = run_folder.take_over(folder)
+        self._outbox = Outbox(folder, keeps=(metrics.FILE_NAME, WANDB_ID))
+        self._uploaded, local = time.monotonic(), self._outbox.local
+        self._metrics = metrics.MetricsFile(local, metrics_size)
         self._previews = Previews.if_possible(evaluator, report)
         self.episodes_recorded = report.episodes if self._previews else 0
         for pictures in self._picture_folders():
             if int(pictures.name) > step:
-                shutil.rmtree(pictures)
+                files.remove_folder(pictures)
 
         builders: dict[str, Callable[[], Dashboard]] = {}
         if report.tensorboard:
-            builders["TensorBoard"] = functools.partial(TensorBoard, folder, step)
+            builders["TensorBoard"] = functools.partial(TensorBoard, local, step)
         if project := report.wandb_project:
             builders["Weights & Biases"] = lambda: WeightsAndBiases(
-                folder, project, config.to_json()
+                local, project, config.to_json()
             )
         self._dashboards = Dashboards(builders)
         self._live: LiveView | None = None
-        self.profile = Profile(folder / "profile") if report.profile else None
+        self.profile = Profile(local / "profile") if report.profile else None
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        self._cleanup.callback(self._outbox.close)
+        self._cleanup.callback(self._try_to_upload)
         self._cleanup.callback(self._dashboards.close)
         self._cleanup.enter_context(self.progress)
         if self.profile:
@@ -63,12 +96,17 @@ class Reporter:
         self._cleanup.close()
 
     def write(self, row: Row, step: int) -> None:
-        """Logs one row everywhere."""
-        self.metrics.write(row)
+        self._metrics.write(row)
         self._dashboards.write(row, step)
+        if time.monotonic() - self._uploaded > _SECONDS_PER_UPLOAD:
+            self._try_to_upload()
+
+    def sync(self) -> int:
+        size = self._metrics.sync()
+        self._upload()
+        return size
 
     def show_live(self, pool: Pool, observation: dict[str, Any]) -> None:
-        """Shows the first camera that the agent sees, or without one a rendered frame."""
         live, self._live = self._live, None
         if live is not None:
             with optional("The live view"):
@@ -78,7 +116,7 @@ class Reporter:
 
     def show_evaluation(self, step: int, state: Any, episodes: Sequence[Episode]) -> None:
         """Writes the pictures of an evaluation, and then the page."""
-        pictures = self._folder / "videos" / f"{step:010d}"
+        pictures = self._outbox.local / "videos" / f"{step:010d}"
         with optional("The pictures"):
             pictures.mkdir(parents=True, exist_ok=True)
             for episode in episodes[: self._config.report.videos]:
@@ -87,10 +125,22 @@ class Reporter:
                 self._previews.write(pictures, state, episodes[: self.episodes_recorded])
             for path in sorted(pictures.glob("*.*")):
                 self._dashboards.show(path, step)
-            for old in self._picture_folders()[: -self._config.report.keep]:
-                shutil.rmtree(old)
         with optional("report.html"):
-            write_page(self._folder, settings.flatten(self._config), pictures)
+            write_page(self._outbox.local, settings.flatten(self._config), pictures)
+        self._try_to_upload()
+        with optional("Removing old pictures"):
+            for old in self._picture_folders()[: -self._config.report.keep]:
+                files.remove_folder(old)
+                files.remove_folder(pictures.with_name(old.name))
+
+    def _upload(self) -> None:
+        self._uploaded = time.monotonic()
+        self._require_newest()
+        self._outbox.send()
+
+    def _try_to_upload(self) -> None:
+        with optional(f"Copying reports to {self._folder}"):
+            self._upload()
 
     def _picture_folders(self) -> list[Path]:
         return sorted(path for path in self._folder.glob("videos/*") if path.name.isdecimal())

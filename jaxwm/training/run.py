@@ -58,17 +58,19 @@ class Run:
 
     def __init__(self, config: Config, pool: Pool, devices: Devices, dataset: str | None) -> None:
         self.config, self.pool, self.devices, self._dataset = config, pool, devices, dataset
+        self.hosts, self._held = devices.hosts, devices.hosts.held(config.env.count)
+        devices.follow(repr((config.agent, config.schedule, config.env)), self._progress)
         self.agent = config.agent.build(pool.spec)
-        self.actor = Actor(self.agent, config.quick_compile)
+        self.actor = Actor(self.agent, config.quick_compile, devices)
         self.selection = self._select() if config.agent.keeps_dataset and dataset else None
         sizes = self.selection.sizes if self.selection else ()
         self._declared, self._loaded = base.phases(self.agent, config.budget(*sizes)), list[str]()
-        layout = rows.layout(pool.spec, base.stored_extras(self.agent))
-        self.replay = Replay(
-            layout, memory.replay_capacity(config, self.phases, layout), pool.count
-        )
+        layout, held = rows.layout(pool.spec, base.stored_extras(self.agent)), self._held
+        ring_size = memory.replay_capacity(config, self.phases, layout, devices) // config.env.count
+        self.replay = Replay(layout, ring_size * len(held), len(held), held.start)
         self.learner = Learner(self.agent, config, Sources(self.replay, self.selection), devices)
-        self.collector = Collector(pool, self.actor, self.replay, config.seed)
+        self.collector = Collector(pool, self.actor, self.replay, config.seed, self.hosts)
+        self._chunks: list[chunks.Chunk] = []  # As of the last save.
         self.milestones: dict[str, Milestones] = collections.defaultdict(Milestones)
         self.scores, self.stopwatch = Scores(), Stopwatch()
         self.metrics_size = 0
@@ -91,7 +93,8 @@ class Run:
     @property
     def scheduled_steps(self) -> int:
         """The steps that the ticks so far would have taken if no episode had cut a repeat short."""
-        return self.collector.counters.ticks * self.pool.count * self.config.env.action_repeat
+        env = self.config.env
+        return self.collector.counters.ticks * env.count * env.action_repeat
 
     @property
     def is_finished(self) -> bool:
@@ -119,23 +122,41 @@ class Run:
         if self._dataset and not self.selection:
             self._fill_replay()
         self.learner.initialise()
-        state, self._loaded = warm_start.load(self.learner.state, self.config, self.pool.spec)
+        fresh = jax.device_get(self.learner.state)
+        state, self._loaded = warm_start.load(fresh, self.config, self.pool.spec)
         self.learner.state = self.devices.replicate(state)
         for phase in self._declared:
             if phase.is_covered_by(self._loaded):
                 log.info("Skipping the %s phase: its result has been loaded.", phase.name)
 
     def save(self, checkpoints: Checkpoints) -> None:
-        """Adds a checkpoint of this moment, and drops those no longer kept."""
+        """Adds a checkpoint of this moment, and drops those no longer kept.
+
+        Each host writes its own rows. Once all have, the leader writes the rest.
+        """
+        with self.hosts.failing_together():
+            self._chunks = checkpoints.save_replay(self.replay, self._chunks, self.pool.numbers)
+            saved, carries = zip(
+                *self.hosts.gather((self._chunks, self.collector.carry)), strict=True
+            )
+            if self.hosts.is_leader:
+                carry = jax.tree.map(lambda *parts: np.concatenate(parts), *carries)
+                manifest = self._manifest() | {"chunks": list(itertools.chain(*saved))}
+                checkpoints.save(self.step, self._arrays(carry), manifest)
+                checkpoints.prune(self.config.keep_checkpoints)
+
+    def _arrays(self, carry: Any) -> dict[str, np.ndarray]:
         groups = {
             weights.STATE: trees.flatten(jax.device_get(self.learner.state)),
-            _CARRY: trees.flatten(self.collector.carry),
+            _CARRY: trees.flatten(carry),
             _ACTIONS: self.collector.unfinished_actions(),
         }
-        arrays = {prefix + name: x for prefix, group in groups.items() for name, x in group.items()}
+        return {prefix + name: x for prefix, group in groups.items() for name, x in group.items()}
+
+    def _manifest(self) -> dict[str, Any]:
         is_evaluated = self.scores.latest_moment == self._moment()
         unfinished = itertools.filterfalse(self.has_finished, self.phases)
-        manifest = {
+        return {
             "eval_return": self.scores.latest if is_evaluated else None,
             "seconds": self.stopwatch.seconds,
             "metrics_size": self.metrics_size,
@@ -148,16 +169,15 @@ class Run:
             "learner": dataclasses.asdict(self.learner.counters),
             "collector": dataclasses.asdict(self.collector.counters),
         }
-        checkpoints.save(self.step, arrays, self.replay, manifest)
-        checkpoints.prune(self.config.keep_checkpoints)
 
     def resume(self, checkpoints: Checkpoints) -> None:
         """Takes up the newest recent checkpoint that is whole in all its parts."""
 
         def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
-            self.replay.written[:] = 0
-            chunks.load(checkpoints.replay_folder, checkpoint.chunks(), self.replay)
-            return checkpoint.arrays()
+            with self.hosts.failing_together():
+                self.replay.written[:], self._chunks = 0, checkpoint.chunks()
+                chunks.load(checkpoints.replay_folder, self._chunks, self.replay)
+                return checkpoint.arrays()
 
         # The best may be much older, and going back to it would discard everything since.
         candidates = checkpoints.all()[: self.config.keep_checkpoints]
@@ -169,7 +189,7 @@ class Run:
             ) from error
         self._restore(checkpoint.manifest(), arrays, checkpoint)
         self._require_phases_in_order()
-        for damaged in candidates[: candidates.index(checkpoint)]:
+        for damaged in candidates[: candidates.index(checkpoint) * self.hosts.is_leader]:
             checkpoints.set_aside(damaged)
 
     def _restore(
@@ -190,7 +210,11 @@ class Run:
         self.milestones.update({k: Milestones(**x) for k, x in manifest["milestones"].items()})
         self.scores, self.metrics_size = Scores(**manifest["scores"]), manifest["metrics_size"]
         self.stopwatch.earlier_seconds, self._loaded = manifest["seconds"], manifest["loaded"]
-        carry = tree(_CARRY, self.collector.carry)
+        own, carry = (
+            self.pool.numbers,
+            tree(_CARRY, self.actor.initial_carry(self.config.env.count)),
+        )
+        carry = jax.tree.map(lambda x: x[own.start : own.stop], carry)
         self.collector.restore(manifest["collector"], carry, weights.under(_ACTIONS, arrays))
 
     def _require_phases_in_order(self) -> None:
@@ -202,12 +226,16 @@ class Run:
                 "`steps` cannot be 0; choose another --workdir"
             )
 
+    def _progress(self) -> tuple[int, int]:
+        offline = sum(milestones.position for milestones in self.milestones.values())
+        return self.collector.counters.ticks, offline
+
     def _moment(self) -> list[int]:
         return [self.env_steps, sum(self.learner.counters.done.values())]
 
     def _blocks(self) -> Iterator[rows.Rows]:
         dataset = Dataset(str(self._dataset), self.config.dataset)
-        size, room = 0, memory.room()
+        size, room = 0, memory.room() // self.devices.runs
         for block in dataset.blocks(self.pool.spec, self.config.env):
             size += sum(array.nbytes for array in block.named().values())
             if size > room:
@@ -224,9 +252,12 @@ class Run:
         return selection
 
     def _fill_replay(self) -> None:
+        sizes = np.zeros(self.config.env.count, np.int64)
         for block in self._blocks():
-            for part in rows.split_episodes(block, self.pool.count):
-                self.replay.extend(int(self.replay.written.argmin()), part)
-        if (most := self.replay.written.max()) > self.replay.ring_size:
-            needed = most * self.pool.count
+            for part in rows.split_episodes(block, len(sizes)):
+                sizes[stream := int(sizes.argmin())] += len(part.reward)
+                if stream in self._held:
+                    self.replay.extend(stream - self.replay.first, part)
+        if sizes.max() > self.replay.ring_size:
+            needed = sizes.max() * len(sizes)
             raise UserError(f"{self._dataset} needs a replay.capacity of at least {needed}")

@@ -7,14 +7,15 @@ import importlib.metadata
 import platform
 import re
 import subprocess
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
 
 from jaxwm import files, settings
 from jaxwm.envs.spec import Spec
-from jaxwm.errors import UserError
+from jaxwm.errors import RunError, UserError
 from jaxwm.reporting import metrics
 from jaxwm.training.config import Config
 
@@ -104,6 +105,9 @@ def require_resumable(folder: Path, config: Config, spec: Spec | None = None) ->
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Creates the folder and keeps other writers out. The lock dies with its process."""
+    if not files.is_local(folder):
+        yield
+        return
     lock = filelock.FileLock(folder / _LOCK_FILE, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -116,6 +120,34 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def take_over(folder: Path) -> Callable[[], None]:
+    """A bucket has no locks, so its newest writer wins. Returns a check that this one still is."""
+    if files.is_local(folder):
+        return lambda: None
+    (folder / _LOCK_FILE).write_text(token := uuid.uuid4().hex)
+
+    def require_newest() -> None:
+        if (folder / _LOCK_FILE).read_text() != token:
+            raise RunError(f"another process has taken over {folder}, so this one stops")
+
+    return require_newest
+
+
+def require_reachable(folder: Path) -> None:
+    """Turns a bucket's many errors, of names and of credentials, into one."""
+    try:
+        (folder / CONFIG_FILE).exists()
+    except Exception as error:
+        raise UserError(f"cannot reach {folder}: {error}") from error
+
+
+def require_shared(folder: Path) -> None:
+    """Checks that this host sees what the leader has just written."""
+    # Listing the folder makes a network file system look again.
+    if CONFIG_FILE not in (path.name for path in folder.glob("*.json")):
+        raise UserError(f"{folder} is not shared by all hosts; use a gs:// bucket or a shared disk")
 
 
 def _has_saved(folder: Path, config: Config) -> bool:

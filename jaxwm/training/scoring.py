@@ -59,7 +59,7 @@ def score(request: Request) -> dict[str, Any]:
 
     size = evaluation.video_size(config.env, weights.spec) if request.video else None
     env = dataclasses.replace(config.env, count=config.evaluation.envs)
-    with Pool(env, size) as pool:
+    with Pool(env, size) as pool, files.on_disk(out, writes=True) as pictures:
         pool.spec.require_same(weights.spec, f"the policy in {weights.path}")
         limit, count = config.evaluation.max_steps, request.episodes or config.evaluation.episodes
         actor = Actor(agent, config.quick_compile)
@@ -74,13 +74,13 @@ def score(request: Request) -> dict[str, Any]:
             if request.record:
                 native.write_episode(request.record, episode.number, episode.rows)
             if request.video:
-                write_episode_video(out, episode, config.report)
+                write_episode_video(pictures, episode, config.report)
             unneeded: Any = {} if episode.number < shown_count else {"steps": [], "extras": []}
             ended.append(dataclasses.replace(episode, frames=[], captions=[], **unneeded))
         ended.sort(key=lambda episode: episode.number)
         if previews:
             state = jax.device_put(weights.restore(agent, lambda state: state))
-            previews.write(out, state, ended[:shown_count])
+            previews.write(pictures, state, ended[:shown_count])
 
     tallies = [episode.tally for episode in ended]
     columns, means = evaluation.columns(tallies), evaluation.summarise(tallies, env)

@@ -11,7 +11,7 @@ class StopRequest:
     """A second Ctrl-C stops at once. Schedulers repeat SIGTERM, so that never does."""
 
     def __init__(self) -> None:
-        self._signal: int | None = None
+        self.signal: int | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -26,11 +26,11 @@ class StopRequest:
 
     def check(self) -> None:
         """Raises `Interrupted` if a signal has come."""
-        if self._signal is not None:
-            raise Interrupted(self._signal)
+        if self.signal is not None:
+            raise Interrupted(self.signal)
 
     def _receive(self, number: int, _: object) -> None:
-        if self._signal == number == signal.SIGINT:
+        if self.signal == number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        self._signal = number
+        self.signal = number

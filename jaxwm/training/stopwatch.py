@@ -9,19 +9,27 @@ import jax
 
 
 class Stopwatch:
-    """`with stopwatch("update"):` adds the block's seconds to that name, and marks a trace."""
+    """`with stopwatch("update"):` adds the block's seconds to that name, and marks a trace.
+
+    A block inside another counts only under its own name.
+    """
 
     def __init__(self) -> None:
         self._start = self._last_taken = time.monotonic()
         self._spent: dict[str, float] = collections.defaultdict(float)
+        self._open: list[str] = []
         self.earlier_seconds = 0.0  # Those of the run's earlier processes.
 
     @contextlib.contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         start = time.monotonic()
+        self._open.append(name)
         with jax.profiler.TraceAnnotation(name):
             yield
-        self._spent[name] += time.monotonic() - start
+        seconds = time.monotonic() - start
+        self._spent[self._open.pop()] += seconds
+        if self._open:
+            self._spent[self._open[-1]] -= seconds
 
     @property
     def seconds(self) -> float:

@@ -5,15 +5,16 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
 
-from jaxwm import settings
+from jaxwm import files, settings
 from jaxwm.agents.base import phases
 from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.data import rows
+from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
@@ -24,8 +25,9 @@ from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices, use_compilation_cache
 from jaxwm.training.evaluation import Evaluator, video_size
+from jaxwm.training.hosts import Hosts
 from jaxwm.training.loop import Loop
-from jaxwm.training.reporter import Reporter
+from jaxwm.training.reporter import Reporter, Silence
 from jaxwm.training.run import Run
 from jaxwm.training.signals import StopRequest
 
@@ -37,41 +39,67 @@ _LONG_RUN_SECONDS = 3 * 3600
 def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
     """Trains, or resumes the run in `workdir`, and returns the run folder.
 
+    After `jax.distributed.initialize`, every process must make this same call.
+
     Raises:
         UserError: for a mistake in the config, data or environment.
-        RunError: if a save fails or learning diverges.
+        RunError: if a save fails, learning diverges or a host is lost.
         Interrupted: after saving on SIGINT or SIGTERM.
     """
-    console.show_messages()
     config = settings.checked(config)
-    folder = Path(workdir).expanduser() if workdir else run_folder.default_folder(config)
-    use_compilation_cache()
-    devices, checkpoints = Devices(), Checkpoints(folder)
-    log.info("Devices: %s", devices.describe())
-    devices.require(config.device)
-    if config.report.wandb_project:
-        dashboards.require_wandb()
+    folder = files.as_path(workdir) if workdir else run_folder.default_folder(config)
+    with starting(config) as (devices, stop):
+        train_on(devices, stop, config, folder)
+    return folder
 
+
+@contextlib.contextmanager
+def starting(config: Config) -> Iterator[tuple[Devices, StopRequest]]:
+    """What a process sets up once, however many runs it trains."""
+    console.show_messages()
+    use_compilation_cache()
+    devices = Devices()
     with contextlib.ExitStack() as stack:
-        stop = stack.enter_context(StopRequest())
+        if not devices.hosts.is_leader:
+            stack.enter_context(console.speaking_as(f"host {devices.hosts.index}", logging.WARNING))
+        log.info("Devices: %s", devices.describe())
+        devices.require(config.device)
+        yield devices, stack.enter_context(StopRequest())
+
+
+def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) -> None:
+    """One run, from its checks to its end."""
+    hosts, checkpoints = devices.hosts, Checkpoints(folder)
+    with hosts.failing_together(), contextlib.ExitStack() as stack:
+        if config.report.wandb_project and hosts.is_leader:
+            dashboards.require_wandb()
         # A new folder is made only once every check has passed.
         lock = functools.cache(lambda: stack.enter_context(run_folder.locked(folder)))
-        if (folder / run_folder.CONFIG_FILE).exists():
+        run_folder.require_reachable(folder)
+        if hosts.is_leader and (folder / run_folder.CONFIG_FILE).exists():
             lock()
         run_folder.require_resumable(folder, config)
-        draws_live = config.report.live and not config.env.renders_observations
-        pool = stack.enter_context(Pool(config.env, WINDOW_SIZE if draws_live else None))
+        _require_agreement(hosts, config, checkpoints)
+        pool = stack.enter_context(_training_pool(config, devices))
         run_folder.require_resumable(folder, config, pool.spec)
         agent = config.agent.build(pool.spec)
         config.require_effective(pool.spec)
         # Refusals must come before the run spends time on collecting a dataset.
-        memory.replay_capacity(config, phases(agent, config.budget()), rows.layout(pool.spec))
+        layout = rows.layout(pool.spec)
+        memory.replay_capacity(config, phases(agent, config.budget()), layout, devices)
 
         def claim_folder() -> None:
-            lock()
-            run_folder.write_description(folder / run_folder.CONFIG_FILE, config, pool.spec)
+            hosts.meet()
+            if hosts.is_leader:
+                lock()
+                run_folder.write_description(folder / run_folder.CONFIG_FILE, config, pool.spec)
+                checkpoints.remove_debris()
+            hosts.meet()
+            run_folder.require_shared(folder)
 
-        dataset = config.dataset.path or _own_dataset(config, pool.spec, folder, claim_folder)
+        dataset = config.dataset.path
+        if config.dataset.collect:
+            dataset = _own_dataset(devices, stop, config, pool.spec, folder, claim_folder)
         run = Run(config, pool, devices, dataset)
         if checkpoints.all():
             run.resume(checkpoints)
@@ -82,41 +110,79 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path
         if run.is_finished:
             budget = "steps" if config.steps else "updates"
             log.info("%s has finished at step %d. Raise %s to go on.", folder, run.step, budget)
-            return folder
-        size = video_size(config.env, pool.spec) if config.report.videos else None
-        evaluation_env = dataclasses.replace(config.env, count=config.evaluation.envs)
-        evaluation_pool = stack.enter_context(Pool(evaluation_env, size))
-        limit = config.evaluation.max_steps
-        evaluator = Evaluator(evaluation_pool, run.actor, config.seed, limit, video_size=size)
+            return
+        evaluator = stack.enter_context(_evaluator(run)) if hosts.is_leader else None
         _introduce(run, folder)
 
         claim_folder()
-        checkpoints.remove_debris()
         run.collector.rebuild_episodes()
-        reporter = Reporter(folder, config, evaluator, run.step, run.metrics_size)
-        with reporter:
+        with (
+            Reporter(folder, config, evaluator, run.step, run.metrics_size)
+            if evaluator
+            else contextlib.nullcontext(Silence())
+        ) as reporter:
             Loop(run, evaluator, reporter, checkpoints, stop).finish()
-        log.info(
-            "Finished in %s. See %s",
-            console.duration(run.stopwatch.seconds),
-            folder / "report.html",
-        )
-    return folder
+        seconds = console.duration(run.stopwatch.seconds)
+        log.info("Finished in %s. See %s", seconds, folder / "report.html")
+
+
+def _require_agreement(hosts: Hosts, config: Config, checkpoints: Checkpoints) -> None:
+    """Hosts that differed would make different calls, and wait for each other for ever."""
+    own = settings.flatten(config) | {"the checkpoints": [x.path.name for x in checkpoints.all()]}
+    first, *others = hosts.gather({key: repr(value) for key, value in own.items()})
+    for index, other in enumerate(others, 1):
+        if key := next((key for key in first if first[key] != other.get(key)), None):
+            raise UserError(
+                f"host 0 has {first[key]} for {key}, and host {index} has {other.get(key)}; all "
+                "need the same command and one shared run folder"
+            )
+
+
+@contextlib.contextmanager
+def _training_pool(config: Config, devices: Devices) -> Iterator[Pool]:
+    env, hosts = config.env, devices.hosts
+    draws_live = config.report.live and hosts.is_leader and not env.renders_observations
+    if config.schedule.overlap:
+        env = dataclasses.replace(env, workers=True)
+    with Pool(env, WINDOW_SIZE if draws_live else None, hosts.own(env.count)) as pool:
+        leaders = hosts.gather(pool.spec if hosts.is_leader else None)[0]
+        assert leaders
+        if pool.count:
+            pool.spec.require_same(leaders, "the environment of host 0")
+        pool.spec, pool.while_waiting = leaders, devices.give_way
+        yield pool
+
+
+@contextlib.contextmanager
+def _evaluator(run: Run) -> Iterator[Evaluator]:
+    config = run.config
+    size = video_size(config.env, run.pool.spec) if config.report.videos else None
+    with Pool(dataclasses.replace(config.env, count=config.evaluation.envs), size) as pool:
+        pool.while_waiting = run.devices.give_way
+        yield Evaluator(pool, run.actor, config.seed, config.evaluation.max_steps, video_size=size)
 
 
 def _own_dataset(
-    config: Config, spec: Spec, folder: Path, claim_folder: Callable[[], None]
-) -> str | None:
+    devices: Devices,
+    stop: StopRequest,
+    config: Config,
+    spec: Spec,
+    folder: Path,
+    claim_folder: Callable[[], None],
+) -> str:
     """Collects the dataset that `dataset.collect` asks for, unless the folder has it already."""
-    wanted, out = config.dataset, folder / run_folder.DATASET
-    if wanted.collect and not out.exists():
-        behaviour, workdir = collection.behaviour_for(config, spec), folder / run_folder.BEHAVIOUR
-        log.info(
-            "There is no dataset.path, so the run collects %s data into %s.", wanted.collect, out
-        )
+    quality, out = config.dataset.collect, folder / run_folder.DATASET
+    if quality and not devices.hosts.gather((out / native.HEADER).exists())[0]:
+        behaviour = settings.checked(collection.behaviour_for(config, spec))
+        log.info("There is no dataset.path, so the run collects %s data into %s.", quality, out)
         claim_folder()
-        collection.collect(behaviour, wanted.collect, wanted.episodes, out, workdir, train)
-    return str(out) if wanted.collect else None
+        run = None if quality == "random" else folder / run_folder.BEHAVIOUR
+        if run:
+            train_on(devices, stop, behaviour, run)
+        if devices.hosts.is_leader:
+            collection.collect(behaviour, quality, config.dataset.episodes, out, run)
+        devices.hosts.meet()
+    return str(out)
 
 
 def _introduce(run: Run, folder: Path) -> None:
@@ -135,7 +201,7 @@ def _introduce(run: Run, folder: Path) -> None:
     if is_resuming := run.env_steps or run.learner.counters.done:
         log.info("Resuming at step %d of %d.", run.step, config.steps or config.updates)
     log.info("Compiling, or reading the compilation cache...")
-    if run.devices.is_cpu and not is_resuming:
+    if run.devices.is_cpu and run.devices.is_alone and not is_resuming:
         pace = forecast.measure(run)
         seconds = pace.total(config, forecast.episode_steps(config))
         log.info(

@@ -50,7 +50,7 @@ class Weights:
 
 def read_weights(path: str | os.PathLike[str], step: int | str | None = None) -> Weights:
     """Opens a run folder or an export, read-only."""
-    folder = Path(path).expanduser()
+    folder = files.as_path(path)
     if (folder / EXPORT_DESCRIPTION).is_file():
         config, spec = run_folder.read_description(folder / EXPORT_DESCRIPTION)
         details = files.read_json(folder / EXPORT_DESCRIPTION)

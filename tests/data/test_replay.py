@@ -81,7 +81,7 @@ def test_chunks_restore_the_replay_and_hold_each_row_once(inserts, capacity, sav
             insert(replay, history, stream, firsts)
             if number % save_every:
                 continue
-            saved = chunks.save_new(folder, replay, saved)
+            saved = chunks.save_new(folder, replay, saved, range(2))
             chunks.drop_unneeded(folder, saved)
             for chunk in saved:
                 written_at = (folder / chunk.file_name).stat().st_mtime_ns

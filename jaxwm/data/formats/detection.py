@@ -24,6 +24,8 @@ def read(path: Path, config: DatasetConfig) -> Contents:
         return native.read_dataset(path)
     if (path / "config.json").is_file() and (path / "metrics.jsonl").is_file():
         return native.read_run(path)
+    if not files.is_local(path):
+        raise UserError(f"{path} is no jaxwm dataset or run; copy other formats to a local disk")
     for folder in (path / "data", path, path.parent if path.name == minari.TABLE else path):
         if minari.is_in(folder):
             return minari.read(folder)

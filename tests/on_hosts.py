@@ -1,0 +1,65 @@
+"""What the tests of several hosts run in each process."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+import jaxwm
+from jaxwm.training import train as training
+from jaxwm.training.devices import Devices
+from jaxwm.training.hosts import Hosts
+from tests import bucket, helpers
+
+
+def own(value):
+    """A list holds a value for each host."""
+    return value[jax.process_index()] if isinstance(value, list) else value
+
+
+def train(name, changes, folder, stop=None, store=None):
+    """Returns each local device's copy of the final state, and the rows in this host's replay."""
+    stopping = helpers.stopping_at(own(stop)) if own(stop) else contextlib.nullcontext()
+    with (
+        stopping,
+        bucket.serving(store) if store else contextlib.nullcontext(),
+        mock.patch("jaxwm.training.reporter.write_page"),
+        mock.patch.object(training, "Loop", side_effect=training.Loop) as loop,
+    ):
+        jaxwm.train(jaxwm.load_config(name, own(changes)), own(folder))
+    run = loop.call_args.args[0]
+    leaves = jax.tree.leaves(run.learner.state)
+    copies = [[np.asarray(x.addressable_data(i)) for x in leaves] for i in range(2)]
+    return {"copies": copies, "rows": run.replay.written.tolist()}
+
+
+def train_and_record(name, changes, folder):
+    """Also returns every job's last call: its state, global batches, counters and result."""
+    calls, compile_update = {}, Devices.compile_update
+
+    def recording(devices, update, quick, name):
+        program = compile_update(devices, update, quick, name)
+
+        def call(state, batches, counters):
+            result = program(state, batches, counters)
+            whole = multihost_utils.process_allgather(
+                jax.block_until_ready((result, batches))[1], True
+            )
+            calls[name] = jax.device_get(((state, whole, counters), result))
+            return result
+
+        return call
+
+    with mock.patch.object(Devices, "compile_update", recording):
+        return train(name, changes, folder) | {"calls": calls}
+
+
+def train_seeds(name, changes, seeds, folder):
+    with mock.patch("jaxwm.training.reporter.write_page"):
+        return jaxwm.train_seeds(jaxwm.load_config(name, changes), seeds, folder)
+
+
+def gather(values):
+    return Hosts(jax.devices()).gather(own(values))
