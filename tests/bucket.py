@@ -14,8 +14,8 @@ class Store(fsspec.AbstractFileSystem):
 
     protocol, cachable = ("gs", "gcs"), False
 
-    def __init__(self, root):
-        super().__init__()
+    def __init__(self, root, **options):
+        super().__init__(**options)
         self.root = root
 
     def names(self):

@@ -45,7 +45,7 @@ class Devices:
     @property
     def is_alone(self) -> bool:
         """Whether a compiled call waits for no other host or run."""
-        return self.hosts.count == self.runs == 1
+        return self.hosts.count == 1
 
     def describe(self) -> str:
         """For example "4 x TPU v4 (tpu)"."""

@@ -137,6 +137,10 @@ class Lane(Devices):
         self._scheduler = greenlet.getcurrent()
         self._kind, self.progress = "", lambda: (0, 0)
 
+    @property
+    def is_alone(self) -> bool:
+        return False
+
     def follow(self, kind: str, progress: Callable[[], tuple[int, int]]) -> None:
         self._kind, self.progress = kind, progress
 

@@ -121,7 +121,9 @@ def test_replay_is_dealt_out_again_when_the_number_of_hosts_changes(on_both, tmp
         streams = helpers.stored_replay(tmp_path)
         assert [(~rows.is_first).sum() for rows in streams] == [steps // 4] * 4
         for old, new in zip(before, streams, strict=False):
-            np.testing.assert_equal(new.observation["state"][: len(old.reward)], old.observation["state"])
+            np.testing.assert_equal(
+                new.observation["state"][: len(old.reward)], old.observation["state"]
+            )
         before = streams
 
 
