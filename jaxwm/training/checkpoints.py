@@ -7,6 +7,10 @@ is what a killed save left behind.
 import contextlib
 import dataclasses
 import logging
+import os
+import pickle
+import subprocess
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -118,8 +122,8 @@ class Checkpoints:
         with self._saving(path):
             # Orbax gives dots and slashes in keys a meaning, and users' keys may hold them.
             numbered = {str(index): array for index, array in enumerate(arrays.values())}
-            with files.on_disk(path / "arrays", writes=True) as local, _checkpointer() as orbax:
-                orbax.save(local, numbered)
+            with files.on_disk(path / "arrays", writes=True) as local:
+                (_write_in_child if jax.process_index() else _write)(local, numbered)
             checksums = {name: _checksum(array) for name, array in arrays.items()}
             files.write_json(path / _MANIFEST, {**manifest, "checksums": checksums})
 
@@ -168,10 +172,30 @@ class Checkpoints:
                 log.warning("Passing over a damaged checkpoint: %s", error)
 
 
+def _write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with _checkpointer() as orbax:
+        orbax.save(path, arrays)
+
+
+def _write_in_child(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Orbax silently drops the arrays of any host but the first, so others use a process apart."""
+    code = f"import pickle, sys, {__name__} as m; m._write(*pickle.load(sys.stdin.buffer))"
+    child = subprocess.run(
+        [sys.executable, "-c", code],
+        input=pickle.dumps((path, arrays)),
+        stderr=subprocess.PIPE,
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,
+    )
+    if child.returncode:
+        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise OSError(last_line or f"its writer ended with status {child.returncode}")
+
+
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # It takes seconds to import, and exports do not need it.
 
-    # By default it would wait for every host, and keep only the first one's arrays.
+    # By default it would wait for every host.
     alone = ocp.options.MultiprocessingOptions(
         primary_host=jax.process_index(), active_processes={jax.process_index()}
     )
