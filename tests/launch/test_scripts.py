@@ -143,6 +143,11 @@ def test_a_sweep_runs_each_task_and_seed_and_goes_on_after_a_failure(calls, monk
     assert result.stderr == "failed: dmc/a seed 4\nfailed: gym/B-v1 seed 4\n"
 
 
+def test_a_command_with_seeds_of_its_own_runs_once_for_each_task(calls):
+    assert launch("sweep.sh", "--tasks=a,b", "--", "train", "--seeds=0,1").returncode == 0
+    assert calls() == [["train", "--seeds=0,1", f"--config.env.name={task}"] for task in "ab"]
+
+
 def test_a_stopped_run_stops_the_sweep(calls, monkeypatch):
     monkeypatch.setenv("STATUSES", '{"--config.seed=1": 143}')
     assert launch("sweep.sh", "--", "train").returncode == 143
@@ -157,6 +162,7 @@ def test_a_stopped_run_stops_the_sweep(calls, monkeypatch):
         ("sweep.sh --seeds -- train", "--seeds needs a list"),
         ("sweep.sh --seeds 0-3 -- train", "not 0-3"),
         ("sweep.sh --task a -- train", "unknown option --task"),
+        ("sweep.sh --seeds 0 -- train --seeds 1,2", "not to both"),
         ("sweep.sh -- train --workdir=a", "one folder"),
         ("sweep.sh -- train --config.seed 3", "use --seeds"),
         ("sweep.sh --tasks a -- train --config.env.name=b", "beside --tasks"),

@@ -65,8 +65,9 @@ class TestResuming:
         with failing_uploads("manifest.json"), pytest.raises(jaxwm.RunError, match="are intact"):
             jaxwm.train(small(), RUN)
         assert_same_run(jaxwm.train(small(), RUN), local)
-        stored = [name.rpartition("/")[2] for name in store.names() if "/replay/" in name]
-        assert stored == sorted(path.name for path in (local / "replay").iterdir())
+        stored = {name.rpartition("/")[2] for name in store.names() if "/replay/" in name}
+        kept = Checkpoints(files.as_path(RUN)).all()
+        assert stored == {chunk.file_name for checkpoint in kept for chunk in checkpoint.chunks()}
 
     def test_a_damaged_checkpoint_is_set_aside(self, local, store):
         folder = jaxwm.train(small(), RUN)

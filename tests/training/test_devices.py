@@ -77,7 +77,7 @@ def lower_published_configs():
                         return devices.shard(rows.blank(*x, *shape(draw)))
 
                     batches = each_draw(blank, job.draws)
-                    assert len(jax.tree.leaves(batches)[0].devices()) == count
+                    assert all(len(x.devices()) == count for x in jax.tree.leaves(batches))
                     learner.program(phase, job).lower(state, batches, np.zeros(3, np.uint32))
 
 
