@@ -18,7 +18,7 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from jaxwm.errors import NewerFormatError, UserError
+from jaxwm.errors import NewerFormatError, RunError, UserError
 
 # One number covers run folders, exports and datasets. docs/formats.md says when it must rise.
 FORMAT_VERSION = 1
@@ -49,7 +49,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file that takes the place of `path` once it is whole on disk."""
     if not is_local(path):
         yield (buffer := io.BytesIO())
-        path.write_bytes(buffer.getvalue())
+        with _reaching(path):
+            path.write_bytes(buffer.getvalue())
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
@@ -72,7 +73,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """Reads what `write_json` wrote, and refuses a newer format."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(_read(path))
         is_newer = content["format_version"] > FORMAT_VERSION
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"cannot read {path}: {type(error).__name__}: {error}") from error
@@ -93,7 +94,8 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Reads a whole npz archive, with pickles refused."""
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        opened = path.open("rb") if is_local(path) else io.BytesIO(_read(path))
+        with opened as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"cannot read {path}: {error}") from error
@@ -130,12 +132,30 @@ def on_disk(folder: Path, writes: bool) -> Iterator[Path]:
 
 
 def _copy_folder(source: Path, target: Path) -> None:
-    for path in sorted(source.iterdir(), key=lambda path: path.suffix == ".json"):
-        if path.is_dir():
+    with _reaching(source):
+        is_folder = {path: path.is_dir() for path in source.iterdir()}
+    for path in sorted(is_folder, key=lambda path: path.suffix == ".json"):
+        if is_folder[path]:
             _copy_folder(path, target / path.name)
         else:
             with replacing(target / path.name) as file:
-                file.write(path.read_bytes())
+                file.write(_read(path))
+
+
+def _read(path: Path) -> bytes:
+    with _reaching(path):
+        return path.read_bytes()
+
+
+@contextlib.contextmanager
+def _reaching(path: Path) -> Iterator[None]:
+    """A bucket's driver raises many kinds of error, and none shows that a file is damaged."""
+    try:
+        yield
+    except Exception as error:
+        if is_local(path) or isinstance(error, FileNotFoundError):
+            raise
+        raise RunError(f"cannot reach {path}: {error}") from error
 
 
 def by_number(path: Path) -> list[Any]:

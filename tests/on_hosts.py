@@ -61,5 +61,10 @@ def train_seeds(name, changes, seeds, folder):
         return jaxwm.train_seeds(jaxwm.load_config(name, changes), seeds, folder)
 
 
+def fail(errors):
+    with Hosts(jax.devices()).failing_together():
+        raise own(errors)
+
+
 def gather(values):
     return Hosts(jax.devices()).gather(own(values))

@@ -62,7 +62,8 @@ class BC(ModelFree):
         jobs = [Job(UPDATE, self.update, Draw("steps", size, length, "dataset"))]
         if budget.holdout_steps:
             limit = _MAX_VALIDATED_STEPS["images" if self.spec.images else "vectors"]
-            draw = Draw("survey", min(budget.holdout_steps, limit), length, "holdout")
+            room = 1 << budget.holdout_steps.bit_length()  # Seeds can share calls of one shape.
+            draw = Draw("survey", min(room, limit), length, "holdout")
             epoch = min(-(-budget.training_steps // size), budget.updates)
             jobs.append(Job("validate", self.validate, draw, epoch))
         return [*self.inputs.phases_before(budget), Phase("offline", jobs, budget.updates)]

@@ -22,14 +22,15 @@ class Outbox:
                 if (folder / name).exists():
                     (self.local / name).write_bytes((folder / name).read_bytes())
 
-    def send(self) -> None:
-        """Copies the files that have changed. W&B sends its own."""
-        for path in self.local.rglob("*") if self._is_copy else ():
+    def send(self, pattern: str = "*") -> None:
+        """Copies the matching files that have changed. W&B sends its own."""
+        for path in self.local.rglob(pattern) if self._is_copy else ():
             name = path.relative_to(self.local)
             if name.parts[0] == "wandb" or not path.is_file():
                 continue
             if self._sent.get(name) != (stamp := (path.stat().st_size, path.stat().st_mtime_ns)):
-                (self._folder / name).write_bytes(path.read_bytes())
+                with files.replacing(self._folder / name) as file:
+                    file.write(path.read_bytes())
                 self._sent[name] = stamp
 
     def close(self) -> None:

@@ -67,6 +67,8 @@ class Checkpoint:
             ):
                 stored = orbax.restore(path)
             arrays = {name: np.asarray(stored[str(i)]) for i, name in enumerate(checksums)}
+        except RunError:
+            raise
         except Exception as error:  # Orbax and tensorstore raise many kinds.
             raise UserError(f"cannot read {self.path}: {_first_line(error)}") from error
         if wrong := [name for name, array in arrays.items() if _checksum(array) != checksums[name]]:
@@ -153,8 +155,8 @@ class Checkpoints:
     def _saving(self, path: Path) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:  # Tensorstore reports a full disk as a ValueError.
-            with contextlib.suppress(OSError):
+        except (OSError, RunError, ValueError) as error:  # To tensorstore, a full disk is the last.
+            with contextlib.suppress(OSError, RunError):
                 self.remove_debris()
             raise RunError(
                 f"cannot save {path}: {_first_line(error)}. Earlier checkpoints are intact"

@@ -145,10 +145,11 @@ def jit(function: Callable[..., Any], quick: bool, **options: Any) -> Any:
 
 def use_compilation_cache() -> None:
     """Keeps compiled programs between runs, unless the user has set up JAX's cache already."""
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+    is_set_up, is_alone = jax.config.values["jax_compilation_cache_dir"], jax.process_count() == 1
+    if not is_alone and jax.default_backend() == "cpu":
         # Read back from the cache, such programs can deadlock in their sums over hosts.
         jax.config.update("jax_enable_compilation_cache", False)
-    elif jax.config.values["jax_compilation_cache_dir"] is None:
+    elif is_alone and not is_set_up:  # Only host 0 writes it, so several need a shared folder.
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         jax.config.update("jax_compilation_cache_dir", str(Path(home) / "jaxwm"))
         jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)

@@ -47,6 +47,13 @@ class _Failure:
     error: Exception
 
 
+def _gravest(values: Sequence[Any]) -> Exception | None:
+    """Hosts that fail at once must agree on a kind of error, which decides whether they save."""
+    errors = [value.error for value in values if isinstance(value, _Failure)]
+    kinds = RunError, UserError, Interrupted
+    return next((error for kind in kinds for error in errors if isinstance(error, kind)), None)
+
+
 class Hosts:
     """The processes that own `devices`, which are ordered by process. The first one leads."""
 
@@ -76,11 +83,15 @@ class Hosts:
         if self.count == 1:
             return [value]
         values = self._exchange(value)
-        for other in values:
-            if isinstance(other, _Failure):
-                self._known_to_all = other.error
-                raise other.error
+        if failure := _gravest(values):
+            self._known_to_all = failure
+            raise failure
         return values
+
+    def require_same(self, value: Any, what: str) -> None:
+        """Refuses what would make the hosts' copies of the state differ."""
+        if any(other != value for other in self.gather(value)):
+            raise UserError(f"the hosts disagree on {what}")
 
     def meet(self) -> None:
         """Waits for every host, and learns of any that has failed."""
@@ -95,7 +106,11 @@ class Hosts:
         except Exception as error:
             if self.count > 1 and error is not self._known_to_all:
                 self._known_to_all = error
-                self._exchange(_Failure(self._for_others(error)))
+                told = self._for_others(error)
+                gravest = _gravest(self._exchange(_Failure(told)))
+                if gravest and type(gravest) is not type(told):
+                    self._known_to_all = gravest
+                    raise gravest from error
             raise
 
     def _for_others(self, error: Exception) -> Exception:

@@ -113,7 +113,9 @@ class Learner:
         """Splits the updates that fall due together into even calls whose batches stay small."""
         if job.stops_early:
             return 1
-        due = job.count * -(-self.stride(phase) // job.every)
+        # Offline, it ignores other jobs' periods, which may follow the data and so the seed.
+        stride = self.stride(phase if phase.collects else dataclasses.replace(phase, jobs=[job]))
+        due = job.count * -(-stride // job.every)
         size = sum(map(self.sources.batch_bytes, job.listed_draws))
         chosen = self._config.schedule.updates_per_call if job.name == UPDATE else None
         calls = -(-due // (chosen or max(_BYTES_PER_CALL // max(size, 1), 1)))
@@ -146,6 +148,11 @@ class Learner:
         if done.get(name, 0) >= due:
             return
         if not all(self._devices.hosts.gather(all(map(self.sources.can_draw, job.listed_draws)))):
+            if job.name == UPDATE and not phase.collects:
+                raise UserError(
+                    "the dataset is too small to draw a batch from. It needs a whole window, and "
+                    "so does each host's shard of it"
+                )
             return
         program, per_call = self.program(phase, job), self.per_call(phase, job)
         fetch = functools.lru_cache(1)(functools.partial(self._fetch, name, job.draws, per_call))

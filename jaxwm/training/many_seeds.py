@@ -3,11 +3,12 @@
 import functools
 import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxwm import files, settings
-from jaxwm.errors import Interrupted, RunError, UserError
+from jaxwm.errors import Interrupted, UserError
 from jaxwm.reporting import console
 from jaxwm.training import run_folder
 from jaxwm.training.config import Config
@@ -18,6 +19,9 @@ from jaxwm.training.signals import StopRequest
 from jaxwm.training.train import starting, train_on
 
 log = logging.getLogger(__name__)
+
+# Hosts with seeds of their own meet only this often.
+_SECONDS_APART = 5
 
 
 def train_seeds(
@@ -45,7 +49,7 @@ def train_seeds(
                 train_on(lane, stop, _in_company(configs[seed], is_first), folders[seed])
             except Interrupted as error:
                 errors.insert(0, error)  # A scheduler must see that the job is not over.
-            except (UserError, RunError, OSError) as error:
+            except Exception as error:
                 if not any(str(error) == str(other) for other in errors):
                     log.warning("This run has stopped: %s", error)
                 errors.append(error)
@@ -64,10 +68,11 @@ def train_seeds(
 
 
 def _in_company(config: Config, is_first: bool) -> Config:
-    """A process has one window and one profiler, and one set of global random generators."""
+    """A process has one window and one profiler, and one global random state and GL display."""
     changes = {} if is_first else {"report.live": False, "report.profile": False}
     env = config.env
-    if env.workers is None and (env.family == "factory" or env.renders_observations):
+    renders = env.renders_observations or config.report.videos or config.report.live
+    if env.workers is None and (env.family == "factory" or renders):
         changes["env.workers"] = True
     return config.preset(changes)
 
@@ -75,7 +80,8 @@ def _in_company(config: Config, is_first: bool) -> Config:
 def _pass_on_signals(turns: Iterator[None], hosts: Hosts, stop: StopRequest) -> None:
     """Takes turns until every host's runs have ended. A signal to one host reaches all."""
     while True:
-        is_busy = next(turns, "ended") is None
+        until = time.monotonic() + _SECONDS_APART
+        is_busy = any(time.monotonic() > until for _ in turns)
         busy, signals = zip(*hosts.gather((is_busy, stop.signal)), strict=True)
         stop.signal = stop.signal or next(filter(None, signals), None)
         if not any(busy):

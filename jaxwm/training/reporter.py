@@ -103,7 +103,8 @@ class Reporter(Silence):
 
     def sync(self) -> int:
         size = self._metrics.sync()
-        self._upload()
+        self._require_newest()
+        self._outbox.send(metrics.FILE_NAME)
         return size
 
     def show_live(self, pool: Pool, observation: dict[str, Any]) -> None:
@@ -133,14 +134,11 @@ class Reporter(Silence):
                 files.remove_folder(old)
                 files.remove_folder(pictures.with_name(old.name))
 
-    def _upload(self) -> None:
-        self._uploaded = time.monotonic()
-        self._require_newest()
-        self._outbox.send()
-
     def _try_to_upload(self) -> None:
+        self._uploaded = time.monotonic()
         with optional(f"Copying reports to {self._folder}"):
-            self._upload()
+            self._require_newest()
+            self._outbox.send()
 
     def _picture_folders(self) -> list[Path]:
         return sorted(path for path in self._folder.glob("videos/*") if path.name.isdecimal())

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import logging
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxwm.data.replay import Replay
 from jaxwm.data.selection import Selection
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
+from jaxwm.reporting.console import optional
 from jaxwm.training import memory, seeds, trees, warm_start, weights
 from jaxwm.training.actor import Actor
 from jaxwm.training.checkpoints import Checkpoint, Checkpoints
@@ -124,6 +126,9 @@ class Run:
         self.learner.initialise()
         fresh = jax.device_get(self.learner.state)
         state, self._loaded = warm_start.load(fresh, self.config, self.pool.spec)
+        if self.config.warm_start.sources():
+            checksums = [zlib.crc32(leaf.tobytes()) for leaf in jax.tree.leaves(state)]
+            self.hosts.require_same(checksums, "the weights of the warm start")
         self.learner.state = self.devices.replicate(state)
         for phase in self._declared:
             if phase.is_covered_by(self._loaded):
@@ -143,7 +148,8 @@ class Run:
                 carry = jax.tree.map(lambda *parts: np.concatenate(parts), *carries)
                 manifest = self._manifest() | {"chunks": list(itertools.chain(*saved))}
                 checkpoints.save(self.step, self._arrays(carry), manifest)
-                checkpoints.prune(self.config.keep_checkpoints)
+                with optional("Removing old checkpoints"):
+                    checkpoints.prune(self.config.keep_checkpoints)
 
     def _arrays(self, carry: Any) -> dict[str, np.ndarray]:
         groups = {
@@ -248,16 +254,21 @@ class Run:
     def _select(self) -> Selection:
         rng = seeds.generator(self.config.seed, Purpose.DATASET)
         selection = Selection(self._blocks(), rows.layout(self.pool.spec), self.config.dataset, rng)
+        self.hosts.require_same(selection.checksum, f"the contents of {self._dataset}")
         log.info("Using %d of its steps, and holding out %d.", *selection.sizes)
         return selection
 
     def _fill_replay(self) -> None:
         sizes = np.zeros(self.config.env.count, np.int64)
+        shards = sizes.reshape(-1, len(self._held))
         for block in self._blocks():
             for part in rows.split_episodes(block, len(sizes)):
-                sizes[stream := int(sizes.argmin())] += len(part.reward)
+                emptiest = shards.sum(1).argmin()
+                stream = int(emptiest * len(self._held) + shards[emptiest].argmin())
+                sizes[stream] += len(part.reward)
                 if stream in self._held:
                     self.replay.extend(stream - self.replay.first, part)
+        self.hosts.require_same(sizes.tolist(), f"the contents of {self._dataset}")
         if sizes.max() > self.replay.ring_size:
             needed = sizes.max() * len(sizes)
             raise UserError(f"{self._dataset} needs a replay.capacity of at least {needed}")

@@ -62,12 +62,25 @@ class TestResuming:
     def test_a_stop_and_a_crash_lose_nothing(self, local, store):
         with stopping_at(50), pytest.raises(jaxwm.Interrupted):
             jaxwm.train(small(), RUN)
-        with failing_uploads("manifest.json"), pytest.raises(jaxwm.RunError, match="are intact"):
+        with failing("wb", "manifest.json"), pytest.raises(jaxwm.RunError, match="are intact"):
             jaxwm.train(small(), RUN)
         assert_same_run(jaxwm.train(small(), RUN), local)
         stored = {name.rpartition("/")[2] for name in store.names() if "/replay/" in name}
         kept = Checkpoints(files.as_path(RUN)).all()
         assert stored == {chunk.file_name for checkpoint in kept for chunk in checkpoint.chunks()}
+
+    def test_a_read_that_fails_is_never_taken_for_damage(self, local, store):
+        with stopping_at(50), pytest.raises(jaxwm.Interrupted):
+            jaxwm.train(small(), RUN)
+        before = store.names()
+        for name in ("manifest.json", ".npz", "arrays/"):
+            with failing("rb", name), pytest.raises(jaxwm.RunError, match="cannot reach"):
+                jaxwm.train(small(), RUN)
+        with failing("rb", "manifest.json"), pytest.raises(jaxwm.RunError):
+            Checkpoints(files.as_path(RUN)).prune(1)
+        assert store.names() == before
+        with failing("wb", "events."):
+            assert_same_run(jaxwm.train(small(), RUN), local)
 
     def test_a_damaged_checkpoint_is_set_aside(self, local, store):
         folder = jaxwm.train(small(), RUN)
@@ -92,10 +105,10 @@ class TestResuming:
 
 
 @contextlib.contextmanager
-def failing_uploads(name):
+def failing(failing_mode, name):
     def open_(store, path, mode="rb", **_):
-        if mode == "wb" and path.endswith(name):
-            raise OSError("the connection broke")
+        if mode == failing_mode and name in path:
+            raise Exception("503: try again")  # As the real driver's errors, this is no OSError.
         return original(store, path, mode)
 
     original = bucket.Store._open

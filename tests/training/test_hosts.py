@@ -171,6 +171,21 @@ def test_mistakes_are_told_by_every_host_and_none_hangs(on_both, tmp_path):
     assert Checkpoints(tmp_path / "d").all()[0].step == 3
 
 
+def test_hosts_that_fail_at_once_agree_on_the_graver_error(on_both):
+    results = on_both(on_hosts.fail, [jaxwm.Interrupted(15), jaxwm.RunError("disk full")])
+    assert [(type(x), str(x)[-9:]) for x in results] == [(jaxwm.RunError, "disk full")] * 2
+
+
+def test_a_dataset_is_dealt_to_every_host_or_refused(on_both, tmp_path):
+    changes = QUIET | TWO | {"env.count": 4, "steps": 0, "updates": 4, "dataset.collect": "random"}
+    enough, few = (changes | {"dataset.episodes": count} for count in (2, 1))
+    results = succeeded(on_both(on_hosts.train, "sac:debug", enough, tmp_path / "two"))
+    assert [result["rows"] for result in results] == [[21, 0]] * 2
+    assert read_metrics(tmp_path / "two")[-1]["updates"] == 4
+    for result in on_both(on_hosts.train, "sac:debug", few, tmp_path / "one"):
+        assert isinstance(result, jaxwm.UserError) and "too small" in str(result)
+
+
 def test_messages_of_any_length_arrive(on_both):
     for size in (0, 4070, 4073, 4096, 100_000):
         values = [b"a" * size, "short"]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxwm
+from jaxwm.agents.bc import BC
 from jaxwm.data.draws import Sources
 from jaxwm.main import main
 from jaxwm.maths.branching import branch
@@ -60,6 +61,17 @@ def test_every_call_is_shared_and_each_seed_matches_its_own_run(
     assert list(groups) == [count]
     for folder, expected in zip(folders, alone, strict=False):
         assert_close_runs(folder, expected)
+
+
+def test_seeds_whose_datasets_differ_in_size_still_share_their_updates(tmp_path):
+    changes = {"env.name": "gym/CartPole-v1", "env.time_limit": None, "dataset.episodes": 12}
+    config = jaxwm.load_config("bc:debug", QUIET | changes)
+    with mock.patch.object(BC, "update", autospec=True, side_effect=BC.update) as traced:
+        folders = jaxwm.train_seeds(config, [0, 1], tmp_path)
+    assert (
+        len({outcome(x)["counters"]["learner"]["done"]["offline/validate"] for x in folders}) == 2
+    )
+    assert traced.call_count == 1
 
 
 def test_each_device_holds_only_its_own_seeds():
