@@ -39,9 +39,14 @@ CHANGES = {
     "ppo": {"env.name": "gym/CartPole-v1", "env.count": 2, "env.workers": False},
     "dac": {"agent.learner": "sac", "env.name": "gym/InvertedPendulum-v5"},
     "td3": {"updates": 30, "dataset.collect": "random"},
+    "recon": {"env.distraction.paired": True, "agent.encoder.gate": "free"},
+    "rsac": {"env.name": "examples.custom_env:make", "env.repeatable": True},
+    "pixel_sac": {"env.name": "jaxwm.envs.dot:Dot", "env.action_repeat": 4},
+    "rad": {"env.name": "jaxwm.envs.dot:Dot", "env.action_repeat": 4, "agent.view.padding": 2},
+    "curl": {"env.name": "jaxwm.envs.dot:Dot", "env.action_repeat": 4},
 }
 # These add little to others, so only .ci/run takes them.
-SLOW = ("ddpg", "td3", "gail", "dac", "mbpo", "ptgood")
+SLOW = ("ddpg", "td3", "gail", "dac", "mbpo", "ptgood", "recon", "rsac", "pixel_sac", "rad", "curl")
 
 
 @dataclasses.dataclass
@@ -139,7 +144,7 @@ def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
 
     policy.export(run.folder, tmp_path / "export")
     loaded = jaxwm.load_policy((tmp_path / "export").rename(tmp_path / "moved"))
-    env, seed = run.config.env, result["seeds"][0]
+    env, seed = run.config.evaluation_env, result["seeds"][0]
     with contextlib.closing(make_simulator(env, env.image_size)) as simulator:
         observation, state = simulator.reset(seed), loaded.initial_state(seed)
         for expected in next(Dataset(tmp_path / "data").blocks(run.spec)).action[1:]:

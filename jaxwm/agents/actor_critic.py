@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxwm.agents.base import Metrics
 from jaxwm.agents.inputs import Transitions
@@ -87,7 +88,8 @@ class ActorCritic(Protocol):
 class QFunctions:
     """The critics and their slow copies, under the name `critic`."""
 
-    def __init__(self, config: ActorCriticConfig) -> None:
+    def __init__(self, config: ActorCriticConfig, reports_gradients: bool = False) -> None:
+        self._reports_gradients = reports_gradients
         self._config, self.values = config, Network(Critics(config.critic, config.critic.count))
 
     def init(self, state: Learned, features: Features, action_size: int, key: jax.Array) -> Learned:
@@ -95,13 +97,16 @@ class QFunctions:
         critic = self.values.init(key, features, jnp.zeros((len(features.vector), action_size)))
         return state.adding(self._config.critic.optimiser, critic=critic).with_targets("critic")
 
+    def target(self, batch: Transitions, next_value: jax.Array) -> jax.Array:
+        """r + discount (1 - terminal) `next_value`, [B]."""
+        future = self._config.discount * ~batch.is_terminal * next_value
+        return self._config.reward_scale * batch.reward + future
+
     def fit(
         self, state: Learned, batch: Transitions, next_value: jax.Array
     ) -> tuple[Learned, Metrics, Features]:
-        """Steps each critic towards r + discount (1 - terminal) `next_value`, [B]."""
-        config, weight = self._config, batch.weight
-        future = config.discount * ~batch.is_terminal * next_value
-        target = config.reward_scale * batch.reward + future
+        """Steps each critic towards the `target`."""
+        config, weight, target = self._config, batch.weight, self.target(batch, next_value)
 
         def loss(critic: Any, features: Features) -> tuple[jax.Array, Metrics]:
             values = self.values(critic, features, batch.action)
@@ -110,6 +115,8 @@ class QFunctions:
 
         gradient = jax.grad(loss, (0, 1), has_aux=True)
         (by_critic, by_features), metrics = gradient(state.params["critic"], batch.now)
+        if self._reports_gradients:
+            metrics["critic/gradient_norm"] = optax.tree.norm(by_critic)
         state = state.stepped(config.critic.optimiser, critic=by_critic)
         rate = config.critic.target_rate * config.critic.moves_targets(state.updates)
         return state.tracked("critic", rate), metrics, by_features

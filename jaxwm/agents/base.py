@@ -76,7 +76,24 @@ class Assessor(Protocol):
     """An agent that has more to say of an evaluation than its return."""
 
     def assess(self, state: Any, batch: Rows) -> Metrics:
-        """Means over the valid steps of `batch`, [B, 2, ...]. One that is NaN is not reported."""
+        """Means over the valid steps of `batch`, [B, 2, ...]. One that is NaN is not reported.
+
+        An agent that learns from windows gets a batch of those instead.
+        """
+
+
+@runtime_checkable
+class Illustrator(Protocol):
+    """An agent that draws its own videos, and shows the numbers inside its update."""
+
+    def illustrate(self, state: Any, rows: Rows, known: jax.Array, key: Any) -> Arrays:
+        """uint8 clips, [B, T, H, W, C], of `rows`, [B, T, ...], each under "<order> <title>".
+
+        An open loop sees only what `known`, [B, T], marks. With a `key`, as in training.
+        """
+
+    def samples(self, state: Any, batch: Rows, key: jax.Array) -> Arrays:
+        """Values for histograms, from a training batch. NaN is left out."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +102,8 @@ class AgentConfig(abc.ABC):
 
     # Whether the dataset is a source of its own. Otherwise it is put into the replay.
     keeps_dataset: ClassVar[bool] = False
+    # Whether it takes an environment's `clean_image` as a target, and not as a further camera.
+    reads_clean_image: ClassVar[bool] = False
     # Patterns for the keys that `jaxwm evaluate` may change, always and with --stochastic.
     acting_keys: ClassVar[tuple[str, ...]] = ("agent.*",)
     exploring_keys: ClassVar[tuple[str, ...]] = ("agent.exploration",)

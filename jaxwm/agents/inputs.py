@@ -85,7 +85,7 @@ class Inputs:
         self._frames = config.frames if spec.images else 1
         self._vector_size = sum(entry.shape[0] for entry in spec.vectors)
         self._normalises = config.normalise and bool(spec.vectors)
-        self._trunk = Network(Trunk(config.channels, config.convolution))
+        self._trunk = Network(Trunk(4 * (config.channels,), (2,), 0, config.convolution))
         #: The rows that hold one step.
         self.length = self._frames + 1
 

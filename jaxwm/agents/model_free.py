@@ -41,7 +41,7 @@ def network_settings(config: AgentConfig) -> dict[str, dict[str, Any]]:
         if isinstance(section, NetworkConfig)
     }
     if entropy := getattr(config, "entropy", None):
-        for key in ("log_std_range", "initial_log_std"):
+        for key in ("log_std_range", "initial_log_std", "mean_limit"):
             found["actor"][f"agent.entropy.{key}"] = getattr(entropy, key)
     return found
 

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.lax import stop_gradient
 
 from jaxwm.agents.actor_critic import ActorCriticConfig, QFunctions, continuous_size, normal_each
-from jaxwm.agents.base import Metrics
+from jaxwm.agents.base import Arrays, Metrics
 from jaxwm.agents.inputs import Transitions
 from jaxwm.agents.learned import Learned
 from jaxwm.agents.off_policy import OffPolicy, OffPolicyConfig
@@ -34,6 +35,10 @@ class EntropyConfig:
     log_std_range: tuple[float, float] = (-5.0, 2.0)
     # That logarithm at the start, also after a warm start from BC.
     initial_log_std: float = -0.5
+    # Squashes the policy's mean to within this, before the tanh.
+    mean_limit: Annotated[float, Range(1e-6)] | None = None
+    # The temperature never rises above this.
+    max_temperature: Annotated[float, Range(1e-12)] | None = None
     optimiser: OptimiserConfig = OptimiserConfig(1e-4, beta1=0.5)
 
     def check(self) -> None:
@@ -69,10 +74,13 @@ class SACConfig(SoftConfig, OffPolicyConfig):
 class SoftActorCritic:
     """Owns the names `actor`, `critic` and `log_temperature`. See `ActorCritic` for the methods."""
 
-    def __init__(self, config: SoftConfig, action_size: int) -> None:
+    def __init__(
+        self, config: SoftConfig, action_size: int, reports_gradients: bool = False
+    ) -> None:
         self.config, self._action_size = config, action_size
+        self._reports_gradients = reports_gradients
         self._actor = Network(Actor(config.actor, action_size, has_spread=True))
-        self._q = QFunctions(config)
+        self._q = QFunctions(config, reports_gradients)
 
     def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
         config, (actor_key, critic_key) = self.config, jax.random.split(key)
@@ -84,6 +92,8 @@ class SoftActorCritic:
     def distribution(self, actor: Any, features: Features) -> Gaussian:
         """The policy before its tanh, [B, A]."""
         mean, spread = self._actor(actor, features)
+        if limit := self.config.entropy.mean_limit:
+            mean = limit * jnp.tanh(mean / limit)
         return Gaussian(mean, jnp.exp(self.config.entropy.log_std(spread)))
 
     def decide(self, actor: Any, features: Features, key: jax.Array, explore: bool) -> jax.Array:
@@ -97,16 +107,38 @@ class SoftActorCritic:
     ) -> tuple[Learned, Metrics, Features]:
         noise = jax.random.normal(key, (len(batch.action), 2, self._action_size))
         temperature = jnp.exp(state.params["log_temperature"])
-
-        policy = self.distribution(state.params["actor"], batch.then)
-        action, log_probability = policy.squashed_sample(noise[:, 0])
-        next_value = self._q.values(state.targets["critic"], lagged, action).min(0)
-        next_value -= temperature * log_probability * batch.then.is_real
+        next_value = self._next_value(state, batch.then, lagged, noise[:, 0])
         state, metrics, by_features = self._q.fit(state, batch, next_value)
 
         is_due = self.config.actor.is_due(state.updates)
         state, more = state.when(is_due, lambda state: self._improve(state, batch, noise[:, 1]))
         return state, metrics | more | {"actor/temperature": temperature}, by_features
+
+    def samples(self, state: Learned, batch: Transitions, key: jax.Array) -> Arrays:
+        """What an update works with, [B, ...], for histograms. Steps with no weight are NaN."""
+        noise = jax.random.normal(key, (2, *batch.action.shape))
+        policy = self.distribution(state.params["actor"], batch.now)
+        action, log_probability = policy.squashed_sample(noise[0])
+        values = {
+            "reward": batch.reward,
+            "Q target": self._q.target(
+                batch, self._next_value(state, batch.then, batch.then, noise[1])
+            ),
+            "Q value": self._q.values(state.params["critic"], batch.now, batch.action).T,
+            "policy's action": action,
+            "policy's log-probability": log_probability,
+            "policy's deviation": policy.std,
+        }
+        return {name: jnp.where(batch.weight > 0, x.T, jnp.nan).T for name, x in values.items()}
+
+    def _next_value(
+        self, state: Learned, then: Features, lagged: Features, noise: jax.Array
+    ) -> jax.Array:
+        action, log_probability = self.distribution(state.params["actor"], then).squashed_sample(
+            noise
+        )
+        value = self._q.values(state.targets["critic"], lagged, action).min(0)
+        return value - jnp.exp(state.params["log_temperature"]) * log_probability * then.is_real
 
     def _improve(
         self, state: Learned, batch: Transitions, noise: jax.Array
@@ -122,9 +154,18 @@ class SoftActorCritic:
             actor_loss = -masked_mean(value, weight) - stop_gradient(temperature) * entropy
             temperature_loss = temperature * stop_gradient(entropy - target)
             metrics = {"loss/actor": actor_loss, "actor/entropy": entropy}
+            if self._reports_gradients:
+                metrics["loss/temperature"] = temperature_loss
             return actor_loss + temperature_loss, metrics
 
         params = state.params["actor"], state.params["log_temperature"]
         (by_actor, by_temperature), metrics = jax.grad(loss, (0, 1), has_aux=True)(*params)
         state = state.stepped(config.actor.optimiser, actor=by_actor)
-        return state.stepped(config.entropy.optimiser, log_temperature=by_temperature), metrics
+        state = state.stepped(config.entropy.optimiser, log_temperature=by_temperature)
+        if limit := config.entropy.max_temperature:
+            capped = jnp.minimum(state.params["log_temperature"], math.log(limit))
+            state = state.holding(params={"log_temperature": capped})
+        if self._reports_gradients:
+            metrics["actor/gradient_norm"] = optax.tree.norm(by_actor)
+            metrics["actor/temperature_gradient_norm"] = jnp.abs(by_temperature)
+        return state, metrics

@@ -122,7 +122,12 @@ class Dataset:
         self._counts["terminated"] += int(rows.is_terminal.sum())
 
     def _compare(self, env: EnvConfig) -> None:
-        known = self._contents.settings
+        known = dict(self._contents.settings)
+        distraction = known.pop("distraction", {})
+        if distraction.get("difficulty", env.distraction.difficulty) != env.distraction.difficulty:
+            log.warning("%s was recorded at difficulty %s.", self.path, distraction["difficulty"])
+        elif env.distraction.is_on and distraction.get("split") == "val":
+            log.warning("%s shows the validation clips, so they are no longer held out.", self.path)
         if (repeat := known.get("action_repeat", env.action_repeat)) != env.action_repeat:
             raise UserError(
                 f"{self.path} was recorded with action repeat {repeat}, but env.action_repeat is "

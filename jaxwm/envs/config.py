@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Annotated, Any, Literal
 
+from jaxwm.envs.distractions.config import DistractionConfig, Split
 from jaxwm.errors import UserError
 from jaxwm.settings import Count, Natural, Range
 
@@ -49,6 +50,10 @@ class EnvConfig:
     # Lets jaxwm repeat an episode's actions without looking, to rebuild it on resume and for the
     # plan video. By default not for a factory, which may drive hardware.
     repeatable: bool | None = None
+    distraction: DistractionConfig = DistractionConfig()
+
+    # Not a setting: `Config.evaluation_env` sets it.
+    is_for_evaluation: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @functools.cached_property
     def family(self) -> str:
@@ -71,12 +76,22 @@ class EnvConfig:
         """`repeatable`, or its default."""
         return self.family != "factory" if self.repeatable is None else self.repeatable
 
+    @property
+    def split(self) -> Split:
+        """The clips that its backgrounds come from."""
+        return self.distraction.evaluate_on if self.is_for_evaluation else "train"
+
     def check(self) -> None:
         """Refuses a name of no known form, and settings that its family would ignore."""
         if self.family == "factory" and ":" not in self.name:
             raise UserError(
                 f"env.name {self.name!r} must look like 'dmc/cartpole-swingup', "
                 "'gym/Pendulum-v1' or 'package.module:factory'"
+            )
+        distracts = self.distraction.is_on or self.distraction.paired
+        if distracts and not (self.family == "dmc" and self.renders_observations):
+            raise UserError(
+                "env.distraction applies only to dmc/ tasks with env.observation=pixels"
             )
         for key in ("camera", "rendering"):
             if self.family != "dmc" and getattr(self, key) != getattr(EnvConfig, key):

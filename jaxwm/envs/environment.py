@@ -12,7 +12,7 @@ from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.rendering import advice_for
 from jaxwm.envs.simulators import make_simulator
 from jaxwm.envs.spaces import read_spec
-from jaxwm.envs.spec import Observation, Spec
+from jaxwm.envs.spec import CLEAN_IMAGE, Observation, Spec
 from jaxwm.errors import UserError, summarise
 
 # Matched by name, so that no simulator has to be imported to recognise its errors.
@@ -51,6 +51,8 @@ class Environment:
             space = self._simulator.observation_space
             if config.renders_observations:
                 space = gymnasium.spaces.Box(0, 255, (size, size, 3), np.uint8)
+            if config.distraction.paired:
+                space = gymnasium.spaces.Dict({"image": space, CLEAN_IMAGE: space})
             self._spec = read_spec(space, self._simulator.action_space, config.action_limit)
 
     def spec(self) -> Spec:
@@ -92,6 +94,10 @@ class Environment:
     def _observe(self, observation: Any) -> Observation:
         if self._config.renders_observations:
             observation = self._simulator.render(self._config.image_size)
+        if self._config.distraction.paired:
+            twin = getattr(self._simulator, "twin", None)  # Without distractions there is none.
+            clean = twin.render(self._config.image_size) if twin else observation
+            observation = {"image": observation, CLEAN_IMAGE: clean}
         return self._spec.encode(observation)
 
     def _guarded(self, call: str, function: Any) -> Step | PhysicsFailure:

@@ -34,6 +34,8 @@ class Simulator(Protocol):
 
 def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
     """Builds `config.name`, able to draw frames up to `render_size` if that is given."""
+    if config.distraction.is_on:
+        return DistractedSimulator(config, render_size)
     if config.family == "dmc":
         return DmEnvSimulator(_load_dm_control(config, render_size), config.camera)
     if config.family == "gym":
@@ -99,6 +101,40 @@ class DmEnvSimulator:
         if hasattr(getattr(self._env, "physics", None), "free"):
             self._env.physics.free()
         self._env.close()
+
+
+class DistractedSimulator(DmEnvSimulator):
+    """A dm_control task under distractions. If they are paired, `twin` follows it without them."""
+
+    def __init__(self, config: EnvConfig, render_size: int | None) -> None:
+        from jaxwm.envs.distractions.scene import Scene  # SciPy would slow every worker's start.
+
+        super().__init__(_load_dm_control(config, render_size), config.camera)
+        self.scene, self.twin = Scene(self._env.physics, config), None
+        if config.distraction.paired:
+            self.twin = DmEnvSimulator(_load_dm_control(config, render_size), config.camera)
+
+    def reset(self, seed: int) -> Any:
+        if self.twin:
+            self.twin.reset(seed)
+        observation = super().reset(seed)
+        self.scene.reset(seed)
+        return observation
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+        if self.twin:
+            self.twin.step(action)
+        self.scene.advance()
+        return super().step(action)
+
+    def render(self, size: int) -> np.ndarray:
+        with self.scene.showing():
+            return super().render(size)
+
+    def close(self) -> None:
+        if self.twin:
+            self.twin.close()
+        super().close()
 
 
 def _unpack(result: Any, *names: str) -> tuple[Any, ...]:

@@ -16,6 +16,9 @@ from jaxwm.errors import UserError
 
 Observation = dict[str, np.ndarray]
 
+# The key of a frame without its distractions.
+CLEAN_IMAGE = "clean_image"
+
 _LARGEST_FLOAT32 = np.finfo(np.float32).max
 
 

@@ -31,6 +31,10 @@ class Gaussian(NamedTuple):
         """The likeliest value."""
         return self.mean
 
+    def kl(self, other: "Gaussian") -> jax.Array:
+        """`kl_divergence` from this to `other`."""
+        return kl_divergence(self, other)
+
     def squashed_sample(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The tanh of `sample(noise)`, [..., D], and its log-density, [...].
 
@@ -75,6 +79,33 @@ class Categoricals(NamedTuple):
 
     def _joined(self) -> jax.Array:
         return jnp.concatenate(self.log_probabilities, -1)
+
+
+class OneHots(NamedTuple):
+    """A discrete latent state: blocks of equal size, with flat values, [..., blocks * size]."""
+
+    log_probabilities: jax.Array  # [..., blocks, size].
+
+    @property
+    def mean(self) -> jax.Array:
+        """The probabilities."""
+        return jnp.exp(self.log_probabilities).reshape(*self.log_probabilities.shape[:-2], -1)
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        """The sample for standard normal `noise`. It has the gradient of the mean."""
+        scores = self.log_probabilities + as_gumbel(noise).reshape(self.log_probabilities.shape)
+        chosen = jax.nn.one_hot(scores.argmax(-1), scores.shape[-1]).reshape(noise.shape)
+        return chosen + (self.mean - jax.lax.stop_gradient(self.mean))
+
+    def kl(self, other: "OneHots") -> jax.Array:
+        """From this to `other`, summed over the blocks, [...]."""
+        ours, theirs = self.log_probabilities, other.log_probabilities
+        return jnp.sum(jnp.exp(ours) * (ours - theirs), (-2, -1))
+
+
+def as_gumbel(noise: jax.Array) -> jax.Array:
+    """Standard Gumbel noise with the same ranks as standard normal `noise`."""
+    return -jnp.log(-jax.scipy.special.log_ndtr(jnp.clip(noise, -5, 5)))
 
 
 def kl_divergence(q: Gaussian, p: Gaussian) -> jax.Array:

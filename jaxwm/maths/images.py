@@ -21,29 +21,37 @@ def postprocess(images: jax.Array, bits: int) -> jax.Array:
 
 
 def crop(images: jax.Array, size: tuple[int, ...], key: jax.Array | None) -> jax.Array:
-    """[B, H, W, C] to [B, *size, C]: each at a random offset, or without a key in the centre."""
-    chex.assert_rank(images, 4)
-    slack = np.subtract(images.shape[1:3], size)
+    """[B, ..., H, W, C] to [B, ..., *size, C]: at B random offsets, or without a key centred."""
+    slack = np.subtract(images.shape[-3:-1], size)
     if key is None or not slack.any():
         top, left = slack // 2
-        return images[:, top : top + size[0], left : left + size[1]]
+        return images[..., top : top + size[0], left : left + size[1], :]
     offsets = jax.random.randint(key, (len(images), 2), 0, slack + 1)
-    shape = (*size, images.shape[3])
-    return jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (*at, 0), shape))(images, offsets)
+    between = images.shape[1:-3]
+    shape, zeros = (*between, *size, images.shape[-1]), (0,) * len(between)
+    return jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (*zeros, *at, 0), shape))(
+        images, offsets
+    )
 
 
-def stack_frames(frames: jax.Array, is_first: jax.Array) -> jax.Array:
-    """[B, T, H, W, C] to [B, H, W, T * C], oldest first.
+def stack_each(frames: jax.Array, is_first: jax.Array, count: int) -> jax.Array:
+    """[B, count - 1 + T, H, W, C] to [B, T, H, W, count * C], oldest first.
 
-    The first frame of the newest episode, which `is_first`, [B, T], marks, stands in for those
+    The first frame of an episode, which `is_first`, [B, count - 1 + T], marks, stands in for those
     before it.
     """
     chex.assert_equal_shape_prefix([frames, is_first], 2)
-    stack, has_started = [frames[:, -1]], is_first[:, -1]
-    for t in reversed(range(frames.shape[1] - 1)):
-        stack.insert(0, jnp.where(has_started[:, None, None, None], stack[0], frames[:, t]))
-        has_started |= is_first[:, t]
+    stack, has_started = [frames[:, count - 1 :]], is_first[:, count - 1 :]
+    for back in range(1, count):
+        earlier = np.s_[:, count - 1 - back : -back]
+        stack.insert(0, jnp.where(has_started[..., None, None, None], stack[0], frames[earlier]))
+        has_started = has_started | is_first[earlier]
     return jnp.concatenate(stack, -1)
+
+
+def stack_frames(frames: jax.Array, is_first: jax.Array) -> jax.Array:
+    """All of [B, T, H, W, C] as one stack, [B, H, W, T * C]."""
+    return stack_each(frames, is_first, frames.shape[1])[:, 0]
 
 
 def shrink(images: jax.Array, size: tuple[int, ...]) -> jax.Array:

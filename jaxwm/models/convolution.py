@@ -73,6 +73,11 @@ def choose_form(form: Form) -> Native | Matmul:
     return Matmul() if is_matmul else Native()
 
 
+def pad(x: jax.Array, pixels: int) -> jax.Array:
+    """Surrounds images with zeros, in the layout of either form."""
+    return jnp.pad(x, ((0, 0), (pixels, pixels), (pixels, pixels), (0, 0)))
+
+
 # Unfolding and folding are each other's transpose. Saying so replaces the scatters that automatic
 # differentiation would use, which are six times slower than the gathers.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))

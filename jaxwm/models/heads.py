@@ -4,6 +4,7 @@ The pixel networks are those of SAC+AE (Yarats et al. 2021).
 """
 
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -11,11 +12,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxwm.models.convolution import Form, choose_form
-from jaxwm.models.layers import Activation
+from jaxwm.models.convolution import Form, choose_form, pad
+from jaxwm.models.layers import Activation, Precision
 from jaxwm.settings import Count
 
-_STRIDES = (2, 1, 1, 1)
 _PROJECTION = 50
 
 
@@ -45,21 +45,26 @@ class NetworkConfig:
 
 
 class Trunk(nn.Module):
-    """Images in [0, 1], [B, H, W, C], through as many of four 3x3 convolutions as fit."""
+    """Images in [0, 1], [B, H, W, C], through as many 3x3 convolutions as fit."""
 
-    channels: int
+    channels: tuple[int, ...]
+    strides: tuple[int, ...]  # Of the first layers. The others have 1.
+    padded: int  # How many of the first layers are.
     convolution: Form
+    precision: Precision = "float32"
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
-        form = choose_form(self.convolution)
-        x, side, inputs = form.enter(images), min(images.shape[1:3]), images.shape[3]
-        for layer, stride in enumerate(_STRIDES):
-            if side >= 3:
-                kernel = self.param(f"kernel{layer}", _centre_tap, (3, 3, inputs, self.channels))
-                bias = self.param(f"bias{layer}", nn.initializers.zeros, (self.channels,))
-                x = nn.relu(form.convolve(x, kernel, bias, stride))
-                side, inputs = (side - 3) // stride + 1, self.channels
+        form, dtype, inputs = choose_form(self.convolution), self.precision, images.shape[3]
+        x = form.enter(images.astype(dtype))
+        layers = itertools.zip_longest(self.channels, self.strides, fillvalue=1)
+        for layer, (width, stride) in enumerate(layers):
+            x = pad(x, 1) if layer < self.padded else x
+            if min(x.shape[1:3]) >= 3:
+                kernel = self.param(f"kernel{layer}", centre_tap, (3, 3, inputs, width))
+                bias = self.param(f"bias{layer}", nn.initializers.zeros, (width,))
+                x = nn.relu(form.convolve(x, kernel.astype(dtype), bias.astype(dtype), stride))
+                inputs = width
         return form.leave(x)
 
 
@@ -162,6 +167,7 @@ def _dense(size: int, gain: float, name: str) -> nn.Dense:
     return nn.Dense(size, kernel_init=nn.initializers.orthogonal(gain), name=name)
 
 
-def _centre_tap(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def centre_tap(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """The delta-orthogonal kernel of Xiao et al. 2018."""
-    return jnp.zeros(shape).at[1, 1].set(nn.initializers.orthogonal(math.sqrt(2))(key, shape[2:]))
+    centre = nn.initializers.orthogonal(math.sqrt(2))(key, shape[2:])
+    return jnp.zeros(shape).at[shape[0] // 2, shape[1] // 2].set(centre)

@@ -12,6 +12,8 @@ Precision = Literal["float32", "bfloat16"]
 
 # TensorFlow's default, and so the official PlaNet's.
 glorot = nn.initializers.glorot_uniform()
+# PyTorch's for LayerNorm. Flax's is ten times smaller.
+NORM_EPSILON = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Style:
 
     activation: Activation = "relu"
     precision: Precision = "float32"
+    is_orthogonal: bool = False  # How dense kernels start.
 
     def activate(self, x: jax.Array) -> jax.Array:
         """Applies the activation."""
@@ -27,8 +30,14 @@ class Style:
 
     def dense(self, size: int, name: str | None, **options: object) -> nn.Dense:
         """A linear layer."""
-        options = {"kernel_init": glorot, "dtype": self.precision, **options}
+        start = nn.initializers.orthogonal() if self.is_orthogonal else glorot
+        options = {"kernel_init": start, "dtype": self.precision, **options}
         return nn.Dense(size, name=name, **options)  # type: ignore[arg-type]
+
+
+def standardise(x: jax.Array) -> jax.Array:
+    """LayerNorm with no scale or bias, in float32."""
+    return nn.standardize(x.astype(jnp.float32), epsilon=NORM_EPSILON)
 
 
 class MLP(nn.Module):

@@ -93,6 +93,10 @@ class RSSM:
     cell: nn.Module
     prior_head: nn.Module
     posterior_head: nn.Module
+    # For `observe`: whether the cell runs at an episode's first step, or leaves the belief at zero,
+    # and whether it is fed each state's mean instead of a sample.
+    steps_at_start: bool = True
+    feeds_means: bool = False
 
     def init(self, key: jax.Array, embedding: jax.Array, action: jax.Array) -> dict[str, Any]:
         """Parameters for embeddings like [1, E] and actions like [1, A]."""
@@ -102,7 +106,7 @@ class RSSM:
             return head(latent.belief, head.project(embedding))
 
         return {
-            "cell": self.cell.init(keys[0], latent, action)["params"],
+            "cell": self.cell.init(keys[0], latent, action).get("params", {}),
             "prior": self.prior_head.init(keys[1], latent.belief)["params"],
             "posterior": self.posterior_head.init(keys[2], method=posterior)["params"],
         }
@@ -162,11 +166,13 @@ class RSSM:
                 lambda x: jnp.where(is_first[:, None], 0, x), (latent, action)
             )
             belief = _apply(self.cell, params["cell"], latent, action)
+            if not self.steps_at_start:
+                belief = jnp.where(is_first[:, None], 0, belief)
             state = _apply(self.posterior_head, params["posterior"], belief, projected)
             if known is not None:
                 prior = self.prior(params, belief)
-                state = jax.tree.map(lambda q, p: jnp.where(known[:, None], q, p), state, prior)
-            latent = Latent(belief, state.sample(noise))
+                state = jax.tree.map(lambda q, p: jax.vmap(jnp.where)(known, q, p), state, prior)
+            latent = Latent(belief, state.mean if self.feeds_means else state.sample(noise))
             return latent, (latent, state)
 
         projected = _apply(self.posterior_head, params["posterior"], embedding, method="project")

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.errors import UserError
+from jaxwm.maths.distributions import as_gumbel
 from jaxwm.maths.spreading import spread
 from jaxwm.settings import Count, Natural, NonNegative
 
@@ -79,8 +80,7 @@ class Categorical:
 
     def sample(self, distribution: Any, noise: jax.Array) -> jax.Array:
         # Gumbel noise made from the normal noise keeps its correlation in time.
-        gumbel = -jnp.log(-jax.scipy.special.log_ndtr(jnp.clip(noise, -5, 5)))
-        return self.mode(jnp.log(distribution) + gumbel)
+        return self.mode(jnp.log(distribution) + as_gumbel(noise))
 
     def fit(self, elites: jax.Array) -> Any:
         return elites.mean(0) + 1e-3

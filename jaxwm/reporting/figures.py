@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, ScalarFormatter
 
 from jaxwm.reporting.metrics import PHASE_MARK, Row, axis_of, series
 
@@ -89,6 +89,15 @@ def traces(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]], first: int = 0) -
         for values, label in zip(pair, ("real", "predicted"), strict=True):
             axis.plot(first + np.arange(len(values)), values, _LINES[label], label=label)
     axes[0].legend(frameon=False)
+    return figure
+
+
+def histograms(samples: Mapping[str, np.ndarray]) -> Figure:
+    """One panel for each name, of its finite values."""
+    figure, axes = panels(list(samples), "")
+    for axis, values in zip(axes, samples.values(), strict=True):
+        axis.stairs(*np.histogram(values[np.isfinite(values)].astype(float), 40), fill=True)
+        axis.xaxis.set_major_formatter(ScalarFormatter())
     return figure
 
 

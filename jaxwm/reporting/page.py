@@ -16,12 +16,15 @@ from jaxwm.reporting.metrics import PHASE_MARK, Row, read_metrics
 
 _NOT_LEARNING = re.compile(
     r"^(train|time|time_share|faults)/|loss_std/|action_error/"
-    r"|^eval/(?!\w+_error$|disagreement|rate)"
+    r"|^eval/(?!\w+_error$|disagreement|rate|loss_)"
 )
 _PICTURES = {
     "episode-*": "Evaluation episodes",
     "rewards": "Real against predicted reward, per decision",
     "evaluation": "Evaluation: the real frame above its reconstruction",
+    "validation": "Evaluation episodes, as the agent sees them and expects them",
+    "batch": "Sequences of a training batch",
+    "histograms": "Values in a training batch",
     "open_loop": "Open-loop prediction: the real frame above the one predicted from actions alone",
     "open_loop_values": "Open-loop prediction of reward and vectors, from actions alone",
     "plan": "One plan: what it really did, above what the model imagined",

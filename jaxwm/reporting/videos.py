@@ -13,6 +13,7 @@ _SHOWN_HEIGHT = 128
 # A video is built in memory, so it shows only this much of a longer episode.
 MAX_FRAMES = 1001
 FPS = 30
+_TITLE_WIDTH = 72
 _CAPTION_WIDTH, _LINE_HEIGHT, _MAX_LINES = 256, 14, 24
 
 
@@ -33,6 +34,17 @@ def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
             cell = canvas[:, i * height + 1 :, j * width + 1 :][:, :, : clip.shape[2]]
             cell[:, : clip.shape[1]] = clip[np.minimum(np.arange(length), len(clip) - 1)]
     return canvas
+
+
+def titled_grid(rows: Sequence[tuple[str, Sequence[np.ndarray]]]) -> np.ndarray:
+    """`grid`, with each row's title on its left."""
+    tiles = grid([clips for _, clips in rows])
+    length, height, _, _ = tiles.shape
+    margin, font = Image.new("RGB", (_TITLE_WIDTH, height), "white"), ImageFont.load_default(13)
+    for index, (title, _) in enumerate(rows):
+        middle = (index + 0.5) * height / len(rows)
+        ImageDraw.Draw(margin).text((4, middle), title, "black", font, anchor="lm")
+    return np.concatenate([np.asarray(margin)[None].repeat(length, 0), tiles], 2)
 
 
 def captioned(

@@ -159,15 +159,22 @@ class Config:
         return config
 
     def check(self) -> None:
-        """Refuses a budget that cannot be spent, and an overlap that cannot happen."""
+        """Refuses a budget that cannot be spent, and sections that contradict each other."""
         if self.schedule.overlap and self.env.workers is False:
             raise UserError("schedule.overlap needs worker processes, and env.workers is false")
+        if self.env.distraction.paired and not self.agent.reads_clean_image:
+            raise UserError("env.distraction.paired would show this agent the clean frame")
         if not (self.steps or self.updates):
             raise UserError("steps and updates are both 0, so there is nothing to do")
         if self.updates and not self.dataset.is_given:
             raise UserError(
                 f"updates is {self.updates}, which needs data: set dataset.path, or dataset.collect"
             )
+
+    @property
+    def evaluation_env(self) -> EnvConfig:
+        """The environments in which the policy is scored."""
+        return dataclasses.replace(self.env, count=self.evaluation.envs, is_for_evaluation=True)
 
     def budget(self, training_steps: int = 0, holdout_steps: int = 0) -> Budget:
         """What the agent may base its phases on, given the sizes of a dataset that it keeps."""
@@ -176,7 +183,7 @@ class Config:
 
     def require_effective(self, spec: Spec) -> None:
         """Refuses a key that was set by hand and would do nothing."""
-        unused = self.dataset.unused() | self.agent.unused(spec)
+        unused = self.dataset.unused() | self.agent.unused(spec) | self.env.distraction.unused()
         if not self.agent.keeps_dataset:
             unused |= dict.fromkeys(
                 _SELECTION_KEYS, "this agent puts the whole dataset in its replay"

@@ -1,6 +1,7 @@
 """Runs seeded episodes with a fixed policy. Nothing here touches training."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ from jaxwm.training import seeds
 from jaxwm.training.actor import Actor, RandomActor
 from jaxwm.training.episodes import Tally, count_failure, require_finite
 from jaxwm.training.seeds import Purpose
+
+log = logging.getLogger(__name__)
 
 _VIDEO_SIZE = 256
 
@@ -144,6 +147,15 @@ class Evaluator:
 def video_size(env: EnvConfig, spec: Spec) -> int | None:
     """The size at which to render videos. A factory's own cameras are filmed instead."""
     return None if env.family == "factory" and spec.images else _VIDEO_SIZE
+
+
+def warn_of_generated_clips(env: EnvConfig) -> None:
+    """Their scores must not be taken for the benchmark's."""
+    if env.distraction.is_on and env.distraction.background and not env.distraction.clips:
+        log.warning(
+            "The backgrounds are generated, so these are not Distracting Control Suite scores. "
+            "For those, set env.distraction.clips to the DAVIS 2017 folder."
+        )
 
 
 def columns(tallies: list[Tally]) -> dict[str, list[float | None]]:

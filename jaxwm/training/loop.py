@@ -38,7 +38,7 @@ class Loop:
         self._run, self._config, self._checkpoints = run, run.config, checkpoints
         self._evaluator, self._reporter, self._stop = evaluator, reporter, stop
         self._policy: Any = None
-        self._assessment = Assessment.if_possible(run.agent, run.config.quick_compile)
+        self._assessment = Assessment.if_possible(run.agent, run.config.quick_compile, run.windows)
 
     def finish(self) -> None:
         """Trains to the end of the budget. A signal or a fault in the environment saves first."""

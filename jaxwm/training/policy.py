@@ -1,12 +1,14 @@
 """A trained policy on its own: no simulator, no replay."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxwm import files
+from jaxwm.envs.spec import CLEAN_IMAGE
 from jaxwm.errors import UserError
 from jaxwm.training import run_folder, trees
 from jaxwm.training.actor import Actor
@@ -29,6 +31,7 @@ class Policy:
         agent = weights.config.agent.build(weights.spec)
         self._spec, self._actor = weights.spec, Actor(agent, weights.config.quick_compile)
         self._weights = jax.device_put(weights.restore(agent, agent.policy))
+        self._is_paired = weights.config.env.distraction.paired
         #: The simulator steps for which each action should be held.
         self.action_repeat = weights.config.env.action_repeat
 
@@ -42,6 +45,9 @@ class Policy:
         self, observation: Any, state: PolicyState, *, stochastic: bool = False
     ) -> tuple[Any, PolicyState]:
         """One observation's action, and the next state. `stochastic` explores as in training."""
+        if self._is_paired:  # The clean frame serves only training.
+            frame = observation["image"] if isinstance(observation, Mapping) else observation
+            observation = dict.fromkeys(("image", CLEAN_IMAGE), frame)
         actions, carry, _ = self._actor.act(
             self._weights,
             state.carry,

@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import jax
 import numpy as np
 
-from jaxwm.agents.base import Prediction, Predictor
+from jaxwm.agents.base import Illustrator, Prediction, Predictor
 from jaxwm.data.rows import Rows
 from jaxwm.reporting import figures, videos
 from jaxwm.reporting.console import optional
@@ -17,6 +17,7 @@ from jaxwm.training.actor import Actor
 from jaxwm.training.config import ReportConfig
 from jaxwm.training.devices import jit
 from jaxwm.training.evaluation import Episode, Evaluator
+from jaxwm.training.illustrations import Illustrations
 
 # Episodes of every length go through one compiled call, this many rows at a time.
 _ROWS_PER_CALL = 32
@@ -37,6 +38,20 @@ def write_episode_video(folder: Path, episode: Episode, config: ReportConfig) ->
         videos.write_video(path, [*frames, *frames[-1:] * videos.FPS])
 
 
+def previews_for(
+    evaluator: Evaluator, config: ReportConfig, draw_batch: Callable[[], Rows | None] = lambda: None
+) -> "Previews | Illustrations | None":
+    """Nothing if the agent has nothing to show, or no episode is to be shown."""
+    actor = cast(Actor, evaluator.actor)
+    if config.episodes and isinstance(actor.agent, Illustrator):
+        return Illustrations(actor.agent, config, actor.quick_compile, draw_batch)
+    return (
+        Previews(evaluator, config)
+        if config.episodes and isinstance(actor.agent, Predictor)
+        else None
+    )
+
+
 class Previews:
     """For agents that are `Predictor`s."""
 
@@ -44,12 +59,6 @@ class Previews:
         self._evaluator, self._config, self._actor = evaluator, config, cast(Actor, evaluator.actor)
         self._report = jit(cast(Predictor, self._actor.agent).report, self._actor.quick_compile)
         self._image_keys = [entry.key for entry in evaluator.pool.spec.images]
-
-    @classmethod
-    def if_possible(cls, evaluator: Evaluator, config: ReportConfig) -> "Previews | None":
-        """Nothing if the agent cannot predict, or no episode is to be shown."""
-        can_predict = isinstance(cast(Actor, evaluator.actor).agent, Predictor)
-        return cls(evaluator, config) if can_predict and config.episodes else None
 
     def write(self, folder: Path, state: Any, episodes: Sequence[Episode]) -> None:
         """Writes every picture for recorded `episodes`. One that fails leaves the others."""

@@ -23,10 +23,10 @@ from jaxwm.reporting.metrics import Row
 from jaxwm.reporting.outbox import Outbox
 from jaxwm.reporting.page import write_page
 from jaxwm.training import run_folder
-from jaxwm.training.config import Config
 from jaxwm.training.evaluation import Episode, Evaluator
-from jaxwm.training.previews import Previews, write_episode_video
+from jaxwm.training.previews import previews_for, write_episode_video
 from jaxwm.training.profiling import Profile
+from jaxwm.training.run import Run
 
 _SECONDS_PER_UPLOAD = 60
 
@@ -50,18 +50,17 @@ class Silence:
 
 
 class Reporter(Silence):
-    """Starts from the checkpoint at `step`, and forgets whatever was reported after it."""
+    """Starts from the run's checkpoint, and forgets whatever was reported after it."""
 
-    def __init__(
-        self, folder: Path, config: Config, evaluator: Evaluator, step: int, metrics_size: int
-    ) -> None:
+    def __init__(self, folder: Path, run: Run, evaluator: Evaluator) -> None:
         super().__init__()
+        config, step = run.config, run.step
         self._folder, self._config, report = folder, config, config.report
         self._require_newest = run_folder.take_over(folder)
         self._outbox = Outbox(folder, keeps=(metrics.FILE_NAME, WANDB_ID))
         self._uploaded, local = time.monotonic(), self._outbox.local
-        self._metrics = metrics.MetricsFile(local, metrics_size)
-        self._previews = Previews.if_possible(evaluator, report)
+        self._metrics = metrics.MetricsFile(local, run.metrics_size)
+        self._previews = previews_for(evaluator, report, run.example_batch)
         self.episodes_recorded = report.episodes if self._previews else 0
         for pictures in self._picture_folders():
             if int(pictures.name) > step:

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from jaxwm.agents import base
-from jaxwm.agents.schedule import Phase
+from jaxwm.agents.schedule import UPDATE, Phase
 from jaxwm.data import chunks, rows
 from jaxwm.data.dataset import Dataset
-from jaxwm.data.draws import Sources
+from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.replay import Replay
 from jaxwm.data.selection import Selection
 from jaxwm.envs.pool import Pool
@@ -102,6 +102,20 @@ class Run:
     def is_finished(self) -> bool:
         """Whether every phase has."""
         return all(map(self.has_finished, self.phases))
+
+    @property
+    def windows(self) -> Draw | None:
+        """The last phase's draw, if the agent learns from windows alone."""
+        draws = [job.draws for job in self.phases[-1].jobs if job.name == UPDATE]
+        return next((x for x in draws if isinstance(x, Draw) and x.kind == "windows"), None)
+
+    def example_batch(self) -> rows.Rows | None:
+        """A batch of those windows to look at. Training never draws it."""
+        draw, sources = self.windows, self.learner.sources
+        if not (draw and sources.can_draw(draw)):
+            return None
+        rng = seeds.generator(self.config.seed, Purpose.REPORT, self.step)
+        return sources.draw(draw, [rng]).map(lambda x: x[0])
 
     def position(self, phase: Phase) -> int:
         """How far a phase has come, in its own unit."""

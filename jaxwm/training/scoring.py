@@ -20,7 +20,7 @@ from jaxwm.training.actor import Actor
 from jaxwm.training.config import Config
 from jaxwm.training.devices import use_compilation_cache
 from jaxwm.training.evaluation import Evaluator
-from jaxwm.training.previews import Previews, write_episode_video
+from jaxwm.training.previews import previews_for, write_episode_video
 from jaxwm.training.weights import read_weights
 
 _KEYS_READ = ("seed", "env.*", "evaluation.*", "quick_compile")
@@ -58,14 +58,14 @@ def score(request: Request) -> dict[str, Any]:
     out = request.out or next(folder for folder in numbered if not folder.exists())
 
     size = evaluation.video_size(config.env, weights.spec) if request.video else None
-    env = dataclasses.replace(config.env, count=config.evaluation.envs)
+    evaluation.warn_of_generated_clips(env := config.evaluation_env)
     with Pool(env, size) as pool, files.on_disk(out, writes=True) as pictures:
         pool.spec.require_same(weights.spec, f"the policy in {weights.path}")
         limit, count = config.evaluation.max_steps, request.episodes or config.evaluation.episodes
         actor = Actor(agent, config.quick_compile)
         evaluator = Evaluator(pool, actor, config.seed, limit, request.stochastic, size)
         shows_model = request.video and not weights.is_export
-        previews = Previews.if_possible(evaluator, config.report) if shows_model else None
+        previews = previews_for(evaluator, config.report) if shows_model else None
         shown_count = config.report.episodes if previews else 0
         if request.record:
             native.write_header(request.record, pool.spec, env)

@@ -18,6 +18,7 @@ class Purpose(enum.IntEnum):
     EVALUATION_EPISODE = 5
     RANDOM_ACTION = 6
     DATASET = 7
+    REPORT = 8
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

@@ -24,7 +24,7 @@ from jaxwm.training import collection, forecast, memory, run_folder
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices, use_compilation_cache
-from jaxwm.training.evaluation import Evaluator, video_size
+from jaxwm.training.evaluation import Evaluator, video_size, warn_of_generated_clips
 from jaxwm.training.hosts import Hosts
 from jaxwm.training.loop import Loop
 from jaxwm.training.reporter import Reporter, Silence
@@ -117,9 +117,7 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
         claim_folder()
         run.collector.rebuild_episodes()
         with (
-            Reporter(folder, config, evaluator, run.step, run.metrics_size)
-            if evaluator
-            else contextlib.nullcontext(Silence())
+            Reporter(folder, run, evaluator) if evaluator else contextlib.nullcontext(Silence())
         ) as reporter:
             Loop(run, evaluator, reporter, checkpoints, stop).finish()
         seconds = console.duration(run.stopwatch.seconds)
@@ -157,7 +155,7 @@ def _training_pool(config: Config, devices: Devices) -> Iterator[Pool]:
 def _evaluator(run: Run) -> Iterator[Evaluator]:
     config = run.config
     size = video_size(config.env, run.pool.spec) if config.report.videos else None
-    with Pool(dataclasses.replace(config.env, count=config.evaluation.envs), size) as pool:
+    with Pool(config.evaluation_env, size) as pool:
         pool.while_waiting = run.devices.give_way
         yield Evaluator(pool, run.actor, config.seed, config.evaluation.max_steps, video_size=size)
 
@@ -189,6 +187,7 @@ def _introduce(run: Run, folder: Path) -> None:
     config, env = run.config, run.config.env
     log.info("Run folder: %s", folder)
     log.info("Environment: %d x %s, action repeat %d", env.count, env.name, env.action_repeat)
+    warn_of_generated_clips(env)
     for name, description in run.pool.spec.describe().items():
         log.info("  %s: %s", name, description)
     size = sum(leaf.size for leaf in jax.tree.leaves(run.agent.policy(run.learner.state)))

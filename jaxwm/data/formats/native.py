@@ -26,6 +26,7 @@ _SCENE_KEYS = ("action_repeat", "camera", "rendering", "options")
 def write_header(folder: Path, spec: Spec, env: EnvConfig) -> None:
     """Starts a dataset."""
     header = {"env": env.name, "spec": dataclasses.asdict(spec)}
+    header["distraction"] = {"difficulty": env.distraction.difficulty, "split": env.split}
     files.write_json(folder / HEADER, header | {key: getattr(env, key) for key in _SCENE_KEYS})
 
 
@@ -84,7 +85,7 @@ def _spec(path: Path, content: dict[str, Any]) -> Spec:
 
 
 def _settings(env: dict[str, Any]) -> dict[str, Any]:
-    return {key: env[key] for key in ("name", *_SCENE_KEYS) if key in env}
+    return {key: env[key] for key in ("name", "distraction", *_SCENE_KEYS) if key in env}
 
 
 def _episode(path: Path, layout: Layout) -> Recording:

@@ -1,0 +1,132 @@
+"""CoRe (Srivastava et al. 2021).
+
+Variants: none for the settings of the paper's code, `accelerator`, `cpu` and `debug`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.core import CoreConfig
+from jaxwm.envs.config import published_action_repeat
+
+DOT = "jaxwm.envs.dot:Dot"
+
+PUBLISHED = {
+    "env.image_size": 100,
+    "steps": 2_000_000,
+    "eval_every": 10_000,
+    "replay.capacity": 100_000,
+    "evaluation.episodes": 5,
+    "report.context": 10,
+    "schedule.batch_size": 32,
+    "schedule.batch_length": 32,
+}
+
+ACCELERATOR = {
+    "device": "accelerator",
+    "env.count": 8,
+    "eval_every": 50_000,
+    "evaluation.envs": 5,
+    "schedule.overlap": True,
+    "agent.precision": "bfloat16",
+}
+
+SMALL_NETWORKS = {
+    "agent.view.crop": 8 / 9,
+    "agent.encoder.channels": (16, 32, 32),
+    "agent.encoder.strides": (2, 2),
+    "agent.encoder.features": 32,
+    "agent.encoder.vector_hidden": (64, 32),
+    "agent.encoder.gate_channels": (4,),
+    "agent.model.belief": 64,
+    "agent.model.state": 16,
+    "agent.model.hidden": 64,
+    "agent.model.embedding": 64,
+    "agent.model.head": (64, 64),
+    "agent.model.decoder_depth": 8,
+    "agent.actor.hidden": (128, 128),
+    "agent.critic.hidden": (128, 128),
+}
+
+CPU = {
+    **SMALL_NETWORKS,
+    "env.name": DOT,
+    "env.image_size": 36,
+    "evaluation.episodes": 20,
+    "schedule.batch_size": 16,
+    "schedule.batch_length": 16,
+}
+
+DEBUG = {
+    **SMALL_NETWORKS,
+    "quick_compile": True,
+    "env.name": "dmc/cartpole-swingup",
+    "env.image_size": 18,
+    "env.time_limit": 80,
+    "steps": 320,
+    "eval_every": 240,
+    "checkpoint_every": 120,
+    "log_every": 80,
+    "replay.capacity": 1000,
+    "evaluation.episodes": 2,
+    "report.context": 2,
+    "schedule.random_steps": 80,
+    "schedule.every": 40,
+    "schedule.updates": 2,
+    "schedule.batch_size": 3,
+    "schedule.batch_length": 4,
+    "agent.encoder.channels": (4,),
+    "agent.encoder.strides": (2,),
+    "agent.encoder.vector_hidden": (4,),
+    "agent.model.layers": 1,
+    "agent.encoder.features": 6,
+    "agent.model.belief": 8,
+    "agent.model.state": 4,
+    "agent.model.hidden": 8,
+    "agent.model.embedding": 8,
+    "agent.model.head": (),
+    "agent.model.decoder_depth": 1,
+    "agent.actor.hidden": (8,),
+    "agent.critic.hidden": (8,),
+}
+
+VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ACCELERATOR, "cpu": CPU, "debug": DEBUG}
+
+
+def task_defaults(config: Config, variant: str) -> dict[str, Any]:
+    """Half an update for each decision, after 1,000 random ones."""
+    env = config.env
+    is_rendered_by_mujoco = env.family == "dmc" and env.renders_observations
+    difficulty = {"cpu": "none", "debug": "easy"}.get(variant, "hard")
+    defaults: dict[str, Any] = {
+        "env.action_repeat": published_action_repeat(env),
+        "env.distraction.difficulty": difficulty if is_rendered_by_mujoco else "none",
+        "env.rendering": "fast"
+        if env.family == "dmc" and variant in ("cpu", "debug")
+        else "standard",
+        "env.repeatable": True if env.name == DOT else None,
+    }
+    if variant == "debug":
+        return defaults
+    every = {"accelerator": 2 * env.action_repeat, "cpu": 50 * env.action_repeat}.get(variant, 1000)
+    defaults |= {
+        "schedule.random_steps": 1000 * env.action_repeat,
+        "schedule.every": every,
+        "schedule.updates": max(config.schedule.every // (2 * env.action_repeat), 1),
+    }
+    if variant == "cpu":
+        steps = 4000 if env.name == DOT else 100_000
+        defaults |= {"steps": steps, "eval_every": steps // 4, "checkpoint_every": steps // 4}
+    return defaults
+
+
+def with_changes(variant: str, changes: Mapping[str, Any]) -> Config:
+    """A variant of CoRe with some switches set: a baseline."""
+    config = Config(CoreConfig()).preset(PUBLISHED).variant(variant, VARIANTS).preset(changes)
+    return config.with_defaults(lambda config: task_defaults(config, variant))
+
+
+def get_config(variant: str = "") -> Config:
+    """A variant lists only what it changes."""
+    return with_changes(variant, {})

@@ -1,0 +1,74 @@
+"""CoRe's view of an observation: an optional gate, convolutions, and a network for vectors."""
+
+import dataclasses
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxwm.errors import UserError
+from jaxwm.models.convolution import Form, choose_form, pad
+from jaxwm.models.heads import Trunk, centre_tap
+from jaxwm.models.layers import Style, standardise
+from jaxwm.settings import Count, Natural
+
+
+@dataclasses.dataclass(frozen=True)
+class EncoderConfig:
+    """The `agent.encoder` section."""
+
+    # Channels of each 3x3 convolution. Those that a small frame has no room for are left out.
+    channels: tuple[Count, ...] = (32, 32, 32, 32)
+    # The stride of each. Later ones have 1.
+    strides: tuple[Count, ...] = (2,)
+    # How many of the first convolutions are padded by a pixel.
+    padded: Natural = 0
+    # Size of each camera's features.
+    features: Count = 50
+    # Layers for vectors, such as proprioception. The last joins the features.
+    vector_hidden: tuple[Count, ...] = (200, 200, 200)
+    # Multiplies frames by a learned mask. A `bounded` one, the authors', stays above 0.27.
+    gate: Literal["off", "free", "bounded"] = "off"
+    # Channels of the gate's 5x5 convolutions.
+    gate_channels: tuple[Count, ...] = (16, 16, 16)
+    # How convolutions are computed. Every form gives the same values.
+    convolution: Form = "auto"
+
+    def check(self) -> None:
+        """Refuses settings for layers that do not exist."""
+        if max(len(self.strides), self.padded) > len(self.channels):
+            raise UserError("agent.encoder.strides and padded name more layers than its channels")
+
+
+class Gate(nn.Module):
+    """Frames, [N, H, W, C], to masks in (0, 1), [N, H, W, 1]."""
+
+    config: EncoderConfig
+    style: Style
+
+    @nn.compact
+    def __call__(self, frames: jax.Array) -> jax.Array:
+        form, dtype = choose_form(self.config.convolution), self.style.precision
+        x, inputs = form.enter(frames.astype(dtype)), frames.shape[3]
+        for layer, width in enumerate(self.config.gate_channels):
+            kernel = self.param(f"kernel{layer}", centre_tap, (5, 5, inputs, width))
+            bias = self.param(f"bias{layer}", nn.initializers.zeros, (width,))
+            x = nn.elu(form.convolve(pad(x, 2), kernel.astype(dtype), bias.astype(dtype), 1))
+            inputs = width
+        logits = self.style.dense(1, "out")(form.leave(x)).astype(jnp.float32)
+        return nn.sigmoid(nn.elu(logits) if self.config.gate == "bounded" else logits)
+
+
+class FrameEncoder(nn.Module):
+    """Frames in [0, 1], [N, H, W, C], to standardised float32 features, [N, features]."""
+
+    config: EncoderConfig
+    style: Style
+
+    @nn.compact
+    def __call__(self, frames: jax.Array) -> jax.Array:
+        config = self.config
+        layers = config.channels, config.strides, config.padded
+        maps = Trunk(*layers, config.convolution, self.style.precision, name="trunk")(frames)
+        return standardise(self.style.dense(config.features, "out")(maps.reshape(len(maps), -1)))
