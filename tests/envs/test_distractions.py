@@ -11,6 +11,8 @@ from PIL import Image
 
 import jaxwm
 from jaxwm import UserError
+from jaxwm.data.dataset import Dataset
+from jaxwm.data.formats import native
 from jaxwm.envs import rendering
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.distractions import clips
@@ -20,6 +22,7 @@ from jaxwm.envs.distractions.scene import Scene
 from jaxwm.envs.environment import Environment
 from jaxwm.envs.simulators import DmEnvSimulator, make_simulator
 from jaxwm.reporting.videos import write_video
+from tests.helpers import make_spec
 
 SIDE = 32
 
@@ -193,6 +196,15 @@ def test_training_and_evaluation_use_their_own_clips(davis, split, is_bright):
         for env in (run.env, run.evaluation_env)
     ]
     assert [sky > 128 for sky in skies] == [False, is_bright]
+
+
+def test_a_recording_warns_of_another_difficulty_and_of_held_out_clips(tmp_path):
+    spec, env = make_spec(), config()
+    native.write_header(tmp_path, spec, dataclasses.replace(env, is_for_evaluation=True))
+    for training, message in ((config(difficulty="none"), "difficulty"), (env, "validation clips")):
+        with mock.patch("jaxwm.data.dataset.log") as log, contextlib.suppress(UserError):
+            list(Dataset(tmp_path).blocks(spec, training))  # It has no episodes.
+        assert message in log.warning.call_args.args[0]
 
 
 def test_generated_splits_share_no_clip():

@@ -163,6 +163,14 @@ def test_a_mistake_in_seeds_or_hosts_is_refused(tmp_path, capsys, arguments, mes
     assert message in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
+def test_distributed_leaves_detection_to_jax_and_explains_when_it_finds_nothing(capsys):
+    failure = ValueError("coordinator_address should be defined.")
+    with mock.patch("jax.distributed.initialize", side_effect=failure) as initialize:
+        assert main(["--config", "sac:debug", "--distributed"]) == 2
+    initialize.assert_called_once_with(None, None, None)
+    assert "name the hosts with --coordinator" in capsys.readouterr().err
+
+
 def test_a_batched_branch_runs_its_costly_side_only_if_some_run_needs_it():
     calls = []
 
