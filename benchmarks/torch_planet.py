@@ -1,4 +1,4 @@
-"""PlaNet in plain float32 PyTorch: the baseline for speed, and the oracle for jaxwm's losses.
+"""PlaNet in plain PyTorch: the baseline for speed, and the oracle for jaxwm's losses.
 
 It follows Hafner et al. 2019 layer for layer, on 64x64 frames. Tensors are time-major and
 channels-first, as is usual in PyTorch.
@@ -51,11 +51,11 @@ class TorchPlanet(nn.Module):
         x = functional.relu(self.cell_input(torch.cat([state, action], -1)))
         reset, keep = torch.sigmoid(self.gates(torch.cat([x, belief], -1))).chunk(2, -1)
         candidate = torch.tanh(self.candidate(torch.cat([x, reset * belief], -1)))
-        return torch.lerp(candidate, belief, keep)
+        return torch.lerp(candidate.float(), belief, keep.float())
 
     def normal(self, output: Tensor) -> Normal:
         """A head's output as a distribution."""
-        mean, std = output.chunk(2, -1)
+        mean, std = output.float().chunk(2, -1)
         return Normal(mean, functional.softplus(std) + self.config.model.min_std, False)
 
     def losses(
@@ -118,13 +118,28 @@ class TorchPlanet(nn.Module):
         images = (pixels >> (8 - bits)).float()
         return images.add_(torch.rand_like(images)).div_(2**bits).sub_(0.5)
 
+    def compile_graphs(self) -> None:
+        """Has `torch.compile` make one CUDA graph of the whole loss, and one of a rollout."""
+        for name in ("total_loss", "score"):
+            method = getattr(self, name)
+            setattr(self, name, torch.compile(method, mode="reduce-overhead", fullgraph=True))
+
+    def total_loss(self, pixels: Tensor, noise: Tensor, *rest: Tensor) -> Tensor:
+        """The sum of `losses`, from uint8 frames."""
+        actions, rewards, is_first = rest
+        with self._precision(pixels):
+            losses = self.losses(self.preprocess(pixels), actions, rewards, is_first, noise)
+        return torch.stack(list(losses.values())).sum()
+
+    def _precision(self, like: Tensor) -> torch.autocast:
+        is_half = self.config.model.precision == "bfloat16"
+        return torch.autocast(like.device.type, torch.bfloat16, is_half)
+
     def update(self, optimiser: torch.optim.Optimizer, pixels: Tensor, *rest: Tensor) -> Tensor:
         """One gradient step on uint8 frames, actions, rewards and `is_first`."""
         noise = torch.randn(*pixels.shape[:2], 1, self.config.model.state, device=pixels.device)
-        actions, rewards, is_first = rest
-        losses = self.losses(self.preprocess(pixels), actions, rewards, is_first, noise)
-        loss = torch.stack(list(losses.values())).sum()
         optimiser.zero_grad()
+        loss = self.total_loss(pixels, noise, *rest)
         loss.backward()
         nn.utils.clip_grad_norm_(self.parameters(), self.config.optimiser.clip or float("inf"))
         optimiser.step()
@@ -159,7 +174,8 @@ class TorchPlanet(nn.Module):
                 -1, 1
             )
             noise = torch.randn(*shape, state.shape[-1], device=device)
-            best = self.score(belief, state, candidates, noise).topk(planner.elites).indices
+            with self._precision(pixels):
+                best = self.score(belief, state, candidates, noise).topk(planner.elites).indices
             variance, mean = torch.var_mean(candidates[:, best], 1, correction=0, keepdim=True)
             std = (variance + 1e-6).sqrt()
         return mean[0, 0]
