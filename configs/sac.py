@@ -27,6 +27,11 @@ CPU = {
     "agent.critic.target_rate": 0.02,
 }
 
+# Rounds of two episodes, where they are not 200.
+FAMILY_ROUNDS = {
+    "point-robot": 100, "cheetah-vel": 500, "hopper-param": 700, "walker-param": 3000,
+}  # fmt: skip
+
 # What every model-free agent's `debug` variant has in common.
 TINY = {
     "quick_compile": True,
@@ -70,6 +75,37 @@ def off_policy_defaults(config: Config, variant: str) -> dict[str, Any]:
     return defaults | {"agent.actor.hidden": hidden, "agent.critic.hidden": hidden}
 
 
+def family_defaults(config: Config, variant: str) -> dict[str, Any]:
+    """On a family of tasks, CORRO's settings for behaviour policies (Yuan and Lu 2022)."""
+    env = config.env
+    if not env.horizon or variant == "debug":
+        return {}
+    is_small = env.task.startswith("point-robot")
+    rounds = FAMILY_ROUNDS.get(env.task, 200)
+    if variant == "cpu" and not is_small:
+        rounds = 100
+    episodes = 10 if is_small or variant == "cpu" else 50
+    episode = env.horizon * env.action_repeat
+    steps, hidden = (episodes + 2 * rounds) * episode, (32, 32) if is_small else (128, 128)
+    return {
+        **dict.fromkeys(("steps", "eval_every"), steps),
+        "checkpoint_every": min(steps, 40_000),
+        "replay.capacity": min(2 * steps, 1_000_000),
+        "schedule.random_steps": episodes * episode,
+        "schedule.every": 2 * episode,
+        "schedule.updates": 10 if is_small else 200,
+        "schedule.batch_size": 128 if variant == "cpu" else 256,
+        "agent.discount": 0.9 if is_small else 0.99,
+        "agent.actor.hidden": hidden,
+        "agent.actor.period": 1,
+        "agent.critic.hidden": hidden,
+        "agent.critic.target_period": 1,
+        "agent.critic.target_rate": 0.02 if variant == "cpu" else 0.005,
+        "agent.entropy.temperature": 0.01 if is_small else 0.2,
+        "agent.entropy.optimiser.learning_rate": 0,
+    }
+
+
 def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
     own = {"replay.capacity": 100_000, "agent.critic.target_rate": 0.01}
@@ -77,4 +113,6 @@ def get_config(variant: str = "") -> Config:
     config = (
         Config(SACConfig()).preset(PUBLISHED | own).variant(variant, {"cpu": cpu, "debug": DEBUG})
     )
-    return config.with_defaults(lambda config: off_policy_defaults(config, variant))
+    return config.with_defaults(
+        lambda config: off_policy_defaults(config, variant) | family_defaults(config, variant)
+    )

@@ -1,4 +1,7 @@
-"""Four simulated devices, one compilation cache for the whole test run, and seeded properties."""
+"""Four simulated devices, one compilation cache for the whole test run, and seeded properties.
+
+With JAXWM_TEST_PLATFORM=cuda the tests run on the GPUs, and skip where they need more of them.
+"""
 
 import os
 import shutil
@@ -13,12 +16,18 @@ from jaxwm.training.devices import QUICK_OPTIONS
 
 ROOT = Path(__file__).parents[1]
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = PLATFORM = os.environ.get("JAXWM_TEST_PLATFORM", "cpu")
 # Tiny programs spend their time compiling.
-os.environ["XLA_FLAGS"] = " ".join(f"--{k}={str(v).lower()}" for k, v in QUICK_OPTIONS.items())
+FLAGS = dict(QUICK_OPTIONS)
+if PLATFORM == "cuda":  # Tests share the GPU, compare bits, and expect full float32 products.
+    FLAGS |= {"xla_gpu_autotune_level": 0, "xla_gpu_deterministic_ops": True}
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    jax.config.update("jax_default_matmul_precision", "highest")
+os.environ["XLA_FLAGS"] = " ".join(f"--{k}={str(v).lower()}" for k, v in FLAGS.items())
 # Subprocesses import the toy environments from here.
 os.environ["PYTHONPATH"] = str(ROOT)
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", PLATFORM)
 jax.config.update("jax_num_cpu_devices", 4)
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)

@@ -10,6 +10,7 @@ from unittest import mock
 import chex
 import jax
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 import jaxwm
@@ -65,9 +66,16 @@ def run_command(*arguments, status=0, **options):
     return result
 
 
+def some_devices(count):
+    if jax.device_count() < count:
+        pytest.skip(f"needs {count} devices")
+    return jax.devices()[:count]
+
+
 @contextlib.contextmanager
 def using_devices(count):
-    with mock.patch("jaxwm.training.train.Devices", lambda: Devices(jax.devices()[:count])):
+    devices = some_devices(count)
+    with mock.patch("jaxwm.training.train.Devices", lambda: Devices(devices)):
         yield
 
 

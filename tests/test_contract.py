@@ -18,7 +18,7 @@ from jaxwm.data.rows import blank
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import make_simulator
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.training import policy, run_folder, scoring
+from jaxwm.training import datasets, policy, run_folder, scoring, seeds
 from jaxwm.training.actor import Actor
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config_files import preset_names
@@ -47,6 +47,7 @@ CHANGES = {
 }
 # These add little to others, so only .ci/run takes them.
 SLOW = ("ddpg", "td3", "gail", "dac", "mbpo", "ptgood", "recon", "rsac", "pixel_sac", "rad", "curl")
+SLOW += ("cql", "iql", "dqn")
 
 
 @dataclasses.dataclass
@@ -61,7 +62,7 @@ class Unbroken:
     def resumed(self, devices=1):
         dataset = str(self.folder / run_folder.DATASET) if self.config.dataset.collect else None
         with Pool(self.config.env) as pool:
-            run = Run(self.config, pool, Devices(jax.devices()[:devices]), dataset)
+            run = Run(self.config, pool, Devices(helpers.some_devices(devices)), dataset)
             run.resume(Checkpoints(self.folder))
             yield run
 
@@ -116,7 +117,8 @@ def test_a_run_passes_through_every_phase(run):
 def test_nothing_is_traced_twice(run):
     phases = (run.config.steps > 0) + (run.config.updates > 0)
     assert run.traces["update"] == phases and run.traces.get("report", 1) == 1
-    assert run.traces["act"] == 1 + (run.config.steps > 0)  # One form explores, and one does not.
+    # One form explores, and one does not.
+    assert run.traces["act"] == 1 + (run.config.steps > 0 or run.config.agent.adapts)
 
 
 def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path):
@@ -136,6 +138,17 @@ def test_evaluating_and_saving_do_not_disturb_training(run, tmp_path):
         np.testing.assert_equal(other[part], outcome(run.folder)[part])
 
 
+def first_context(run):
+    """The task of an evaluation's first episode, and its context as a user would pass it."""
+    logs = datasets.select(run.folder / run_folder.DATASET, run.config, run.spec)
+    tasks = np.tile(logs.splits["held_out"], run.config.evaluation.episodes)
+    rng = seeds.generator(run.config.seed, seeds.Purpose.CONTEXT)
+    steps = logs.contexts(tasks, 1, rng).map(lambda x: x[0])
+    now, then = steps.observation["state"].swapaxes(0, 1)
+    parts = now, steps.action[:, 1], steps.reward[:, 1], then, steps.is_terminal[:, 1]
+    return logs.tasks[tasks[0]].vector, list(zip(*parts, strict=True))
+
+
 def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
     result = scoring.score(
         scoring.Request(run.folder, record=tmp_path / "data", out=tmp_path / "a")
@@ -145,12 +158,20 @@ def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
     policy.export(run.folder, tmp_path / "export")
     loaded = jaxwm.load_policy((tmp_path / "export").rename(tmp_path / "moved"))
     env, seed = run.config.evaluation_env, result["seeds"][0]
+    context = None
+    if run.config.agent.adapts:
+        task, context = first_context(run)
     with contextlib.closing(make_simulator(env, env.image_size)) as simulator:
-        observation, state = simulator.reset(seed), loaded.initial_state(seed)
+        if context:
+            simulator.method("set_task")(np.array(task))
+        observation, state = simulator.reset(seed), loaded.initial_state(seed, context)
         for expected in next(Dataset(tmp_path / "data").blocks(run.spec)).action[1:]:
             seen = simulator.render(env.image_size) if env.renders_observations else observation
             action, state = loaded.act(seen, state)
-            np.testing.assert_array_equal(action, run.spec.action.decode(expected))
+            # A context that is embedded alone rounds differently.
+            np.testing.assert_allclose(
+                action, run.spec.action.decode(expected), 0, 1e-6 * bool(context)
+            )
             for _ in range(loaded.action_repeat):
                 observation = simulator.step(action)[0]
 

@@ -228,3 +228,28 @@ class Reporting(Echo):
 def has_fallen(observation):
     """Cliff's termination rule."""
     return observation["state"][:, 0] > 0.5
+
+
+class Sides(gymnasium.Env):
+    """A user's own family. Each of 4 steps earns the action times the task's hidden sign."""
+
+    observation_space = spaces.Box(0, 4, (1,), np.float32)
+
+    def __init__(self, discrete=False):
+        self.action_space = spaces.Discrete(2) if discrete else spaces.Box(-2, 2, (1,), np.float32)
+        self._sign = 1
+
+    def draw_tasks(self, rng, training, held_out):
+        return [[(-1) ** n * (1 + 1e-9)] for n in range(training + held_out)]
+
+    def set_task(self, vector):
+        self._sign = round(vector[0])
+
+    def reset(self, *, seed=None, options=None):
+        self._steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self._steps += 1
+        side = action[0] / 2 if self.action_space.shape else 2 * action - 1
+        return np.full(1, self._steps, np.float32), self._sign * side, False, self._steps == 4, {}

@@ -1,6 +1,8 @@
-"""What SAC and TD3 share: their settings, and the regression of Q on a bootstrapped target."""
+"""What off-policy learners share: settings, and the regression of Q on a bootstrapped target."""
 
+import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -85,17 +87,15 @@ class ActorCritic(Protocol):
         """
 
 
-class QFunctions:
-    """The critics and their slow copies, under the name `critic`."""
+class Regression(abc.ABC):
+    """Fits `critic` to targets, and moves its slow copy."""
 
     def __init__(self, config: ActorCriticConfig, reports_gradients: bool = False) -> None:
-        self._reports_gradients = reports_gradients
-        self._config, self.values = config, Network(Critics(config.critic, config.critic.count))
+        self._config, self._reports_gradients = config, reports_gradients
 
-    def init(self, state: Learned, features: Features, action_size: int, key: jax.Array) -> Learned:
-        """Adds them."""
-        critic = self.values.init(key, features, jnp.zeros((len(features.vector), action_size)))
-        return state.adding(self._config.critic.optimiser, critic=critic).with_targets("critic")
+    @abc.abstractmethod
+    def values(self, critic: Any, features: Features, action: jax.Array) -> jax.Array:
+        """Each Q function's, [C, B]."""
 
     def target(self, batch: Transitions, next_value: jax.Array) -> jax.Array:
         """r + discount (1 - terminal) `next_value`, [B]."""
@@ -103,15 +103,22 @@ class QFunctions:
         return self._config.reward_scale * batch.reward + future
 
     def fit(
-        self, state: Learned, batch: Transitions, next_value: jax.Array
+        self,
+        state: Learned,
+        batch: Transitions,
+        next_value: jax.Array,
+        penalty: Callable[[Any, Features, jax.Array], jax.Array] | None = None,
     ) -> tuple[Learned, Metrics, Features]:
-        """Steps each critic towards the `target`."""
+        """Steps each critic towards the `target`, and down `penalty(critic, features, values)`."""
         config, weight, target = self._config, batch.weight, self.target(batch, next_value)
 
         def loss(critic: Any, features: Features) -> tuple[jax.Array, Metrics]:
             values = self.values(critic, features, batch.action)
             error = masked_mean(((values - target) ** 2).sum(0), weight)
-            return error, {"loss/critic": error, "critic/value": masked_mean(values[0], weight)}
+            metrics = {"loss/critic": error, "critic/value": masked_mean(values[0], weight)}
+            if penalty:
+                metrics["loss/penalty"] = penalty(critic, features, values)
+            return error + metrics.get("loss/penalty", 0), metrics
 
         gradient = jax.grad(loss, (0, 1), has_aux=True)
         (by_critic, by_features), metrics = gradient(state.params["critic"], batch.now)
@@ -122,12 +129,28 @@ class QFunctions:
         return state.tracked("critic", rate), metrics, by_features
 
 
+class QFunctions(Regression):
+    """Critics that read an action."""
+
+    def __init__(self, config: ActorCriticConfig, reports_gradients: bool = False) -> None:
+        super().__init__(config, reports_gradients)
+        self._network = Network(Critics(config.critic, config.critic.count))
+
+    def init(self, state: Learned, features: Features, action_size: int, key: jax.Array) -> Learned:
+        """Adds them."""
+        critic = self._network.init(key, features, jnp.zeros((len(features.vector), action_size)))
+        return state.adding(self._config.critic.optimiser, critic=critic).with_targets("critic")
+
+    def values(self, critic: Any, features: Features, action: jax.Array) -> jax.Array:
+        return self._network(critic, features, action)
+
+
 def continuous_size(spec: Spec, agent: str) -> int:
     """The length of an action. Discrete ones are refused."""
     if spec.action.choices:
         raise UserError(
-            f"{agent} needs continuous actions, and this environment's are discrete; PPO, BC, GAIL "
-            "and PlaNet take those"
+            f"{agent} needs continuous actions, and this environment's are discrete; PPO, DQN, BC, "
+            "GAIL and PlaNet take those"
         )
     return spec.action.size
 

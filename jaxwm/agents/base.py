@@ -14,6 +14,9 @@ from jaxwm.envs.spec import Spec
 
 Arrays = dict[str, jax.Array]
 
+# The key under which an `Adapter` finds its task's embedding beside an observation.
+EMBEDDING = " embedding"
+
 
 class Sometimes(NamedTuple):
     """A metric that only some updates measure. The others are left out of its mean."""
@@ -96,12 +99,23 @@ class Illustrator(Protocol):
         """Values for histograms, from a training batch. NaN is left out."""
 
 
+class Adapter(Protocol):
+    """An agent that infers its task. Without an `EMBEDDING` it acts under a fixed random one."""
+
+    context_episodes: int
+
+    def embed(self, policy: Any, steps: Rows, key: jax.Array) -> jax.Array:
+        """The embedding, [B, D], of the valid `steps`, [B, T, 2, ...], of each of B tasks."""
+
+
 @dataclasses.dataclass(frozen=True)
 class AgentConfig(abc.ABC):
     """The `agent` section of a config. Every field needs a default."""
 
     # Whether the dataset is a source of its own. Otherwise it is put into the replay.
     keeps_dataset: ClassVar[bool] = False
+    # Whether it is an `Adapter`, whose dataset holds several tasks.
+    adapts: ClassVar[bool] = False
     # Whether it takes an environment's `clean_image` as a target, and not as a further camera.
     reads_clean_image: ClassVar[bool] = False
     # Patterns for the keys that `jaxwm evaluate` may change, always and with --stochastic.

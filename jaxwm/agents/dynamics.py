@@ -21,8 +21,6 @@ from jaxwm.models.heads import Network
 from jaxwm.models.layers import Activation
 from jaxwm.settings import Count, Fraction, NonNegative
 
-_BOUND_WEIGHT = 0.01
-
 
 @dataclasses.dataclass(frozen=True)
 class DynamicsConfig:
@@ -167,10 +165,10 @@ class Dynamics:
 
     def loss(self, params: Any, scaler: Normaliser, batch: Examples) -> jax.Array:
         """Twice the surprise less a constant, summed over members. `batch` is [M, B, ...]."""
-        mean, std = self._network(params, scaler.normalise_varying(batch.inputs))
-        surprise = ((mean - batch.targets) / std) ** 2 + 2 * jnp.log(std)
+        predicted = self._network(params, scaler.normalise_varying(batch.inputs))
+        surprise = ensemble.surprise(predicted, batch.targets)
         decay = self.config.weight_decay / 2 * optax.tree.norm(params, squared=True)
-        bounds = _BOUND_WEIGHT * ensemble.bound_spread(params)
+        bounds = ensemble.bound_penalty(params)
         return jax.vmap(masked_mean)(surprise, batch.known).sum() + bounds + decay
 
     def assess(self, state: Learned, examples: Examples) -> Metrics:

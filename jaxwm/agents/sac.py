@@ -71,23 +71,12 @@ class SACConfig(SoftConfig, OffPolicyConfig):
         return OffPolicy(self, spec, SoftActorCritic(self, continuous_size(spec, "SAC")))
 
 
-class SoftActorCritic:
-    """Owns the names `actor`, `critic` and `log_temperature`. See `ActorCritic` for the methods."""
+class SquashedActor:
+    """The tanh of a Gaussian."""
 
-    def __init__(
-        self, config: SoftConfig, action_size: int, reports_gradients: bool = False
-    ) -> None:
+    def __init__(self, config: SoftConfig, action_size: int) -> None:
         self.config, self._action_size = config, action_size
-        self._reports_gradients = reports_gradients
         self._actor = Network(Actor(config.actor, action_size, has_spread=True))
-        self._q = QFunctions(config, reports_gradients)
-
-    def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
-        config, (actor_key, critic_key) = self.config, jax.random.split(key)
-        state = state.adding(config.actor.optimiser, actor=self._actor.init(actor_key, features))
-        log_temperature = jnp.log(jnp.float32(config.entropy.temperature))
-        state = state.adding(config.entropy.optimiser, log_temperature=log_temperature)
-        return self._q.init(state, features, self._action_size, critic_key)
 
     def distribution(self, actor: Any, features: Features) -> Gaussian:
         """The policy before its tanh, [B, A]."""
@@ -102,13 +91,33 @@ class SoftActorCritic:
             policy.sample(normal_each(key, self._action_size)) if explore else policy.mean
         )
 
+
+class SoftActorCritic(SquashedActor):
+    """Owns the names `actor`, `critic` and `log_temperature`. See `ActorCritic` for the methods."""
+
+    entropy_in_target = True
+
+    def __init__(
+        self, config: SoftConfig, action_size: int, reports_gradients: bool = False
+    ) -> None:
+        super().__init__(config, action_size)
+        self._q, self._reports_gradients = QFunctions(config, reports_gradients), reports_gradients
+
+    def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
+        config, (actor_key, critic_key) = self.config, jax.random.split(key)
+        state = state.adding(config.actor.optimiser, actor=self._actor.init(actor_key, features))
+        log_temperature = jnp.log(jnp.float32(config.entropy.temperature))
+        state = state.adding(config.entropy.optimiser, log_temperature=log_temperature)
+        return self._q.init(state, features, self._action_size, critic_key)
+
     def update(
         self, state: Learned, batch: Transitions, lagged: Features, key: jax.Array
     ) -> tuple[Learned, Metrics, Features]:
         noise = jax.random.normal(key, (len(batch.action), 2, self._action_size))
         temperature = jnp.exp(state.params["log_temperature"])
         next_value = self._next_value(state, batch.then, lagged, noise[:, 0])
-        state, metrics, by_features = self._q.fit(state, batch, next_value)
+        critic_key = jax.random.fold_in(key, 1)
+        state, metrics, by_features = self._fit_critics(state, batch, next_value, critic_key)
 
         is_due = self.config.actor.is_due(state.updates)
         state, more = state.when(is_due, lambda state: self._improve(state, batch, noise[:, 1]))
@@ -138,7 +147,17 @@ class SoftActorCritic:
             noise
         )
         value = self._q.values(state.targets["critic"], lagged, action).min(0)
-        return value - jnp.exp(state.params["log_temperature"]) * log_probability * then.is_real
+        bonus = -jnp.exp(state.params["log_temperature"]) * log_probability * then.is_real
+        return value + bonus if self.entropy_in_target else value
+
+    def _fit_critics(
+        self, state: Learned, batch: Transitions, next_value: jax.Array, key: jax.Array
+    ) -> tuple[Learned, Metrics, Features]:
+        return self._q.fit(state, batch, next_value)
+
+    def _worth(self, state: Learned, batch: Transitions, action: jax.Array) -> jax.Array:
+        """What the actor seeks beside entropy, [B]."""
+        return self._q.values(state.params["critic"], batch.now, action).min(0)
 
     def _improve(
         self, state: Learned, batch: Transitions, noise: jax.Array
@@ -149,7 +168,7 @@ class SoftActorCritic:
 
         def loss(actor: Any, log_temperature: jax.Array) -> tuple[jax.Array, Metrics]:
             action, log_probability = self.distribution(actor, batch.now).squashed_sample(noise)
-            value = self._q.values(state.params["critic"], batch.now, action).min(0)
+            value = self._worth(state, batch, action)
             entropy, temperature = -masked_mean(log_probability, weight), jnp.exp(log_temperature)
             actor_loss = -masked_mean(value, weight) - stop_gradient(temperature) * entropy
             temperature_loss = temperature * stop_gradient(entropy - target)

@@ -97,6 +97,9 @@ class Budget:
     # Of a dataset that is kept apart from the replay.
     training_steps: int = 0
     holdout_steps: int = 0
+    # Of one that holds several tasks: those for training, and the most decisions in an episode.
+    tasks: int = 0
+    longest_episode: int = 0
 
     def on_rollouts(self, name: str, function: Update, steps: int, length: int) -> Job:
         """A job that gets each decision once, in rollouts of `steps` rounded up to whole ticks."""

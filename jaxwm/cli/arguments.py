@@ -144,9 +144,11 @@ def _parser() -> argparse.ArgumentParser:
     add = collect.add_argument
     add("out", type=as_path, metavar="OUT")
     add("--quality", required=True, choices=typing.get_args(Quality))
-    add("--episodes", type=_count, metavar="N", help="default: 10")
+    add("--episodes", type=_count, metavar="N", help="of each task (default: 10)")
+    add("--tasks", type=_count, metavar="N", help="draw this many of a family, such as meta/grid")
+    add("--held-out", type=_count, metavar="N", help="of those tasks (default: half)")
     add("--config", default="sac:cpu", help="the task, and the agent to train (default: sac:cpu)")
-    add("--workdir", type=as_path, help="for that agent's run")
+    add("--workdir", type=as_path, help="for that agent's run, or one for each task")
 
     add = command(
         "doctor", "Check this machine, and what a config would cost.", any_key

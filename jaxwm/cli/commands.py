@@ -7,6 +7,7 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jaxwm
@@ -99,17 +100,45 @@ def dataset_collect(options: Namespace) -> None:
 
     show_messages()
     files.require_empty(options.out)
-    if options.episodes and options.quality == "medium-replay":
-        raise UserError("--episodes would do nothing: medium-replay is all that training has seen")
+    if options.episodes and options.quality.endswith("replay"):
+        raise UserError(f"--episodes would do nothing: {options.quality} is all that training saw")
+    if options.held_out and not options.tasks:
+        raise UserError("--held-out needs --tasks")
+    if options.tasks == 1:
+        raise UserError("--tasks must be at least 2; for one, set --config.env.task_vector")
     if options.workdir and options.quality == "random":
         raise UserError("--workdir would do nothing: random actions need no training")
     config = jaxwm.load_config(options.config, options.overrides)
     collection.require_effective(options.overrides, options.quality)
+    if config.agent.adapts:
+        raise UserError("--config names the agent that collects, such as sac:cpu or dqn:cpu")
     behaviour = collection.behaviour(config, options.quality)
     workdir = options.workdir or run_folder.default_folder(behaviour)
-    run = None if options.quality == "random" else jaxwm.train(behaviour, workdir)
-    collection.collect(behaviour, options.quality, options.episodes or 10, options.out, run)
+    if options.tasks:
+        _collect_tasks(
+            options, behaviour, options.workdir or workdir.with_name(f"{workdir.name}-tasks")
+        )
+    else:
+        run = None if options.quality == "random" else jaxwm.train(behaviour, workdir)
+        collection.collect(behaviour, options.quality, options.episodes or 10, options.out, run)
     _print(Dataset(options.out).summary())
+
+
+def _collect_tasks(options: Namespace, behaviour: "jaxwm.Config", workdir: Path) -> None:
+    from jaxwm.data.config import DatasetConfig
+    from jaxwm.training.task_collection import TaskCollection
+    from jaxwm.training.train import starting, train_on
+
+    counts = {"tasks": options.tasks, "held_out_tasks": options.held_out}
+    wanted = DatasetConfig(collect=options.quality, episodes=options.episodes or 10, **counts)
+    tasks, runs = (
+        TaskCollection(behaviour, wanted),
+        None if options.quality == "random" else workdir,
+    )
+    if runs:
+        with starting(behaviour) as (devices, stop):
+            tasks.train(train_on, devices, stop, runs)
+    tasks.write(options.out, runs)
 
 
 def doctor(options: Namespace) -> None:

@@ -1,12 +1,12 @@
 """Which recorded episodes a run uses."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
 from jaxwm.errors import UserError
-from jaxwm.settings import Count, Fraction
+from jaxwm.settings import Count, Fraction, Range
 
-Quality = Literal["random", "medium", "medium-replay", "expert"]
+Quality = Literal["random", "medium", "medium-replay", "replay", "expert"]
 READING_KEYS = (
     "skip_faulty", "allow_pickle", "episode_length", "terminals_are_timeouts", "actions",
     "clip_actions",
@@ -43,6 +43,10 @@ class DatasetConfig:
     episodes: Count = 10
     # The config that is trained to collect it.
     behaviour: str = "sac:cpu"
+    # For meta-RL, the tasks that are collected. Each gets a run of that config, and those episodes.
+    tasks: Annotated[int, Range(2)] = 40
+    # How many of the last tasks are held out. By default as the dataset says, or else half.
+    held_out_tasks: Count | None = None
 
     def check(self) -> None:
         """Refuses an empty span."""
@@ -57,15 +61,15 @@ class DatasetConfig:
     def unused(self) -> dict[str, str]:
         """The keys that would do nothing, and why."""
         reading = [f"dataset.{key}" for key in READING_KEYS]
-        collecting = ("dataset.episodes", "dataset.behaviour")
+        collecting = ("dataset.episodes", "dataset.behaviour", "dataset.tasks")
         if self.path:
             needless = (*collecting, *(["dataset.collect"] if self.collect else []))
             return dict.fromkeys(needless, "dataset.path is set")
         keys = dict.fromkeys(reading, "there is no dataset.path")
         if self.collect == "random":
             return keys | {"dataset.behaviour": "random actions need no training"}
-        if self.collect == "medium-replay":
-            return keys | {"dataset.episodes": "medium-replay is all that training has seen"}
+        if self.collect in ("medium-replay", "replay"):
+            return keys | {"dataset.episodes": f"{self.collect} is all that training has seen"}
         return keys | dict.fromkeys(
             () if self.collect else collecting, "dataset.collect is not set"
         )

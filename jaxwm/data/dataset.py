@@ -12,7 +12,7 @@ from jaxwm.data.config import DatasetConfig
 from jaxwm.data.fitting import fit
 from jaxwm.data.formats import detection
 from jaxwm.data.recording import Recording
-from jaxwm.data.rows import Rows
+from jaxwm.data.rows import TASK, Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
@@ -27,17 +27,35 @@ _JUMP_FACTOR = 10
 class Dataset:
     """Read it once, with `blocks` or `summary`. `faults` then lists what was skipped."""
 
-    def __init__(self, path: str | Path, config: DatasetConfig = DatasetConfig()) -> None:  # noqa: B008
+    def __init__(
+        self,
+        path: str | Path,
+        config: DatasetConfig = DatasetConfig(),  # noqa: B008
+        horizon: int | None = None,
+    ) -> None:
         self.path, self._config = files.as_path(path), config
-        self._contents = detection.read(self.path, config)
+        self._contents = detection.read(self.path, config, horizon)
+        self.tasks, marked = self._contents.tasks, self._contents.held_out
+        #: How many of the last tasks are not trained on.
+        self.held_out = config.held_out_tasks or marked or len(self.tasks) // 2
         self._refuse_unused_keys()
         self.faults: list[str] = []
         self._returns: list[np.ndarray] = []
         self._counts = dict.fromkeys(("usable_steps", "dropped_rows", "terminated"), 0)
 
-    def blocks(self, spec: Spec, env: EnvConfig | None = None) -> Iterator[Rows]:
-        """Runs of whole episodes, [N, ...], as an agent sees them in an environment."""
+    def blocks(
+        self, spec: Spec, env: EnvConfig | None = None, by_task: bool = False
+    ) -> Iterator[Rows]:
+        """Runs of whole episodes, [N, ...], as an agent sees them in an environment.
+
+        `by_task`, each row has its task's number as an extra.
+        """
         contents, config = self._contents, self._config
+        if len(self.tasks) > 1 and not by_task:
+            raise UserError(
+                f"{self.path} holds {len(self.tasks)} tasks, which only offline_meta tells apart; "
+                "name one task's file or folder"
+            )
         if contents.spec:
             spec.require_same(contents.spec, f"the dataset {self.path}")
         if env:
@@ -46,10 +64,13 @@ class Dataset:
         for recording in self._recordings():
             # An episode whose only step was dropped has nothing to learn from.
             rows = _only(recording.rows, ~(recording.rows.is_first & recording.rows.is_last))
-            if len(rows.reward) and contents.spec:
-                yield rows
-            elif len(rows.reward):
-                yield fit(recording._replace(rows=rows), spec, is_scaled, config.clip_actions)
+            if not len(rows.reward):
+                continue
+            if not contents.spec:
+                rows = fit(recording._replace(rows=rows), spec, is_scaled, config.clip_actions)
+            if by_task:
+                rows = rows._replace(extras={TASK: np.full_like(rows.reward, recording.task)})
+            yield rows
 
     def summary(self) -> dict[str, Any]:
         """Counts and returns as the file has them, so with the steps that cannot be used."""
@@ -60,6 +81,7 @@ class Dataset:
             "format": self._contents.format,
             "env": known.get("name"),
             "action_repeat": known.get("action_repeat"),
+            **({"tasks": len(self.tasks), "held_out_tasks": self.held_out} if self.tasks else {}),
             "episodes": len(returns),
             "steps": counts["usable_steps"] + counts["dropped_rows"],
             **counts,
@@ -124,6 +146,8 @@ class Dataset:
     def _compare(self, env: EnvConfig) -> None:
         known = dict(self._contents.settings)
         distraction = known.pop("distraction", {})
+        if len(self.tasks) == 1:
+            known["task_vector"] = self.tasks[0].vector
         if distraction.get("difficulty", env.distraction.difficulty) != env.distraction.difficulty:
             log.warning("%s was recorded at difficulty %s.", self.path, distraction["difficulty"])
         elif env.distraction.is_on and distraction.get("split") == "val":
@@ -140,7 +164,7 @@ class Dataset:
         config, kind = self._config, self._contents.format
         unused = {
             "episode_length": config.episode_length
-            and not kind.startswith(("D4RL", "PTGOOD", "pickled")),
+            and not kind.startswith(("D4RL", "PTGOOD", "pickled", "CORRO")),
             "actions": config.actions and self._contents.spec,
             "clip_actions": config.clip_actions and self._contents.spec,
         }

@@ -8,8 +8,9 @@ from typing import Literal
 import numpy as np
 
 from jaxwm.data.replay import Replay
-from jaxwm.data.rows import Rows
+from jaxwm.data.rows import Rows, concatenate
 from jaxwm.data.selection import Selection
+from jaxwm.data.tasks import TaskLogs
 
 # A survey is a single batch, so with large rows it takes fewer than it was asked for.
 _MAX_SURVEY_BYTES = 64 * 2**20
@@ -29,16 +30,27 @@ class Draw:
     - `survey`: every step once, or evenly spaced ones if there are more than `size`.
     - `rollout`: each environment's newest steps, in order and one environment after another. The
       newest of each is marked `is_last`.
+    - `tasks`: see `of_tasks`.
 
     Each step has a fixed place in [0, 1), spread evenly over time, and `share` keeps a range of
     places. Two ranges therefore split even a growing replay once and for all.
     """
 
-    kind: Literal["windows", "steps", "survey", "rollout"]
+    kind: Literal["windows", "steps", "survey", "rollout", "tasks"]
     size: int
     length: int = 2
     source: Literal["replay", "dataset", "holdout"] = "replay"
     share: tuple[float, float] = (0, 1)
+    per_task: tuple[int, int] = (0, 0)  # Steps and episodes.
+
+    @classmethod
+    def of_tasks(cls, size: int, steps: int, episodes: int, longest: int) -> "Draw":
+        """Each window is of one training task, and holds steps as pairs of rows.
+
+        `steps` random ones come first, and then `episodes`, each padded to the `longest`.
+        """
+        length = 2 * (steps + episodes * longest)
+        return cls("tasks", size, length, "dataset", per_task=(steps, episodes))
 
     def admits(self, numbers: np.ndarray) -> np.ndarray:
         """Which of these rows lie in the share."""
@@ -79,6 +91,11 @@ class Sources:
         """One batch per generator, [len(rngs), *shape(draw), ...]. Padding is not valid."""
         if draw.kind == "windows":
             return self.store(draw).sample(rngs, draw.size, draw.length)
+        if draw.kind == "tasks":
+            assert isinstance(self.dataset, TaskLogs)
+            batches = [self.dataset.draw(draw.size, *draw.per_task, rng) for rng in rngs]
+            shape = (len(rngs), *self.shape(draw))
+            return concatenate(batches).map(lambda x: x.reshape(*shape, *x.shape[3:]))
         if draw.kind == "steps":
             streams, numbers = np.stack([self._random_steps(draw, rng) for rng in rngs], 1)
             return self.store(draw).ending_at(streams, numbers, draw.length)

@@ -26,7 +26,7 @@ def fit(recording: Recording, spec: Spec, has_scaled_actions: bool, clip_actions
     action = np.zeros((len(rows.action), spec.action.size), np.float32)
     try:
         taken = rows.action[~rows.is_first].reshape(-1, rows.action[0].size)
-        action[~rows.is_first] = _actions(taken, spec.action, has_scaled_actions, clip_actions)
+        action[~rows.is_first] = actions(taken, spec.action, has_scaled_actions, clip_actions)
     except UserError as error:
         raise UserError(f"{recording.source}: {recording.action_key!r} {error}") from error
     return Rows(observation, action, rows.reward.astype(np.float32), *rows[3:-1], {})
@@ -64,8 +64,8 @@ def _converted(entry: Entry, key: str, values: np.ndarray) -> np.ndarray:
     return entry.convert(values.reshape(count, *entry.source_shape))
 
 
-def _actions(values: np.ndarray, spec: ActionSpec, is_scaled: bool, clip: bool) -> np.ndarray:
-    """[N, any] to [N, size]."""
+def actions(values: np.ndarray, spec: ActionSpec, is_scaled: bool, clip: bool) -> np.ndarray:
+    """[N, any] to [N, size]. An error's message lacks its subject."""
     size = values.shape[1]
     if choices := spec.choices:
         if size == len(choices.counts) and not (is_scaled and size == spec.size):

@@ -1,12 +1,19 @@
 """Episodes as a file holds them: already aligned as rows, but still in the file's own units."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
+
+
+class Task(NamedTuple):
+    """One task of a dataset."""
+
+    name: str  # Of its file or folder.
+    vector: tuple[float, ...]
 
 
 class Recording(NamedTuple):
@@ -17,6 +24,7 @@ class Recording(NamedTuple):
     action_key: str = "actions"
     reward_key: str = "rewards"
     first_episode: int | None = None  # The number in `source` of the first, if it holds several.
+    task: int = 0
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The observations, actions and rewards, under the file's names."""
@@ -40,6 +48,8 @@ class Contents(NamedTuple):
     has_scaled_actions: bool = False  # In [-1, 1] or one-hot, and not in the environment's units.
     settings: Mapping[str, Any] = {}  # What the file knows of the `env` section.
     spec: Any = None
+    tasks: Sequence[Task] = ()
+    held_out: int | None = None  # How many of the last tasks were meant to be.
 
 
 def require(source: object, arrays: Mapping[str, Any], *keys: str) -> None:

@@ -11,6 +11,8 @@ from jaxwm.envs.environment import Step
 from jaxwm.envs.spec import Spec
 
 _OBSERVATION, _EXTRAS = "observation/", "extras/"
+# The extra that holds the number of a row's task, in a dataset of several.
+TASK = "task"
 
 # The shape and type of each stored array in one row, by name.
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
@@ -114,6 +116,12 @@ def split_episodes(rows: Rows, parts: int | None = None) -> list[Rows]:
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:
-    """Joins valid rows along the first axis."""
+    """Joins rows along the first axis."""
     named = [part.named() for part in parts]
-    return Rows.from_named({name: np.concatenate([n[name] for n in named]) for name in named[0]})
+    joined = Rows.from_named({name: np.concatenate([n[name] for n in named]) for name in named[0]})
+    return joined._replace(valid=np.concatenate([part.valid for part in parts]))
+
+
+def steps_of(rows: Rows) -> Rows:
+    """Every step of whole episodes, [N, ...], as a pair of rows: [steps, 2, ...]."""
+    return rows.map(operator.itemgetter(np.flatnonzero(~rows.is_first)[:, None] + [-1, 0]))

@@ -40,7 +40,7 @@ class Selection:
         is_held = np.repeat(rng.permutation(len(lengths)) < held, lengths)
         parts = copies * ~is_held, copies * is_held
         #: The distinct steps for training, and those held out.
-        self.sizes = tuple(int(np.count_nonzero(part)) for part in parts)
+        self.sizes: tuple[int, ...] = tuple(int(np.count_nonzero(part)) for part in parts)
         self.training, self.holdout = (np.repeat(np.arange(len(x)), x) for x in parts)
         if not len(self.training) or (held and not len(self.holdout)):
             raise UserError(

@@ -5,7 +5,8 @@ import functools
 from typing import Annotated, Any, Literal
 
 from jaxwm.envs.distractions.config import DistractionConfig, Split
-from jaxwm.errors import UserError
+from jaxwm.envs.families import FAMILIES
+from jaxwm.errors import UserError, unknown
 from jaxwm.settings import Count, Natural, Range
 
 # Hafner et al. 2019, appendix A.
@@ -23,9 +24,9 @@ _PUBLISHED_REPEATS = {
 class EnvConfig:
     """The `env` section of a config."""
 
-    # dmc/<domain>-<task>, gym/<id>, or package.module:factory.
+    # dmc/<domain>-<task>, gym/<id>, meta/<family>, or package.module:factory.
     name: str = "dmc/cheetah-run"
-    # What dmc/ and gym/ tasks show the agent. A factory is taken as it comes.
+    # What those built-in tasks show the agent. A factory is taken as it comes.
     observation: Literal["pixels", "state"] = "pixels"
     # Simulator steps for which one decision holds.
     action_repeat: Count = 1
@@ -43,6 +44,8 @@ class EnvConfig:
     action_limit: Annotated[float, Range(1e-6)] | None = None
     # Keyword arguments for the factory, `gymnasium.make` or the dm_control task.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Picks one task of a family, such as a goal's position. By default, a fixed random one.
+    task_vector: tuple[float, ...] = ()
     # A process per environment. By default, only when there are several.
     workers: bool | None = None
     # Seconds after which a silent worker counts as hung.
@@ -57,14 +60,20 @@ class EnvConfig:
 
     @functools.cached_property
     def family(self) -> str:
-        """One of "dmc", "gym" and "factory"."""
+        """One of "dmc", "gym", "meta" and "factory"."""
         prefix = self.name.partition("/")[0]
-        return prefix if prefix in ("dmc", "gym") else "factory"
+        return prefix if prefix in ("dmc", "gym", "meta") else "factory"
 
     @property
     def task(self) -> str:
         """The name without its family."""
         return self.name.removeprefix(f"{self.family}/")
+
+    @property
+    def horizon(self) -> int | None:
+        """The most decisions in an episode of a built-in family of tasks."""
+        family = FAMILIES.get(self.task) if self.family == "meta" else None
+        return -(-family.horizon // self.action_repeat) if family else None
 
     @property
     def renders_observations(self) -> bool:
@@ -86,8 +95,10 @@ class EnvConfig:
         if self.family == "factory" and ":" not in self.name:
             raise UserError(
                 f"env.name {self.name!r} must look like 'dmc/cartpole-swingup', "
-                "'gym/Pendulum-v1' or 'package.module:factory'"
+                "'gym/Pendulum-v1', 'meta/point-robot' or 'package.module:factory'"
             )
+        if self.family == "meta" and self.task not in FAMILIES:
+            raise unknown("env.name", self.name, [f"meta/{name}" for name in FAMILIES])
         distracts = self.distraction.is_on or self.distraction.paired
         if distracts and not (self.family == "dmc" and self.renders_observations):
             raise UserError(

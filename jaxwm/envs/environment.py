@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 import numpy as np
 
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.rendering import advice_for
-from jaxwm.envs.simulators import make_simulator
+from jaxwm.envs.simulators import GymSimulator, make_simulator
 from jaxwm.envs.spaces import read_spec
 from jaxwm.envs.spec import CLEAN_IMAGE, Observation, Spec
 from jaxwm.errors import UserError, summarise
@@ -54,10 +54,29 @@ class Environment:
             if config.distraction.paired:
                 space = gymnasium.spaces.Dict({"image": space, CLEAN_IMAGE: space})
             self._spec = read_spec(space, self._simulator.action_space, config.action_limit)
+        if config.task_vector:
+            self.set_task(config.task_vector)
 
     def spec(self) -> Spec:
         """The observations and actions."""
         return self._spec
+
+    def draw_tasks(self, request: tuple[int, int, int]) -> np.ndarray:
+        """A family's vectors, [training + held out, D], for a seed and those two counts."""
+        seed, *counts = request
+        with self._named("draw_tasks"):
+            tasks = np.array(self._of_family("draw_tasks")(np.random.default_rng(seed), *counts))
+            if tasks.ndim != 2 or len(tasks) != sum(counts) or not np.isfinite(tasks).all():
+                raise UserError(f"expected {sum(counts)} vectors of finite numbers, got {tasks}")
+            return tasks.astype(float)
+
+    def set_task(self, vector: Sequence[float]) -> None:
+        """Chooses a family's task for the episodes from now on."""
+        size = self.draw_tasks((0, 1, 0)).size if self._config.family == "meta" else len(vector)
+        with self._named("set_task"):
+            if len(vector) != size:
+                raise UserError(f"a task has {size} numbers, and this one has {len(vector)}")
+            self._of_family("set_task")(np.array(vector, float))
 
     def reset(self, seed: int) -> Step | PhysicsFailure:
         """Starts an episode."""
@@ -78,6 +97,12 @@ class Environment:
         with self._named("close"):
             self._simulator.close()
 
+    def _of_family(self, name: str) -> Any:
+        is_gym = isinstance(self._simulator, GymSimulator)
+        if not (method := is_gym and cast(GymSimulator, self._simulator).method(name)):
+            raise UserError("it lacks this method, and so is no family of tasks like meta/grid")
+        return method
+
     def _repeat(self, action: np.ndarray) -> Step:
         total, infos = 0.0, []
         for _ in range(self._config.action_repeat):
@@ -85,7 +110,7 @@ class Environment:
             command = self._spec.action.decode(action)
             observation, reward, terminated, truncated, info = self._simulator.step(command)
             infos.append(_numbers(info))
-            total += _checked_reward(reward)
+            total += checked_reward(reward)
             is_last = terminated or truncated or self._steps == self._config.time_limit
             if is_last:
                 break
@@ -131,7 +156,8 @@ def _numbers(info: Any) -> dict[str, float]:
     return numbers
 
 
-def _checked_reward(reward: Any) -> float:
+def checked_reward(reward: Any) -> float:
+    """One finite number, however it is wrapped."""
     value = np.asarray(reward)
     if value.size != 1 or value.dtype.kind not in "biuf":
         raise UserError(f"reward: expected one number, got {reward!r}")

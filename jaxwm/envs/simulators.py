@@ -9,6 +9,7 @@ from PIL import Image
 
 from jaxwm.envs import robotics, spaces, tasks
 from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
 
@@ -37,9 +38,11 @@ def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
     if config.distraction.is_on:
         return DistractedSimulator(config, render_size)
     if config.family == "dmc":
-        return DmEnvSimulator(_load_dm_control(config, render_size), config.camera)
+        return SuiteSimulator(config, render_size)
     if config.family == "gym":
         return GymSimulator(_load_gymnasium(config, render_size))
+    if config.family == "meta":
+        return GymSimulator(_load_family(config, render_size))
     env = import_object(config.name)(**config.options)
     if hasattr(env, "observation_spec") and not hasattr(env, "observation_space"):
         return DmEnvSimulator(env, config.camera)
@@ -54,6 +57,12 @@ class GymSimulator:
     def __init__(self, env: Any) -> None:
         self._env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def method(self, name: str) -> Any:
+        """The environment's, under any wrappers, or nothing."""
+        return getattr(self._env, name, None) or getattr(
+            getattr(self._env, "unwrapped", None), name, None
+        )
 
     def reset(self, seed: int) -> Any:
         return _unpack(self._env.reset(seed=seed), "observation", "info")[0]
@@ -103,16 +112,30 @@ class DmEnvSimulator:
         self._env.close()
 
 
-class DistractedSimulator(DmEnvSimulator):
+class SuiteSimulator(DmEnvSimulator):
+    """A task of dm_control's suite. It keeps its cameras: making one takes as long as a frame."""
+
+    def __init__(self, config: EnvConfig, render_size: int | None) -> None:
+        super().__init__(_load_dm_control(config, render_size), config.camera)
+        self._cameras: dict[int, Any] = {}
+
+    def render(self, size: int) -> np.ndarray:
+        if size not in self._cameras:
+            camera = import_object("dm_control.mujoco:Camera")
+            self._cameras[size] = camera(self._env.physics, size, size, self._camera)
+        return self._cameras[size].render().copy()
+
+
+class DistractedSimulator(SuiteSimulator):
     """A dm_control task under distractions. If they are paired, `twin` follows it without them."""
 
     def __init__(self, config: EnvConfig, render_size: int | None) -> None:
         from jaxwm.envs.distractions.scene import Scene  # SciPy would slow every worker's start.
 
-        super().__init__(_load_dm_control(config, render_size), config.camera)
+        super().__init__(config, render_size)
         self.scene, self.twin = Scene(self._env.physics, config), None
         if config.distraction.paired:
-            self.twin = DmEnvSimulator(_load_dm_control(config, render_size), config.camera)
+            self.twin = SuiteSimulator(config, render_size)
 
     def reset(self, seed: int) -> Any:
         if self.twin:
@@ -160,6 +183,13 @@ def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env
         known = (f"gym/{id}" for id in (*gymnasium.registry, *tasks.TASKS))
         raise unknown("env.name", config.name, known) from None
     return robotics.Kitchen(env) if name == "FrankaKitchen-v1" else env
+
+
+def _load_family(config: EnvConfig, render_size: int | None) -> gymnasium.Env:
+    family, mode = FAMILIES[config.task], "rgb_array" if render_size else None
+    env = import_object(family.factory)(mode, **config.options)
+    env.set_task(env.draw_tasks(np.random.default_rng(0), 1, 0)[0])
+    return gymnasium.wrappers.TimeLimit(env, family.horizon)
 
 
 def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:

@@ -21,3 +21,12 @@ def info_nce(logits: jax.Array, valid: jax.Array, competes: Any = True) -> jax.A
     is_label = jnp.eye(len(valid), dtype=bool)
     total = jax.nn.logsumexp(jnp.where((valid & competes) | is_label, logits, -jnp.inf), axis=1)
     return masked_mean(total - jnp.where(is_label, logits, 0).sum(1), valid)
+
+
+def metric_loss(embeddings: jax.Array, labels: jax.Array) -> jax.Array:
+    """FOCAL's (Li et al. 2021): draws [B, D] of one label, [B], together and others apart."""
+    chex.assert_rank([embeddings, labels], [2, 1])
+    distance = jnp.mean((embeddings[:, None] - embeddings) ** 2, -1)
+    same, other = jnp.triu(labels[:, None] == labels, 1), jnp.triu(labels[:, None] != labels, 1)
+    pull = jnp.sum(same * jnp.sqrt(distance + 0.001)) / (same.sum() + 0.001)
+    return pull + jnp.sum(other / (distance + 0.1)) / (other.sum() + 0.001)

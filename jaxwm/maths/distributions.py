@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_INSIDE = 0.999
+
 
 class Gaussian(NamedTuple):
     """Independent normal variables along the last axis."""
@@ -45,6 +47,11 @@ class Gaussian(NamedTuple):
         normal = jax.scipy.stats.norm.logpdf(noise) - jnp.log(self.std)
         squash = 2 * (np.log(2) - u - jax.nn.softplus(-2 * u))
         return jnp.tanh(u), jnp.sum(normal - squash, -1)
+
+    def squashed_log_probability(self, x: jax.Array) -> jax.Array:
+        """The log-density, [...], of a tanh `x`, [..., D]. Its bounds count as just inside."""
+        x = jnp.clip(x, -_INSIDE, _INSIDE)
+        return self.log_probability(jnp.arctanh(x)) - jnp.log1p(-(x**2)).sum(-1)
 
 
 class Categoricals(NamedTuple):

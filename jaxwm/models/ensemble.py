@@ -50,9 +50,14 @@ def members(params: Any, indices: jax.Array) -> Any:
     return jax.tree.map(lambda x: x[indices], params)
 
 
-def bound_spread(params: Any) -> jax.Array:
-    """How far apart the log-variance's bounds are, summed over members and outputs."""
-    return jnp.sum(params["high"] - params["low"])
+def surprise(predicted: Gaussian, targets: jax.Array) -> jax.Array:
+    """Twice the negative log-density of each entry, less a constant."""
+    return ((predicted.mean - targets) / predicted.std) ** 2 + 2 * jnp.log(predicted.std)
+
+
+def bound_penalty(params: Any) -> jax.Array:
+    """Draws the log-variance's bounds together. It is summed over members and outputs."""
+    return 0.01 * jnp.sum(params["high"] - params["low"])
 
 
 def disagreement(means: jax.Array) -> jax.Array:

@@ -15,11 +15,13 @@ from jaxwm.reporting.console import duration
 from jaxwm.reporting.metrics import PHASE_MARK, Row, read_metrics
 
 _NOT_LEARNING = re.compile(
-    r"^(train|time|time_share|faults)/|loss_std/|action_error/"
+    r"^(train|time|time_share|faults)/|loss_std/|action_error/|^tasks/.*_std$"
     r"|^eval/(?!\w+_error$|disagreement|rate|loss_)"
 )
 _PICTURES = {
     "episode-*": "Evaluation episodes",
+    "paths": "Paths in held-out tasks, to the green goal",
+    "embeddings": "Embeddings of logged contexts, coloured by task",
     "rewards": "Real against predicted reward, per decision",
     "evaluation": "Evaluation: the real frame above its reconstruction",
     "validation": "Evaluation episodes, as the agent sees them and expects them",

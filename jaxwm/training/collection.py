@@ -1,5 +1,6 @@
 """Makes a dataset: of random actions, or from a policy that is trained for the purpose."""
 
+import contextlib
 import dataclasses
 import logging
 import tempfile
@@ -69,37 +70,41 @@ def behaviour_for(config: Config, spec: Spec) -> Config:
 
 def collect(config: Config, quality: Quality, count: int, out: Path, run: Path | None) -> None:
     """Writes `count` episodes to `out`, whole or not at all. All but random ones need a `run`."""
+    with Pool(dataclasses.replace(config.env, count=1)) as pool, staged(out) as partial:
+        native.write_header(partial, pool.spec, config.env)
+        for number, episode in enumerate(episodes(pool, config, quality, count, run)):
+            native.write_episode(partial, number, episode)
+
+
+@contextlib.contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """A folder that becomes `out` if the block ends well."""
     beside = out.parent if files.is_local(out) else None
     if beside:
         beside.mkdir(parents=True, exist_ok=True)
-    with (
-        Pool(dataclasses.replace(config.env, count=1)) as pool,
-        tempfile.TemporaryDirectory(".partial", f"{out.name}-", beside) as scratch,
-    ):
-        partial = Path(scratch) / "dataset"
-        native.write_header(partial, pool.spec, config.env)
-        # These episodes must not start where a learner's evaluations will.
-        seed = seeds.derive(config.seed, Purpose.DATASET, 0)
-        evaluator = Evaluator(pool, RandomActor(pool.spec), seed, config.evaluation.max_steps)
-        for number, episode in enumerate(_episodes(evaluator, quality, count, run)):
-            native.write_episode(partial, number, episode)
+    with tempfile.TemporaryDirectory(".partial", f"{out.name}-", beside) as scratch:
+        yield (partial := Path(scratch) / "dataset")
         files.move_folder(partial, out)
 
 
-def _episodes(
-    evaluator: Evaluator, quality: Quality, count: int, run: Path | None
+def episodes(
+    pool: Pool, config: Config, quality: Quality, count: int, run: Path | None
 ) -> Iterator[rows.Rows]:
-    policy = None
+    """Those of a dataset of this quality."""
+    # They must not start where a learner's evaluations will.
+    seed, policy = seeds.derive(config.seed, Purpose.DATASET, 0), None
+    evaluator = Evaluator(pool, RandomActor(pool.spec), seed, config.evaluation.max_steps)
     if run:
-        checkpoint = Checkpoints(run).all()[0] if quality == "expert" else _medium(run, evaluator)
-        if quality == "medium-replay":
+        is_medium = quality.startswith("medium")
+        checkpoint = _medium(run, evaluator) if is_medium else Checkpoints(run).all()[0]
+        if quality.endswith("replay"):
             yield from _replayed(run, checkpoint)
             return
         weights = read_weights(run, checkpoint.step)
         agent = weights.config.agent.build(weights.spec)
         policy = jax.device_put(weights.restore(agent, agent.policy))
         actor = Actor(agent, weights.config.quick_compile)
-        evaluator = dataclasses.replace(evaluator, actor=actor, explore=quality == "medium")
+        evaluator = dataclasses.replace(evaluator, actor=actor, explore=is_medium)
     yield from (episode.rows for episode in evaluator.run(policy, count, recorded=count))
 
 

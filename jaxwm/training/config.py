@@ -17,9 +17,17 @@ from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
 from jaxwm.settings import Count, Natural, Range
 
+Context = Literal["offline", "policy", "random", "mismatched"]
+
 # A default may depend on another, as a decay does on a period that follows the action repeat.
 _DEFAULTS_DEPTH = 3
 _SELECTION_KEYS = ("dataset.subsample", "dataset.span", "dataset.holdout")
+_TASK_KEYS = (
+    "dataset.tasks",
+    "dataset.held_out_tasks",
+    "evaluation.contexts",
+    "evaluation.policies",
+)
 _COLLECTION_KEYS = (
     "schedule.random_steps", "schedule.every", "schedule.updates", "schedule.overlap",
     "report.live",
@@ -30,12 +38,21 @@ _COLLECTION_KEYS = (
 class EvaluationConfig:
     """How the policy is scored, without exploration, during training."""
 
-    # Episodes in an evaluation.
+    # Episodes in an evaluation. For meta-RL, in each task.
     episodes: Count = 10
     # Environments that run them side by side.
     envs: Count = 1
     # Cuts off an episode after this many simulator steps.
     max_steps: Count = 100_000
+    # For meta-RL, where contexts come from. The first gives `eval/return`, on held-out tasks.
+    contexts: tuple[Context, ...] = ("offline",)
+    # Run folders or exports, or patterns for them, that gather `policy` contexts.
+    policies: tuple[str, ...] = ()
+
+    def check(self) -> None:
+        """Refuses to evaluate with no context."""
+        if not self.contexts or len(set(self.contexts)) < len(self.contexts):
+            raise UserError("evaluation.contexts must name one or more different kinds")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +77,8 @@ class ReportConfig:
     live: bool = False
     # Writes a JAX trace of the last phase's first seconds into the run folder. Also `--profile`.
     profile: bool = False
+    # Writes report.html after each evaluation.
+    page: bool = True
     # Writes TensorBoard events.
     tensorboard: bool = True
     # Logs to this Weights & Biases project.
@@ -166,6 +185,8 @@ class Config:
             raise UserError("env.distraction.paired would show this agent the clean frame")
         if not (self.steps or self.updates):
             raise UserError("steps and updates are both 0, so there is nothing to do")
+        if self.agent.adapts and self.dataset.holdout:
+            raise UserError("meta-RL holds out whole tasks, so dataset.holdout must be 0")
         if self.updates and not self.dataset.is_given:
             raise UserError(
                 f"updates is {self.updates}, which needs data: set dataset.path, or dataset.collect"
@@ -176,10 +197,10 @@ class Config:
         """The environments in which the policy is scored."""
         return dataclasses.replace(self.env, count=self.evaluation.envs, is_for_evaluation=True)
 
-    def budget(self, training_steps: int = 0, holdout_steps: int = 0) -> Budget:
+    def budget(self, *sizes: int) -> Budget:
         """What the agent may base its phases on, given the sizes of a dataset that it keeps."""
         common = self.schedule, self.steps, self.updates, self.env.count, self.env.action_repeat
-        return Budget(*common, self.dataset.is_given, training_steps, holdout_steps)
+        return Budget(*common, self.dataset.is_given, *sizes)
 
     def require_effective(self, spec: Spec) -> None:
         """Refuses a key that was set by hand and would do nothing."""
@@ -188,6 +209,12 @@ class Config:
             unused |= dict.fromkeys(
                 _SELECTION_KEYS, "this agent puts the whole dataset in its replay"
             )
+        if not self.agent.adapts:
+            unused |= dict.fromkeys(_TASK_KEYS, "this agent learns one task")
+        else:
+            unused |= {"env.task_vector": "the dataset has the tasks"}
+            if "policy" not in self.evaluation.contexts:
+                unused["evaluation.policies"] = "evaluation.contexts lacks policy"
         if not self.env.renders_observations:
             unused["env.image_size"] = "the agent sees no frames that jaxwm renders"
         if not self.steps:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import PhysicsFailure, Step
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation, Spec
-from jaxwm.reporting import videos
+from jaxwm.reporting import figures, videos
 from jaxwm.training import seeds
 from jaxwm.training.actor import Actor, RandomActor
 from jaxwm.training.episodes import Tally, count_failure, require_finite
@@ -23,6 +24,13 @@ from jaxwm.training.seeds import Purpose
 log = logging.getLogger(__name__)
 
 _VIDEO_SIZE = 256
+
+
+class Condition(NamedTuple):
+    """An episode's task, and what the agent is given beside each of its observations."""
+
+    task: Sequence[float]
+    given: Observation
 
 
 @dataclasses.dataclass
@@ -61,7 +69,14 @@ class Evaluator:
     on_decision: Callable[[], None] = lambda: None
     physics_errors: int = 0
 
-    def run(self, policy: Any, count: int, recorded: int = 0, filmed: int = 0) -> Iterator[Episode]:
+    def run(
+        self,
+        policy: Any,
+        count: int,
+        recorded: int = 0,
+        filmed: int = 0,
+        conditions: Sequence[Condition] = (),
+    ) -> Iterator[Episode]:
         """Yields episodes 0 to `count` as they end. The first few keep their steps or frames."""
         waiting, running = list(range(count)), dict[int, Episode]()
         carry, failures_in_a_row = self.actor.initial_carry(self.pool.count), 0
@@ -69,13 +84,15 @@ class Evaluator:
             for index in range(self.pool.count):
                 if waiting and index not in running:
                     number = waiting.pop(0)
+                    if conditions:
+                        self.pool.call("set_task", {index: conditions[number].task})
                     running[index] = self._start(index, number, number < recorded, number < filmed)
             # An idle environment's place in the batch is filled, so that its shape never changes.
             batch = [running.get(i, next(iter(running.values()))) for i in range(self.pool.count)]
             actions, carry, extras = self.actor.act(
                 policy,
                 carry,
-                [episode.observation for episode in batch],
+                [x.observation | (conditions[x.number].given if conditions else {}) for x in batch],
                 [episode.tally.seed for episode in batch],
                 [episode.tally.decisions for episode in batch],
                 explore=self.explore,
@@ -93,6 +110,10 @@ class Evaluator:
                     failures_in_a_row = 0
                     yield running.pop(index)
             self.on_decision()
+
+    def further_scores(self, policy: Any, count: int, ended: Sequence[Episode]) -> dict[str, float]:
+        """Metrics beyond those of the episodes that have `ended`."""
+        return {}
 
     def follow_plan(self, episode: Episode, decision: int) -> Rows:
         """Repeats `episode` up to `decision`, then carries out the whole plan that was made there.
@@ -179,6 +200,20 @@ def summarise(tallies: list[Tally], env: EnvConfig) -> dict[str, float]:
     if (score := tasks.normalised_score(env, float(returns.mean()))) is not None:
         row["normalised_score"] = score
     return {f"eval/{name}": float(value) for name, value in row.items()}
+
+
+def write_rewards(folder: Path, episodes: Sequence[Episode]) -> None:
+    """Plots the rewards of recorded episodes beside those that the agent predicted, if it did."""
+    pairs = {
+        f"Episode {episode.number}": (
+            episode.rows.reward[1:],
+            np.array([extras["predicted_reward"] for extras in episode.extras]),
+        )
+        for episode in episodes
+        if episode.extras and "predicted_reward" in episode.extras[0]
+    }
+    if pairs:
+        figures.traces(pairs).savefig(folder / "rewards.png", dpi=90)
 
 
 def _caption(tally: Tally, step: Step, extras: dict[str, np.ndarray]) -> dict[str, float]:

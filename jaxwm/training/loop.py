@@ -172,11 +172,12 @@ class Loop:
             ended = evaluator.run(self._acting(), count, recorded, self._config.report.videos)
             episodes = sorted(ended, key=lambda episode: episode.number)
             row = evaluation.summarise([episode.tally for episode in episodes], self._config.env)
+            row |= evaluator.further_scores(self._acting(), count, episodes)
             if self._assessment:
                 row |= self._assessment.of(state, episodes)
         run.hosts.gather(mean := row["eval/return"])
         self._write(row | {"eval/physics_errors": evaluator.physics_errors})
-        log.info("Step %d: evaluation return %.1f over %d episodes.", run.step, mean, count)
+        log.info("Step %d: evaluation return %.1f over %d episodes.", run.step, mean, len(episodes))
         with run.stopwatch("report"):
             reporter.show_evaluation(run.step, state, episodes)
         return mean

@@ -1,17 +1,21 @@
 """A trained policy on its own: no simulator, no replay."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
+import numpy as np
 
 from jaxwm import files
+from jaxwm.agents.base import EMBEDDING, Adapter
+from jaxwm.data.context import read_context
 from jaxwm.envs.spec import CLEAN_IMAGE
 from jaxwm.errors import UserError
 from jaxwm.training import run_folder, trees
 from jaxwm.training.actor import Actor
+from jaxwm.training.devices import jit
 from jaxwm.training.episodes import require_finite
 from jaxwm.training.weights import EXPORT_DESCRIPTION, EXPORT_WEIGHTS, Weights, read_weights
 
@@ -22,6 +26,7 @@ class PolicyState(NamedTuple):
     seed: int
     decisions: int
     carry: Any
+    embedding: np.ndarray | None = None
 
 
 class Policy:
@@ -32,14 +37,31 @@ class Policy:
         self._spec, self._actor = weights.spec, Actor(agent, weights.config.quick_compile)
         self._weights = jax.device_put(weights.restore(agent, agent.policy))
         self._is_paired = weights.config.env.distraction.paired
+        is_quick, adapts = weights.config.quick_compile, weights.config.agent.adapts
+        self._embed = jit(cast(Adapter, agent).embed, is_quick) if adapts else None
         #: The simulator steps for which each action should be held.
         self.action_repeat = weights.config.env.action_repeat
 
-    def initial_state(self, seed: int = 0) -> PolicyState:
-        """The state for a new episode. The same seed and observations give the same actions."""
+    def initial_state(
+        self, seed: int = 0, context: Iterable[Sequence[Any]] | None = None
+    ) -> PolicyState:
+        """The state for a new episode. The same seed and observations give the same actions.
+
+        A meta-RL policy infers its task from the `context`: steps in the environment's own units,
+        each (observation, action, reward, next observation, terminated). Without one it explores.
+        """
         if not 0 <= seed < 2**32:
             raise UserError(f"seed must be from 0 to 2**32 - 1, not {seed}")
-        return PolicyState(seed, 0, self._actor.initial_carry(1))
+        state = PolicyState(seed, 0, self._actor.initial_carry(1))
+        if context is None:
+            return state
+        if not self._embed:
+            raise UserError("this policy has learned one task, and takes no context")
+        steps = read_context(context, self._spec)
+        # Lengths are rounded up to a power of two, so that few have to be compiled.
+        batch = steps.padded(1 << (len(steps.reward) - 1).bit_length()).map(lambda x: x[None])
+        embedding = self._embed(self._weights, batch, jax.random.key(seed))
+        return state._replace(embedding=np.asarray(embedding)[0])
 
     def act(
         self, observation: Any, state: PolicyState, *, stochastic: bool = False
@@ -48,18 +70,18 @@ class Policy:
         if self._is_paired:  # The clean frame serves only training.
             frame = observation["image"] if isinstance(observation, Mapping) else observation
             observation = dict.fromkeys(("image", CLEAN_IMAGE), frame)
+        given = {} if state.embedding is None else {EMBEDDING: state.embedding}
         actions, carry, _ = self._actor.act(
             self._weights,
             state.carry,
-            [self._spec.encode(observation)],
+            [self._spec.encode(observation) | given],
             [state.seed],
             [state.decisions],
             explore=stochastic,
         )
         require_finite(actions)
-        return self._spec.action.decode(actions[0]), PolicyState(
-            state.seed, state.decisions + 1, carry
-        )
+        state = state._replace(decisions=state.decisions + 1, carry=carry)
+        return self._spec.action.decode(actions[0]), state
 
 
 def load_policy(path: str | os.PathLike[str], step: int | str | None = None) -> Policy:

@@ -14,10 +14,12 @@ from jaxwm.data.rows import Rows
 from jaxwm.reporting import figures, videos
 from jaxwm.reporting.console import optional
 from jaxwm.training.actor import Actor
+from jaxwm.training.adaptation import TaskEvaluator
 from jaxwm.training.config import ReportConfig
 from jaxwm.training.devices import jit
-from jaxwm.training.evaluation import Episode, Evaluator
+from jaxwm.training.evaluation import Episode, Evaluator, write_rewards
 from jaxwm.training.illustrations import Illustrations
+from jaxwm.training.task_pictures import TaskPictures
 
 # Episodes of every length go through one compiled call, this many rows at a time.
 _ROWS_PER_CALL = 32
@@ -40,9 +42,11 @@ def write_episode_video(folder: Path, episode: Episode, config: ReportConfig) ->
 
 def previews_for(
     evaluator: Evaluator, config: ReportConfig, draw_batch: Callable[[], Rows | None] = lambda: None
-) -> "Previews | Illustrations | None":
+) -> "Previews | Illustrations | TaskPictures | None":
     """Nothing if the agent has nothing to show, or no episode is to be shown."""
     actor = cast(Actor, evaluator.actor)
+    if config.episodes and isinstance(evaluator, TaskEvaluator):
+        return TaskPictures(evaluator)
     if config.episodes and isinstance(actor.agent, Illustrator):
         return Illustrations(actor.agent, config, actor.quick_compile, draw_batch)
     return (
@@ -63,8 +67,9 @@ class Previews:
     def write(self, folder: Path, state: Any, episodes: Sequence[Episode]) -> None:
         """Writes every picture for recorded `episodes`. One that fails leaves the others."""
         folder.mkdir(parents=True, exist_ok=True)
+        with optional("The reward plot"):
+            write_rewards(folder, episodes)
         for name, write in {
-            "The reward plot": self._write_rewards,
             "The evaluation video": self._write_reconstructions,
             "The open-loop video": self._write_open_loop,
             "The plan video": self._write_plan,
@@ -81,18 +86,6 @@ class Previews:
             carry, part = jax.device_get(self._report(state, carry, piece, numbers < known))
             parts.append(part)
         return jax.tree.map(lambda *x: np.concatenate(x, 1)[0, :length], *parts)
-
-    def _write_rewards(self, folder: Path, _: Any, episodes: Sequence[Episode]) -> None:
-        pairs = {
-            f"Episode {episode.number}": (
-                episode.rows.reward[1:],
-                np.array([extras["predicted_reward"] for extras in episode.extras]),
-            )
-            for episode in episodes
-            if episode.extras and "predicted_reward" in episode.extras[0]
-        }
-        if pairs:
-            figures.traces(pairs).savefig(folder / "rewards.png", dpi=90)
 
     def _write_reconstructions(self, folder: Path, state: Any, episodes: Sequence[Episode]) -> None:
         if self._image_keys:

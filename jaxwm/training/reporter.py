@@ -125,8 +125,9 @@ class Reporter(Silence):
                 self._previews.write(pictures, state, episodes[: self.episodes_recorded])
             for path in sorted(pictures.glob("*.*")):
                 self._dashboards.show(path, step)
-        with optional("report.html"):
-            write_page(self._outbox.local, settings.flatten(self._config), pictures)
+        if self._config.report.page:
+            with optional("report.html"):
+                write_page(self._outbox.local, settings.flatten(self._config), pictures)
         self._try_to_upload()
         with optional("Removing old pictures"):
             for old in self._picture_folders()[: -self._config.report.keep]:

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import logging
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,14 +14,13 @@ import numpy as np
 from jaxwm.agents import base
 from jaxwm.agents.schedule import UPDATE, Phase
 from jaxwm.data import chunks, rows
-from jaxwm.data.dataset import Dataset
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.replay import Replay
 from jaxwm.data.selection import Selection
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
 from jaxwm.reporting.console import optional
-from jaxwm.training import memory, seeds, trees, warm_start, weights
+from jaxwm.training import datasets, memory, seeds, trees, warm_start, weights
 from jaxwm.training.actor import Actor
 from jaxwm.training.checkpoints import Checkpoint, Checkpoints
 from jaxwm.training.collector import Collector
@@ -59,9 +58,10 @@ class Run:
     """Call `start` or `resume` before anything else."""
 
     def __init__(self, config: Config, pool: Pool, devices: Devices, dataset: str | None) -> None:
-        self.config, self.pool, self.devices, self._dataset = config, pool, devices, dataset
+        self.config, self.pool, self.devices, self.dataset = config, pool, devices, dataset
         self.hosts, self._held = devices.hosts, devices.hosts.held(config.env.count)
-        devices.follow(repr((config.agent, config.schedule, config.env)), self._progress)
+        env = dataclasses.replace(config.env, task_vector=())
+        devices.follow(repr((config.agent, config.schedule, env)), self._progress)
         self.agent = config.agent.build(pool.spec)
         self.actor = Actor(self.agent, config.quick_compile, devices)
         self.selection = self._select() if config.agent.keeps_dataset and dataset else None
@@ -135,7 +135,7 @@ class Run:
 
     def start(self) -> None:
         """Fresh weights or a warm start, and the dataset if it belongs in the replay."""
-        if self._dataset and not self.selection:
+        if self.dataset and not self.selection:
             self._fill_replay()
         self.learner.initialise()
         fresh = jax.device_get(self.learner.state)
@@ -221,7 +221,7 @@ class Run:
 
         if self.selection and self.selection.checksum != manifest["dataset_checksum"]:
             raise UserError(
-                f"{self._dataset} has changed since this run began; restore it, or choose another "
+                f"{self.dataset} has changed since this run began; restore it, or choose another "
                 "--workdir"
             )
         state = tree(weights.STATE, jax.eval_shape(self.agent.init, jax.random.key(0)))
@@ -253,36 +253,25 @@ class Run:
     def _moment(self) -> list[int]:
         return [self.env_steps, sum(self.learner.counters.done.values())]
 
-    def _blocks(self) -> Iterator[rows.Rows]:
-        dataset = Dataset(str(self._dataset), self.config.dataset)
-        size, room = 0, memory.room() // self.devices.runs
-        for block in dataset.blocks(self.pool.spec, self.config.env):
-            size += sum(array.nbytes for array in block.named().values())
-            if size > room:
-                raise UserError(
-                    f"{dataset.path} needs more than the {room / memory.GIB:.1f} GiB of memory left"
-                )
-            yield block
-        log.info("Dataset: %s.", dataset.describe())
-
     def _select(self) -> Selection:
-        rng = seeds.generator(self.config.seed, Purpose.DATASET)
-        selection = Selection(self._blocks(), rows.layout(self.pool.spec), self.config.dataset, rng)
-        self.hosts.require_same(selection.checksum, f"the contents of {self._dataset}")
-        log.info("Using %d of its steps, and holding out %d.", *selection.sizes)
+        arguments = str(self.dataset), self.config, self.pool.spec, self.devices.runs
+        selection = datasets.select(*arguments)
+        self.hosts.require_same(selection.checksum, f"the contents of {self.dataset}")
         return selection
 
     def _fill_replay(self) -> None:
         sizes = np.zeros(self.config.env.count, np.int64)
         shards = sizes.reshape(-1, len(self._held))
-        for block in self._blocks():
+        for block in datasets.blocks(
+            str(self.dataset), self.config, self.pool.spec, self.devices.runs
+        ):
             for part in rows.split_episodes(block, len(sizes)):
                 emptiest = shards.sum(1).argmin()
                 stream = int(emptiest * len(self._held) + shards[emptiest].argmin())
                 sizes[stream] += len(part.reward)
                 if stream in self._held:
                     self.replay.extend(stream - self.replay.first, part)
-        self.hosts.require_same(sizes.tolist(), f"the contents of {self._dataset}")
+        self.hosts.require_same(sizes.tolist(), f"the contents of {self.dataset}")
         if sizes.max() > self.replay.ring_size:
             needed = sizes.max() * len(sizes)
-            raise UserError(f"{self._dataset} needs a replay.capacity of at least {needed}")
+            raise UserError(f"{self.dataset} needs a replay.capacity of at least {needed}")

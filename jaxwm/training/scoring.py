@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import itertools
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,26 @@ import jax
 
 from jaxwm import files, settings
 from jaxwm.data.formats import native
+from jaxwm.data.tasks import TaskLogs
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
 from jaxwm.reporting import tables
 from jaxwm.reporting.console import optional
-from jaxwm.training import evaluation
+from jaxwm.training import adaptation, datasets, evaluation, run_folder
 from jaxwm.training.actor import Actor
 from jaxwm.training.config import Config
 from jaxwm.training.devices import use_compilation_cache
 from jaxwm.training.evaluation import Evaluator
 from jaxwm.training.previews import previews_for, write_episode_video
-from jaxwm.training.weights import read_weights
+from jaxwm.training.weights import Weights, read_weights
 
+_ALL = sys.maxsize
+_TASK_KEYS = (
+    "dataset.path",
+    "dataset.held_out_tasks",
+    "dataset.episode_length",
+    "dataset.skip_faulty",
+)
 _KEYS_READ = ("seed", "env.*", "evaluation.*", "quick_compile")
 _SCORES = {"success_rate": "eval/success", "normalised_score": "eval/normalised_score"}
 _VIDEO_KEYS = (
@@ -57,20 +66,22 @@ def score(request: Request) -> dict[str, Any]:
     numbered = (weights.path / "evaluations" / f"{weights.step}-{n}" for n in itertools.count())
     out = request.out or next(folder for folder in numbered if not folder.exists())
 
+    logs, dataset = _task_logs(weights, config, request) if config.agent.adapts else (None, None)
     size = evaluation.video_size(config.env, weights.spec) if request.video else None
     evaluation.warn_of_generated_clips(env := config.evaluation_env)
     with Pool(env, size) as pool, files.on_disk(out, writes=True) as pictures:
         pool.spec.require_same(weights.spec, f"the policy in {weights.path}")
         limit, count = config.evaluation.max_steps, request.episodes or config.evaluation.episodes
         actor = Actor(agent, config.quick_compile)
-        evaluator = Evaluator(pool, actor, config.seed, limit, request.stochastic, size)
+        plain = Evaluator(pool, actor, config.seed, limit, request.stochastic, size)
+        evaluator = adaptation.for_config(plain, config, logs, dataset)
         shows_model = request.video and not weights.is_export
         previews = previews_for(evaluator, config.report) if shows_model else None
         shown_count = config.report.episodes if previews else 0
         if request.record:
             native.write_header(request.record, pool.spec, env)
-        ended, recorded = [], count if request.record else shown_count
-        for episode in evaluator.run(policy, count, recorded, count if request.video else 0):
+        ended, recorded = [], _ALL if request.record else shown_count
+        for episode in evaluator.run(policy, count, recorded, _ALL * request.video):
             if request.record:
                 native.write_episode(request.record, episode.number, episode.rows)
             if request.video:
@@ -78,6 +89,7 @@ def score(request: Request) -> dict[str, Any]:
             unneeded: Any = {} if episode.number < shown_count else {"steps": [], "extras": []}
             ended.append(dataclasses.replace(episode, frames=[], captions=[], **unneeded))
         ended.sort(key=lambda episode: episode.number)
+        further = evaluator.further_scores(policy, count, ended)
         if previews:
             state = jax.device_put(weights.restore(agent, lambda state: state))
             previews.write(pictures, state, ended[:shown_count])
@@ -93,16 +105,31 @@ def score(request: Request) -> dict[str, Any]:
         "std_return": means["eval/return_std"],
         **{name: means[key] for name, key in _SCORES.items() if key in means},
         **{f"mean_{name}": means[f"eval/{name}"] for name in others},
+        **{name.partition("/")[2]: value for name, value in further.items()},
         "returns": columns["return"],
         "lengths": columns["length"],
         "seeds": [tally.seed for tally in tallies],
         "physics_errors": evaluator.physics_errors,
     }
+    if isinstance(evaluator, adaptation.TaskEvaluator):
+        result["tasks"] = [evaluator.task_of(episode).name for episode in ended]
     with optional(f"Writing the result to {out}"):
         files.write_json(out / "result.json", {**result, "config": config.to_json()})
         tables.write_results(out, result["seeds"], columns)
         result["folder"] = str(out)
     return result
+
+
+def _task_logs(weights: Weights, config: Config, request: Request) -> tuple[TaskLogs, str]:
+    """The dataset that gives the tasks and their contexts, and its path."""
+    path = config.dataset.path or str(weights.path / run_folder.DATASET)
+    if weights.is_export and not config.dataset.path:
+        raise UserError("an export holds no tasks to evaluate on; set --config.dataset.path")
+    logs = datasets.select(path, config, weights.spec)
+    assert isinstance(logs, TaskLogs)
+    if "dataset.path" not in request.overrides:
+        datasets.require_saved_split(weights.path, logs)
+    return logs, path
 
 
 def _overridden(config: Config, request: Request) -> Config:
@@ -115,6 +142,8 @@ def _overridden(config: Config, request: Request) -> Config:
         elif _matches(key, _VIDEO_KEYS):
             if not request.video:
                 raise UserError(f"{key} needs --video")
+        elif key in _TASK_KEYS and agent.adapts:
+            continue
         elif key == "env.count" or not _matches(key, _KEYS_READ + agent.acting_keys):
             raise UserError(f"{key} cannot be changed in an evaluation")
     return settings.checked(config)

@@ -19,6 +19,8 @@ class Purpose(enum.IntEnum):
     RANDOM_ACTION = 6
     DATASET = 7
     REPORT = 8
+    TASKS = 9
+    CONTEXT = 10
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

@@ -15,12 +15,13 @@ from jaxwm.agents.base import phases
 from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.data import rows
 from jaxwm.data.formats import native
+from jaxwm.data.tasks import TaskLogs
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.reporting import console, dashboards
 from jaxwm.reporting.live import WINDOW_SIZE
-from jaxwm.training import collection, forecast, memory, run_folder
+from jaxwm.training import adaptation, collection, datasets, forecast, memory, run_folder
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices, use_compilation_cache
@@ -30,6 +31,7 @@ from jaxwm.training.loop import Loop
 from jaxwm.training.reporter import Reporter, Silence
 from jaxwm.training.run import Run
 from jaxwm.training.signals import StopRequest
+from jaxwm.training.task_collection import TaskCollection
 
 log = logging.getLogger(__name__)
 
@@ -115,13 +117,15 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
         _introduce(run, folder)
 
         claim_folder()
+        if evaluator and isinstance(run.selection, TaskLogs):
+            datasets.save_split(folder, run.selection)
         run.collector.rebuild_episodes()
         with (
             Reporter(folder, run, evaluator) if evaluator else contextlib.nullcontext(Silence())
         ) as reporter:
             Loop(run, evaluator, reporter, checkpoints, stop).finish()
         seconds = console.duration(run.stopwatch.seconds)
-        log.info("Finished in %s. See %s", seconds, folder / "report.html")
+        log.info("Finished in %s. See %s", seconds, folder / ("report.html" * config.report.page))
 
 
 def _require_agreement(hosts: Hosts, config: Config, checkpoints: Checkpoints) -> None:
@@ -157,7 +161,10 @@ def _evaluator(run: Run) -> Iterator[Evaluator]:
     size = video_size(config.env, run.pool.spec) if config.report.videos else None
     with Pool(config.evaluation_env, size) as pool:
         pool.while_waiting = run.devices.give_way
-        yield Evaluator(pool, run.actor, config.seed, config.evaluation.max_steps, video_size=size)
+        plain = Evaluator(
+            pool, run.actor, config.seed, config.evaluation.max_steps, video_size=size
+        )
+        yield adaptation.for_config(plain, config, run.selection, run.dataset)
 
 
 def _own_dataset(
@@ -172,12 +179,17 @@ def _own_dataset(
     quality, out = config.dataset.collect, folder / run_folder.DATASET
     if quality and not devices.hosts.gather((out / native.HEADER).exists())[0]:
         behaviour = settings.checked(collection.behaviour_for(config, spec))
+        tasks = TaskCollection(behaviour, config.dataset) if config.agent.adapts else None
         log.info("There is no dataset.path, so the run collects %s data into %s.", quality, out)
         claim_folder()
         run = None if quality == "random" else folder / run_folder.BEHAVIOUR
-        if run:
+        if run and tasks:
+            tasks.train(train_on, devices, stop, run)
+        elif run:
             train_on(devices, stop, behaviour, run)
-        if devices.hosts.is_leader:
+        if devices.hosts.is_leader and tasks:
+            tasks.write(out, run)
+        elif devices.hosts.is_leader:
             collection.collect(behaviour, quality, config.dataset.episodes, out, run)
         devices.hosts.meet()
     return str(out)

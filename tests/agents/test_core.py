@@ -19,7 +19,7 @@ from jaxwm.agents.core_model import CoreLossConfig, balanced_kl, contrastive_los
 from jaxwm.maths.distributions import Gaussian, OneHots
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.training.devices import Devices
-from tests.helpers import QUIET, make_spec, random_rows
+from tests.helpers import QUIET, make_spec, random_rows, some_devices
 
 KEY = jax.random.key(0)
 FRAME = spaces.Box(0, 255, (12, 12, 3), np.uint8)
@@ -268,7 +268,7 @@ def test_the_loss_is_the_same_on_one_and_four_devices_and_has_every_negative():
             params, agent.perception.viewed(batch.map(lambda x: x[0]), KEY), KEY
         )[1]
 
-    sharded = Devices(jax.devices()[:4]).shard(batch)
+    sharded = Devices(some_devices(4)).shard(batch)
     chex.assert_trees_all_close(
         *jax.device_get([losses(state.params, x) for x in (batch, sharded)]), rtol=1e-4
     )

@@ -34,6 +34,14 @@ OFF_POLICY = RATES | {
     "agent.critic.target_rate": 0.1,
     "agent.critic.hidden": (32,),
 }
+OFFLINE = RATES | {
+    "updates": 500,
+    "dataset.episodes": 40,
+    "schedule.batch_size": 32,
+    "agent.discount": 0.5,
+    "agent.critic.target_rate": 0.1,
+    "agent.critic.hidden": (32,),
+}
 ON_POLICY = {
     "steps": 3000,
     "env.count": 4,
@@ -53,6 +61,7 @@ JUDGE = {
 }
 SETTINGS = {
     **dict.fromkeys(("sac", "td3", "ddpg"), OFF_POLICY),
+    **dict.fromkeys(("cql", "iql"), OFFLINE),
     "ppo": ON_POLICY,
     "bc": {"updates": 300, "schedule.batch_size": 32, "agent.optimiser.learning_rate": 3e-2},
     "gail": ON_POLICY | JUDGE | {"agent.discriminator.steps": 20},
@@ -97,6 +106,14 @@ def train(folder, preset, toy, **changes):
 def test_it_learns(tmp_path, preset, toy):
     """Ten is the most. The best constant action scores five on Mirror and on Bandit."""
     assert train(tmp_path, preset, toy)[-1]["eval/return"] > 8
+
+
+def test_dqn_learns_and_explores_less_as_it_does(tmp_path):
+    own = {key: x for key, x in OFF_POLICY.items() if "actor" not in key}
+    own |= {"env.name": "tests.toys:Bandit", "agent.exploration_updates": 400}
+    metrics = read_metrics(jaxwm.train(jaxwm.load_config("dqn:debug", QUIET | own), tmp_path))
+    collected = series(metrics, "train/return")[1]
+    assert metrics[-1]["eval/return"] > 8 and collected[10:20].mean() < 7.5 < collected[-10:].mean()
 
 
 def test_sac_learns_from_a_stack_of_frames(tmp_path):

@@ -8,6 +8,7 @@ import chex
 import jax
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import jaxwm
 from benchmarks import scaling
@@ -15,11 +16,12 @@ from jaxwm.agents.base import phases, stored_extras
 from jaxwm.data import rows
 from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Replay
+from jaxwm.envs.spaces import read_spec
 from jaxwm.training.actor import Actor
 from jaxwm.training.config_files import preset_names
 from jaxwm.training.devices import Devices
 from jaxwm.training.learner import Learner, each_draw
-from tests.helpers import make_spec, random_rows
+from tests.helpers import make_spec, random_rows, some_devices
 
 PIXELS = {"env.observation": "pixels", "agent.inputs.convolution": "native"}
 
@@ -61,15 +63,17 @@ def lower_published_configs():
         config = jaxwm.load_config(name) if name == "ppo" else config
         side = config.env.image_size
         spec = make_spec((side, side, 3) if config.env.renders_observations else (17,), 6)
+        if name == "dqn":
+            spec = read_spec(spaces.Box(0, 4, (2,)), spaces.Discrete(5), None)
         agent = config.agent.build(spec)
-        layout = rows.layout(spec, stored_extras(agent))
+        layout = rows.layout(spec, {rows.TASK: ()} if config.agent.adapts else stored_extras(agent))
         state = jax.eval_shape(agent.init, jax.random.key(0))
         for count in (4, 8, 32):
-            devices = Devices(jax.devices()[:count])
+            devices = Devices(some_devices(count))
             sources = Sources(Replay(layout, 1, 1))
             sources.store = lambda _, replay=sources.replay: replay
             learner = Learner(agent, config, sources, devices)
-            for phase in phases(agent, config.budget(999, 101)):
+            for phase in phases(agent, config.budget(999, 101, 20, 200)):
                 for job in phase.jobs:
                     calls = learner.per_call(phase, job)
 
@@ -99,7 +103,7 @@ def test_acting_is_divided_among_devices_and_decides_the_same(envs):
     )
     results, largest_product = [], []
     for count in (1, 4):
-        devices = Devices(jax.devices()[:count])
+        devices = Devices(some_devices(count))
         arguments = devices.for_acting(devices.replicate(policy)), inputs
         program = Actor(agent, devices=devices).programs[True].lower(*arguments).compile()
         results.append(jax.device_get(program(*arguments)))

@@ -24,6 +24,7 @@ from tests.helpers import (
     flags,
     outcome,
     small,
+    some_devices,
     stopping_at,
     using_devices,
 )
@@ -75,7 +76,7 @@ def test_seeds_whose_datasets_differ_in_size_still_share_their_updates(tmp_path)
 
 
 def test_each_device_holds_only_its_own_seeds():
-    program = Lockstep(jax.devices()[:2], 4).program("double", lambda x: 2 * x, quick=True)
+    program = Lockstep(some_devices(2), 4).program("double", lambda x: 2 * x, quick=True)
     shards = program(np.arange(4)).addressable_shards
     assert [shard.data.tolist() for shard in shards] == [[0, 2], [4, 6]]
 

@@ -9,7 +9,7 @@ import h5py
 
 from jaxwm import files
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.formats import dreamer, flat, minari, native, pickled
+from jaxwm.data.formats import dreamer, flat, minari, native, pickled, task_folders
 from jaxwm.data.recording import Contents
 from jaxwm.errors import UserError
 
@@ -18,14 +18,16 @@ _SIGNATURES = {b"\x89HDF": "HDF5", b"PK": "npz", b"\x80": "pickle"}
 _DATA_SUFFIXES = {".npz": "npz", ".h5": "HDF5", ".hdf5": "HDF5", ".pkl": "pickle"}
 
 
-def read(path: Path, config: DatasetConfig) -> Contents:
-    """Opens a file, a folder or a glob pattern."""
+def read(path: Path, config: DatasetConfig, horizon: int | None) -> Contents:
+    """Opens a file, a folder or a glob pattern. `horizon` is that of a family of tasks."""
     if (path / native.HEADER).is_file():
         return native.read_dataset(path)
     if (path / "config.json").is_file() and (path / "metrics.jsonl").is_file():
         return native.read_run(path)
     if not files.is_local(path):
         raise UserError(f"{path} is no jaxwm dataset or run; copy other formats to a local disk")
+    if folders := task_folders.find(path):
+        return task_folders.read(folders, config.episode_length or horizon)
     for folder in (path / "data", path, path.parent if path.name == minari.TABLE else path):
         if minari.is_in(folder):
             return minari.read(folder)
@@ -82,7 +84,9 @@ def _hdf5(paths: Sequence[Path], is_shard: bool, config: DatasetConfig) -> Itera
             if is_shard != ("step_type" in file):
                 raise UserError(f"only one of {paths[0]} and {path} has 'step_type'; name one")
             yield from (
-                dreamer.shard_episodes(path, file) if is_shard else flat.pieces(path, file, config)
+                dreamer.shard_episodes(path, file)
+                if is_shard
+                else flat.pieces(path, file, config.episode_length)
             )
 
 

@@ -37,10 +37,10 @@ def read_json(path: Path, config: DatasetConfig) -> Contents:
         raise UserError(f"{path} must hold one JSON object, with keys such as 'observations'")
     keys = ("observations", "actions", "rewards", "terminals", "timeouts", _NEXT)
     arrays = {key: recording.numbers(path, key, table[key]) for key in keys if key in table}
-    return Contents("PTGOOD JSON", pieces(path, arrays, config))
+    return Contents("PTGOOD JSON", pieces(path, arrays, config.episode_length))
 
 
-def pieces(path: Path, table: Mapping[str, Any], config: DatasetConfig) -> Iterator[Any]:
+def pieces(path: Path, table: Mapping[str, Any], limit: int | None) -> Iterator[Any]:
     """Readers of consecutive runs of whole episodes. `table` may be an open HDF5 file."""
     recording.require(path, table, "observations", "actions", "rewards", "terminals")
     count = len(recording.scalars(path, "rewards", table["rewards"]))
@@ -52,7 +52,7 @@ def pieces(path: Path, table: Mapping[str, Any], config: DatasetConfig) -> Itera
         raise UserError(f"{path}: {_NEXT!r} and 'observations' differ in shape")
     if not count:
         return
-    is_terminal, is_end = _endings(path, table, count, config)
+    is_terminal, is_end = _endings(path, table, count, limit)
     stops = np.flatnonzero(is_end) + 1
     cuts = np.unique(
         stops[np.searchsorted(stops, [*range(_ROWS_PER_PIECE, count, _ROWS_PER_PIECE), count])]
@@ -65,7 +65,7 @@ def pieces(path: Path, table: Mapping[str, Any], config: DatasetConfig) -> Itera
 
 
 def _endings(
-    path: Path, table: Mapping[str, Any], count: int, config: DatasetConfig
+    path: Path, table: Mapping[str, Any], count: int, limit: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The steps that terminate, and the rows after which another episode begins, both [N]."""
     keys = [key for key in ("terminals", "timeouts", "episode_terminals") if key in table]
@@ -76,12 +76,10 @@ def _endings(
         has_own_row = is_terminal & ~marks["episode_terminals"] & np.roll(is_terminal, -1)
         has_own_row &= np.roll(marks["episode_terminals"], -1)
         is_terminal, is_end = is_terminal & ~np.roll(has_own_row, 1), is_end & ~has_own_row
-    if config.episode_length:
+    if limit:
         if used := [key for key in keys[1:] if (marks[key] & ~marks["terminals"])[:-1].any()]:
             raise UserError(f"dataset.episode_length would do nothing: {path} has {used[0]!r}")
-        numbers = np.arange(1, count + 1)
-        since_start = numbers - np.maximum.accumulate(np.append(0, (numbers * is_end)[:-1]))
-        is_end |= since_start % config.episode_length == 0
+        is_end |= at_limit(is_end, limit)
     elif len(marks) == 1 and _NEXT not in table:
         raise UserError(
             f"{path} has neither 'timeouts' nor {_NEXT!r}, so its time limits are unmarked; set "
@@ -91,7 +89,14 @@ def _endings(
     return is_terminal, is_end
 
 
-def _are_same(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def at_limit(is_end: np.ndarray, limit: int) -> np.ndarray:
+    """The steps, [N], at which a time limit strikes, counting from each known end."""
+    numbers = np.arange(1, len(is_end) + 1)
+    since_start = numbers - np.maximum.accumulate(np.append(0, (numbers * is_end)[:-1]))
+    return since_start % limit == 0
+
+
+def are_same(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Which rows are equal in the coarser precision, [N]. A faulty value marks no reset."""
     if first.dtype.kind == second.dtype.kind == "f":
         coarser = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
@@ -110,7 +115,7 @@ def _piece(
     observation, action, reward = read("observations"), read("actions"), read("rewards").reshape(-1)
     if _NEXT in table:
         following = read(_NEXT)
-        is_chained = np.append(_are_same(following[:-1], observation[1:]), False)
+        is_chained = np.append(are_same(following[:-1], observation[1:]), False)
         is_end, is_kept = is_end | ~is_chained, np.ones_like(is_end)
         # D4RL's own converter puts the next episode's first observation after a terminal step.
         is_unseen = is_terminal & is_chained

@@ -1,0 +1,20 @@
+"""Implicit Q-learning (Kostrikov et al. 2022), on a dataset of one task.
+
+Variants: none for the published settings, `cpu` and `debug`.
+"""
+
+from jaxwm import Config
+from jaxwm.agents.iql import IQLConfig
+from jaxwm.configs import cql
+
+PUBLISHED = {
+    "agent.iql.expectile": 0.7,
+    "agent.iql.temperature": 1 / 3,
+    "agent.actor.optimiser.decay_updates": 1_000_000,
+}
+CPU = {"agent.iql.expectile": 0.9, "agent.iql.temperature": 0.1}
+
+
+def get_config(variant: str = "") -> Config:
+    """A variant lists only what it changes."""
+    return cql.offline(IQLConfig(), variant, {"": PUBLISHED, "cpu": CPU})

@@ -1,0 +1,98 @@
+"""Offline meta-RL with a delayed task encoder (Zhang et al. 2025).
+
+Variants: none for the settings of the paper's code, `cpu` and `debug`.
+"""
+
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.offline_meta import OfflineMetaConfig
+
+PUBLISHED = {
+    "env.name": "meta/ant-dir",
+    "env.observation": "state",
+    "steps": 0,
+    "updates": 200_000,
+    "eval_every": 5000,
+    "checkpoint_every": 20_000,
+    "evaluation.episodes": 1,
+    "schedule.batch_size": 256,
+}
+
+CPU = {
+    "env.name": "meta/point-robot",
+    "updates": 20_000,
+    "schedule.batch_size": 32,
+    "agent.actor.optimiser.learning_rate": 1e-3,
+    "agent.critic.optimiser.learning_rate": 1e-3,
+    "agent.critic.target_rate": 0.02,
+    "agent.encoder.optimiser.learning_rate": 1e-3,
+}
+
+DEBUG = {
+    "quick_compile": True,
+    "env.name": "meta/point-robot",
+    "updates": 100,
+    "eval_every": 60,
+    "checkpoint_every": 40,
+    "log_every": 20,
+    "dataset.tasks": 4,
+    "evaluation.episodes": 2,
+    "report.episodes": 2,
+    "schedule.batch_size": 6,
+    "agent.tasks": 3,
+    "agent.encoder.size": 2,
+}
+
+VARIANTS: dict[str, dict[str, Any]] = {"cpu": CPU, "debug": DEBUG}
+
+# Where a family's settings are not the ant's.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "grid": {"agent.encoder.kind": "recurrent", "agent.encoder.episodes": 4},
+    "point-robot-sparse": {"agent.encoder.episodes": 4},
+    "hopper-param": {"agent.encoder.size": 40, "agent.encoder.hidden": 128},
+    "walker-param": {"agent.encoder.size": 32, "agent.encoder.hidden": 128},
+}
+
+
+def task_defaults(config: Config, variant: str) -> dict[str, Any]:
+    """Sizes, a learner and a way to collect that suit the family."""
+    family, dataset, agent = config.env.task, config.dataset, config.agent
+    assert isinstance(agent, OfflineMetaConfig)
+    is_planar, is_grid = family.startswith(("point-robot", "grid")), family == "grid"
+    width = 8 if variant == "debug" else 64 if is_planar else 128 if variant else 256
+    behaviour = "dqn" if agent.learner == "dqn" else "sac"
+    has_policies = dataset.collect not in (None, "random")
+    temperature = 1.0 if agent.learner == "unregularised" else 0.2
+    defaults: dict[str, Any] = {
+        "dataset.collect": "replay" if variant and not dataset.path else None,
+        "dataset.behaviour": f"{behaviour}:{variant}" if variant else behaviour,
+        "agent.learner": "dqn" if is_grid else "unregularised",
+        "agent.actor.hidden": (width, width),
+        "agent.critic.hidden": (width, width),
+        "agent.entropy.temperature": temperature,
+        "agent.encoder.kind": "stochastic",
+        "agent.encoder.episodes": 1,
+        "agent.encoder.classes": max(
+            dataset.tasks - (dataset.held_out_tasks or dataset.tasks // 2), 1
+        ),
+    }
+    if variant != "debug":
+        defaults |= {"agent.encoder.size": 5, "agent.encoder.hidden": 64} | FAMILIES.get(family, {})
+    if variant:
+        contexts = ("offline", *["policy"] * has_policies, "random", "mismatched")
+        defaults["evaluation.contexts"] = contexts
+    if variant == "cpu":
+        defaults |= {
+            "dataset.tasks": 40 if is_planar else 4,
+            "evaluation.episodes": 10 if is_planar else 5,
+            "agent.discount": 0.9 if is_planar else 0.99,
+            "agent.entropy.temperature": 0.01 if is_planar else 0.2,
+        }
+    return defaults
+
+
+def get_config(variant: str = "") -> Config:
+    """A variant lists only what it changes."""
+    config = Config(OfflineMetaConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
+    return config.with_defaults(lambda config: task_defaults(config, variant))

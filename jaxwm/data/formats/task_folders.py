@@ -1,0 +1,80 @@
+"""CORRO's logs: a folder of .npy files for each task, named `seed_<n>_goal_<g1>_<g2>...`."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxwm import files
+from jaxwm.data import recording, rows
+from jaxwm.data.formats import flat
+from jaxwm.data.recording import Contents, Recording, Task
+from jaxwm.errors import UserError
+
+FORMAT = "CORRO task folders"
+_FILES = {
+    "observations": "obs",
+    "next_observations": "next_obs",
+    "actions": "actions",
+    "rewards": "rewards",
+    "terminals": "terminals",
+}
+
+
+def find(path: Path) -> list[Path]:
+    """The task folders in `path` or its `data` folder, by number, or `path` if it is one."""
+    for parent in filter(Path.is_dir, (path, path / "data")):
+        if found := [x for x in parent.iterdir() if _is_task(x)]:
+            return sorted(found, key=files.by_number)
+    return [path] if _is_task(path.resolve()) else []
+
+
+def read(folders: Sequence[Path], horizon: int | None) -> Contents:
+    """`horizon` is the time limit in decisions, if it is known."""
+    parts = [functools.partial(_log, x, index, horizon) for index, x in enumerate(folders)]
+    return Contents(FORMAT, parts, True, tasks=[_task(folder.resolve()) for folder in folders])
+
+
+def _is_task(path: Path) -> bool:
+    return path.is_dir() and bool(re.match(r"(seed_\d+_)?goal_", path.name))
+
+
+def _task(folder: Path) -> Task:
+    try:
+        vector = tuple(map(float, folder.name.rpartition("goal_")[2].split("_")))
+    except ValueError:
+        vector = (np.nan,)
+    if not np.isfinite(vector).all():
+        raise UserError(f"{folder} should end in its task's numbers, as seed_1_goal_0.5_-1.0 does")
+    return Task(folder.name, vector)
+
+
+def _log(folder: Path, task: int, horizon: int | None) -> Recording:
+    table = {key: _array(folder / f"{name}.npy") for key, name in _FILES.items()}
+    if table["observations"].ndim == 3:  # [steps, episodes, ...]
+        horizon = len(table["observations"])
+        table = {k: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]) for k, x in table.items()}
+    count = len(table["observations"])
+    for key, name in _FILES.items():
+        recording.numbers(folder, f"{name}.npy", table[key], count)
+    now, then = table["observations"], table["next_observations"]
+    if now.shape != then.shape or not count:
+        raise UserError(f"{folder}: obs.npy has shape {now.shape}, and next_obs.npy {then.shape}")
+
+    is_break = np.append(~flat.are_same(then[:-1], now[1:]), True)
+    is_timeout = flat.at_limit(is_break, horizon) if horizon else np.zeros(count, bool)
+    is_flagged = recording.flags(folder, "terminals.npy", table["terminals"], count)
+    # Where play goes on after a flag, flags mean "on the goal", and nothing terminates.
+    plays_on = (is_flagged & ~is_break & ~is_timeout).any()
+    table |= {"terminals": is_flagged & ~is_timeout & ~plays_on, "timeouts": is_break | is_timeout}
+    pieces = [piece().rows for piece in flat.pieces(folder, table, None)]
+    return Recording(str(folder), rows.concatenate(pieces), first_episode=0, task=task)
+
+
+def _array(path: Path) -> np.ndarray:
+    try:
+        return recording.numbers(path.parent, path.name, np.load(path, allow_pickle=False))
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error

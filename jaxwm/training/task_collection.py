@@ -1,0 +1,69 @@
+"""Makes a dataset of several tasks, with one behaviour policy for each, all trained in lockstep."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from jaxwm.data import rows
+from jaxwm.data.config import DatasetConfig
+from jaxwm.data.formats import native
+from jaxwm.envs.pool import Pool
+from jaxwm.errors import UserError
+from jaxwm.training import collection, policy, seeds
+from jaxwm.training.config import Config
+from jaxwm.training.devices import Devices
+from jaxwm.training.seeds import Purpose
+from jaxwm.training.signals import StopRequest
+from jaxwm.training.together import Trainer, train_together
+
+log = logging.getLogger(__name__)
+
+# Nobody reads dozens of these.
+_NO_REPORTS = {"report.episodes": 0, "report.tensorboard": False, "report.page": False}
+
+
+class TaskCollection:
+    """Draws the tasks that `wanted` asks for, for runs of the config `behaviour`."""
+
+    def __init__(self, behaviour: Config, wanted: DatasetConfig) -> None:
+        self._wanted, self._env = wanted, dataclasses.replace(behaviour.env, count=1)
+        self._held_out = wanted.held_out_tasks or wanted.tasks // 2
+        if self._held_out >= wanted.tasks:
+            raise UserError(f"holding out {self._held_out} of {wanted.tasks} tasks leaves none")
+        if self._env.task_vector:
+            raise UserError("env.task_vector would do nothing: the tasks are drawn")
+        seed = seeds.derive(behaviour.seed, Purpose.TASKS)
+        with Pool(self._env) as pool:
+            request = seed, wanted.tasks - self._held_out, self._held_out
+            self._vectors = pool.call("draw_tasks", {0: request})[0].tolist()
+        self._configs = [
+            behaviour.preset(
+                {"seed": seeds.derive(seed, Purpose.TASKS, index), "env.task_vector": vector}
+                | _NO_REPORTS
+            )
+            for index, vector in enumerate(self._vectors)
+        ]
+
+    def train(self, train_on: Trainer, devices: Devices, stop: StopRequest, runs: Path) -> None:
+        """Trains or resumes every task's run, in a folder of its own under `runs`."""
+        log.info("Training %d behaviour policies together. The first reports.", len(self._configs))
+        named = {
+            f"task {index}": (config, runs / native.task_name(index))
+            for index, config in enumerate(self._configs)
+        }
+        train_together(train_on, devices, stop, named, only_first_speaks=True)
+
+    def write(self, out: Path, runs: Path | None) -> None:
+        """Writes the logs, and the policies of those `runs`, to `out`: whole or not at all."""
+        quality, count = self._wanted.collect, self._wanted.episodes
+        assert quality
+        with Pool(self._env) as pool, collection.staged(out) as partial:
+            details = {"tasks": self._vectors, "held_out": self._held_out}
+            native.write_header(partial, pool.spec, self._env, **details)
+            for index, config in enumerate(self._configs):
+                name = native.task_name(index)
+                pool.call("set_task", {0: config.env.task_vector})
+                logged = collection.episodes(pool, config, quality, count, runs and runs / name)
+                native.write_task(partial, index, rows.concatenate(list(logged)))
+                if runs:
+                    policy.export(runs / name, partial / native.POLICIES / name)
