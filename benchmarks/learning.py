@@ -35,14 +35,20 @@ class Benchmark(NamedTuple):
     seeds: tuple[int, ...] = (0, 1, 2)
 
 
+CARTPOLE = {"env.name": "dmc/cartpole-swingup"}
+EASY = {"env.distraction.difficulty": "easy"}
 INVERTED = {"env.name": "gym/InvertedPendulum-v5"}
 HOPPER = {"env.name": "gym/Hopper-v5", "eval_every": 200_000, "checkpoint_every": 200_000}
 OFFLINE = {"steps": 0, "updates": 20_000, "eval_every": 5000, "checkpoint_every": 5000}
 BENCHMARKS = {
     "planet-cartpole-state": Benchmark("planet:cpu", {"env.observation": "state"}),
     "planet-cartpole-pixels": Benchmark("planet:cpu"),
+    **{f"{x}-cartpole": Benchmark(f"{x}:cpu", CARTPOLE, seeds=(0,)) for x in ("core", "rad")},
+    "core-cartpole-easy": Benchmark("core:cpu", CARTPOLE | EASY, seeds=(0,)),
     **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("sac", "td3", "ddpg")},
-    "sac-cartpole": Benchmark("sac:cpu", {"env.name": "dmc/cartpole-swingup"}),
+    **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("cql", "iql")},
+    "dqn-grid": Benchmark("dqn:cpu"),
+    "sac-cartpole": Benchmark("sac:cpu", CARTPOLE),
     "sac-inverted-pendulum": Benchmark("sac:cpu", INVERTED),
     "ppo-cartpole": Benchmark("ppo:cpu"),
     "ppo-hopper": Benchmark("ppo:cpu", HOPPER | {"steps": 1_000_000}, seeds=(0,)),
@@ -123,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
-    add("--seeds", type=int, nargs="+", help="default: 0 1 2, and 0 alone for ppo-hopper")
+    add("--seeds", type=int, nargs="+", help="default: 0 1 2, or 0 alone for the long ones")
     add("--runs", type=Path, default=Path("runs/benchmarks"), help="for run folders")
     add("--pendulum-file", type=Path, metavar="PATH", help="AgileRL's pendulum_random_v1.1.0.h5")
     options = parser.parse_args()

@@ -94,6 +94,25 @@ DEBUG = {
 VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ACCELERATOR, "cpu": CPU, "debug": DEBUG}
 
 
+def quick_control(config: Config) -> dict[str, Any]:
+    """With so few updates, values must travel faster and look less far than published."""
+    agent = config.agent
+    assert isinstance(agent, CoreConfig)
+    decisions = config.schedule.every // config.env.action_repeat
+    return {
+        "evaluation.episodes": 10,
+        # Without a model an update is cheaper, so there is one for each decision.
+        "schedule.updates": max(decisions // (1 if agent.model.kind == "none" else 2), 1),
+        "agent.discount": 0.96,
+        "agent.critic.target_rate": 0.04,
+        "agent.entropy.initial_log_std": -0.5,
+        "agent.entropy.temperature": 0.3,
+        "agent.entropy.optimiser.learning_rate": 3e-4,
+        "agent.optimiser.learning_rate": 1e-3,
+        "agent.encoder_optimiser.learning_rate": 1e-4 if agent.trains_model else 1e-3,
+    }
+
+
 def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     """Half an update for each decision, after 1,000 random ones."""
     env = config.env
@@ -116,8 +135,9 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         "schedule.updates": max(config.schedule.every // (2 * env.action_repeat), 1),
     }
     if variant == "cpu":
-        steps = 4000 if env.name == DOT else 100_000
-        defaults |= {"steps": steps, "eval_every": steps // 4, "checkpoint_every": steps // 4}
+        steps, period = (4000, 1000) if env.name == DOT else (200_000, 25_000)
+        defaults |= {"steps": steps, "eval_every": period, "checkpoint_every": period}
+        defaults |= {} if env.name == DOT else quick_control(config)
     return defaults
 
 
