@@ -104,7 +104,7 @@ def write_curves(name: str, folders: Mapping[int, Path]) -> None:
         step, _ = axis_of(rows)
         evaluations = (row for row in rows if "eval/return" in row)
         points += [
-            (x[step], round(x["eval/return"], 1), seed, round(x["seconds"])) for x in evaluations
+            (x[step], round(x["eval/return"], 2), seed, round(x["seconds"])) for x in evaluations
         ]
     write_table(name, ("step", "reward", "seed", "seconds"), points)
 

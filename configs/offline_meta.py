@@ -21,12 +21,20 @@ PUBLISHED = {
 
 CPU = {
     "env.name": "meta/point-robot",
-    "updates": 20_000,
+    "updates": 8000,
+    "eval_every": 2000,
     "schedule.batch_size": 32,
     "agent.actor.optimiser.learning_rate": 1e-3,
     "agent.critic.optimiser.learning_rate": 1e-3,
     "agent.critic.target_rate": 0.02,
+    # Near the goal, the rewards of a context can be predicted without knowing where the goal is.
+    "agent.encoder.objective": "classifier",
     "agent.encoder.optimiser.learning_rate": 1e-3,
+    "agent.brac.weight": 0.1,
+    "agent.brac.steps": 1,
+    "agent.brac.optimiser.learning_rate": 1e-3,
+    "agent.cql.weight": 0.1,
+    "agent.cql.samples": 2,
 }
 
 DEBUG = {
@@ -67,7 +75,7 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "dataset.collect": "replay" if variant and not dataset.path else None,
         "dataset.behaviour": f"{behaviour}:{variant}" if variant else behaviour,
-        "agent.learner": "dqn" if is_grid else "unregularised",
+        "agent.learner": "dqn" if is_grid else "brac" if variant == "cpu" else "unregularised",
         "agent.actor.hidden": (width, width),
         "agent.critic.hidden": (width, width),
         "agent.entropy.temperature": temperature,
@@ -85,9 +93,11 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     if variant == "cpu":
         defaults |= {
             "dataset.tasks": 40 if is_planar else 4,
-            "evaluation.episodes": 10 if is_planar else 5,
+            "evaluation.episodes": 5,
             "agent.discount": 0.9 if is_planar else 0.99,
             "agent.entropy.temperature": 0.01 if is_planar else 0.2,
+            "agent.encoder.kind": "deterministic",
+            "agent.encoder.episodes": 4 if is_planar else 1,
         }
     return defaults
 

@@ -88,12 +88,13 @@ def family_defaults(config: Config, variant: str) -> dict[str, Any]:
     episode = env.horizon * env.action_repeat
     steps, hidden = (episodes + 2 * rounds) * episode, (32, 32) if is_small else (128, 128)
     return {
-        **dict.fromkeys(("steps", "eval_every"), steps),
+        "steps": steps,
+        "eval_every": max(config.steps, 1),
         "checkpoint_every": min(steps, 40_000),
-        "replay.capacity": min(2 * steps, 1_000_000),
+        "replay.capacity": min(2 * max(config.steps, steps), 1_000_000),
         "schedule.random_steps": episodes * episode,
         "schedule.every": 2 * episode,
-        "schedule.updates": 10 if is_small else 200,
+        "schedule.updates": (20 if variant == "cpu" else 10) if is_small else 200,
         "schedule.batch_size": 128 if variant == "cpu" else 256,
         "agent.discount": 0.9 if is_small else 0.99,
         "agent.actor.hidden": hidden,

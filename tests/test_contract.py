@@ -14,7 +14,7 @@ import jaxwm
 from jaxwm import settings
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.data.dataset import Dataset
-from jaxwm.data.rows import blank
+from jaxwm.data.rows import blank, split_episodes
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import make_simulator
 from jaxwm.reporting.metrics import read_metrics, series
@@ -165,7 +165,8 @@ def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
         if context:
             simulator.method("set_task")(np.array(task))
         observation, state = simulator.reset(seed), loaded.initial_state(seed, context)
-        for expected in next(Dataset(tmp_path / "data").blocks(run.spec)).action[1:]:
+        recorded = next(Dataset(tmp_path / "data").blocks(run.spec, by_task=bool(context)))
+        for expected in split_episodes(recorded)[0].action[1:]:
             seen = simulator.render(env.image_size) if env.renders_observations else observation
             action, state = loaded.act(seen, state)
             # A context that is embedded alone rounds differently.

@@ -54,8 +54,7 @@ class OfflineMetaConfig(SoftConfig, AgentConfig):
     iql: ExpectileConfig = ExpectileConfig()
 
     keeps_dataset = adapts = True
-    acting_keys = ("agent.encoder.episodes", "agent.encoder.noisy_acting", "agent.exploration")
-    exploring_keys = ()
+    acting_keys = ("agent.encoder.episodes", "agent.encoder.noisy_acting")
     online_keys = ("replay.capacity",)
 
     def build(self, spec: Spec) -> "OfflineMeta":
@@ -89,7 +88,8 @@ class OfflineMetaConfig(SoftConfig, AgentConfig):
             return keys | dqn.UNUSED_KEYS | {"agent.entropy.*": "DQN has no entropy bonus"}
         keys["agent.exploration"] = "agent.learner is not dqn"
         if not self.entropy.optimiser.learning_rate:
-            keys["agent.entropy.target"] = "agent.entropy.optimiser.learning_rate is 0"
+            tuning = "agent.entropy.target", "agent.entropy.max_*", "agent.entropy.optimiser.[!l]*"
+            keys |= dict.fromkeys(tuning, "agent.entropy.optimiser.learning_rate is 0")
         return keys | (IQL_UNUSED_KEYS if self.learner == "iql" else {})
 
     def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:

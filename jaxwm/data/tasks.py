@@ -32,7 +32,9 @@ class TaskLogs(Selection):
             )
         self.splits = {"held_out": range(training, len(tasks)), "training": range(training)}
         super().__init__(blocks, layout, config, rng)
-        self.checksum = zlib.crc32(repr([x.vector for x in tasks]).encode(), self.checksum)
+        self.checksum = zlib.crc32(
+            repr((training, *(x.vector for x in tasks))).encode(), self.checksum
+        )
 
         numbers, edges = np.arange(self.rows.written[0]), np.arange(len(tasks) + 1)
         task_of = self.rows.column(f"extras/{TASK}", 0, numbers)

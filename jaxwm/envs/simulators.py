@@ -1,5 +1,7 @@
 """Gives Gymnasium and dm_env environments one interface, still in their own units."""
 
+import contextlib
+import functools
 import importlib
 from typing import Any, Protocol
 
@@ -60,9 +62,9 @@ class GymSimulator:
 
     def method(self, name: str) -> Any:
         """The environment's, under any wrappers, or nothing."""
-        return getattr(self._env, name, None) or getattr(
-            getattr(self._env, "unwrapped", None), name, None
-        )
+        find = getattr(self._env, "get_wrapper_attr", functools.partial(getattr, self._env))
+        with contextlib.suppress(AttributeError):
+            return find(name)
 
     def reset(self, seed: int) -> Any:
         return _unpack(self._env.reset(seed=seed), "observation", "info")[0]

@@ -2,7 +2,7 @@
 
 import functools
 import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -40,8 +40,8 @@ class TaskEvaluator(Evaluator):
         self._episodes, self._embed = agent.context_episodes, jit(agent.embed, config.quick_compile)
         for task in logs.tasks:
             self.pool.call("set_task", {0: task.vector})  # It refuses one of another family.
-        if "mismatched" in self._contexts and min(map(len, logs.splits.values())) < 2:
-            raise UserError("mismatched contexts need 2 training tasks and 2 held-out ones")
+        if "mismatched" in self._contexts and not all(map(self._others, logs.splits.values())):
+            raise UserError("mismatched contexts need 2 different tasks in each split")
         self._players: dict[str, list[tuple[Actor, Any]]] = {}
         if "policy" in self._contexts:
             self._players = self._load_players(config.evaluation.policies, dataset)
@@ -95,8 +95,9 @@ class TaskEvaluator(Evaluator):
         if context == "offline":
             embeddings = self.logged_embeddings(policy, tasks)
         elif context == "mismatched":
-            others = own[(places + 1 + turns % (len(own) - 1)) % len(own)]
-            embeddings = self.logged_embeddings(policy, others)
+            others = [self._others(np.roll(own, -place)) for place in range(len(own))]
+            wrong = [others[p][t % len(others[p])] for p, t in zip(places, turns, strict=True)]
+            embeddings = self.logged_embeddings(policy, np.array(wrong))
         else:
             players = self._players[split] if context == "policy" else [(self.actor, policy)]
             played = self._played(tasks, players, (places + turns) % len(players))
@@ -105,6 +106,12 @@ class TaskEvaluator(Evaluator):
             Condition(self.logs.tasks[task].vector, {EMBEDDING: embedding})
             for task, embedding in zip(tasks, embeddings, strict=True)
         ]
+
+    def _others(self, tasks: Iterable[int]) -> list[int]:
+        """Those of `tasks` that differ from the first. A family may have the same one twice."""
+        vectors = {task: self.logs.tasks[task].vector for task in tasks}
+        first = next(iter(vectors.values()))
+        return [task for task, vector in vectors.items() if vector != first]
 
     def _played(self, tasks: np.ndarray, players: Sequence[Any], chosen: np.ndarray) -> Rows:
         """A context, [N, T, 2, ...], in which each `chosen` player, [N], explores its task."""

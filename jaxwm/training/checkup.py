@@ -93,6 +93,10 @@ def _shortened(config: Config) -> Config:
         "dataset.collect": config.dataset.collect and "random",
         "evaluation.episodes": 1,
         "evaluation.max_steps": _TICKS_PER_ROUND * config.env.action_repeat,
+        # Random data comes with no policies to gather contexts.
+        "evaluation.contexts": ("offline",)
+        if config.dataset.collect
+        else config.evaluation.contexts,
         "report.wandb_project": None,
     }
     # As a preset, since keys that were set by hand may do nothing in so short a run.

@@ -59,7 +59,7 @@ def behaviour_for(config: Config, spec: Spec) -> Config:
     assert dataset.collect
     if dataset.collect == "random":
         return config
-    task = {f"env.{key}": value for key, value in env.items() if key not in ("count", "workers")}
+    task = {f"env.{key}": value for key, value in env.items() if key != "count"}
     try:
         trained = load_config(dataset.behaviour).preset(task | {"seed": config.seed})
         trained.agent.build(spec)
@@ -125,5 +125,7 @@ def _medium(run: Path, at_random: Evaluator) -> Checkpoint:
 
 def _replayed(run: Path, checkpoint: Checkpoint) -> Iterator[rows.Rows]:
     """Every episode that the replay held at a checkpoint. One that was cut off is truncated."""
+    if min(chunk.start for chunk in checkpoint.chunks()):
+        log.warning("The replay of %s has lost its first episodes; raise replay.capacity.", run)
     for read in native.replay_streams(Checkpoints(run).replay_folder, checkpoint.chunks()):
         yield from (x for x in rows.split_episodes(read().rows) if len(x.reward) > 1)

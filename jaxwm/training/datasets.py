@@ -49,14 +49,19 @@ def save_split(folder: Path, logs: TaskLogs) -> None:
     files.write_json(folder / SPLIT_FILE, _split(logs))
 
 
-def require_saved_split(folder: Path, logs: TaskLogs) -> None:
-    """Refuses logs in which a task that was trained on could pass for a held-out one."""
-    if (folder / SPLIT_FILE).exists():
-        saved = files.read_json(folder / SPLIT_FILE)
-        if any(saved.get(split) != tasks for split, tasks in _split(logs).items()):
+def require_saved_split(folder: Path, logs: TaskLogs, may_differ: bool) -> None:
+    """Refuses logs whose tasks have changed, and always those that hold out a trained task."""
+    saved, now = files.read_json(path := folder / SPLIT_FILE), _split(logs)
+    if not may_differ and any(saved[split] != tasks for split, tasks in now.items()):
+        raise UserError(
+            f"the dataset's tasks are no longer those in {path}; restore them, or set dataset.path "
+            "to evaluate on others"
+        )
+    for name, vector in now["held_out"].items():
+        if saved["training"].get(name) == vector:
             raise UserError(
-                f"the dataset's tasks are no longer those in {folder / SPLIT_FILE}; restore them, "
-                "or set dataset.path to evaluate on others"
+                f"{name} would count as held out, but {path} lists it for training; set "
+                "dataset.held_out_tasks"
             )
 
 

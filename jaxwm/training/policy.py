@@ -15,6 +15,7 @@ from jaxwm.envs.spec import CLEAN_IMAGE
 from jaxwm.errors import UserError
 from jaxwm.training import run_folder, trees
 from jaxwm.training.actor import Actor
+from jaxwm.training.datasets import SPLIT_FILE
 from jaxwm.training.devices import jit
 from jaxwm.training.episodes import require_finite
 from jaxwm.training.weights import EXPORT_DESCRIPTION, EXPORT_WEIGHTS, Weights, read_weights
@@ -97,6 +98,8 @@ def export(run: Path, out: Path, step: int | str | None = None) -> int:
     names = agent.policy(trees.names(jax.eval_shape(agent.init, jax.random.key(0))))
     arrays = jax.tree.leaves(weights.restore(agent, agent.policy))
     files.write_arrays(out / EXPORT_WEIGHTS, dict(zip(jax.tree.leaves(names), arrays, strict=True)))
+    if weights.config.agent.adapts:
+        files.write_json(out / SPLIT_FILE, files.read_json(weights.path / SPLIT_FILE))
     details = {"step": weights.step, "untrained": weights.untrained}
     run_folder.write_description(out / EXPORT_DESCRIPTION, weights.config, weights.spec, **details)
     return weights.step

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 
 from jaxwm import files, settings
-from jaxwm.data.formats import native
 from jaxwm.data.tasks import TaskLogs
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
@@ -23,6 +22,7 @@ from jaxwm.training.config import Config
 from jaxwm.training.devices import use_compilation_cache
 from jaxwm.training.evaluation import Evaluator
 from jaxwm.training.previews import previews_for, write_episode_video
+from jaxwm.training.recorder import Recorder
 from jaxwm.training.weights import Weights, read_weights
 
 _ALL = sys.maxsize
@@ -78,16 +78,17 @@ def score(request: Request) -> dict[str, Any]:
         shows_model = request.video and not weights.is_export
         previews = previews_for(evaluator, config.report) if shows_model else None
         shown_count = config.report.episodes if previews else 0
-        if request.record:
-            native.write_header(request.record, pool.spec, env)
+        recorder = request.record and Recorder(request.record, evaluator)
         ended, recorded = [], _ALL if request.record else shown_count
         for episode in evaluator.run(policy, count, recorded, _ALL * request.video):
-            if request.record:
-                native.write_episode(request.record, episode.number, episode.rows)
+            if recorder:
+                recorder.add(episode)
             if request.video:
                 write_episode_video(pictures, episode, config.report)
             unneeded: Any = {} if episode.number < shown_count else {"steps": [], "extras": []}
             ended.append(dataclasses.replace(episode, frames=[], captions=[], **unneeded))
+        if recorder:
+            recorder.finish()
         ended.sort(key=lambda episode: episode.number)
         further = evaluator.further_scores(policy, count, ended)
         if previews:
@@ -127,8 +128,8 @@ def _task_logs(weights: Weights, config: Config, request: Request) -> tuple[Task
         raise UserError("an export holds no tasks to evaluate on; set --config.dataset.path")
     logs = datasets.select(path, config, weights.spec)
     assert isinstance(logs, TaskLogs)
-    if "dataset.path" not in request.overrides:
-        datasets.require_saved_split(weights.path, logs)
+    is_other = not request.overrides.keys().isdisjoint(("dataset.path", "dataset.held_out_tasks"))
+    datasets.require_saved_split(weights.path, logs, may_differ=is_other)
     return logs, path
 
 

@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 from pathlib import Path
+from typing import Any
 
 from jaxwm.data import rows
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.training import collection, policy, seeds
+from jaxwm.training import collection, policy, run_folder, seeds
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices
 from jaxwm.training.seeds import Purpose
@@ -58,7 +59,8 @@ class TaskCollection:
         quality, count = self._wanted.collect, self._wanted.episodes
         assert quality
         with Pool(self._env) as pool, collection.staged(out) as partial:
-            details = {"tasks": self._vectors, "held_out": self._held_out}
+            details: dict[str, Any] = {"tasks": self._vectors, "held_out": self._held_out}
+            details["versions"] = run_folder.versions()
             native.write_header(partial, pool.spec, self._env, **details)
             for index, config in enumerate(self._configs):
                 name = native.task_name(index)

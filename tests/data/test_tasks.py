@@ -119,15 +119,21 @@ def test_one_task_is_an_ordinary_dataset_and_several_are_not(tmp_path):
         select(tmp_path, **{"dataset.held_out_tasks": 3})
 
 
-def test_a_saved_split_notices_a_new_folder(tmp_path):
+def test_a_saved_split_notices_every_change(tmp_path):
     for seed in (1, 2, 3, 4):
         write_log(tmp_path / f"data/seed_{seed}_goal_0_{seed}", [3])
     datasets.save_split(tmp_path, first := select(tmp_path / "data"))
-    datasets.require_saved_split(tmp_path, select(tmp_path / "data"))
+    datasets.require_saved_split(tmp_path, select(tmp_path / "data/seed_*"), may_differ=False)
+    more = select(tmp_path / "data", **{"dataset.held_out_tasks": 3})
+    assert more.checksum != first.checksum
+    with pytest.raises(UserError, match="seed_2_goal_0_2 would count as held out"):
+        datasets.require_saved_split(tmp_path, more, may_differ=True)
+    with pytest.raises(UserError, match="recorded with action repeat 1"):
+        select(tmp_path / "data", **{"env.action_repeat": 2})
     (tmp_path / "data/seed_4_goal_0_4").rename(tmp_path / "data/seed_4_goal_0_5")
     assert select(tmp_path / "data").checksum != first.checksum
     with pytest.raises(UserError, match="no longer those in"):
-        datasets.require_saved_split(tmp_path, select(tmp_path / "data"))
+        datasets.require_saved_split(tmp_path, select(tmp_path / "data"), may_differ=False)
 
 
 @settings(max_examples=30)

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -178,3 +179,17 @@ def test_other_environments_and_names_are_refused():
         settings.checked(EnvConfig("meta/antdir"))
     with pytest.raises(UserError, match=r"set_task: .* no family"):
         Environment(EnvConfig("gym/Pendulum-v1", "state", task_vector=(1,)))
+
+
+class Tasked(gymnasium.Wrapper):
+    def set_task(self, vector):
+        self.unwrapped.g = vector[0]
+
+
+def wrapped_family():
+    return gymnasium.wrappers.TimeLimit(Tasked(gymnasium.make("Pendulum-v1")), 5)
+
+
+def test_a_family_may_be_a_wrapper_among_others():
+    env = Environment(EnvConfig(f"{__name__}:wrapped_family", task_vector=(3,)))
+    assert env._simulator._env.unwrapped.g == 3

@@ -45,7 +45,7 @@ def collected(tmp_path_factory):
     folder, sizes, make = tmp_path_factory.mktemp("tasks"), set(), Lockstep._make
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Lockstep, "_make", lambda self, x: (sizes.add(len(x)), make(self, x))[1])
-        options = ["--quality=replay", "--tasks=4", "--held-out=2", f"--workdir={folder / 'runs'}"]
+        options = ["--quality=replay", "--tasks=6", "--held-out=4", f"--workdir={folder / 'runs'}"]
         command = ["dataset", "collect", str(folder / "data"), "--config=sac:debug", *options]
         assert not main([*command, *flags(SIDES)])
     return folder / "data", sizes
@@ -60,11 +60,11 @@ def trained(collected, tmp_path_factory):
 def test_all_tasks_train_in_shared_calls_and_are_stored_at_full_precision(collected):
     path, sizes = collected
     dataset = Dataset(path)
-    assert sizes == {4} and dataset.held_out == 2
-    assert [task.vector for task in dataset.tasks] == [(1 + 1e-9,), (-1 - 1e-9,)] * 2
+    assert sizes == {6} and dataset.held_out == 4
+    assert [task.vector for task in dataset.tasks] == [(1 + 1e-9,), (-1 - 1e-9,)] * 3
     spec = read_weights(path / "policies/task-003").spec
     logs = list(dataset.blocks(spec, by_task=True))
-    for sign, log in zip((1, -1, 1, -1), logs, strict=True):
+    for sign, log in zip((1, -1) * 3, logs, strict=True):
         assert (~log.is_first).sum() == 100 and np.abs(log.action[:25]).max() > 0.7
         np.testing.assert_allclose(log.reward, sign * log.action[:, 0], atol=1e-6)
     assert not np.array_equal(logs[0].action, logs[2].action)
@@ -80,10 +80,10 @@ def test_it_follows_every_kind_of_context_and_a_wrong_one_misleads_it(trained):
     for split in ("held_out", "training"):
         assert min(result[f"{split}_{x}_return"] for x in ("offline", "policy", "random")) > 3
         assert result[f"{split}_mismatched_return"] < -3
-    assert result["mean_return"] == result["held_out_policy_return"] and len(result["returns"]) == 4
+    assert result["mean_return"] == result["held_out_policy_return"] and len(result["returns"]) == 8
     assert read_metrics(trained)[-1]["eval/return"] == result["held_out_offline_return"]
     split = json.loads((trained / "tasks.json").read_text())
-    assert list(split["held_out"]) == ["task-002", "task-003"]
+    assert list(split["held_out"]) == [f"task-00{n}" for n in (2, 3, 4, 5)]
 
 
 def test_a_loaded_policy_adapts_to_steps_in_the_environments_units(trained, tmp_path):
@@ -115,8 +115,9 @@ def test_a_loaded_policy_adapts_to_steps_in_the_environments_units(trained, tmp_
             loaded.initial_state(0, [context[0], step])
     with pytest.raises(UserError, match="context is empty"):
         loaded.initial_state(0, [])
-    with pytest.raises(UserError, match=r"set --config\.dataset\.path"):
-        scoring.score(scoring.Request(tmp_path / "export"))
+    more = {"dataset.held_out_tasks": 5}
+    with pytest.raises(UserError, match="task-001 would count as held out"):
+        scoring.score(scoring.Request(tmp_path / "export", more))
 
 
 def test_a_policy_of_one_task_takes_no_context(collected):
@@ -169,3 +170,8 @@ def test_contexts_of_policies_need_policies(collected, trained, tmp_path):
         scoring.score(scoring.Request(trained, changes))
     named = changes | {"evaluation.policies": f"{collected[0]}/policies/*[01]"}
     assert scoring.score(scoring.Request(trained, named))["mean_return"] > 3
+
+
+def test_doctor_takes_a_config_that_collects_tasks(capsys):
+    assert not main(["doctor", "--config=offline_meta:debug"])
+    assert "offline, evaluation" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """CORRO's logs: a folder of .npy files for each task, named `seed_<n>_goal_<g1>_<g2>...`."""
 
 import functools
+import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,17 +25,19 @@ _FILES = {
 
 
 def find(path: Path) -> list[Path]:
-    """The task folders in `path` or its `data` folder, by number, or `path` if it is one."""
+    """The task folders in `path` or its `data` folder, or that `path` names, by number."""
     for parent in filter(Path.is_dir, (path, path / "data")):
         if found := [x for x in parent.iterdir() if _is_task(x)]:
             return sorted(found, key=files.by_number)
-    return [path] if _is_task(path.resolve()) else []
+    matches = [path] if path.exists() else map(Path, glob.glob(str(path)))
+    return sorted((x for x in matches if _is_task(x.resolve())), key=files.by_number)
 
 
 def read(folders: Sequence[Path], horizon: int | None) -> Contents:
     """`horizon` is the time limit in decisions, if it is known."""
     parts = [functools.partial(_log, x, index, horizon) for index, x in enumerate(folders)]
-    return Contents(FORMAT, parts, True, tasks=[_task(folder.resolve()) for folder in folders])
+    tasks = [_task(folder.resolve()) for folder in folders]
+    return Contents(FORMAT, parts, True, {"action_repeat": 1}, tasks=tasks)
 
 
 def _is_task(path: Path) -> bool:
@@ -53,8 +56,9 @@ def _task(folder: Path) -> Task:
 
 def _log(folder: Path, task: int, horizon: int | None) -> Recording:
     table = {key: _array(folder / f"{name}.npy") for key, name in _FILES.items()}
+    length = len(table["observations"])
     if table["observations"].ndim == 3:  # [steps, episodes, ...]
-        horizon = len(table["observations"])
+        horizon = horizon or length
         table = {k: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]) for k, x in table.items()}
     count = len(table["observations"])
     for key, name in _FILES.items():
@@ -64,6 +68,7 @@ def _log(folder: Path, task: int, horizon: int | None) -> Recording:
         raise UserError(f"{folder}: obs.npy has shape {now.shape}, and next_obs.npy {then.shape}")
 
     is_break = np.append(~flat.are_same(then[:-1], now[1:]), True)
+    is_break[length - 1 :: length] = True
     is_timeout = flat.at_limit(is_break, horizon) if horizon else np.zeros(count, bool)
     is_flagged = recording.flags(folder, "terminals.npy", table["terminals"], count)
     # Where play goes on after a flag, flags mean "on the goal", and nothing terminates.

@@ -14,7 +14,7 @@ Result = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 
 _FRAME = 256
 _SIDE, _START_CORNER = 5, 2
-_MOVES = np.array([(0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)])
+_MOVES = (0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)
 
 
 class _Planar(gymnasium.Env):
@@ -100,10 +100,14 @@ class Grid(_Planar):
             raise UserError(f"{vector.tolist()} is none of the grid's {len(GRID_TASKS)} tasks")
         self._goal, self._walls = vector[:2], _wall(*map(int, vector[2:]))
 
+    def moved(self, cell: Any, action: int) -> tuple[int, ...]:
+        """Where an action leads. A move into the wall or off the board does nothing."""
+        x, y = (int(a + b) for a, b in zip(cell, _MOVES[action], strict=True))
+        is_free = 0 <= x < _SIDE and 0 <= y < _SIDE and (x, y) not in self._walls
+        return (x, y) if is_free else tuple(cell)
+
     def step(self, action: int) -> Result:
-        target = self._position + _MOVES[action]
-        if 0 <= target.min() <= target.max() < _SIDE and tuple(target) not in self._walls:
-            self._position = target
+        self._position = np.array(self.moved(self._position, action))
         is_on_goal = bool((self._position == self._goal).all())
         reward, info = 1.0 if is_on_goal else -0.1, {"success": is_on_goal}
         return self._position.astype(np.float32), reward, False, False, info

@@ -1,0 +1,35 @@
+"""Saves an evaluation's episodes as a dataset."""
+
+import collections
+from pathlib import Path
+
+from jaxwm.data import rows
+from jaxwm.data.formats import native
+from jaxwm.data.recording import Task
+from jaxwm.training.adaptation import TaskEvaluator
+from jaxwm.training.evaluation import Episode, Evaluator
+
+
+class Recorder:
+    """Writes each episode as it comes, or those of several tasks by task at the end."""
+
+    def __init__(self, folder: Path, evaluator: Evaluator) -> None:
+        self._folder, self._evaluator = folder, evaluator
+        self._by_task: dict[Task, list[rows.Rows]] = collections.defaultdict(list)
+        if not isinstance(evaluator, TaskEvaluator):
+            native.write_header(folder, evaluator.pool.spec, evaluator.pool.config)
+
+    def add(self, episode: Episode) -> None:
+        """Takes a recorded episode."""
+        if isinstance(self._evaluator, TaskEvaluator):
+            self._by_task[self._evaluator.task_of(episode)].append(episode.rows)
+        else:
+            native.write_episode(self._folder, episode.number, episode.rows)
+
+    def finish(self) -> None:
+        """Writes what is left."""
+        for number, episodes in enumerate(self._by_task.values()):
+            native.write_task(self._folder, number, rows.concatenate(episodes))
+        if self._by_task:
+            pool, tasks = self._evaluator.pool, [task.vector for task in self._by_task]
+            native.write_header(self._folder, pool.spec, pool.config, tasks=tasks)
