@@ -92,6 +92,10 @@ class Devices:
         )
         return self._valid_first(joined) if packs else joined
 
+    def compile_init(self, init: Callable[[jax.Array], Any]) -> Any:
+        """Compiles `init(key)`, which runs once."""
+        return jit(init, quick=True)
+
     def compile_update(self, update: Callable[..., Any], quick: bool, name: str) -> Any:
         """Compiles `update(state, batches, counters)`, whose results are replicated."""
         return jit(update, quick, out_shardings=self._replicated)

@@ -20,7 +20,7 @@ from jaxwm.errors import Interrupted, RunError, UserError
 from jaxwm.maths.changes import Changes, changed, changes_of, no_changes
 from jaxwm.training import seeds
 from jaxwm.training.config import Config
-from jaxwm.training.devices import Devices, jit
+from jaxwm.training.devices import Devices
 from jaxwm.training.seeds import Purpose
 from jaxwm.training.stopwatch import Stopwatch
 
@@ -92,7 +92,7 @@ class Learner:
         self.state: Any = None
         self.counters = LearnerCounters()
         self._config, self.sources, self._devices = config, sources, devices
-        self._init = jit(agent.init, quick=True)
+        self._init = devices.compile_init(agent.init)
         self._programs: dict[str, Any] = {}
 
     def initialise(self) -> None:

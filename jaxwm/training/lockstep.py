@@ -59,6 +59,7 @@ class Lockstep:
         self.mesh = Mesh(np.reshape(devices, (math.gcd(runs, len(devices)), -1)), (_RUNS, AXIS))
         self._by_run = NamedSharding(self.mesh, PartitionSpec(_RUNS))
         self._programs: dict[Hashable, Any] = {}
+        self.inits: dict[str, Any] = {}  # By the kind of run.
 
     def turns(self, tasks: Sequence[Callable[[Devices], None]]) -> Iterator[None]:
         """Runs each task on a lane to its end, and yields before each shared call."""
@@ -158,6 +159,9 @@ class Lane(Devices):
         batches = divisible(batches, self._lockstep.mesh.shape[AXIS])
         key = self._kind, batches.reward.shape, *batches.extras
         return self._scheduler.switch(_Call(key, self._lockstep.place_batches, (batches,)))
+
+    def compile_init(self, init: Callable[[jax.Array], Any]) -> Any:
+        return self._lockstep.inits.setdefault(self._kind, super().compile_init(init))
 
     def compile_update(self, update: Callable[..., Any], quick: bool, name: str) -> Any:
         return functools.partial(self._call, (self._kind, name), update, quick)
