@@ -25,13 +25,13 @@ PUBLISHED = {
 }
 
 CPU = {
-    "steps": 5000,
-    "eval_every": 5000,
-    "schedule.updates": 40,
+    "steps": 3000,
+    "eval_every": 3000,
+    "schedule.updates": 60,
     "schedule.batch_size": 64,
     "agent.discount": 0.9,
     "agent.exploration": 0.1,
-    "agent.exploration_updates": 1500,
+    "agent.exploration_updates": 1300,
     "agent.critic.hidden": (32, 32),
     "agent.critic.target_rate": 0.05,
     "agent.critic.optimiser.learning_rate": 5e-3,

@@ -92,7 +92,11 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         defaults["evaluation.contexts"] = contexts
     if variant == "cpu":
         defaults |= {
-            "dataset.tasks": 40 if is_planar else 4,
+            # Of the grid's 21 goals, 20 training tasks would miss a third.
+            "dataset.tasks": 80 if is_grid else 40 if is_planar else 4,
+            "dataset.held_out_tasks": 20
+            if is_grid and dataset.tasks > 40 and not dataset.path
+            else None,
             "evaluation.episodes": 5,
             "agent.discount": 0.9 if is_planar else 0.99,
             "agent.entropy.temperature": 0.01 if is_planar else 0.2,
