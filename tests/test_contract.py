@@ -117,8 +117,8 @@ def test_a_run_passes_through_every_phase(run):
 def test_nothing_is_traced_twice(run):
     phases = (run.config.steps > 0) + (run.config.updates > 0)
     assert run.traces["update"] == phases and run.traces.get("report", 1) == 1
-    # One form explores, and one does not.
-    assert run.traces["act"] == 1 + (run.config.steps > 0 or run.config.agent.adapts)
+    # One form explores, and one does not. An adapter's forecast times one with no embedding.
+    assert run.traces["act"] == 1 + (run.config.steps > 0) + 2 * run.config.agent.adapts
 
 
 def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path):

@@ -231,7 +231,7 @@ def has_fallen(observation):
 
 
 class Sides(gymnasium.Env):
-    """A user's own family. Each of 4 steps earns the action times the task's hidden sign."""
+    """A user's own family. Each of 4 steps earns the task's hidden sign times (action + 1)."""
 
     observation_space = spaces.Box(0, 4, (1,), np.float32)
 
@@ -252,4 +252,5 @@ class Sides(gymnasium.Env):
     def step(self, action):
         self._steps += 1
         side = action[0] / 2 if self.action_space.shape else 2 * action - 1
-        return np.full(1, self._steps, np.float32), self._sign * side, False, self._steps == 4, {}
+        reward = self._sign * (side + 1)
+        return np.full(1, self._steps, np.float32), reward, False, self._steps == 4, {}

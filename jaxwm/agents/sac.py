@@ -18,7 +18,7 @@ from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import Gaussian
-from jaxwm.maths.reductions import masked_mean
+from jaxwm.maths.reductions import least, masked_mean
 from jaxwm.models.heads import Actor, Features, Network
 from jaxwm.settings import Range
 
@@ -157,7 +157,7 @@ class SoftActorCritic(SquashedActor):
 
     def _worth(self, state: Learned, batch: Transitions, action: jax.Array) -> jax.Array:
         """What the actor seeks beside entropy, [B]."""
-        return self._q.values(state.params["critic"], batch.now, action).min(0)
+        return least(self._q.values(state.params["critic"], batch.now, action))
 
     def _improve(
         self, state: Learned, batch: Transitions, noise: jax.Array

@@ -1,4 +1,4 @@
-"""Averages that ignore padding."""
+"""Averages that ignore padding, and a minimum with a safe gradient."""
 
 import chex
 import jax
@@ -19,3 +19,12 @@ def standardised(values: jax.Array, mask: jax.Array) -> jax.Array:
     """`values`, with zero mean and unit variance where `mask` is set."""
     centred = values - masked_mean(values, mask)
     return centred / (jnp.sqrt(masked_mean(centred**2, mask)) + 1e-8)
+
+
+def least(values: jax.Array) -> jax.Array:
+    """`values.min(0)` of [C, B], for where its gradient is needed.
+
+    That of `min` divides by how many values equal the result. XLA may compute them twice with
+    different rounding, and then none does.
+    """
+    return jnp.where(jnp.arange(len(values))[:, None] == values.argmin(0), values, 0).sum(0)

@@ -61,7 +61,8 @@ JUDGE = {
 }
 SETTINGS = {
     **dict.fromkeys(("sac", "td3", "ddpg"), OFF_POLICY),
-    **dict.fromkeys(("cql", "iql"), OFFLINE),
+    "cql": OFFLINE | {"agent.cql.weight": 0.05, "agent.entropy.temperature": 0.03},
+    "iql": OFFLINE,
     "ppo": ON_POLICY,
     "bc": {"updates": 300, "schedule.batch_size": 32, "agent.optimiser.learning_rate": 3e-2},
     "gail": ON_POLICY | JUDGE | {"agent.discriminator.steps": 20},

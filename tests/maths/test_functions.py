@@ -8,7 +8,7 @@ from scipy import integrate, ndimage, stats
 from jaxwm.maths import images, slicing
 from jaxwm.maths.distributions import Gaussian, kl_divergence
 from jaxwm.maths.normaliser import Normaliser
-from jaxwm.maths.reductions import masked_mean
+from jaxwm.maths.reductions import least, masked_mean
 
 
 class TestCompiledAndNot(chex.TestCase):
@@ -117,3 +117,11 @@ def test_enlarging_restores_the_contrast_that_shrinking_took():
     shrunk = images.shrink(wave, (10, 10))
     assert abs(shrunk[2:-2]).max() < 0.5
     np.testing.assert_allclose(images.enlarge(shrunk, (32, 32))[6:-6], wave[6:-6], atol=0.15)
+
+
+def test_the_least_value_takes_the_whole_gradient():
+    values = jnp.array([[1.0, 5.0, 2.0], [3.0, -4.0, 2.0]])
+    np.testing.assert_array_equal(least(values), (1, -4, 2))
+    np.testing.assert_array_equal(
+        jax.grad(lambda x: least(x).sum())(values), [[1, 0, 1], [0, 1, 0]]
+    )

@@ -19,7 +19,8 @@ from tests.toys import Sides
 pytestmark = pytest.mark.usefixtures("without_pages")
 
 SIDES = {"env.name": "tests.toys:Sides", "env.workers": False}
-RATES = {f"agent.{part}.optimiser.learning_rate": 1e-2 for part in ("actor", "critic", "encoder")}
+RATES = {f"agent.{part}.optimiser.learning_rate": 1e-2 for part in ("actor", "critic")}
+RATES["agent.encoder.optimiser.learning_rate"] = 3e-3
 LEARNING = {
     **SIDES,
     **QUIET,
@@ -66,7 +67,7 @@ def test_all_tasks_train_in_shared_calls_and_are_stored_at_full_precision(collec
     logs = list(dataset.blocks(spec, by_task=True))
     for sign, log in zip((1, -1) * 3, logs, strict=True):
         assert (~log.is_first).sum() == 100 and np.abs(log.action[:25]).max() > 0.7
-        np.testing.assert_allclose(log.reward, sign * log.action[:, 0], atol=1e-6)
+        np.testing.assert_allclose(log.reward, sign * (log.action[:, 0] + ~log.is_first), atol=1e-6)
     assert not np.array_equal(logs[0].action, logs[2].action)
     np.testing.assert_equal(
         next(Dataset(path / "task-002.npz").blocks(spec)).action, logs[2].action
@@ -102,7 +103,7 @@ def test_a_loaded_policy_adapts_to_steps_in_the_environments_units(trained, tmp_
     for sign in (1, -1):
         env.set_task([sign])
         context = episode(loaded.initial_state(), stochastic=True)
-        assert sum(step[2] for step in episode(loaded.initial_state(0, context[:3]))) > 3
+        assert all(sign * step[1] > 1.5 for step in episode(loaded.initial_state(0, context[:3])))
     now, action, reward, then, _ = context[0]
     for message, step in {
         "step 1 of the context: expected": (now, action, reward),
@@ -131,6 +132,7 @@ def test_a_policy_of_one_task_takes_no_context(collected):
         {"agent__learner": "brac", "agent__encoder__objective": "metric"},
         {
             "agent__learner": "cql",
+            "agent__cql__samples": 2,
             "agent__cql__weight": 0.1,
             "agent__encoder__schedule": "repeated",
         },
@@ -168,7 +170,7 @@ def test_contexts_of_policies_need_policies(collected, trained, tmp_path):
     changes = {"dataset.path": collected[0] / "task-*.npz", "evaluation.contexts": "policy"}
     with pytest.raises(UserError, match=r"evaluation\.policies"):
         scoring.score(scoring.Request(trained, changes))
-    named = changes | {"evaluation.policies": f"{collected[0]}/policies/*[01]"}
+    named = changes | {"evaluation.policies": f"{collected[0]}/policies/task-*"}
     assert scoring.score(scoring.Request(trained, named))["mean_return"] > 3
 
 
