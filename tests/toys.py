@@ -233,7 +233,7 @@ def has_fallen(observation):
 class Sides(gymnasium.Env):
     """A user's own family. Each of 4 steps earns the task's hidden sign times (action + 1)."""
 
-    observation_space = spaces.Box(0, 4, (1,), np.float32)
+    observation_space = spaces.Box(0, 1, (1,), np.float32)
 
     def __init__(self, discrete=False):
         self.action_space = spaces.Discrete(2) if discrete else spaces.Box(-2, 2, (1,), np.float32)
@@ -253,4 +253,4 @@ class Sides(gymnasium.Env):
         self._steps += 1
         side = action[0] / 2 if self.action_space.shape else 2 * action - 1
         reward = self._sign * (side + 1)
-        return np.full(1, self._steps, np.float32), reward, False, self._steps == 4, {}
+        return np.full(1, self._steps / 4, np.float32), reward, False, self._steps == 4, {}

@@ -34,7 +34,9 @@ class PooledEncoder(nn.Module):
     def __call__(self, context: Context, noise: jax.Array) -> jax.Array:
         """`noise`, [B, T, size], is standard normal, or zero."""
         steps = jnp.concatenate(context[:-1], -1)
-        codes = MLP(2 * (self.hidden,), self.size, Style(), name="network")(steps)
+        hidden = nn.relu(MLP((self.hidden,), self.hidden, Style(), name="body")(steps))
+        # Observations are not normalised, and a usual last layer would start with the tanh flat.
+        codes = nn.Dense(self.size, kernel_init=nn.initializers.normal(2e-3), name="codes")(hidden)
         chex.assert_equal_shape([codes, noise])
         if self.is_stochastic:
             log_variance = self.param("log_variance", nn.initializers.zeros, (self.size,))

@@ -62,12 +62,19 @@ def test_padding_is_ignored_and_only_the_recurrent_encoder_minds_the_order(kind)
 
 def test_codes_are_squashed_before_the_mean_and_their_variance_is_clipped():
     agent, state, *_ = build()
-    params = with_outputs(state, "params", "encoder", {"network/out": 0.5}).params["encoder"]
+    params = with_outputs(state, "params", "encoder", {"codes": 0.5}).params["encoder"]
     params["network"]["log_variance"] = jnp.array([-9.0, 9.0])
     context, noise = agent._context(random_rows(VECTORS, 1, 2, 2)), np.array([1.0, -0.2])[:, None]
     expected = np.tanh(0.5 + np.sqrt([0.1, 10]) * noise).mean(0)
     embedding = agent.encoder.embed(params, context, jnp.tile(noise, (1, 1, 2)))
     np.testing.assert_allclose(embedding[0], expected, rtol=1e-5)
+
+
+def test_large_observations_do_not_saturate_a_fresh_encoder():
+    agent, state, *_ = build()
+    steps = random_rows(VECTORS, 20, 1, 2)
+    steps.observation["state"] *= 20
+    assert 0 < np.abs(agent.embed(agent.policy(state), steps, KEY)).max() < 0.3
 
 
 def test_noise_in_acting_is_a_choice():

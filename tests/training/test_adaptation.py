@@ -133,6 +133,7 @@ def test_a_policy_of_one_task_takes_no_context(collected):
         {
             "agent__learner": "cql",
             "agent__cql__samples": 2,
+            "agent__encoder__kind": "deterministic",
             "agent__cql__weight": 0.1,
             "agent__encoder__schedule": "repeated",
         },
@@ -167,7 +168,8 @@ def test_a_pretrained_encoder_is_loaded_or_trained_first_and_then_frozen(
 
 
 def test_contexts_of_policies_need_policies(collected, trained, tmp_path):
-    changes = {"dataset.path": collected[0] / "task-*.npz", "evaluation.contexts": "policy"}
+    changes = {"dataset.path": collected[0] / "task-*.npz", "dataset.held_out_tasks": 4}
+    changes["evaluation.contexts"] = "policy"
     with pytest.raises(UserError, match=r"evaluation\.policies"):
         scoring.score(scoring.Request(trained, changes))
     named = changes | {"evaluation.policies": f"{collected[0]}/policies/task-*"}
