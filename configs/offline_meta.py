@@ -69,13 +69,15 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     assert isinstance(agent, OfflineMetaConfig)
     is_planar, is_grid = family.startswith(("point-robot", "grid")), family == "grid"
     width = 8 if variant == "debug" else 64 if is_planar else 128 if variant else 256
+    # In so few updates, only a learner that imitates the logs gets a body to run.
+    learner = ("brac" if is_planar else "iql") if variant == "cpu" else "unregularised"
     behaviour = "dqn" if agent.learner == "dqn" else "sac"
     has_policies = dataset.collect not in (None, "random")
     temperature = 1.0 if agent.learner == "unregularised" else 0.2
     defaults: dict[str, Any] = {
         "dataset.collect": "replay" if variant and not dataset.path else None,
         "dataset.behaviour": f"{behaviour}:{variant}" if variant else behaviour,
-        "agent.learner": "dqn" if is_grid else "brac" if variant == "cpu" else "unregularised",
+        "agent.learner": "dqn" if is_grid else learner,
         "agent.actor.hidden": (width, width),
         "agent.critic.hidden": (width, width),
         "agent.entropy.temperature": temperature,
@@ -100,6 +102,7 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
             "evaluation.episodes": 5,
             "agent.discount": 0.9 if is_planar else 0.99,
             "agent.entropy.temperature": 0.01 if is_planar else 0.2,
+            "agent.iql.temperature": 0.05 if is_planar else 1.0,
             "agent.encoder.kind": "deterministic",
             "agent.encoder.episodes": 4 if is_planar else 1,
         }
