@@ -20,7 +20,7 @@ from jaxwm.envs.distractions.camera import Camera
 from jaxwm.envs.distractions.config import DistractionConfig
 from jaxwm.envs.distractions.scene import Scene
 from jaxwm.envs.environment import Environment
-from jaxwm.envs.simulators import DmEnvSimulator, make_simulator
+from jaxwm.envs.simulators import SuiteSimulator, make_simulator
 from jaxwm.reporting.videos import write_video
 from tests.helpers import make_spec
 
@@ -125,7 +125,7 @@ def test_a_decision_advances_at_every_step_but_uploads_and_renders_once():
             stack.enter_context(
                 mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
             )
-            for kind, name in ((Scene, "advance"), (Scene, "_upload"), (DmEnvSimulator, "render"))
+            for kind, name in ((Scene, "advance"), (Scene, "_upload"), (SuiteSimulator, "render"))
         ]
         env.step(np.zeros(1))
     assert [spy.call_count for spy in spies] == [3, 1, 1]

@@ -13,7 +13,7 @@ from jaxwm.envs import rendering
 from jaxwm.envs.config import EnvConfig, published_action_repeat
 from jaxwm.envs.environment import Environment, PhysicsFailure
 from jaxwm.envs.pool import Pool
-from jaxwm.envs.simulators import DmEnvSimulator
+from jaxwm.envs.simulators import SuiteSimulator
 from tests.helpers import ROOT
 
 ACTION = np.zeros(1, np.float32)
@@ -157,7 +157,7 @@ def test_dm_control_renders_once_per_decision_and_repeats_under_a_seed():
     config = EnvConfig("dmc/cartpole-swingup", action_repeat=8)
     with Pool(config) as pool:
         with mock.patch.object(
-            DmEnvSimulator, "render", autospec=True, side_effect=DmEnvSimulator.render
+            SuiteSimulator, "render", autospec=True, side_effect=SuiteSimulator.render
         ) as render:
             first = play(pool)
         assert render.call_count == 4
