@@ -15,7 +15,7 @@ from jaxwm.maths import images, slicing
 from jaxwm.models.convolution import Native, choose_form
 from jaxwm.models.gated_encoder import EncoderConfig, FrameEncoder, Gate
 from jaxwm.models.heads import Network
-from jaxwm.models.layers import MLP, Style
+from jaxwm.models.layers import MLP, Style, standardise
 from jaxwm.settings import Count, Natural, Range
 
 # On a CPU, more pixels than this go through the convolutions in slices.
@@ -120,12 +120,13 @@ class Perception:
         return jnp.concatenate([*self.image_features(params, view), vector], -1)
 
     def image_features(self, params: Any, view: Arrays) -> list[jax.Array]:
-        """Each camera's, [B, T, features]."""
+        """Each camera's, standardised, [B, T, features]."""
         parts = []
         for index in range(len(self.cameras)):
             own = {name: params[name].get(f"image{index}") for name in ("gate", "encoder")}
             stacks = view[f"image{index}"]
-            parts.append(slicing.map_slices(self._encode, self.slices(stacks), own, stacks))
+            features = slicing.map_slices(self._encode, self.slices(stacks), own, stacks)
+            parts.append(standardise(features))
         return parts
 
     def masks(self, gate: Any, stacks: jax.Array) -> jax.Array:

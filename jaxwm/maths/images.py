@@ -1,5 +1,7 @@
 """Bit-depth reduction (Kingma and Dhariwal 2018), crops, frame stacks and smooth shrinking."""
 
+import math
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,19 @@ def preprocess(pixels: jax.Array, bits: int, noise: jax.Array | float) -> jax.Ar
     """uint8 pixels to [-0.5, 0.5): keeps the top `bits` and adds `noise` in [0, 1) of one level."""
     chex.assert_type(pixels, jnp.uint8)
     return ((pixels >> (8 - bits)) + jnp.asarray(noise, jnp.float32)) / 2**bits - 0.5
+
+
+def dither(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Uniform noise in [0, 1), from three keyed rounds of a multiplicative hash of each position.
+
+    A batch has 30M values. `jax.random.uniform` does several times the work for each, and on a CPU
+    it stores arrays of that size, where this fuses into whatever reads it.
+    """
+    x = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    for salt in jax.random.bits(key, (3,), jnp.uint32):
+        x = (x ^ x >> 15 ^ salt) * np.uint32(0x85EBCA6B)
+    # Float32 holds 16 bits of noise exactly beside the 8 of a pixel.
+    return (x >> 16).astype(jnp.float32) / 2**16
 
 
 def postprocess(images: jax.Array, bits: int) -> jax.Array:
@@ -60,7 +75,7 @@ def shrink(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
     A thin object that is drawn slightly out of place shares no pixel with the real one, so a
     squared error cannot say which way to move it. Blurred, the two overlap.
     """
-    rows, columns = map(_gaussian_weights, size, images.shape[-3:-1])
+    rows, columns = map(blur_matrix, size, images.shape[-3:-1])
     return jnp.einsum("yh,xw,...hwc->...yxc", rows, columns, images)
 
 
@@ -72,13 +87,13 @@ def enlarge(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
 
 def _sharpening_weights(small: int, large: int) -> np.ndarray:
     """[large, small]: the ridge-regression inverse of the blur, scaled to keep flat colours."""
-    blur = _gaussian_weights(small, large)
+    blur = blur_matrix(small, large)
     gram = blur @ blur.T
     weights = np.linalg.solve(gram + _RIDGE * gram.sum(1).mean() * np.eye(small), blur).T
     return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
-def _gaussian_weights(new: int, old: int) -> np.ndarray:
+def blur_matrix(new: int, old: int) -> np.ndarray:
     """[new, old]: how much of each old pixel goes into each new one."""
     distances = np.subtract.outer(np.arange(new) + 0.5, (np.arange(old) + 0.5) * new / old)
     # The tails are cut, since a CPU is slow to multiply subnormal numbers.

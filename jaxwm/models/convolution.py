@@ -1,8 +1,9 @@
-"""Unpadded convolutions and their stride-2 transposes, in two forms with one set of parameters.
+"""Unpadded convolutions and their stride-2 transposes, in several forms with one set of parameters.
 
 Accelerators want XLA's native convolution. On a CPU its gradient is over ten times slower than the
 arithmetic needs, so there each layer is one matrix product and one gather. That form keeps images
-as [C, H, W, N]: with the frames innermost, the gathers copy whole vectors even when C is 3.
+as [C, H, W, N]: with the frames innermost, the gathers copy whole vectors even when C is 3. With
+a stride of 1 the gathers would copy every pixel nine times, so such networks use `maths.sliding`.
 """
 
 import dataclasses
@@ -14,6 +15,8 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxwm.maths import sliding
 
 Form = Literal["auto", "native", "matmul"]
 Size = tuple[int, int]
@@ -67,10 +70,21 @@ class Matmul:
         return y + bias[:, None, None, None]
 
 
-def choose_form(form: Form) -> Native | Matmul:
-    """The named form, or for "auto" the faster one on this machine."""
-    is_matmul = form == "matmul" or (form == "auto" and jax.default_backend() == "cpu")
-    return Matmul() if is_matmul else Native()
+@dataclasses.dataclass(frozen=True)
+class Sliding(Native):
+    """`Native`, with a `convolve` whose gradient is fast on a CPU."""
+
+    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Any:
+        return sliding.convolve(x, kernel, stride) + bias
+
+
+def choose_form(form: Form, is_dense: bool = False) -> Native | Matmul:
+    """The named form, or for "auto" the fastest here. A dense network's strides are mostly 1."""
+    if form == "native" or (form == "auto" and jax.default_backend() != "cpu"):
+        return Native()
+    # Older versions of XLA are slow at the forward pass too.
+    is_sliding = form == "auto" and is_dense and jax.__version_info__ >= (0, 12)
+    return Sliding() if is_sliding else Matmul()
 
 
 def pad(x: jax.Array, pixels: int) -> jax.Array:

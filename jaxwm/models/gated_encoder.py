@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxwm.errors import UserError
 from jaxwm.models.convolution import Form, choose_form, pad
 from jaxwm.models.heads import Trunk, centre_tap
-from jaxwm.models.layers import Style, standardise
+from jaxwm.models.layers import Style
 from jaxwm.settings import Count, Natural
 
 
@@ -49,7 +49,7 @@ class Gate(nn.Module):
 
     @nn.compact
     def __call__(self, frames: jax.Array) -> jax.Array:
-        form, dtype = choose_form(self.config.convolution), self.style.precision
+        form, dtype = choose_form(self.config.convolution, is_dense=True), self.style.precision
         x, inputs = form.enter(frames.astype(dtype)), frames.shape[3]
         for layer, width in enumerate(self.config.gate_channels):
             kernel = self.param(f"kernel{layer}", centre_tap, (5, 5, inputs, width))
@@ -61,7 +61,7 @@ class Gate(nn.Module):
 
 
 class FrameEncoder(nn.Module):
-    """Frames in [0, 1], [N, H, W, C], to standardised float32 features, [N, features]."""
+    """Frames in [0, 1], [N, H, W, C], to features, [N, features]."""
 
     config: EncoderConfig
     style: Style
@@ -71,4 +71,4 @@ class FrameEncoder(nn.Module):
         config = self.config
         layers = config.channels, config.strides, config.padded
         maps = Trunk(*layers, config.convolution, self.style.precision, name="trunk")(frames)
-        return standardise(self.style.dense(config.features, "out")(maps.reshape(len(maps), -1)))
+        return self.style.dense(config.features, "out")(maps.reshape(len(maps), -1))

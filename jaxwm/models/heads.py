@@ -55,7 +55,8 @@ class Trunk(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
-        form, dtype, inputs = choose_form(self.convolution), self.precision, images.shape[3]
+        form = choose_form(self.convolution, is_dense=2 * len(self.strides) < len(self.channels))
+        dtype, inputs = self.precision, images.shape[3]
         x = form.enter(images.astype(dtype))
         layers = itertools.zip_longest(self.channels, self.strides, fillvalue=1)
         for layer, (width, stride) in enumerate(layers):

@@ -99,7 +99,7 @@ class WorldModel:
         for index, name in enumerate(self.image_keys):
             noise: Any = 0.5
             if self.config.dequantise and key is not None:
-                noise = jax.random.uniform(jax.random.fold_in(key, index), observation[name].shape)
+                noise = images.dither(jax.random.fold_in(key, index), observation[name].shape)
             observation[name] = images.preprocess(observation[name], self.config.image_bits, noise)
             if observation[name].shape[-3:] != self._shapes[name]:
                 observation[name] = images.shrink(observation[name], self._shapes[name][:2])

@@ -51,6 +51,15 @@ def test_postprocessing_inverts_preprocessing_and_clips(bits):
     assert images.postprocess(jnp.array([-3.0, 3.0]), bits).tolist() == [0, 256 - level]
 
 
+def test_dither_is_uniform_and_unrelated_across_pixels_frames_and_keys():
+    one, other = (np.asarray(images.dither(jax.random.key(i), (40, 64, 64, 3))) for i in (0, 1))
+    assert one.min() >= 0 and images.preprocess(np.uint8(255), 8, one.max()) < 0.5
+    assert stats.kstest(one.ravel(), "uniform").pvalue > 0.001
+    for neighbour in (other, *(np.roll(one, 1, axis) for axis in range(4))):
+        counts, *_ = np.histogram2d(one.ravel(), neighbour.ravel(), 16, [(0, 1), (0, 1)])
+        assert stats.chisquare(counts.ravel()).pvalue > 0.001
+
+
 def test_normaliser_matches_numpy_on_the_valid_rows():
     rng = np.random.default_rng(0)
     values = rng.normal([1000, -2], [3, 0.1], (3, 4, 5, 2)).astype(np.float32)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxwm.models.convolution import Matmul, Native, choose_form
+from jaxwm.models.convolution import Matmul, Native, Sliding, choose_form
 
 
 @pytest.mark.parametrize(
@@ -14,12 +14,13 @@ from jaxwm.models.convolution import Matmul, Native, choose_form
         ("convolve", (9, 15), (4, 4, 3, 2)),  # Odd sides leave a row and a column unread.
         ("convolve", (9, 8), (3, 3, 3, 2)),
         ("convolve densely", (6, 7), (3, 3, 3, 2)),
+        ("convolve densely", (7, 9), (5, 1, 3, 4)),
         ("transpose", (1, 1), (5, 5, 4, 3)),
         ("transpose", (5, 5), (6, 6, 2, 3)),
         ("transpose", (2, 4), (5, 6, 1, 3)),
     ],
 )
-def test_the_two_forms_agree_in_value_and_gradient(method, size, kernel):
+def test_the_forms_agree_in_value_and_gradient(method, size, kernel):
     rng, (method, *densely) = np.random.default_rng(0), method.split()
     outputs = kernel[3] if method == "convolve" else kernel[2]
     inputs = [
@@ -36,10 +37,29 @@ def test_the_two_forms_agree_in_value_and_gradient(method, size, kernel):
         return y, pull_back(jnp.sin(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
 
     run = jax.jit(value_and_gradients, static_argnums=0)
-    chex.assert_trees_all_close(run(Matmul()), run(Native()), rtol=1e-4, atol=1e-4)
+    for form in (Matmul(), Sliding()):
+        chex.assert_trees_all_close(run(form), run(Native()), rtol=1e-4, atol=1e-4)
+
+
+def test_sliding_gradients_of_several_seeds():
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.normal(size=s).astype("f") for s in ((3, 2, 7, 8, 2), (3, 3, 3, 2, 4)))
+
+    def gradients(form):
+        def loss(x, kernel):
+            return jnp.sin(form.convolve(x, kernel, 0.0)).sum()
+
+        return jax.jit(jax.vmap(jax.grad(jax.checkpoint(loss), (0, 1))))(x, kernel)
+
+    chex.assert_trees_all_close(gradients(Sliding()), gradients(Native()), rtol=1e-4, atol=1e-4)
 
 
 def test_a_cpu_gets_matrix_products_and_an_accelerator_the_native_form(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     assert (choose_form("auto"), choose_form("native")) == (Matmul(), Native())
+    for version, form in (((0, 10, 2), Matmul()), ((0, 12, 1), Sliding())):
+        monkeypatch.setattr(jax, "__version_info__", version)
+        assert (choose_form("auto", True), choose_form("matmul", True)) == (form, Matmul())
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert choose_form("auto", is_dense=True) == Native()
     assert (choose_form("auto"), choose_form("matmul")) == (Native(), Matmul())
