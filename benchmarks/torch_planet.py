@@ -1,7 +1,7 @@
 """PlaNet in plain PyTorch: the baseline for speed, and the oracle for jaxwm's losses.
 
-It follows Hafner et al. 2019 layer for layer, on 64x64 frames. Tensors are time-major and
-channels-first, as is usual in PyTorch.
+It follows Hafner et al. 2019 layer for layer on 64x64 frames, and also has what the `cpu` variant
+changes. Tensors are time-major and channels-first, as is usual in PyTorch.
 """
 
 import itertools
@@ -15,40 +15,54 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn import functional
 
 from jaxwm.agents.planet import PlanetConfig
+from jaxwm.maths.images import blur_matrix
+from jaxwm.planning.cem import colouring
 
 
 class TorchPlanet(nn.Module):
     """Takes its sizes and weights of losses from a jaxwm config."""
 
-    def __init__(self, config: PlanetConfig, actions: int) -> None:
+    blur: Tensor
+    mixing: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, config: PlanetConfig, actions: int, side: int = 64) -> None:
         super().__init__()
         self.config, self.actions, model = config, actions, config.model
-        belief, state, hidden, depth = model.belief, model.state, model.hidden, model.coder.depth
-        embedding = 32 * depth
-        self.encoder = nn.Sequential(
-            nn.Conv2d(3, depth, 4, 2), nn.ReLU(),
-            nn.Conv2d(depth, 2 * depth, 4, 2), nn.ReLU(),
-            nn.Conv2d(2 * depth, 4 * depth, 4, 2), nn.ReLU(),
-            nn.Conv2d(4 * depth, 8 * depth, 4, 2), nn.ReLU(),
-            nn.Flatten(),
-        )  # fmt: skip
-        self.decoder = nn.Sequential(
-            nn.Linear(belief + state, embedding), nn.Unflatten(1, (embedding, 1, 1)),
-            nn.ConvTranspose2d(embedding, 4 * depth, 5, 2), nn.ReLU(),
-            nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ReLU(),
-            nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ReLU(),
-            nn.ConvTranspose2d(depth, 3, 6, 2),
-        )  # fmt: skip
+        belief, state, hidden, coder = model.belief, model.state, model.hidden, model.coder
+        self.activate = {"relu": nn.ReLU, "elu": nn.ELU}[model.activation](inplace=True)
+        small = model.image_side or side
+        if coder.images == "dense":
+            encoder = self._mlp(3 * small**2, *coder.hidden, coder.embedding)
+            self.encoder = nn.Sequential(nn.Flatten(), *encoder)
+            self.decoder = self._mlp(belief + state, *coder.hidden, 3 * small**2)
+        else:
+            self.encoder, self.decoder = _convolutions(belief + state, coder.depth)
         self.cell_input = nn.Linear(state + actions, hidden)
         self.gates = nn.Linear(hidden + belief, 2 * belief)
         self.candidate = nn.Linear(hidden + belief, belief)
-        self.prior = _mlp(belief, hidden, 2 * state)
-        self.posterior = _mlp(belief + embedding, hidden, 2 * state)
-        self.reward = _mlp(belief + state, *model.head, 1)
+        self.prior = self._mlp(belief, hidden, 2 * state)
+        self.posterior = self._mlp(belief + coder.embedding, hidden, 2 * state)
+        self.reward = self._mlp(belief + state, *model.head, 1)
+
+        self.rows = 0
+        constants = {
+            "blur": blur_matrix(small, side),
+            "mixing": colouring(config.planner.horizon, config.planner.noise_colour),
+            "mean": np.zeros((3, small, small), np.float32),
+            "variance": np.ones((3, small, small), np.float32),
+        }
+        for name, array in constants.items():
+            self.register_buffer(name, torch.tensor(array), persistent=False)
+
+    def _mlp(self, *sizes: int) -> nn.Sequential:
+        pairs = itertools.pairwise(sizes)
+        return nn.Sequential(*[m for a, b in pairs for m in (nn.Linear(a, b), self.activate)][:-1])
 
     def transition(self, belief: Tensor, state: Tensor, action: Tensor) -> Tensor:
         """The next belief. The GRU resets before its matrix product, as TensorFlow's does."""
-        x = functional.relu(self.cell_input(torch.cat([state, action], -1)))
+        x = self.activate(self.cell_input(torch.cat([state, action], -1)))
         reset, keep = torch.sigmoid(self.gates(torch.cat([x, belief], -1))).chunk(2, -1)
         candidate = torch.tanh(self.candidate(torch.cat([x, reset * belief], -1)))
         return torch.lerp(candidate.float(), belief, keep.float())
@@ -76,8 +90,11 @@ class TorchPlanet(nn.Module):
         posterior, features = Normal(means, stds, False), torch.cat([beliefs, states], -1)
 
         decoded = self.decoder(features.flatten(0, 1))
-        squared_error = functional.mse_loss(decoded, images.flatten(0, 1), reduction="sum")
-        kl = kl_divergence(posterior, self.normal(self.prior(beliefs))).sum(-1)
+        squared_error = functional.mse_loss(decoded.view_as(images), images, reduction="sum")
+        held = (torch.lerp(x.detach(), x, weights.kl_posterior_share) for x in (means, stds))
+        kl = kl_divergence(
+            Normal(*held, validate_args=False), self.normal(self.prior(beliefs))
+        ).sum(-1)
         losses = {
             "observation": weights.image * squared_error / (length * batch),
             "reward": weights.reward * functional.mse_loss(self.reward(features)[..., 0], rewards),
@@ -112,11 +129,24 @@ class TorchPlanet(nn.Module):
             "overshooting_reward": weights.overshooting_reward * torch.cat(errors).mean(),
         }
 
-    def preprocess(self, pixels: Tensor) -> Tensor:
-        """uint8 to dequantised floats in [-0.5, 0.5)."""
-        bits = self.config.model.image_bits
-        images = (pixels >> (8 - bits)).float()
-        return images.add_(torch.rand_like(images)).div_(2**bits).sub_(0.5)
+    def preprocess(self, pixels: Tensor, learns: bool) -> Tensor:
+        """uint8 frames, [T, B, 3, H, W], as the encoder reads them."""
+        model = self.config.model
+        images = (pixels >> (8 - model.image_bits)).float()
+        images += torch.rand_like(images) if model.dequantise else 0.5
+        images = images.div_(2**model.image_bits).sub_(0.5)
+        if model.image_side:
+            images = self.blur @ (images @ self.blur.T)
+        if not model.normalise:
+            return images
+        if learns:
+            added, mean = len(images.flatten(0, 1)), images.mean((0, 1))
+            self.rows += added
+            share, shift = added / self.rows, mean - self.mean
+            self.variance.lerp_((images - mean).square_().mean((0, 1)), share)
+            self.variance += share * (1 - share) * shift**2
+            self.mean += share * shift
+        return (images - self.mean) / self.variance.mean().sqrt().clamp(0.01)
 
     def compile_graphs(self) -> None:
         """Has `torch.compile` make one CUDA graph of the whole loss, and one of a rollout."""
@@ -128,7 +158,7 @@ class TorchPlanet(nn.Module):
         """The sum of `losses`, from uint8 frames."""
         actions, rewards, is_first = rest
         with self._precision(pixels):
-            losses = self.losses(self.preprocess(pixels), actions, rewards, is_first, noise)
+            losses = self.losses(self.preprocess(pixels, True), actions, rewards, is_first, noise)
         return torch.stack(list(losses.values())).sum()
 
     def _precision(self, like: Tensor) -> torch.autocast:
@@ -147,64 +177,108 @@ class TorchPlanet(nn.Module):
 
     def score(self, belief: Tensor, state: Tensor, candidates: Tensor, noise: Tensor) -> Tensor:
         """The imagined return, [J], of `candidates`, [H, J, A], from one latent, [1, ...]."""
-        count = candidates.shape[1]
+        count, features = candidates.shape[1], []
         belief, state = belief.expand(count, -1), state.expand(count, -1)
-        total = belief.new_zeros(count)
-        for action, step_noise in zip(candidates, noise, strict=True):
+        for t, action in enumerate(candidates):
             belief = self.transition(belief, state, action)
-            prior = self.normal(self.prior(belief))
-            state = torch.addcmul(prior.loc, prior.scale, step_noise)
-            total += self.reward(torch.cat([belief, state], -1))[:, 0]
-        return total
+            state = self._state(self.prior(belief), noise[t])
+            features.append(torch.cat([belief, state], -1))
+        return self.reward(torch.stack(features)).float().sum((0, 2))
+
+    def _state(self, output: Tensor, noise: Tensor) -> Tensor:
+        if not self.config.sample_latents:
+            return output.float().chunk(2, -1)[0]
+        normal = self.normal(output)
+        return torch.addcmul(normal.loc, normal.scale, noise)
+
+    def _noise(self, like: Tensor, *batch: int) -> Tensor:
+        noise = like.new_empty(*batch, self.config.model.state)
+        return noise.normal_() if self.config.sample_latents else noise
+
+    def _draw(self, mean: Tensor, std: Tensor, count: int) -> Tensor:
+        """Candidates, [H, count, A], around `mean`, [H, 1, A]."""
+        noise = torch.randn(len(mean), count, self.actions, device=mean.device)
+        if self.config.planner.noise_colour:
+            noise = torch.tensordot(self.mixing, noise, 1)
+        return torch.addcmul(mean, std, noise).clamp_(-1, 1)
 
     @torch.inference_mode()
-    def decide(self, pixels: Tensor, belief: Tensor, state: Tensor, action: Tensor) -> Tensor:
-        """Filters one frame, [1, 3, 64, 64], plans, and returns the next action, [A]."""
-        planner, device = self.config.planner, pixels.device
-        belief, embedding = (
-            self.transition(belief, state, action),
-            self.encoder(self.preprocess(pixels)),
-        )
-        state = self.normal(self.posterior(torch.cat([belief, embedding], -1))).sample()
-        shape = (planner.horizon, planner.candidates)
-        mean = belief.new_zeros(planner.horizon, 1, self.actions)
-        std = torch.ones_like(mean)
+    def decide(self, pixels: Tensor, belief: Tensor, state: Tensor, previous: Tensor) -> Tensor:
+        """Filters a frame, [1, 3, H, W], after the `previous` plan, [H, 1, A], and plans anew."""
+        planner, belief = self.config.planner, self.transition(belief, state, previous[0])
+        embedding = self.encoder(self.preprocess(pixels, False))
+        output = self.posterior(torch.cat([belief, embedding], -1))
+        state = self._state(output, self._noise(belief, 1))
+        mean, std = torch.zeros_like(previous), torch.ones_like(previous)
+        if planner.warm_start:
+            mean[:-1] = previous[1:]
+        kept = self._draw(mean, std, planner.kept_elites)
+        if planner.warm_start:
+            kept[:, :1] = mean
         for _ in range(planner.iterations):
-            candidates = (mean + std * torch.randn(*shape, self.actions, device=device)).clamp_(
-                -1, 1
-            )
-            noise = torch.randn(*shape, state.shape[-1], device=device)
+            fresh = self._draw(mean, std, planner.candidates - planner.kept_elites)
+            candidates = torch.cat([kept, fresh], 1)
+            noise = self._noise(belief, planner.horizon, planner.candidates)
             with self._precision(pixels):
                 best = self.score(belief, state, candidates, noise).topk(planner.elites).indices
-            variance, mean = torch.var_mean(candidates[:, best], 1, correction=0, keepdim=True)
-            std = (variance + 1e-6).sqrt()
-        return mean[0, 0]
+            elites = candidates[:, best]
+            variance, mean = torch.var_mean(elites, 1, correction=0, keepdim=True)
+            std, kept = (variance + 1e-6).sqrt(), elites[:, : planner.kept_elites]
+        return mean
+
+
+def _convolutions(features: int, depth: int) -> tuple[nn.Sequential, nn.Sequential]:
+    """The paper's encoder and decoder."""
+    relu = nn.ReLU(inplace=True)
+    encoder = nn.Sequential(
+        nn.Conv2d(3, depth, 4, 2), relu,
+        nn.Conv2d(depth, 2 * depth, 4, 2), relu,
+        nn.Conv2d(2 * depth, 4 * depth, 4, 2), relu,
+        nn.Conv2d(4 * depth, 8 * depth, 4, 2), relu,
+        nn.Flatten(),
+    )  # fmt: skip
+    decoder = nn.Sequential(
+        nn.Linear(features, 32 * depth), nn.Unflatten(1, (32 * depth, 1, 1)),
+        nn.ConvTranspose2d(32 * depth, 4 * depth, 5, 2), relu,
+        nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), relu,
+        nn.ConvTranspose2d(2 * depth, depth, 6, 2), relu,
+        nn.ConvTranspose2d(depth, 3, 6, 2),
+    )  # fmt: skip
+    return encoder, decoder
 
 
 def from_jaxwm(params: Mapping[str, Any]) -> dict[str, Tensor]:
-    """A `state_dict` from jaxwm's parameters, or from gradients of the same shape."""
+    """A `state_dict` from jaxwm's parameters, or from gradients of the same shape.
+
+    Dense coders then take images channels-last, as jaxwm does.
+    """
     rssm, encoder, decoder = (
         params["rssm"],
         params["encoder"]["image0"],
         params["decoder"]["image0"],
     )
-    posterior = rssm["posterior"]
-    # jaxwm flattens the 2x2 embedding channels-last, and PyTorch channels-first.
+    posterior, is_dense = rssm["posterior"], "dense" in encoder
     by_embedding = np.asarray(posterior["embedding"]["kernel"])
-    by_embedding = by_embedding.reshape(4, -1, by_embedding.shape[1]).swapaxes(0, 1)
-    joined = np.vstack([posterior["belief"]["kernel"], *by_embedding])
+    if not is_dense:  # jaxwm flattens the 2x2 embedding channels-last, and PyTorch channels-first.
+        by_embedding = np.stack(np.split(by_embedding, 4), 1).reshape(by_embedding.shape)
+    joined = np.vstack([posterior["belief"]["kernel"], by_embedding])
     dense = {
-        "decoder.0": decoder["in"],
         "cell_input": rssm["cell"]["in"],
         "gates": rssm["cell"]["gates"],
         "candidate": rssm["cell"]["candidate"],
         "posterior.0": {"kernel": joined, "bias": posterior["embedding"]["bias"]},
         "posterior.2": posterior["out"],
     }
-    for name, network in (("prior", rssm["prior"]["network"]), ("reward", params["reward"])):
-        dense |= {f"{name}.{2 * i}": network[layer] for i, layer in enumerate(sorted(network))}
+    networks = {"prior": rssm["prior"]["network"], "reward": params["reward"]}
+    if is_dense:
+        networks |= {"encoder": encoder["dense"], "decoder": decoder["dense"]}
+    else:
+        dense["decoder.0"] = decoder["in"]
+    for name, network in networks.items():
+        first = int(name == "encoder")  # After the flattening.
+        dense |= {f"{name}.{first + 2 * i}": network[x] for i, x in enumerate(sorted(network))}
     layers = {name: (layer["kernel"].T, layer["bias"]) for name, layer in dense.items()}
-    for i in range(4):
+    for i in range(0 if is_dense else 4):
         for name, network in ((f"encoder.{2 * i}", encoder), (f"decoder.{2 * i + 2}", decoder)):
             layers[name] = network[f"kernel{i}"].transpose(3, 2, 0, 1), network[f"bias{i}"]
     return {
@@ -212,8 +286,3 @@ def from_jaxwm(params: Mapping[str, Any]) -> dict[str, Tensor]:
         for name, arrays in layers.items()
         for part, array in zip(("weight", "bias"), arrays, strict=True)
     }
-
-
-def _mlp(*sizes: int) -> nn.Sequential:
-    layers = [m for a, b in itertools.pairwise(sizes) for m in (nn.Linear(a, b), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])

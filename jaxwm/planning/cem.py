@@ -138,12 +138,14 @@ def plan(
 
 def coloured_noise(key: jax.Array, shape: tuple[int, ...], colour: float) -> jax.Array:
     """Standard normal noise, [J, H, A], whose power along H is 1 / frequency ** colour."""
-    white, horizon = jax.random.normal(key, shape), shape[1]
-    if colour == 0:
-        return white
+    white = jax.random.normal(key, shape)
+    return jnp.einsum("ts,jsa->jta", colouring(shape[1], colour), white) if colour else white
+
+
+def colouring(horizon: int, colour: float) -> np.ndarray:
+    """[H, H]: the matrix that gives white noise this colour."""
     # The period is twice the horizon, so that a plan's end is not tied to its start.
     frequency = np.maximum(np.fft.rfftfreq(2 * horizon), 1 / (2 * horizon))
     by_lag = np.fft.irfft((frequency / frequency[0]) ** -colour)
     lags = np.abs(np.subtract.outer(np.arange(horizon), np.arange(horizon)))
-    mixing = np.linalg.cholesky(by_lag[lags] / by_lag[0] + 1e-9 * np.eye(horizon))
-    return jnp.einsum("ts,jsa->jta", mixing.astype(np.float32), white)
+    return np.linalg.cholesky(by_lag[lags] / by_lag[0] + 1e-9 * np.eye(horizon)).astype(np.float32)

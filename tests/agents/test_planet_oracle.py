@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxwm
 from jaxwm import settings
 from jaxwm.agents.planet import PlanetConfig
 from jaxwm.models import world_model
@@ -30,8 +31,8 @@ NARROW = {
 }
 
 
-def twins(overrides):
-    config, rng = settings.override(PlanetConfig(), overrides), np.random.default_rng(0)
+def twins(overrides, base=PlanetConfig()):  # noqa: B008
+    config, rng = settings.override(base, overrides), np.random.default_rng(0)
     agent, baseline = config.build(SPEC), TorchPlanet(config, 6)
 
     def draw(leaf):  # Biases too, which start at zero and so would hide a mistake.
@@ -54,9 +55,35 @@ def test_losses_and_gradients(overrides, monkeypatch):
     noise = rng.normal(size=shape).astype(np.float32)
     gradients, metrics = jax.jit(jax.grad(agent.loss, has_aux=True))(params, batch, noise)
 
-    images = np.moveaxis(batch.observation["image"], -1, 2)
+    assert_same_losses(
+        baseline, np.moveaxis(batch.observation["image"], -1, 2), batch, noise, metrics, gradients
+    )
+
+
+def test_the_cpu_variant():
+    agent, params, baseline = twins({}, jaxwm.load_config("planet:cpu").agent)
+    model, normalisers = agent.model, agent.model.initial_normalisers()
+    rng = np.random.default_rng(1)
+    for brightest in (256, 100):  # The second batch moves the running statistics.
+        pixels = rng.integers(brightest, size=(2, 6, 64, 64, 3), dtype=np.uint8)
+        batch, images = random_rows(SPEC, 2, 6), model.preprocess({"image": pixels}, None)
+        normalisers = {"image": normalisers["image"].update(images["image"], batch.valid)}
+        batch = batch._replace(observation=model.normalise(normalisers, images))
+        theirs = baseline.preprocess(torch.tensor(pixels).permute(1, 0, 4, 2, 3), True)
+        np.testing.assert_allclose(
+            theirs.permute(1, 0, 3, 4, 2), batch.observation["image"], atol=1e-3
+        )
+
+    noise = rng.normal(size=(2, 6, 1, 12)).astype(np.float32)
+    gradients, metrics = jax.jit(jax.grad(agent.loss, has_aux=True))(params, batch, noise)
+    assert_same_losses(
+        baseline, np.asarray(batch.observation["image"]), batch, noise, metrics, gradients
+    )
+
+
+def assert_same_losses(baseline, images, batch, noise, metrics, gradients):
     inputs = (images, batch.action, batch.reward, batch.is_first, noise)
-    losses = baseline.losses(*(torch.tensor(x.swapaxes(0, 1)) for x in inputs))
+    losses = baseline.losses(*(torch.tensor(x.swapaxes(0, 1)).contiguous() for x in inputs))
     losses["total"] = sum(losses.values())
     losses["total"].backward()
 
