@@ -13,6 +13,7 @@ from jaxwm.agents.learned import Learned
 from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.agents.schedule import DONE
 from jaxwm.errors import UserError
+from jaxwm.maths.branching import branch
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.reductions import masked_mean
@@ -135,7 +136,11 @@ class Dynamics:
         scaler = scaler.update(pool.inputs, (pool.known[:, -1] > 0) & is_first)
         state = state.holding(normalisers={"model": scaler})
         # Untrained weights are never the best, however little the first epochs gain on them.
-        before = jnp.where(is_first, jnp.inf, self._errors(state, holdout))
+        before = branch(
+            (fit.epochs == 0) & ~is_first,
+            lambda: self._errors(state, holdout),
+            lambda: jnp.full_like(fit.errors, jnp.inf),
+        )
         start = fit._replace(best=state.params["model"], errors=before)
         fit = optax.tree.where(fit.epochs == 0, start, fit)
 

@@ -35,8 +35,8 @@ class GaussianEnsemble(nn.Module):
             self.param(name, nn.initializers.constant(bound), (len(x), 1, self.size))
             for name, bound in _LOG_VARIANCE_BOUNDS.items()
         )
-        log_variance = low + nn.softplus(high - nn.softplus(high - raw) - low)
-        return Gaussian(mean, jnp.exp(log_variance / 2))
+        # The paper's exp(low + softplus(high - softplus(high - raw) - low)), without logarithms.
+        return Gaussian(mean, jnp.sqrt(jnp.exp(low) + jnp.exp(high) * nn.sigmoid(raw - high)))
 
     def _linear(self, x: jax.Array, size: int, name: str) -> jax.Array:
         members, _, inputs = x.shape
