@@ -19,6 +19,8 @@ _PUBLISHED_REPEATS = {
     "walker": 2,
 }
 
+Rendering = Literal["standard", "fast"]
+
 
 @dataclasses.dataclass(frozen=True)
 class EnvConfig:
@@ -36,8 +38,8 @@ class EnvConfig:
     image_size: Annotated[int, Range(8, 1024)] = 64
     # The dm_control camera.
     camera: Natural = 0
-    # "fast" leaves out dm_control's shadows and reflections.
-    rendering: Literal["standard", "fast"] = "standard"
+    # "fast" leaves out dm_control's shadows and reflections, and gives round shapes fewer faces.
+    rendering: Rendering = "standard"
     # Truncates episodes after this many simulator steps.
     time_limit: Count | None = None
     # Stands in for infinite action bounds: they become minus and plus this.

@@ -209,5 +209,6 @@ def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:
         model.vis.quality.shadowsize = max(256, 4 * config.image_size)
     if config.rendering == "fast":
         model.vis.quality.shadowsize = 0
+        model.vis.quality.numslices, model.vis.quality.numstacks = 12, 6
         model.mat_reflectance[:] = 0
     return env
