@@ -12,7 +12,14 @@ PUBLISHED = {
     "agent.iql.temperature": 1 / 3,
     "agent.actor.optimiser.decay_updates": 1_000_000,
 }
-CPU = {"agent.iql.expectile": 0.9, "agent.iql.temperature": 0.1}
+CPU = {
+    "updates": 20_000,
+    "eval_every": 5000,
+    "agent.discount": 0.95,
+    "agent.critic.target_rate": 0.05,
+    "agent.iql.expectile": 0.9,
+    "agent.iql.temperature": 0.1,
+}
 
 
 def get_config(variant: str = "") -> Config:

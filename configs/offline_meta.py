@@ -12,8 +12,6 @@ PUBLISHED = {
     "env.name": "meta/ant-dir",
     "env.observation": "state",
     "steps": 0,
-    "updates": 200_000,
-    "eval_every": 5000,
     "checkpoint_every": 20_000,
     "evaluation.episodes": 1,
     "schedule.batch_size": 256,
@@ -21,8 +19,6 @@ PUBLISHED = {
 
 CPU = {
     "env.name": "meta/point-robot",
-    "updates": 8000,
-    "eval_every": 2000,
     "schedule.batch_size": 32,
     "agent.actor.optimiser.learning_rate": 1e-3,
     "agent.critic.optimiser.learning_rate": 1e-3,
@@ -35,6 +31,14 @@ CPU = {
     "agent.brac.optimiser.learning_rate": 1e-3,
     "agent.cql.weight": 0.1,
     "agent.cql.samples": 2,
+}
+
+# One network must hold a maze for each of 60 tasks.
+CPU_GRID = {
+    "updates": 16_000,
+    "eval_every": 4000,
+    "agent.critic.hidden": (128, 128),
+    "agent.encoder.size": 16,
 }
 
 DEBUG = {
@@ -88,6 +92,7 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         ),
     }
     if variant != "debug":
+        defaults |= {"updates": 200_000, "eval_every": 5000}
         defaults |= {"agent.encoder.size": 5, "agent.encoder.hidden": 64} | FAMILIES.get(family, {})
     if variant:
         contexts = ("offline", *["policy"] * has_policies, "random", "mismatched")
@@ -105,7 +110,10 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
             "agent.iql.temperature": 0.05 if is_planar else 1.0,
             "agent.encoder.kind": "deterministic",
             "agent.encoder.episodes": 4 if is_planar else 1,
+            "updates": 8000,
+            "eval_every": 2000,
         }
+        defaults |= CPU_GRID if is_grid else {}
     return defaults
 
 
