@@ -40,8 +40,16 @@ EASY = {"env.distraction.difficulty": "easy"}
 INVERTED = {"env.name": "gym/InvertedPendulum-v5"}
 HOPPER = {"env.name": "gym/Hopper-v5", "eval_every": 200_000, "checkpoint_every": 200_000}
 OFFLINE = {"steps": 0, "updates": 20_000, "eval_every": 5000, "checkpoint_every": 5000}
+# With cartpole-swingup, the six of PlaNet's paper.
+PLANET_TASKS = ("reacher-easy", "cheetah-run", "finger-spin", "ball_in_cup-catch", "walker-walk")
 BENCHMARKS = {
     "planet-cartpole-state": Benchmark("planet:cpu", {"env.observation": "state"}),
+    **{
+        f"planet-{task}": Benchmark(
+            "planet:cpu", {"env.name": f"dmc/{task}", "env.observation": "state"}, seeds=(0,)
+        )
+        for task in PLANET_TASKS
+    },
     "planet-cartpole-pixels": Benchmark("planet:cpu"),
     **{f"{x}-cartpole": Benchmark(f"{x}:cpu", CARTPOLE, seeds=(0,)) for x in ("core", "rad")},
     "core-cartpole-easy": Benchmark("core:cpu", CARTPOLE | EASY, seeds=(0,)),

@@ -15,30 +15,24 @@ import os
 import platform
 from typing import Any
 
-import gymnasium
 import jax
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from timing import Call, compare
 from torch_planet import TorchPlanet
+from workload import prepared, random_replay, updates
 
 import jaxwm
-from jaxwm.agents.base import phases
-from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Replay
-from jaxwm.data.rows import blank, layout
 from jaxwm.envs.spaces import read_spec
+from jaxwm.envs.spec import Spec
 from jaxwm.training.actor import Actor
 from jaxwm.training.devices import Devices
-from jaxwm.training.learner import Learner
 from jaxwm.training.lockstep import Lockstep
-from jaxwm.training.stopwatch import Stopwatch
 
 ACTIONS = 6
-FRAME = (64, 64, 3)
-SPEC = read_spec(
-    gymnasium.spaces.Box(0, 255, FRAME, np.uint8), gymnasium.spaces.Box(-1, 1, (ACTIONS,)), None
-)
+ROWS = 20_000  # They overflow a CPU's cache.
 
 # Calls of each kind in a turn. A GPU overlaps one update with fetching the next, as in training.
 CALLS = {"cpu": 1, "cuda": 20}
@@ -46,49 +40,40 @@ CALLS = {"cpu": 1, "cuda": 20}
 Work = dict[str, Call]
 
 
-def random_replay(rows: int = 20_000) -> Replay:
-    """Noise costs as much to learn from as anything else. The rows overflow a CPU's cache."""
-    rng, replay = np.random.default_rng(0), Replay(layout(SPEC), rows, 1)
-    frames = {"image": rng.integers(256, size=(rows, *FRAME), dtype=np.uint8)}
-    actions, rewards = rng.uniform(-1, 1, (rows, ACTIONS)), rng.random(rows)
-    empty = blank(replay.layout, rows)
-    replay.extend(0, empty._replace(observation=frames, action=actions, reward=rewards))
-    return replay
+def spec_of(config: jaxwm.Config) -> Spec:
+    """Frames of the config's size, and a cheetah's actions."""
+    side = config.env.image_size
+    return read_spec(Box(0, 255, (side, side, 3), np.uint8), Box(-1, 1, (ACTIONS,)), None)
 
 
 def jaxwm_work(config: jaxwm.Config, replay: Replay, devices: Devices, calls: int) -> Work:
     """The calls that training makes, drawing from the replay included."""
-    agent = config.agent.build(SPEC)
-    learner = Learner(agent, config, Sources(replay), devices)
-    actor, (phase,) = Actor(agent, devices=devices), phases(agent, config.budget())
-    learner.initialise()
+    agent, learner = prepared(config, spec_of(config), replay, devices)
+    actor, policy = Actor(agent, devices=devices), devices.for_acting(agent.policy(learner.state))
     carry, frame = actor.initial_carry(1), {"image": replay.read(0, 0, 1).observation["image"][0]}
 
-    def update() -> None:
-        list(learner.catch_up(phase, phase.jobs[0], learner.counters.updates + calls, Stopwatch()))
-
     def plan() -> None:
-        policy = devices.for_acting(agent.policy(learner.state))
         for _ in range(calls):
             actor.act(policy, carry, [frame], [0], [1], explore=False)
 
-    return {"update": update, "plan": plan}
+    return {"update": updates(config, spec_of(config), replay, devices, calls), "plan": plan}
 
 
 def torch_work(config: Any, replay: Replay, device: str, calls: int, compiles: bool) -> Work:
     """The same calls in PyTorch, which is spared the drawing: it uploads one batch every time."""
     agent, schedule, rng = config.agent, config.schedule, np.random.default_rng(0)
-    model = TorchPlanet(agent, ACTIONS).to(device)
+    model = TorchPlanet(agent, ACTIONS, config.env.image_size).to(device)
+    optimiser = agent.optimiser
     adam = torch.optim.Adam(
-        model.parameters(), agent.optimiser.learning_rate, eps=agent.optimiser.epsilon
+        model.parameters(), optimiser.learning_rate, eps=optimiser.epsilon, fused=True
     )
     # PyTorch's own replay would hold channels-first frames, so the layout is changed beforehand.
     rows = replay.sample([rng], schedule.batch_size, schedule.batch_length)
     pixels = np.moveaxis(rows.observation["image"], -1, 3)
     arrays = pixels, rows.action, rows.reward, rows.is_first
     batch = [torch.tensor(array[0].swapaxes(0, 1)).contiguous() for array in arrays]
-    sizes = (agent.model.belief, agent.model.state, ACTIONS)
-    carry = [torch.zeros(1, size, device=device) for size in sizes]
+    shapes = (1, agent.model.belief), (1, agent.model.state), (agent.planner.horizon, 1, ACTIONS)
+    carry = [torch.zeros(shape, device=device) for shape in shapes]
 
     def update() -> None:
         for _ in range(calls):
@@ -161,7 +146,7 @@ def main() -> None:
         "jax": jax.__version__,
         "torch": str(torch.__version__),
     }
-    replay, calls = random_replay(), CALLS[device]
+    replay, calls = random_replay(spec_of(jaxwm.load_config("planet")), ROWS), CALLS[device]
     for precision in options.precision:
         config = jaxwm.load_config("planet", {"agent.model.precision": precision})
         rivals = {

@@ -4,7 +4,7 @@ import numpy as np
 from timing import Call
 
 import jaxwm
-from jaxwm.agents.base import phases
+from jaxwm.agents.base import Agent, phases
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Replay
@@ -30,6 +30,16 @@ def random_replay(spec: Spec, rows: int) -> Replay:
     return replay
 
 
+def prepared(
+    config: jaxwm.Config, spec: Spec, replay: Replay, devices: Devices
+) -> tuple[Agent, Learner]:
+    """The config's agent, and a learner with a fresh state."""
+    agent = config.agent.build(spec)
+    learner = Learner(agent, config, Sources(replay), devices)
+    learner.initialise()
+    return agent, learner
+
+
 def updates(
     config: jaxwm.Config,
     spec: Spec,
@@ -39,11 +49,9 @@ def updates(
     job: str = UPDATE,
 ) -> Call:
     """Runs a job of the last phase `calls` times, drawing included, and waits for the result."""
-    agent = config.agent.build(spec)
-    learner = Learner(agent, config, Sources(replay), devices)
+    agent, learner = prepared(config, spec, replay, devices)
     phase = phases(agent, config.budget())[-1]
     chosen = {x.name: x for x in phase.jobs}[job]
-    learner.initialise()
     # A job that stops early would skip the rest of what is due, so it gets one call at a time.
     rounds = [1] * calls if chosen.stops_early else [calls]
 
