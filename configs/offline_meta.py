@@ -12,6 +12,8 @@ PUBLISHED = {
     "env.name": "meta/ant-dir",
     "env.observation": "state",
     "steps": 0,
+    "updates": 200_000,
+    "eval_every": 5000,
     "checkpoint_every": 20_000,
     "evaluation.episodes": 1,
     "schedule.batch_size": 256,
@@ -19,6 +21,8 @@ PUBLISHED = {
 
 CPU = {
     "env.name": "meta/point-robot",
+    "updates": 8000,
+    "eval_every": 2000,
     "schedule.batch_size": 32,
     "agent.actor.optimiser.learning_rate": 1e-3,
     "agent.critic.optimiser.learning_rate": 1e-3,
@@ -92,7 +96,6 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         ),
     }
     if variant != "debug":
-        defaults |= {"updates": 200_000, "eval_every": 5000}
         defaults |= {"agent.encoder.size": 5, "agent.encoder.hidden": 64} | FAMILIES.get(family, {})
     if variant:
         contexts = ("offline", *["policy"] * has_policies, "random", "mismatched")
@@ -110,8 +113,6 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
             "agent.iql.temperature": 0.05 if is_planar else 1.0,
             "agent.encoder.kind": "deterministic",
             "agent.encoder.episodes": 4 if is_planar else 1,
-            "updates": 8000,
-            "eval_every": 2000,
         }
         defaults |= CPU_GRID if is_grid else {}
     return defaults

@@ -60,6 +60,26 @@ CPU = {
     "agent.planner.noise_colour": 1.0,
 }
 
+# From state, these have more to model, and rewards that are small beside their observations.
+BODIES = ("dmc/cheetah", "dmc/walker", "dmc/finger")
+CPU_BODY = {
+    "steps": 150_000,
+    "schedule.batch_size": 32,
+    "schedule.batch_length": 12,
+    "agent.model.belief": 96,
+    "agent.model.state": 24,
+    "agent.model.hidden": 96,
+    "agent.model.coder.embedding": 96,
+    "agent.model.coder.hidden": (128,),
+    "agent.loss.vector": 3.0,
+    "agent.loss.reward": 200.0,
+    "agent.optimiser.learning_rate": 3e-3,
+    "agent.optimiser.decay_updates": 45_000,
+    "agent.planner.horizon": 12,
+    "agent.planner.iterations": 4,
+    "agent.planner.candidates": 64,
+}
+
 DEBUG = {
     **CPU,
     "quick_compile": True,
@@ -110,6 +130,8 @@ def get_config(variant: str = "") -> Config:
                 # A cart and a pole need few pixels, and learn sooner for the wider blur.
                 "agent.model.image_side": 10 if env.task.startswith("cartpole") else 16,
             }
+            if env.observation == "state" and env.name.startswith(BODIES):
+                defaults |= CPU_BODY
         return defaults
 
     return Config(PlanetConfig()).variant(variant, VARIANTS).with_defaults(task_defaults)
