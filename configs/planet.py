@@ -63,7 +63,6 @@ CPU = {
 # From state, these have more to model, and rewards that are small beside their observations.
 BODIES = ("dmc/cheetah", "dmc/walker", "dmc/finger")
 CPU_BODY = {
-    "steps": 150_000,
     "schedule.batch_size": 32,
     "schedule.batch_length": 12,
     "agent.model.belief": 96,
@@ -74,7 +73,6 @@ CPU_BODY = {
     "agent.loss.vector": 3.0,
     "agent.loss.reward": 200.0,
     "agent.optimiser.learning_rate": 3e-3,
-    "agent.optimiser.decay_updates": 45_000,
     "agent.planner.horizon": 12,
     "agent.planner.iterations": 4,
     "agent.planner.candidates": 64,
