@@ -12,7 +12,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from learning import train, write_table
 from timing import Call, compare
@@ -43,7 +42,7 @@ def deciding(folder: Path, planner: str) -> Call:
     """One turn of decisions."""
     weights = read_weights(folder, None)
     agent = weights.config.override(PLANNERS[planner]).agent.build(weights.spec)
-    actor, policy = Actor(agent), jax.device_put(weights.restore(agent, agent.policy))
+    actor, policy = Actor(agent), weights.policy(agent)
     inputs = actor.initial_carry(1), [blank(layout(weights.spec)).observation], [0], [1]
     return lambda: [actor.act(policy, *inputs, explore=False) for _ in range(DECISIONS)]
 

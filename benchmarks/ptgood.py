@@ -94,7 +94,7 @@ def probe(pretrained: Path) -> dict[str, float]:
     """With all frozen: the rate's AUROC, and the rate and new cells that each arm reaches."""
     weights = read_weights(pretrained)
     config, agent = weights.config, weights.config.agent.build(weights.spec)
-    policy, seed = jax.device_put(weights.restore(agent, agent.policy)), config.seed + SEED_OFFSET
+    policy, seed = weights.policy(agent), config.seed + SEED_OFFSET
     novelty = vars(agent)["novelty"]
     rate, recorded = (
         jax.jit(novelty.rate),

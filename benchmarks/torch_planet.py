@@ -91,10 +91,8 @@ class TorchPlanet(nn.Module):
 
         decoded = self.decoder(features.flatten(0, 1))
         squared_error = functional.mse_loss(decoded.view_as(images), images, reduction="sum")
-        held = (torch.lerp(x.detach(), x, weights.kl_posterior_share) for x in (means, stds))
-        kl = kl_divergence(
-            Normal(*held, validate_args=False), self.normal(self.prior(beliefs))
-        ).sum(-1)
+        mean, std = (torch.lerp(x.detach(), x, weights.kl_posterior_share) for x in (means, stds))
+        kl = kl_divergence(Normal(mean, std, False), self.normal(self.prior(beliefs))).sum(-1)
         losses = {
             "observation": weights.image * squared_error / (length * batch),
             "reward": weights.reward * functional.mse_loss(self.reward(features)[..., 0], rewards),

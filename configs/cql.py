@@ -3,6 +3,7 @@
 Variants: none for the published settings, `cpu` and `debug`.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,14 +54,15 @@ DEBUG = {
 
 
 def offline(agent: AgentConfig, variant: str, own: Mapping[str, Mapping[str, Any]]) -> Config:
-    """`own` has the agent's changes by variant. Lacking data, `cpu` collects at random."""
-
-    def defaults(config: Config) -> dict[str, Any]:
-        return {"dataset.collect": "random" if variant and not config.dataset.path else None}
-
+    """`own` has the agent's changes by variant."""
     config = Config(agent).preset(OFFLINE | dict(own[""]))
     config = config.variant(variant, {"cpu": CPU, "debug": DEBUG}).preset(own.get(variant, {}))
-    return config.with_defaults(defaults)
+    return config.with_defaults(functools.partial(data_defaults, variant))
+
+
+def data_defaults(variant: str, config: Config) -> dict[str, Any]:
+    """Lacking data, the small variants collect at random."""
+    return {"dataset.collect": "random" if variant and not config.dataset.path else None}
 
 
 def get_config(variant: str = "") -> Config:

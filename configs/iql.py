@@ -3,15 +3,13 @@
 Variants: none for the published settings, `cpu` and `debug`.
 """
 
+from typing import Any
+
 from jaxwm import Config
 from jaxwm.agents.iql import IQLConfig
 from jaxwm.configs import cql
 
-PUBLISHED = {
-    "agent.iql.expectile": 0.7,
-    "agent.iql.temperature": 1 / 3,
-    "agent.actor.optimiser.decay_updates": 1_000_000,
-}
+PUBLISHED = {"agent.iql.expectile": 0.7, "agent.iql.temperature": 1 / 3}
 CPU = {
     "updates": 20_000,
     "eval_every": 5000,
@@ -24,4 +22,11 @@ CPU = {
 
 def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
-    return cql.offline(IQLConfig(), variant, {"": PUBLISHED, "cpu": CPU})
+
+    def defaults(config: Config) -> dict[str, Any]:
+        # A rate that had decayed to zero would leave nothing to fine-tune.
+        decay = {"agent.actor.optimiser.decay_updates": 0 if config.steps else 1_000_000}
+        return cql.data_defaults(variant, config) | decay
+
+    own = {"": PUBLISHED, "cpu": CPU}
+    return cql.offline(IQLConfig(), variant, own).with_defaults(defaults)

@@ -91,7 +91,7 @@ def family_defaults(config: Config, variant: str) -> dict[str, Any]:
         "steps": steps,
         "eval_every": max(config.steps, 1),
         "checkpoint_every": min(steps, 40_000),
-        "replay.capacity": min(2 * max(config.steps, steps), 1_000_000),
+        "replay.capacity": min(2 * steps, 1_000_000),
         "schedule.random_steps": episodes * episode,
         "schedule.every": 2 * episode,
         "schedule.updates": (20 if variant == "cpu" else 10) if is_small else 200,

@@ -153,8 +153,3 @@ def continuous_size(spec: Spec, agent: str) -> int:
             "GAIL and PlaNet take those"
         )
     return spec.action.size
-
-
-def normal_each(keys: jax.Array, size: int) -> jax.Array:
-    """Standard normal noise, [N, size], from one key per row, [N]."""
-    return jax.vmap(lambda key: jax.random.normal(key, (size,)))(keys)

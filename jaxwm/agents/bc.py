@@ -16,7 +16,7 @@ from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.maths.distributions import Categoricals
+from jaxwm.maths.distributions import Categoricals, draw_each
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Actor, Features, Network, NetworkConfig
 
@@ -75,7 +75,7 @@ class BC(ModelFree):
         if not self._choices:
             return jnp.tanh(output), {}
         policy = Categoricals.from_logits(output, self._choices.counts)
-        noise = jax.vmap(lambda key: jax.random.gumbel(key, output.shape[1:]))(key)
+        noise = draw_each(jax.random.gumbel, key, self.spec.action.size)
         return policy.sample(noise) if explore else policy.mode(), {}
 
     def update(self, state: Learned, batch: Any, key: jax.Array) -> tuple[Learned, Metrics]:

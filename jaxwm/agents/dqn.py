@@ -14,6 +14,7 @@ from jaxwm.agents.learned import Learned
 from jaxwm.agents.off_policy import OffPolicy, OffPolicyConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
+from jaxwm.maths.distributions import draw_each
 from jaxwm.models.heads import Actor, Features, Network
 from jaxwm.settings import Count, Fraction
 
@@ -60,7 +61,7 @@ class DeepQ(Regression):
         values = self._all(critic, features)
         choice, count = values.argmax(-1), values.shape[-1]
         if explore:
-            coin, die = jax.vmap(lambda key: jax.random.uniform(key, (2,)))(key).T
+            coin, die = draw_each(jax.random.uniform, key, 2).T
             is_random = coin < (self._exploration if rate is None else rate)
             choice = jnp.where(is_random, (die * count).astype(int), choice)
         return jax.nn.one_hot(choice, count)

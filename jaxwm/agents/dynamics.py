@@ -177,16 +177,17 @@ class Dynamics:
         return jax.vmap(masked_mean)(surprise, batch.known).sum() + bounds + decay
 
     def assess(self, state: Learned, examples: Examples) -> Metrics:
-        """The elites' errors and disagreement."""
+        """The elites' errors, and the disagreement of all members, which penalties use."""
         mean, std = self.predict(state, examples.inputs, state.findings["model"])
         of_mean, known = ((mean - examples.targets) ** 2).mean(0), examples.known
         of_sample = of_mean + (std**2).mean(0)
+        disagreement = ensemble.disagreement(self.predict(state, examples.inputs).mean)
         return {
             "state_error": masked_mean(of_mean[:, :-1], known[:, :-1]),
             "reward_error": masked_mean(of_mean[:, -1], known[:, -1]),
             "sampled_state_error": masked_mean(of_sample[:, :-1], known[:, :-1]),
             "sampled_reward_error": masked_mean(of_sample[:, -1], known[:, -1]),
-            "disagreement": masked_mean(ensemble.disagreement(mean), known[:, -1]),
+            "disagreement": masked_mean(disagreement, known[:, -1]),
         }
 
     def _errors(self, state: Learned, examples: Examples) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ from jaxwm.settings import Count, NonNegative
 
 # Larger values are taken for a model that has diverged. Their squares still fit in float32.
 _LARGEST = 1e12
-_ROWS_AT_ONCE = 8192
+
+Batch = TypeVar("Batch")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Imagined(NamedTuple):
         return jax.tree.map(lambda x: x[rows], self.steps)
 
 
-def joined_steps(*batches: Transitions) -> Transitions:
+def joined_steps(*batches: Batch) -> Batch:
     """One batch after another."""
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *batches)
 
@@ -105,7 +106,6 @@ def imagine(
             spread = map_rows(
                 lambda x: ensemble.disagreement(dynamics.predict(state, x).mean),
                 inputs,
-                _ROWS_AT_ONCE,
             )
         is_broken = alive & ~(jnp.abs(jnp.c_[outcome, spread]) < _LARGEST).all(-1)
         alive &= ~is_broken

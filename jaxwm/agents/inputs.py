@@ -1,4 +1,4 @@
-"""How an agent without a world model sees: stacked, cropped frames and standardised vectors."""
+"""From observations to features: stacked, cropped frames and standardised vectors."""
 
 import dataclasses
 from typing import Annotated, Any, NamedTuple

@@ -45,7 +45,8 @@ class IQLConfig(SoftConfig, OffPolicyConfig):
         return OffPolicy(self, spec, Implicit(self, self.iql, continuous_size(spec, "IQL")))
 
     def unused(self, spec: Spec) -> dict[str, str]:
-        return super().unused(spec) | UNUSED_KEYS
+        lagged = {"agent.critic.trunk_target_rate": "IQL's targets read the learned convolutions"}
+        return super().unused(spec) | UNUSED_KEYS | lagged
 
 
 class Implicit(SquashedActor):

@@ -152,7 +152,7 @@ class MBPO:
 
         def examples(part: str) -> Examples:
             parts = [self.examples(rows) for name, rows in batch.items() if name.endswith(part)]
-            return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+            return joined_steps(*parts)
 
         return self.dynamics.epoch(state, examples("pool"), examples("holdout"), key)
 

@@ -21,7 +21,7 @@ _STATISTICS_PERIOD = 100
 
 @dataclasses.dataclass(frozen=True)
 class OffPolicyConfig(ActorCriticConfig, ModelFreeConfig):
-    """The settings that SAC, DDPG, TD3 and DAC share."""
+    """The settings of an off-policy agent on observations."""
 
     def unused(self, spec: Spec) -> dict[str, str]:
         keys = {} if spec.images else {"agent.critic.trunk_target_rate": "there are no images"}
@@ -69,7 +69,7 @@ class OffPolicy(ModelFree):
         """One update from raw features."""
         now_key, then_key, key = jax.random.split(key, 3)
         encode, normalisers, critic = self.inputs.encode, state.normalisers, self._critic
-        trunk, rate = state.params["trunk"], critic.moves_targets(state.updates)
+        trunk, moves = state.params["trunk"], critic.moves_targets(state.updates)
 
         now, pull_back = jax.vjp(lambda trunk: encode(trunk, normalisers, raw.now, now_key), trunk)
         then = encode(trunk, normalisers, raw.then, then_key)
@@ -78,4 +78,4 @@ class OffPolicy(ModelFree):
         state, metrics, by_features = self.learner.update(state, batch, lagged, key)
 
         state = state.stepped(critic.optimiser, trunk=pull_back(by_features)[0])
-        return state.tracked("trunk", rate * critic.trunk_target_rate).counted(), metrics
+        return state.tracked("trunk", moves * critic.trunk_target_rate).counted(), metrics

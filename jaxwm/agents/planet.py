@@ -14,7 +14,7 @@ from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.maths.distributions import Gaussian, kl_divergence
+from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.rssm import Latent
@@ -81,9 +81,26 @@ class PlanetConfig(AgentConfig):
         return Planet(self, spec)
 
     def unused(self, spec: Spec) -> dict[str, str]:
-        if self.model.coder.images == "dense":
-            return {"agent.model.coder.depth": "agent.model.coder.images is dense"}
-        return {}
+        keys: dict[str, str] = {}
+        convolutional = ["agent.model.coder.depth", "agent.model.coder.convolution"]
+        if not spec.images:
+            others = ["agent.model.*image*", "agent.model.dequantise", "agent.loss.image"]
+            keys |= dict.fromkeys(convolutional + others, "there are no images")
+        elif self.model.coder.images == "dense":
+            keys |= dict.fromkeys(convolutional, "agent.model.coder.images is dense")
+        if not spec.vectors:
+            keys["agent.loss.vector"] = "there are no vectors"
+        if not self.model.continuation:
+            keys["agent.loss.continuation"] = "agent.model.continuation is false"
+        return keys
+
+    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
+        def of(*keys: str) -> dict[str, Any]:
+            return {f"agent.model.{key}": getattr(self.model, key) for key in ("activation", *keys)}
+
+        coder = of("normalise", "image_bits") if spec.images else of("normalise")
+        heads = dict.fromkeys(("reward", "continuation"), of())
+        return {"encoder": coder, "decoder": coder, "rssm": of("min_std"), **heads}
 
 
 class State(NamedTuple):
@@ -155,7 +172,7 @@ class Planet:
         )
         features = latents.features
         prior = model.rssm.prior(params["rssm"], latents.belief)
-        kl = kl_divergence(optax.scale_gradient(posterior, weights.kl_posterior_share), prior)
+        kl = optax.scale_gradient(posterior, weights.kl_posterior_share).kl(prior)
 
         seen = valid & ~batch.is_unseen
         share = seen / jnp.maximum(valid.sum(), 1)
@@ -175,8 +192,7 @@ class Planet:
             losses["continuation"] = weights.continuation * masked_mean(surprise, valid)
         if weights.global_kl:
             standard = Gaussian(jnp.zeros_like(posterior.mean), jnp.ones_like(posterior.std))
-            global_kl = kl_divergence(posterior, standard)
-            losses["global_kl"] = weights.global_kl * masked_mean(global_kl, valid)
+            losses["global_kl"] = weights.global_kl * masked_mean(posterior.kl(standard), seen)
         if weights.overshooting_distance:
             losses |= self._overshooting(params, batch, latents, posterior, noise[:, :, 1:])
 
@@ -193,26 +209,28 @@ class Planet:
             batch.action,
             batch.reward,
             batch.valid & ~batch.is_first,
+            ~batch.is_unseen,
             stop_gradient(posterior),
         )
 
         def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
             (latent, mask), (distance, noise) = carry, inputs
-            action, reward, goes_on, target = jax.tree.map(
+            action, reward, goes_on, seen, target = jax.tree.map(
                 lambda x: jnp.roll(x, -distance, 1), future
             )
             mask &= goes_on & (jnp.arange(length) + distance < length)
             latent, prior = self.model.rssm.imagine(params["rssm"], latent, action, noise)
-            kl = self._beyond_free_nats(kl_divergence(target, prior))
+            kl = self._beyond_free_nats(target.kl(prior))
             error = (self.model.reward(params, latent.features) - reward) ** 2
-            return (latent, mask), (kl, error, mask & (distance > 1))
+            return (latent, mask), (kl, error, mask & (distance > 1), seen)
 
         start = Latent(latents.belief, stop_gradient(latents.state)), batch.valid
         distances = jnp.arange(noise.shape[2]) + 1
-        _, (kl, error, mask) = jax.lax.scan(step, start, (distances, jnp.moveaxis(noise, 2, 0)))
+        inputs, weights = (distances, jnp.moveaxis(noise, 2, 0)), self.config.loss
+        _, (kl, error, mask, seen) = jax.lax.scan(step, start, inputs)
         return {
-            "overshooting_kl": self.config.loss.overshooting_kl * masked_mean(kl, mask),
-            "overshooting_reward": self.config.loss.overshooting_reward * masked_mean(error, mask),
+            "overshooting_kl": weights.overshooting_kl * masked_mean(kl, mask & seen),
+            "overshooting_reward": weights.overshooting_reward * masked_mean(error, mask),
         }
 
     def _beyond_free_nats(self, kl: jax.Array) -> jax.Array:

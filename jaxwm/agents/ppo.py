@@ -16,7 +16,7 @@ from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths import returns
-from jaxwm.maths.distributions import Categoricals, Gaussian
+from jaxwm.maths.distributions import Categoricals, Gaussian, draw_each
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.reductions import masked_mean, standardised
 from jaxwm.maths.slicing import map_rows
@@ -132,7 +132,7 @@ class PPO(ModelFree):
     ) -> tuple[jax.Array, Arrays]:
         policy = self.distribution(params, features)
         draw = jax.random.gumbel if self._choices else jax.random.normal
-        noise = jax.vmap(lambda key: draw(key, (self.spec.action.size,)))(key)
+        noise = draw_each(draw, key, self.spec.action.size)
         sample = policy.sample(noise) if explore else policy.mode()
         squashes = self.config.squash and not self._choices
         action = jnp.tanh(sample) if squashes else jnp.clip(sample, -1, 1)

@@ -21,8 +21,6 @@ from jaxwm.maths.slicing import map_rows
 from jaxwm.planning import tree
 from jaxwm.settings import Fraction, NonNegative
 
-_ROWS_AT_ONCE = 8192
-
 
 @dataclasses.dataclass(frozen=True)
 class PlannerConfig(tree.TreeConfig):
@@ -120,7 +118,7 @@ class PTGOOD(MBPO):
         """The mean rate of all imagined steps."""
         steps = state.scratch["imagined"].steps
         rate = functools.partial(self.novelty.rate, state)
-        rates = map_rows(rate, jnp.c_[steps.now.vector, steps.action], _ROWS_AT_ONCE)
+        rates = map_rows(rate, jnp.c_[steps.now.vector, steps.action])
         baseline = masked_mean(rates, steps.weight > 0)
         return state.holding(findings={"baseline": baseline}), {"novelty/baseline": baseline}
 

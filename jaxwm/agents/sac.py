@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from jaxwm.agents.actor_critic import ActorCriticConfig, QFunctions, continuous_size, normal_each
+from jaxwm.agents.actor_critic import ActorCriticConfig, QFunctions, continuous_size
 from jaxwm.agents.base import Arrays, Metrics
 from jaxwm.agents.inputs import Transitions
 from jaxwm.agents.learned import Learned
@@ -17,7 +17,7 @@ from jaxwm.agents.off_policy import OffPolicy, OffPolicyConfig
 from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.maths.distributions import Gaussian
+from jaxwm.maths.distributions import Gaussian, draw_each
 from jaxwm.maths.reductions import least, masked_mean
 from jaxwm.models.heads import Actor, Features, Network
 from jaxwm.settings import Range
@@ -87,9 +87,9 @@ class SquashedActor:
 
     def decide(self, actor: Any, features: Features, key: jax.Array, explore: bool) -> jax.Array:
         policy = self.distribution(actor, features)
-        return jnp.tanh(
-            policy.sample(normal_each(key, self._action_size)) if explore else policy.mean
-        )
+        if not explore:
+            return jnp.tanh(policy.mean)
+        return jnp.tanh(policy.sample(draw_each(jax.random.normal, key, self._action_size)))
 
 
 class SoftActorCritic(SquashedActor):

@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.actor_critic import ActorCriticConfig, QFunctions, continuous_size, normal_each
+from jaxwm.agents.actor_critic import ActorCriticConfig, QFunctions, continuous_size
 from jaxwm.agents.base import Metrics
 from jaxwm.agents.inputs import Transitions
 from jaxwm.agents.learned import Learned
 from jaxwm.agents.off_policy import OffPolicy, OffPolicyConfig
 from jaxwm.envs.spec import Spec
+from jaxwm.maths.distributions import draw_each
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Actor, Features, Network
 from jaxwm.settings import Fraction, NonNegative
@@ -68,7 +69,7 @@ class TwinDelayed:
         action, size = jnp.tanh(self._actor(actor, features)), self._action_size
         if not explore:
             return action
-        noise = normal_each(key, size + 1)
+        noise = draw_each(jax.random.normal, key, size + 1)
         action = jnp.clip(action + self._noise.exploration * noise[:, 1:], -1, 1)
         uniform = jax.scipy.stats.norm.cdf(noise)
         return jnp.where(uniform[:, :1] < self._noise.random_action, 2 * uniform[:, 1:] - 1, action)

@@ -236,4 +236,6 @@ class Spec:
             return kind(**values)
 
         entries = tuple(build(Entry, entry) for entry in content["entries"])
-        return cls(entries, build(ActionSpec, content["action"]))
+        return cls(
+            entries, build(ActionSpec, content["action"]), tuple(content.get("own_order", ()))
+        )

@@ -1,4 +1,4 @@
-"""InfoNCE (van den Oord et al. 2018): picking each item's partner out of the batch."""
+"""Contrastive losses: InfoNCE (van den Oord et al. 2018), and FOCAL's (Li et al. 2021)."""
 
 from typing import Any
 

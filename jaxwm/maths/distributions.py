@@ -1,5 +1,6 @@
 """Diagonal Gaussians, their tanh, and blocks of categorical variables."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -34,8 +35,10 @@ class Gaussian(NamedTuple):
         return self.mean
 
     def kl(self, other: "Gaussian") -> jax.Array:
-        """`kl_divergence` from this to `other`."""
-        return kl_divergence(self, other)
+        """KL(self || other), summed over the last axis: [..., D] to [...]."""
+        chex.assert_equal_shape([*self, *other])
+        spread = (self.std**2 + (self.mean - other.mean) ** 2) / (2 * other.std**2)
+        return jnp.sum(jnp.log(other.std / self.std) + spread - 0.5, axis=-1)
 
     def squashed_sample(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The tanh of `sample(noise)`, [..., D], and its log-density, [...].
@@ -115,8 +118,6 @@ def as_gumbel(noise: jax.Array) -> jax.Array:
     return -jnp.log(-jax.scipy.special.log_ndtr(jnp.clip(noise, -5, 5)))
 
 
-def kl_divergence(q: Gaussian, p: Gaussian) -> jax.Array:
-    """KL(q || p), summed over the last axis: [..., D] to [...]."""
-    chex.assert_equal_shape([*q, *p])
-    spread = (q.std**2 + (q.mean - p.mean) ** 2) / (2 * p.std**2)
-    return jnp.sum(jnp.log(p.std / q.std) + spread - 0.5, axis=-1)
+def draw_each(draw: Callable[..., jax.Array], keys: jax.Array, size: int) -> jax.Array:
+    """Noise, [N, size], from a function of `jax.random` and one key per row, [N]."""
+    return jax.vmap(lambda key: draw(key, (size,)))(keys)

@@ -29,7 +29,7 @@ def map_slices(function: Callable[..., jax.Array], slices: int, params: Any, xs:
     return _join(jax.lax.map(one_slice, _split(xs, slices)))
 
 
-def map_rows(function: Callable[[Any], jax.Array], xs: Any, size: int) -> jax.Array:
+def map_rows(function: Callable[[Any], jax.Array], xs: Any, size: int = 8192) -> jax.Array:
     """`function(xs)` from a tree of [B, ...] to [B], on `size` rows at a time."""
     count = len(jax.tree.leaves(xs)[0])
     if count <= size:

@@ -132,8 +132,8 @@ class Critics(nn.Module):
 class Actor(nn.Module):
     """The mean or logits of an action, [B, size], and with `has_spread` a second such output.
 
-    Every agent's actor is this one, so that weights cloned by BC fit any of them. The spread starts
-    at zero for all inputs, whatever the weights before it.
+    Agents share this actor, so that weights cloned by BC fit the others. The spread starts at
+    zero for all inputs, whatever the weights before it.
     """
 
     config: NetworkConfig

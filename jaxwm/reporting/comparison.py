@@ -129,20 +129,22 @@ def _binned(curves: Sequence[Curve], bins: int) -> Iterator[tuple[float, np.ndar
 
 
 def _read(runs: Sequence[Path], metric: str, column: str) -> list[Curve]:
-    curves, names, empty = [], set[str](), []
+    curves, names, left_out = [], set[str](), {}
     for folder in {run.resolve() if files.is_local(run) else run: run for run in runs}.values():
         rows = read_metrics(folder)
         names.update(name for row in rows for name in row)
         settings = dict(_flatten(files.read_json(folder / "config.json")))
         x, y = series(rows, metric, column)
-        if len(x):
-            curves.append(Curve(settings, x, y))
+        if not len(x):
+            left_out[folder] = f"has no {metric}"
+        elif column == "env_steps" and axis_of(rows)[0] != column:
+            left_out[folder] = "took no steps, so it needs --x updates"
         else:
-            empty.append(folder)
+            curves.append(Curve(settings, x, y))
     if not curves:
         raise unknown("metric", metric, names) if names else UserError("no run has logged anything")
-    for folder in empty:
-        log.warning("%s has no %s, and is left out.", folder, metric)
+    for folder, reason in left_out.items():
+        log.warning("%s %s, and is left out.", folder, reason)
     return curves
 
 

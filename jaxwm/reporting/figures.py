@@ -20,9 +20,9 @@ _RETURN_TITLES = {
 }
 
 
-def panels(titles: Sequence[str], x_label: str, columns: int = 3) -> tuple[Figure, list[Any]]:
+def panels(titles: Sequence[str], x_label: str) -> tuple[Figure, list[Any]]:
     """A figure with one pair of axes per title."""
-    columns = min(columns, len(titles))
+    columns = min(3, len(titles))
     rows = math.ceil(len(titles) / columns)
     width, height = 4.2 * columns, 2.9 * rows
     figure, axes = Figure(figsize=(width, height)), []

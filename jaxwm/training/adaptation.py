@@ -154,7 +154,7 @@ class TaskEvaluator(Evaluator):
                 agent = weights.config.agent.build(weights.spec)
                 actors[kind] = Actor(agent, quick_compile=True)
             agent = actors[kind].agent
-            return actors[kind], jax.device_put(weights.restore(agent, agent.policy))
+            return actors[kind], weights.policy(agent)
 
         if patterns:
             found = (sorted(glob.glob(str(files.as_path(x)))) or [x] for x in patterns)

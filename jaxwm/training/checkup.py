@@ -56,6 +56,7 @@ def dry_run(config: Config) -> dict[str, str]:
 
     if config.steps:
         pace = dataclasses.replace(pace, env=series(rows, "time/env")[1].min() / _TICKS_PER_ROUND)
+    collects = bool(config.dataset.collect and not config.dataset.path)
     lengths = series(rows, "train/length")[1]
     episode_steps = lengths.mean() if len(lengths) else forecast.episode_steps(config)
     capacity, per_row = run.replay.ring_size * pool.count, run.replay.row_bytes
@@ -73,7 +74,8 @@ def dry_run(config: Config) -> dict[str, str]:
         "one decision": f"{pace.act:.3g} s to act, {pace.env:.3g} s to simulate",
         "projected memory": f"{_size(process_bytes + replay_bytes)} ({_size(replay_bytes)} replay)",
         "projected disk": _size(disk_bytes),
-        "projected time": duration(pace.total(config, episode_steps)),
+        "projected time": duration(pace.total(config, episode_steps))
+        + ", plus collecting the dataset" * collects,
     }
 
 

@@ -6,8 +6,8 @@ import logging
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxwm import files, settings
@@ -33,6 +33,13 @@ _MEDIUM_SHARE = 1 / 3
 _MEDIUM_CANDIDATES = 20
 _MEDIUM_KEYS = ("keep_checkpoints", "eval_every", "checkpoint_every")
 _RANDOM_KEYS = ("seed", "env.", "evaluation.max_steps")
+
+
+class Trained(NamedTuple):
+    """A behaviour policy."""
+
+    run: Path
+    checkpoint: Checkpoint
 
 
 def require_effective(keys: Iterable[str], quality: Quality) -> None:
@@ -72,7 +79,8 @@ def collect(config: Config, quality: Quality, count: int, out: Path, run: Path |
     """Writes `count` episodes to `out`, whole or not at all. All but random ones need a `run`."""
     with Pool(dataclasses.replace(config.env, count=1)) as pool, staged(out) as partial:
         native.write_header(partial, pool.spec, config.env)
-        for number, episode in enumerate(episodes(pool, config, quality, count, run)):
+        trained = choose_checkpoint(pool, config, quality, run) if run else None
+        for number, episode in enumerate(episodes(pool, config, quality, count, trained)):
             native.write_episode(partial, number, episode)
 
 
@@ -87,25 +95,33 @@ def staged(out: Path) -> Iterator[Path]:
         files.move_folder(partial, out)
 
 
+def choose_checkpoint(pool: Pool, config: Config, quality: Quality, run: Path) -> Trained:
+    """The run's medium checkpoint for those qualities, and otherwise its last."""
+    if quality.startswith("medium"):
+        return Trained(run, _medium(run, _at_random(pool, config)))
+    return Trained(run, Checkpoints(run).all()[0])
+
+
 def episodes(
-    pool: Pool, config: Config, quality: Quality, count: int, run: Path | None
+    pool: Pool, config: Config, quality: Quality, count: int, trained: Trained | None
 ) -> Iterator[rows.Rows]:
     """Those of a dataset of this quality."""
-    # They must not start where a learner's evaluations will.
-    seed, policy = seeds.derive(config.seed, Purpose.DATASET, 0), None
-    evaluator = Evaluator(pool, RandomActor(pool.spec), seed, config.evaluation.max_steps)
-    if run:
-        is_medium = quality.startswith("medium")
-        checkpoint = _medium(run, evaluator) if is_medium else Checkpoints(run).all()[0]
+    evaluator, policy = _at_random(pool, config), None
+    if trained:
         if quality.endswith("replay"):
-            yield from _replayed(run, checkpoint)
+            yield from _replayed(*trained)
             return
-        weights = read_weights(run, checkpoint.step)
+        weights = read_weights(trained.run, trained.checkpoint.step)
         agent = weights.config.agent.build(weights.spec)
-        policy = jax.device_put(weights.restore(agent, agent.policy))
-        actor = Actor(agent, weights.config.quick_compile)
-        evaluator = dataclasses.replace(evaluator, actor=actor, explore=is_medium)
+        policy, actor = weights.policy(agent), Actor(agent, weights.config.quick_compile)
+        evaluator = dataclasses.replace(evaluator, actor=actor, explore=quality == "medium")
     yield from (episode.rows for episode in evaluator.run(policy, count, recorded=count))
+
+
+def _at_random(pool: Pool, config: Config) -> Evaluator:
+    # A dataset's episodes must not start where a learner's evaluations will.
+    seed = seeds.derive(config.seed, Purpose.DATASET, 0)
+    return Evaluator(pool, RandomActor(pool.spec), seed, config.evaluation.max_steps)
 
 
 def _medium(run: Path, at_random: Evaluator) -> Checkpoint:

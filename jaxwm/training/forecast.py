@@ -42,8 +42,10 @@ class Pace:
 
 
 def episode_steps(config: Config) -> int:
-    """A guess for before any episode has ended: the time limit, or else dm_control's."""
-    return min(config.env.time_limit or 1000, config.evaluation.max_steps)
+    """A guess for before any episode has ended: a known limit, or else dm_control's."""
+    env = config.env
+    limit = env.time_limit or (env.horizon * env.action_repeat if env.horizon else 1000)
+    return min(limit, config.evaluation.max_steps)
 
 
 def measure(run: Run) -> Pace:

@@ -36,7 +36,7 @@ class Policy:
     def __init__(self, weights: Weights) -> None:
         agent = weights.config.agent.build(weights.spec)
         self._spec, self._actor = weights.spec, Actor(agent, weights.config.quick_compile)
-        self._weights = jax.device_put(weights.restore(agent, agent.policy))
+        self._weights = weights.policy(agent)
         self._is_paired = weights.config.env.distraction.paired
         is_quick, adapts = weights.config.quick_compile, weights.config.agent.adapts
         self._embed = jit(cast(Adapter, agent).embed, is_quick) if adapts else None

@@ -62,7 +62,7 @@ def score(request: Request) -> dict[str, Any]:
     config = _overridden(weights.config, request)
     config.require_effective(weights.spec)
     agent = config.agent.build(weights.spec)
-    policy = jax.device_put(weights.restore(agent, agent.policy))
+    policy = weights.policy(agent)
     numbered = (weights.path / "evaluations" / f"{weights.step}-{n}" for n in itertools.count())
     out = request.out or next(folder for folder in numbered if not folder.exists())
 

@@ -63,9 +63,12 @@ class TaskCollection:
             details["versions"] = run_folder.versions()
             native.write_header(partial, pool.spec, self._env, **details)
             for index, config in enumerate(self._configs):
-                name = native.task_name(index)
+                name, trained = native.task_name(index), None
                 pool.call("set_task", {0: config.env.task_vector})
-                logged = collection.episodes(pool, config, quality, count, runs and runs / name)
-                native.write_task(partial, index, rows.concatenate(list(logged)))
                 if runs:
-                    policy.export(runs / name, partial / native.POLICIES / name)
+                    trained = collection.choose_checkpoint(pool, config, quality, runs / name)
+                logged = collection.episodes(pool, config, quality, count, trained)
+                native.write_task(partial, index, rows.concatenate(list(logged)))
+                if trained:
+                    exported = partial / native.POLICIES / name
+                    policy.export(trained.run, exported, trained.checkpoint.step)

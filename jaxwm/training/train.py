@@ -100,7 +100,7 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
             run_folder.require_shared(folder)
 
         dataset = config.dataset.path
-        if config.dataset.collect:
+        if config.dataset.collect and not dataset:
             dataset = _own_dataset(devices, stop, config, pool.spec, folder, claim_folder)
         run = Run(config, pool, devices, dataset)
         if checkpoints.all():
@@ -205,10 +205,10 @@ def _introduce(run: Run, folder: Path) -> None:
     size = sum(leaf.size for leaf in jax.tree.leaves(run.agent.policy(run.learner.state)))
     kind = type(config.agent).__name__.removesuffix("Config")
     log.info("Agent: %s, acting with %s parameters", kind, f"{size:,}")
-    updates = run.learner.counters.updates
+    updates = max(run.learner.counters.updates, config.updates - 1)
     for prefix, section in settings.sections(config):
         if isinstance(section, OptimiserConfig) and section.has_stopped(updates):
-            log.warning("The learning rate has decayed to zero; raise %sdecay_updates.", prefix)
+            log.warning("The learning rate decays to zero too soon; raise %sdecay_updates.", prefix)
     if is_resuming := run.env_steps or run.learner.counters.done:
         log.info("Resuming at step %d of %d.", run.step, config.steps or config.updates)
     log.info("Compiling, or reading the compilation cache...")

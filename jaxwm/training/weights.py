@@ -47,6 +47,10 @@ class Weights:
         state = jax.eval_shape(agent.init, jax.random.key(0))
         return trees.fill(select(state), select(trees.names(state)), self.arrays, self.path)
 
+    def policy(self, agent: Agent) -> Any:
+        """The part that acts, on the default device."""
+        return jax.device_put(self.restore(agent, agent.policy))
+
 
 def read_weights(path: str | os.PathLike[str], step: int | str | None = None) -> Weights:
     """Opens a run folder or an export, read-only."""

@@ -105,6 +105,17 @@ def test_overshooting_rewards_count_without_the_kl_term(state):
     assert metrics["loss/overshooting_reward"] > 0 and metrics["loss/overshooting_kl"] == 0
 
 
+def test_no_kl_term_reads_a_stand_in_for_an_observation(state):
+    agent = build(loss__overshooting_distance=2, loss__overshooting_kl=1, loss__global_kl=1)
+    batch, loss = random_rows(SPEC, 2, 4), jax.jit(agent.loss)
+    batch.is_first[:], batch.is_unseen[:, -1] = False, True
+    before = jax.device_get(loss(state.params, batch, jnp.zeros((2, 4, 3, 4)))[1])
+    batch.observation["state"][:, -1] += 100
+    after = loss(state.params, batch, jnp.zeros((2, 4, 3, 4)))[1]
+    for name in ("loss/kl", "loss/global_kl", "loss/overshooting_kl"):
+        assert after[name] == before[name]
+
+
 class TestActing(chex.TestCase):
     @pytest.fixture(autouse=True)
     def _inputs(self, state):

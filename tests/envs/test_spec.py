@@ -46,7 +46,8 @@ def test_any_nest_is_encoded_as_declared_and_survives_json(space):
     assert [(x.shape, x.dtype) for x in encoded.values()] == [
         (e.shape, e.dtype) for e in spec.entries
     ]
-    assert Spec.from_json(json.loads(json.dumps(dataclasses.asdict(spec)))) == spec
+    stored = Spec.from_json(json.loads(json.dumps(dataclasses.asdict(spec))))
+    assert dataclasses.asdict(stored) == dataclasses.asdict(spec)
 
 
 def test_key_order_does_not_matter():

@@ -6,7 +6,7 @@ import pytest
 from scipy import integrate, ndimage, stats
 
 from jaxwm.maths import images, slicing
-from jaxwm.maths.distributions import Gaussian, kl_divergence
+from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.reductions import least, masked_mean
 
@@ -21,7 +21,7 @@ class TestCompiledAndNot(chex.TestCase):
         expected += integral(stats.norm(0, 1.5), stats.norm(0.3, 0.7))
         q = Gaussian(jnp.array([1.0, 0.0]), jnp.array([0.5, 1.5]))
         p = Gaussian(jnp.array([-1.0, 0.3]), jnp.array([2.0, 0.7]))
-        np.testing.assert_allclose(self.variant(kl_divergence)(q, p), expected, rtol=1e-5)
+        np.testing.assert_allclose(self.variant(Gaussian.kl)(q, p), expected, rtol=1e-5)
 
     @chex.variants(with_jit=True, without_jit=True)
     def test_masked_mean_ignores_what_is_masked(self):

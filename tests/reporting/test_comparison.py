@@ -42,6 +42,11 @@ def test_a_seed_that_ended_early_leaves_the_count_and_a_run_counts_once(make_run
     assert [(row[3], row[6]) for row in table(runs + runs)] == [(2, 2), (2, 1)]
 
 
+def test_a_run_without_steps_is_not_drawn_against_them(make_run):
+    runs = [make_run([(10, 1)]), make_run([(0, 5), (0, 7)], name="offline")]
+    assert [row[1] for row in table(runs)] == ["a"]
+
+
 def test_runs_of_one_name_that_differ_are_told_apart(make_run):
     runs = [make_run([(1, 1)], agent={"rate": rate}, steps=rate) for rate in (1, 2)]
     assert [row[1] for row in table(runs)] == ["a, agent.rate=1", "a, agent.rate=2"]

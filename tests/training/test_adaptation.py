@@ -10,7 +10,8 @@ from jaxwm import UserError
 from jaxwm.data.dataset import Dataset
 from jaxwm.main import main
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.training import policy, scoring
+from jaxwm.training import collection, policy, scoring
+from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.lockstep import Lockstep
 from jaxwm.training.weights import read_weights
 from tests.helpers import QUIET, flags
@@ -72,6 +73,15 @@ def test_all_tasks_train_in_shared_calls_and_are_stored_at_full_precision(collec
     np.testing.assert_equal(
         next(Dataset(path / "task-002.npz").blocks(spec)).action, logs[2].action
     )
+
+
+def test_a_medium_dataset_holds_the_policies_that_made_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(collection, "_medium", lambda run, _: Checkpoints(run).all()[-1])
+    options = ["--quality=medium-replay", "--tasks=2", f"--workdir={tmp_path / 'runs'}"]
+    command = ["dataset", "collect", str(tmp_path / "data"), "--config=sac:debug", *options]
+    assert not main([*command, *flags(SIDES)])
+    last, *_, first = Checkpoints(tmp_path / "runs/task-001").all()
+    assert read_weights(tmp_path / "data/policies/task-001").step == first.step < last.step
 
 
 def test_it_follows_every_kind_of_context_and_a_wrong_one_misleads_it(trained):

@@ -102,6 +102,17 @@ def test_decays_follow_the_budget_unless_set_by_hand():
     assert jaxwm.load_config("td3", {"steps": 3}).agent.actor.optimiser.decay_updates == 1
 
 
+def test_iqls_actor_still_learns_when_it_is_fine_tuned():
+    offline = jaxwm.load_config("iql", {"dataset.path": "x"})
+    assert offline.agent.actor.optimiser.has_stopped(offline.updates)
+    assert not offline.override({"steps": 10}).agent.actor.optimiser.has_stopped(10**9)
+
+
+def test_raising_the_steps_of_a_task_changes_nothing_that_a_resume_would_refuse():
+    short = jaxwm.load_config("sac:cpu", {"env.name": "meta/point-robot"})
+    assert short.override({"steps": 10 * short.steps}).replay == short.replay
+
+
 def test_the_update_period_follows_an_action_repeat_that_follows_the_task():
     config = jaxwm.load_config("sac:cpu", {"env.name": "dmc/cartpole-swingup"})
     assert config.schedule.every == config.env.action_repeat * config.schedule.updates > 4
@@ -114,6 +125,12 @@ def test_the_update_period_follows_an_action_repeat_that_follows_the_task():
     [
         ("sac", {"schedule.batch_length": 5}, "schedule.batch_length would do nothing"),
         ("sac", {"agent.inputs.random_crop": False}, "there are no images"),
+        (
+            "planet",
+            {"env.observation": "state", "agent.model.image_bits": 4},
+            "there are no images",
+        ),
+        ("planet", {"agent.loss.continuation": 1}, "continuation is false"),
         ("sac", {"env.image_size": 32}, "env.image_size would do nothing"),
         ("sac", {"dataset.skip_faulty": True}, "there is no dataset.path"),
         ("sac", {"dataset.path": "x", "dataset.subsample": 2}, "whole dataset in its replay"),

@@ -195,6 +195,6 @@ def test_extending_past_a_rate_of_zero_warns(tmp_path, capsys):
     changes = QUIET | decay | {"env.name": "tests.toys:Echo", "steps": 160}
     config = jaxwm.load_config("planet:debug", changes)
     jaxwm.train(config, tmp_path)
-    assert "decayed" not in capsys.readouterr().err
+    assert "decays" not in capsys.readouterr().err
     jaxwm.train(config.override({"steps": 161}), tmp_path)
-    assert "decayed to zero; raise agent.optimiser.decay_updates" in capsys.readouterr().err
+    assert "zero too soon; raise agent.optimiser.decay_updates" in capsys.readouterr().err

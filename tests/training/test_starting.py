@@ -69,6 +69,7 @@ def test_a_warm_start_takes_the_chosen_components_and_says_so(tmp_path, capsys):
     [
         ("run", {"warm_start__components": "encodr"}, "did you mean 'encoder'"),
         ("export", {"warm_start__components": "decoder"}, "unknown component"),
+        ("run", {"agent__model__min_std": 0.5}, "would act differently: agent.model.min_std"),
         ("run", {"agent__model__belief": 5}, "has shape"),
         ("nowhere", {}, "neither a run folder nor an export"),
     ],
@@ -117,3 +118,9 @@ def test_the_forecast_prices_an_evaluations_decisions_apart():
     pace = Pace(update=0, jobs=7, act=10, act_in_evaluation=1, env=0.5)
     # 100 ticks act and 125 simulate. Two evaluations take two turns of 50 decisions.
     assert pace.total(config, 100) == 7 + 100 * 10 + 125 * 0.5 + 200 * 1.5
+
+
+def test_a_given_dataset_is_read_in_place_of_the_one_that_a_config_would_collect(tmp_path):
+    config = jaxwm.load_config("sac:debug").preset({"dataset.collect": "random"})
+    with pytest.raises(UserError, match="mine"):
+        jaxwm.train(config.override({"dataset.path": tmp_path / "mine"}), tmp_path / "run")

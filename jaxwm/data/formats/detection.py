@@ -1,4 +1,4 @@
-"""Tells a dataset's format from its layout and contents, and never from a suffix."""
+"""Tells a dataset's format from its layout and contents, or failing that from its suffix."""
 
 import glob
 from collections.abc import Iterator, Sequence
