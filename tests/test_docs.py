@@ -1,0 +1,45 @@
+"""The docs' commands are accepted as they are typed, and their links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+
+import jaxwm
+from jaxwm.cli import arguments
+from jaxwm.envs.pool import Pool
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PROGRAM = r"(?:^jaxwm|^python -m jaxwm\.main|launch/train\.sh|^launch/.* --(?= --config))"
+
+
+def commands():
+    """Those with optional parts in brackets are patterns, and not commands."""
+    for page in PAGES:
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+            found = re.findall(f"{PROGRAM} (.*)", block.replace("\\\n", ""), re.MULTILINE)
+            yield from (shlex.split(line, comments=True) for line in found if "[" not in line)
+
+
+@pytest.mark.parametrize("words", list(commands()), ids=" ".join)
+def test_a_command_is_accepted(words):
+    options = arguments.parse(words)
+    if not getattr(options, "config", None):
+        return
+    config = jaxwm.load_config(options.config, options.overrides)
+    is_users_own = config.env.name.startswith("my_module") or config.env.distraction.clips
+    if options.overrides and not is_users_own:
+        with Pool(config.preset({"env.count": 1, "env.workers": False}).env) as pool:
+            config.agent.build(pool.spec)
+            config.require_effective(pool.spec)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
