@@ -18,6 +18,8 @@ from jaxwm.agents.planet import PlanetConfig
 from jaxwm.maths.images import blur_matrix
 from jaxwm.planning.cem import colouring
 
+_ROWS_PER_CALL = 1000
+
 
 class TorchPlanet(nn.Module):
     """Takes its sizes and weights of losses from a jaxwm config."""
@@ -63,8 +65,8 @@ class TorchPlanet(nn.Module):
     def transition(self, belief: Tensor, state: Tensor, action: Tensor) -> Tensor:
         """The next belief. The GRU resets before its matrix product, as TensorFlow's does."""
         x = self.activate(self.cell_input(torch.cat([state, action], -1)))
-        reset, keep = torch.sigmoid(self.gates(torch.cat([x, belief], -1))).chunk(2, -1)
-        candidate = torch.tanh(self.candidate(torch.cat([x, reset * belief], -1)))
+        reset, keep = self.gates(torch.cat([x, belief], -1)).sigmoid_().chunk(2, -1)
+        candidate = self.candidate(torch.cat([x, reset * belief], -1)).tanh_()
         return torch.lerp(candidate.float(), belief, keep.float())
 
     def normal(self, output: Tensor) -> Normal:
@@ -175,13 +177,18 @@ class TorchPlanet(nn.Module):
 
     def score(self, belief: Tensor, state: Tensor, candidates: Tensor, noise: Tensor) -> Tensor:
         """The imagined return, [J], of `candidates`, [H, J, A], from one latent, [1, ...]."""
-        count, features = candidates.shape[1], []
+        (horizon, count, _), features, rewards = candidates.shape, [], []
+        # Few large calls suit a GPU, but on a CPU their arrays would be fresh memory each time.
+        group = horizon if belief.is_cuda else max(_ROWS_PER_CALL // count, 1)
         belief, state = belief.expand(count, -1), state.expand(count, -1)
         for t, action in enumerate(candidates):
             belief = self.transition(belief, state, action)
             state = self._state(self.prior(belief), noise[t])
             features.append(torch.cat([belief, state], -1))
-        return self.reward(torch.stack(features)).float().sum((0, 2))
+            if len(features) == group or t == horizon - 1:
+                rewards.append(self.reward(torch.stack(features)))
+                features = []
+        return torch.cat(rewards).float().sum((0, 2))
 
     def _state(self, output: Tensor, noise: Tensor) -> Tensor:
         if not self.config.sample_latents:
