@@ -177,7 +177,8 @@ class TorchPlanet(nn.Module):
 
     def score(self, belief: Tensor, state: Tensor, candidates: Tensor, noise: Tensor) -> Tensor:
         """The imagined return, [J], of `candidates`, [H, J, A], from one latent, [1, ...]."""
-        (horizon, count, _), features, rewards = candidates.shape, [], []
+        horizon, count, _ = candidates.shape
+        features, rewards = [], []
         # Few large calls suit a GPU, but on a CPU their arrays would be fresh memory each time.
         group = horizon if belief.is_cuda else max(_ROWS_PER_CALL // count, 1)
         belief, state = belief.expand(count, -1), state.expand(count, -1)
