@@ -17,6 +17,7 @@ from jaxwm.training.run import Run
 
 _EARLY_SHARE = 0.1
 _SHORT_SECONDS = 1
+_MAX_TIMED_UPDATES = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +79,10 @@ def _seconds_each(run: Run, phase: Phase, job: Job) -> float:
         layout, shape = learner.sources.store(draw).layout, learner.sources.shape(draw)
         return run.devices.shard(blank(layout, per_call, *shape))
 
-    arguments = learner.state, each_draw(batches, job.draws), np.array([0, 0, per_call], np.uint32)
+    count = min(per_call, _MAX_TIMED_UPDATES)
+    arguments = learner.state, each_draw(batches, job.draws), np.array([0, 0, count], np.uint32)
     compiled = learner.program(phase, job).lower(*arguments).compile()
-    return _timed(lambda: compiled(*arguments)) / per_call
+    return _timed(lambda: compiled(*arguments)) / count
 
 
 def _timed(call: Callable[[], Any]) -> float:
