@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import tempfile
+import traceback
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -156,6 +157,12 @@ def _reaching(path: Path) -> Iterator[None]:
         if is_local(path) or isinstance(error, FileNotFoundError):
             raise
         raise RunError(f"cannot reach {path}: {error}") from error
+
+
+def is_bucket_failure(error: Exception) -> bool:
+    """Whether the driver raised it. Any look at a bucket's path may, with errors of many kinds."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__package__") == "fsspec" for frame, _ in frames)
 
 
 def by_number(path: Path) -> list[Any]:

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from jaxwm import files
 from jaxwm.cli import arguments
 from jaxwm.errors import Interrupted, LostHostError, RunError, UserError
 
@@ -23,6 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, LostHostError):
             os._exit(1)  # On its way out, JAX would wait minutes for that host.
         return 2 if isinstance(error, UserError) else 1
+    except Exception as error:
+        if not files.is_bucket_failure(error):
+            raise
+        print(f"error: cannot reach the bucket: {error}", file=sys.stderr)
+        return 1
     return 0
 
 

@@ -136,3 +136,14 @@ def test_a_bucket_that_refuses_access_is_named():
         pytest.raises(jaxwm.UserError, match=f"cannot reach {RUN}: no credentials"),
     ):
         jaxwm.train(small(), RUN)
+
+
+def test_a_listing_that_fails_is_told_in_one_line(capsys):
+    with mock.patch.object(bucket.Store, "find", side_effect=Exception("503: try again")):
+        assert main(["--config", "sac:debug", "--workdir", RUN]) == 1
+    assert capsys.readouterr().err.endswith("error: cannot reach the bucket: 503: try again\n")
+
+
+def test_other_faults_keep_their_traceback():
+    with mock.patch("jaxwm.load_config", side_effect=KeyError), pytest.raises(KeyError):
+        main(["--config", "sac:debug"])
