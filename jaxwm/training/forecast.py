@@ -3,14 +3,16 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
+from jaxwm.agents.base import Adapter
 from jaxwm.agents.schedule import UPDATE, Job, Phase
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows, blank
+from jaxwm.data.tasks import TaskLogs
 from jaxwm.training.config import Config
 from jaxwm.training.learner import each_draw
 from jaxwm.training.run import Run
@@ -29,13 +31,15 @@ class Pace:
     act: float  # While collecting, if the run does.
     act_in_evaluation: float
     env: float = 0.0
+    evaluation_multiple: int = 1  # Episodes played for each of `evaluation.episodes`.
 
     def total(self, config: Config, episode_steps: float) -> float:
         """Seconds for a whole run whose episodes last `episode_steps`."""
         evaluations = sum(
             -(-length // config.eval_every) for length in (config.steps, config.updates)
         )
-        rounds = evaluations * -(-config.evaluation.episodes // config.evaluation.envs)
+        episodes = config.evaluation.episodes * self.evaluation_multiple
+        rounds = evaluations * -(-episodes // config.evaluation.envs)
         evaluating = rounds * episode_steps * (self.act_in_evaluation + self.env)
         acting = max(config.steps - config.schedule.random_steps, 0) * self.act
         collecting = (acting + config.steps * self.env) / config.env.count
@@ -61,7 +65,17 @@ def measure(run: Run) -> Pace:
 
     evaluating = _seconds_to_act(run, run.config.evaluation.envs, explore=False)
     acting = _seconds_to_act(run, run.pool.count, explore=True) if run.config.steps else evaluating
-    return Pace(update, total, acting, evaluating)
+    return Pace(update, total, acting, evaluating, evaluation_multiple=evaluation_multiple(run))
+
+
+def evaluation_multiple(run: Run) -> int:
+    """Meta-RL is scored on every task with every kind of context, and plays some contexts first."""
+    if not isinstance(run.selection, TaskLogs):
+        return 1
+    kinds = run.config.evaluation.contexts
+    played = sum(kind in ("policy", "random") for kind in kinds)
+    per_task = len(kinds) + played * cast(Adapter, run.agent).context_episodes
+    return len(run.selection.tasks) * per_task
 
 
 def _seconds_to_act(run: Run, count: int, explore: bool) -> float:

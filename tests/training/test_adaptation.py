@@ -1,6 +1,7 @@
 """Meta-RL through the real loop: collecting tasks, learning, and adapting to a context."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,11 +9,15 @@ import pytest
 import jaxwm
 from jaxwm import UserError
 from jaxwm.data.dataset import Dataset
+from jaxwm.envs.pool import Pool
 from jaxwm.main import main
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.training import collection, policy, scoring
+from jaxwm.training import collection, forecast, policy, scoring
 from jaxwm.training.checkpoints import Checkpoints
+from jaxwm.training.devices import Devices
+from jaxwm.training.evaluation import Evaluator
 from jaxwm.training.lockstep import Lockstep
+from jaxwm.training.run import Run
 from jaxwm.training.weights import read_weights
 from tests.helpers import QUIET, flags
 from tests.toys import Sides
@@ -184,6 +189,17 @@ def test_contexts_of_policies_need_policies(collected, trained, tmp_path):
         scoring.score(scoring.Request(trained, changes))
     named = changes | {"evaluation.policies": f"{collected[0]}/policies/task-*"}
     assert scoring.score(scoring.Request(trained, named))["mean_return"] > 3
+
+
+def test_the_forecast_counts_every_episode_that_an_evaluation_plays(trained):
+    contexts = {"evaluation.contexts": "offline,random,mismatched"}
+    start = Evaluator._start
+    with mock.patch.object(Evaluator, "_start", autospec=True, side_effect=start) as starts:
+        scoring.score(scoring.Request(trained, contexts, episodes=1))
+    own = read_weights(trained).config.override(contexts)
+    with Pool(own.env) as pool:
+        run = Run(own, pool, Devices(), own.dataset.path)
+    assert forecast.evaluation_multiple(run) == starts.call_count > 18
 
 
 def test_doctor_takes_a_config_that_collects_tasks(capsys):
