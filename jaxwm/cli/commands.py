@@ -7,7 +7,6 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jaxwm
@@ -95,8 +94,11 @@ def dataset_info(options: Namespace) -> None:
 
 def dataset_collect(options: Namespace) -> None:
     """`jaxwm dataset collect`."""
+    from jaxwm.data.config import DatasetConfig
     from jaxwm.data.dataset import Dataset
     from jaxwm.training import collection, run_folder
+    from jaxwm.training.task_collection import TaskCollection
+    from jaxwm.training.train import starting, train_on
 
     show_messages()
     files.require_empty(options.out)
@@ -113,32 +115,16 @@ def dataset_collect(options: Namespace) -> None:
     if config.agent.adapts:
         raise UserError("--config names the agent that collects, such as sac:cpu or dqn:cpu")
     behaviour = collection.behaviour(config, options.quality)
-    workdir = options.workdir or run_folder.default_folder(behaviour)
-    if options.tasks:
-        _collect_tasks(
-            options, behaviour, options.workdir or workdir.with_name(f"{workdir.name}-tasks")
-        )
-    else:
-        run = None if options.quality == "random" else jaxwm.train(behaviour, workdir)
-        collection.collect(behaviour, options.quality, options.episodes or 10, options.out, run)
-    _print(Dataset(options.out).summary())
-
-
-def _collect_tasks(options: Namespace, behaviour: "jaxwm.Config", workdir: Path) -> None:
-    from jaxwm.data.config import DatasetConfig
-    from jaxwm.training.task_collection import TaskCollection
-    from jaxwm.training.train import starting, train_on
-
-    counts = {"tasks": options.tasks, "held_out_tasks": options.held_out}
+    counts = {"tasks": options.tasks, "held_out_tasks": options.held_out} if options.tasks else {}
     wanted = DatasetConfig(collect=options.quality, episodes=options.episodes or 10, **counts)
-    tasks, runs = (
-        TaskCollection(behaviour, wanted),
-        None if options.quality == "random" else workdir,
-    )
-    if runs:
+    source = (TaskCollection if options.tasks else collection.Collection)(behaviour, wanted)
+    default = run_folder.default_folder(behaviour)
+    workdir = options.workdir or default.with_name(default.name + "-tasks" * bool(options.tasks))
+    if source.needs_training:
         with starting(behaviour) as (devices, stop):
-            tasks.train(train_on, devices, stop, runs)
-    tasks.write(options.out, runs)
+            source.train(train_on, devices, stop, workdir)
+    source.write(options.out, workdir)
+    _print(Dataset(options.out).summary())
 
 
 def doctor(options: Namespace) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxwm import files, settings
 from jaxwm.data import rows
-from jaxwm.data.config import Quality
+from jaxwm.data.config import DatasetConfig, Quality
 from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
@@ -22,8 +22,11 @@ from jaxwm.training.actor import Actor, RandomActor
 from jaxwm.training.checkpoints import Checkpoint, Checkpoints
 from jaxwm.training.config import Config
 from jaxwm.training.config_files import load_config
+from jaxwm.training.devices import Devices
 from jaxwm.training.evaluation import Evaluator
 from jaxwm.training.seeds import Purpose
+from jaxwm.training.signals import StopRequest
+from jaxwm.training.together import Trainer
 from jaxwm.training.weights import read_weights
 
 log = logging.getLogger(__name__)
@@ -75,13 +78,35 @@ def behaviour_for(config: Config, spec: Spec) -> Config:
     return behaviour(trained, dataset.collect)
 
 
-def collect(config: Config, quality: Quality, count: int, out: Path, run: Path | None) -> None:
-    """Writes `count` episodes to `out`, whole or not at all. All but random ones need a `run`."""
-    with Pool(dataclasses.replace(config.env, count=1)) as pool, staged(out) as partial:
-        native.write_header(partial, pool.spec, config.env)
-        trained = choose_checkpoint(pool, config, quality, run) if run else None
-        for number, episode in enumerate(episodes(pool, config, quality, count, trained)):
-            native.write_episode(partial, number, episode)
+class Collection:
+    """The dataset that `wanted` asks for, from a run of the config `behaviour`."""
+
+    def __init__(self, behaviour: Config, wanted: DatasetConfig) -> None:
+        assert wanted.collect
+        self._behaviour, self._quality, self._count = behaviour, wanted.collect, wanted.episodes
+        self.needs_training = wanted.collect != "random"
+
+    def train(self, train_on: Trainer, devices: Devices, stop: StopRequest, folder: Path) -> None:
+        """Trains or resumes the behaviour policy in `folder`."""
+        train_on(devices, stop, self._behaviour, folder)
+
+    def write(self, out: Path, folder: Path) -> None:
+        """Writes the dataset to `out`, whole or not at all. Random actions ignore `folder`."""
+        env = dataclasses.replace(self._behaviour.env, count=1)
+        with Pool(env) as pool, staged(out) as partial:
+            native.write_header(partial, pool.spec, self._behaviour.env)
+            trained = self._choose(pool, self._behaviour, folder)
+            logged = episodes(pool, self._behaviour, self._quality, self._count, trained)
+            for number, episode in enumerate(logged):
+                native.write_episode(partial, number, episode)
+
+    def _choose(self, pool: Pool, config: Config, run: Path) -> Trained | None:
+        """The run's medium checkpoint for those qualities, and otherwise its last."""
+        if not self.needs_training:
+            return None
+        if self._quality.startswith("medium"):
+            return Trained(run, _medium(run, _at_random(pool, config)))
+        return Trained(run, Checkpoints(run).all()[0])
 
 
 @contextlib.contextmanager
@@ -93,13 +118,6 @@ def staged(out: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(".partial", f"{out.name}-", beside) as scratch:
         yield (partial := Path(scratch) / "dataset")
         files.move_folder(partial, out)
-
-
-def choose_checkpoint(pool: Pool, config: Config, quality: Quality, run: Path) -> Trained:
-    """The run's medium checkpoint for those qualities, and otherwise its last."""
-    if quality.startswith("medium"):
-        return Trained(run, _medium(run, _at_random(pool, config)))
-    return Trained(run, Checkpoints(run).all()[0])
 
 
 def episodes(

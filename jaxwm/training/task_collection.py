@@ -23,11 +23,12 @@ log = logging.getLogger(__name__)
 _NO_REPORTS = {"report.episodes": 0, "report.tensorboard": False, "report.page": False}
 
 
-class TaskCollection:
+class TaskCollection(collection.Collection):
     """Draws the tasks that `wanted` asks for, for runs of the config `behaviour`."""
 
     def __init__(self, behaviour: Config, wanted: DatasetConfig) -> None:
-        self._wanted, self._env = wanted, dataclasses.replace(behaviour.env, count=1)
+        super().__init__(behaviour, wanted)
+        self._env = dataclasses.replace(behaviour.env, count=1)
         self._held_out = wanted.held_out_tasks or wanted.tasks // 2
         if self._held_out >= wanted.tasks:
             raise UserError(f"holding out {self._held_out} of {wanted.tasks} tasks leaves none")
@@ -45,29 +46,26 @@ class TaskCollection:
             for index, vector in enumerate(self._vectors)
         ]
 
-    def train(self, train_on: Trainer, devices: Devices, stop: StopRequest, runs: Path) -> None:
-        """Trains or resumes every task's run, in a folder of its own under `runs`."""
+    def train(self, train_on: Trainer, devices: Devices, stop: StopRequest, folder: Path) -> None:
+        """Trains or resumes every task's run, each in its own part of `folder`."""
         log.info("Training %d behaviour policies together. The first reports.", len(self._configs))
         named = {
-            f"task {index}": (config, runs / native.task_name(index))
+            f"task {index}": (config, folder / native.task_name(index))
             for index, config in enumerate(self._configs)
         }
         train_together(train_on, devices, stop, named, only_first_speaks=True)
 
-    def write(self, out: Path, runs: Path | None) -> None:
-        """Writes the logs, and the policies of those `runs`, to `out`: whole or not at all."""
-        quality, count = self._wanted.collect, self._wanted.episodes
-        assert quality
+    def write(self, out: Path, folder: Path) -> None:
+        """The dataset also gets each task's policy."""
         with Pool(self._env) as pool, collection.staged(out) as partial:
             details: dict[str, Any] = {"tasks": self._vectors, "held_out": self._held_out}
             details["versions"] = run_folder.versions()
             native.write_header(partial, pool.spec, self._env, **details)
             for index, config in enumerate(self._configs):
-                name, trained = native.task_name(index), None
+                name = native.task_name(index)
                 pool.call("set_task", {0: config.env.task_vector})
-                if runs:
-                    trained = collection.choose_checkpoint(pool, config, quality, runs / name)
-                logged = collection.episodes(pool, config, quality, count, trained)
+                trained = self._choose(pool, config, folder / name)
+                logged = collection.episodes(pool, config, self._quality, self._count, trained)
                 native.write_task(partial, index, rows.concatenate(list(logged)))
                 if trained:
                     exported = partial / native.POLICIES / name

@@ -179,18 +179,14 @@ def _own_dataset(
     quality, out = config.dataset.collect, folder / run_folder.DATASET
     if quality and not devices.hosts.gather((out / native.HEADER).exists())[0]:
         behaviour = settings.checked(collection.behaviour_for(config, spec))
-        tasks = TaskCollection(behaviour, config.dataset) if config.agent.adapts else None
+        kind = TaskCollection if config.agent.adapts else collection.Collection
+        source = kind(behaviour, config.dataset)
         log.info("There is no dataset.path, so the run collects %s data into %s.", quality, out)
         claim_folder()
-        run = None if quality == "random" else folder / run_folder.BEHAVIOUR
-        if run and tasks:
-            tasks.train(train_on, devices, stop, run)
-        elif run:
-            train_on(devices, stop, behaviour, run)
-        if devices.hosts.is_leader and tasks:
-            tasks.write(out, run)
-        elif devices.hosts.is_leader:
-            collection.collect(behaviour, quality, config.dataset.episodes, out, run)
+        if source.needs_training:
+            source.train(train_on, devices, stop, folder / run_folder.BEHAVIOUR)
+        if devices.hosts.is_leader:
+            source.write(out, folder / run_folder.BEHAVIOUR)
         devices.hosts.meet()
     return str(out)
 
