@@ -77,6 +77,14 @@ CPU_BODY = {
     "agent.planner.iterations": 4,
     "agent.planner.candidates": 64,
 }
+# Long, smooth pushes throw the cheetah on its back, where it stays.
+CPU_CHEETAH = {
+    "agent.planner.iterations": 5,
+    "agent.planner.candidates": 128,
+    "agent.planner.elites": 12,
+    "agent.planner.warm_start": False,
+    "agent.planner.noise_colour": 0.0,
+}
 
 DEBUG = {
     **CPU,
@@ -130,6 +138,8 @@ def get_config(variant: str = "") -> Config:
             }
             if env.observation == "state" and env.name.startswith(BODIES):
                 defaults |= CPU_BODY
+                if env.name.startswith("dmc/cheetah"):
+                    defaults |= CPU_CHEETAH
         return defaults
 
     return Config(PlanetConfig()).variant(variant, VARIANTS).with_defaults(task_defaults)
