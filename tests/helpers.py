@@ -133,10 +133,20 @@ def assert_same_run(first, second):
     np.testing.assert_equal(outcome(first), outcome(second))
 
 
+def pop_frames(result):
+    """Takes the images out of an outcome's replay."""
+    return [
+        {name: rows.pop(name).astype(int) for name in list(rows) if rows[name].dtype == np.uint8}
+        for rows in result["replay"]
+    ]
+
+
 def assert_close_runs(first, second):
     """The same schedule, with numbers that differ by rounding."""
     ours, theirs = outcome(first), outcome(second)
     assert ours["counters"]["learner"]["done"] == theirs["counters"]["learner"]["done"]
+    # A rounded action can tip a stored pixel to the next level.
+    chex.assert_trees_all_close(pop_frames(ours), pop_frames(theirs), rtol=0, atol=1)
     for part in ("arrays", "replay", "metrics"):
         pair = jax.tree.map(lambda x: np.asarray(x, float), (ours[part], theirs[part]))
         chex.assert_trees_all_close(*pair, rtol=5e-3, atol=5e-4)
