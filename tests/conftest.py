@@ -34,6 +34,10 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, d
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="hold every preset to every check")
+
+
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         os.environ["XDG_CACHE_HOME"] = cache = tempfile.mkdtemp(prefix="jaxwm-tests-")

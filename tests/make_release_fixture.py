@@ -1,0 +1,88 @@
+"""Stores what a user of this release may hold: python -m tests.make_release_fixture
+
+That is a stopped run and an export of every agent class, and copies of the presets and examples.
+"""
+
+import contextlib
+import json
+import shutil
+import signal
+from unittest import mock
+
+import numpy as np
+
+import jaxwm
+from jaxwm.envs.simulators import make_simulator
+from jaxwm.main import main
+from jaxwm.training.loop import Loop
+from jaxwm.training.weights import read_weights
+from tests.helpers import FIXTURES, QUIET, ROOT, SMALL, flags
+
+PRESETS = (
+    "bc", "core", "cql", "dac", "dqn", "gail", "iql", "mbpo", "offline_meta", "planet", "ppo",
+    "ptgood", "sac", "td3",
+)  # fmt: skip
+CHANGES = {
+    "sac": {"agent.inputs.normalise": True, "schedule.overlap": True},
+    "ppo": {"env.name": "gym/CartPole-v1", "env.count": 2, "env.workers": False},
+    "td3": {"updates": 30, "dataset.collect": "random"},
+}
+BRIEF = QUIET | {"report.page": False, "keep_checkpoints": 1}
+DECISIONS = 4
+
+
+def commands():
+    for name in PRESETS:
+        yield name, ["train", f"--config={name}:debug", *flags(BRIEF | CHANGES.get(name, {}))]
+    yield "custom_agent", ["train", "--config=examples/custom_agent.py", *flags(SMALL | BRIEF)]
+
+
+def train_most_of(command, run):
+    """Stops the run late in its budget, and so after some updates of its last phase."""
+    check = Loop._check
+
+    def stopping(loop, phase, activity):
+        is_late = loop._run.position(phase) > 0.7 * phase.length
+        # Runs that share the process collect meta-RL's dataset.
+        if is_late and phase is loop._run.phases[-1] and loop._run.devices.runs == 1:
+            raise jaxwm.Interrupted(signal.SIGTERM)
+        check(loop, phase, activity)
+
+    with mock.patch.object(Loop, "_check", stopping):
+        assert main([*command, f"--workdir={run}"]) == 128 + signal.SIGTERM
+
+
+def record_actions(export, path):
+    """What the policy does in one episode, with and without exploration."""
+    env, policy = read_weights(export).config.evaluation_env, jaxwm.load_policy(export)
+    record = {"observation": [], "action": [], "stochastic_action": []}
+    with contextlib.closing(make_simulator(env, env.image_size)) as simulator:
+        observation, state = simulator.reset(0), policy.initial_state(0)
+        for _ in range(DECISIONS):
+            seen = simulator.render(env.image_size) if env.renders_observations else observation
+            record["observation"].append(np.array(seen))
+            record["stochastic_action"].append(policy.act(seen, state, stochastic=True)[0])
+            action, state = policy.act(seen, state)
+            record["action"].append(action)
+            observation = simulator.step(action)[0]
+    np.savez(path, **record)
+
+
+def store_agent(command, folder):
+    train_most_of(command, folder / "run")
+    assert main(["export", str(folder / "run"), str(folder / "export")]) == 0
+    record_actions(folder / "export", folder / "actions.npz")
+    (folder / "command.json").write_text(json.dumps(command, indent=2) + "\n")
+    for lock in folder.rglob(".lock"):
+        lock.unlink()
+    for marker in folder.rglob("commit_success.txt"):
+        marker.write_text("")  # Orbax puts the folder's absolute path in it.
+
+
+if __name__ == "__main__":
+    release = FIXTURES / f"release-{jaxwm.__version__}"
+    release.mkdir()
+    for name in ("configs", "examples"):
+        shutil.copytree(ROOT / name, release / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name, command in commands():
+        store_agent(command, release / "agents" / name)

@@ -1,0 +1,113 @@
+"""What users of a release hold: runs, exports, and their own copies of presets and examples."""
+
+import json
+import re
+import shutil
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import jaxwm
+from jaxwm import settings
+from jaxwm.main import main
+from jaxwm.reporting.metrics import read_metrics
+from jaxwm.training import trees
+from jaxwm.training.checkpoints import Checkpoints
+from jaxwm.training.config_files import preset_names
+from jaxwm.training.loop import Loop
+from jaxwm.training.weights import STATE, read_weights, under
+from tests.helpers import FIXTURES, QUIET, ROOT, SMALL, flags, run_command, stored_replay
+
+RELEASES = sorted(FIXTURES.glob("release-*"))
+pytestmark = pytest.mark.usefixtures("without_pages")
+
+
+def in_releases(pattern):
+    paths = [path for release in RELEASES for path in sorted(release.glob(pattern))]
+    return [pytest.param(x, id=f"{x.parents[1].name}-{x.stem}") for x in paths]
+
+
+def test_the_first_release_has_a_run_of_each_of_its_agent_classes():
+    presets = (FIXTURES / "release-0.1.0/configs").glob("*.py")
+    classes = {type(jaxwm.load_config(path).agent) for path in presets}
+    stored = FIXTURES.glob("release-0.1.0/agents/*/export")
+    assert len(classes) == 14
+    assert classes < {type(read_weights(path).config.agent) for path in stored}
+
+
+@pytest.mark.parametrize("agent", in_releases("agents/*"))
+def test_an_export_acts_as_it_did_and_its_run_holds_the_same_weights(agent):
+    policy, record = jaxwm.load_policy(agent / "export"), np.load(agent / "actions.npz")
+    state = policy.initial_state(0)
+    for step, observation in enumerate(record["observation"]):
+        explored, _ = policy.act(observation, state, stochastic=True)
+        action, state = policy.act(observation, state)
+        np.testing.assert_allclose(action, record["action"][step], atol=1e-4)
+        np.testing.assert_allclose(explored, record["stochastic_action"][step], atol=1e-4)
+    exported, whole = (read_weights(agent / kind).arrays for kind in ("export", "run"))
+    np.testing.assert_equal({name: whole[name] for name in exported}, exported)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", in_releases("agents/*"))
+def test_the_command_that_made_a_run_resumes_all_of_it(agent, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    run, resumed, finish = shutil.copytree(agent / "run", tmp_path / "run"), {}, Loop.finish
+    stored, replay, metrics = Checkpoints(run).all()[0], stored_replay(run), read_metrics(run)
+    state, pending = under(STATE, stored.arrays()), stored.manifest()["learner"]["moments"]
+
+    def noting(loop):
+        resumed.update(trees.flatten(jax.tree.map(np.array, loop._run.learner.state)))
+        finish(loop)
+
+    with mock.patch.object(Loop, "finish", noting):
+        assert main([*json.loads((agent / "command.json").read_text()), f"--workdir={run}"]) == 0
+    assert f"Resuming at step {stored.step} " in (output := capsys.readouterr()).out
+    assert "warning" not in output.err
+    np.testing.assert_equal(resumed, state)
+
+    config, now = read_weights(run).config, read_metrics(run)
+    assert now[: len(metrics)] == metrics and now[-1]["updates"] > metrics[-1]["updates"]
+    assert pending.keys() <= {name for row in now[len(metrics) :] for name in row}
+    assert read_weights(run).step == (config.steps or config.updates)
+    for before, after in zip(replay, stored_replay(run), strict=True):
+        # A small ring has since overwritten its oldest rows.
+        assert not len(before.reward) or (after.action == before.action[-1]).all(-1).any()
+        assert len(after.reward) >= len(before.reward)
+
+
+@pytest.mark.parametrize("preset", in_releases("configs/*.py"))
+def test_every_variant_of_a_copied_preset_loads(preset, tmp_path):
+    copy = shutil.copy(preset, tmp_path / "mine.py")
+    has_accelerator = re.search(r"ACCELERATOR|import core", preset.read_text())
+    for variant in ("", ":cpu", ":debug", *([":accelerator"] if has_accelerator else [])):
+        config = jaxwm.load_config(f"{copy}{variant}")
+        settings.checked(config if variant else config.override({"dataset.collect": "random"}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", in_releases("configs/*.py"))
+def test_a_copied_preset_trains(preset, tmp_path, request):
+    config = jaxwm.load_config(f"{shutil.copy(preset, tmp_path / 'mine.py')}:debug", QUIET)
+    if preset.stem in preset_names() and preset.stem != "sac" and not request.config.option.full:
+        shipped = jaxwm.load_config(f"{preset.stem}:debug", QUIET | {"name": config.name})
+        if config == shipped:
+            return  # The contract trains exactly these settings.
+    assert "eval/return" in read_metrics(jaxwm.train(config, tmp_path / "run"))[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_copied_examples_train_in_a_folder_of_their_own(release, tmp_path):
+    for example in release.glob("examples/*.py"):
+        shutil.copy(example, tmp_path)
+    brief = QUIET | {"report.page": False, "steps": 40}
+    commands = {
+        "agent": ["--config=custom_agent.py", *flags(SMALL | brief)],
+        "env": ["--config=sac:debug", *flags(brief | {"env.name": "custom_env:make"})],
+    }
+    for name, command in commands.items():
+        run_command("train", *command, f"--workdir={name}", cwd=tmp_path)
+        assert read_metrics(tmp_path / name)[-1]["updates"] > 0
