@@ -19,6 +19,7 @@ import gymnasium
 import numpy as np
 import psutil
 
+from jaxwm.data import chunks
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import blank, layout
 from jaxwm.envs.spaces import read_spec
@@ -46,15 +47,17 @@ def measure(capacity: int) -> dict[str, float]:
                 replay.extend(0, rows)
             start = time.perf_counter()
             earlier = [chunk for newest in checkpoints.all()[:1] for chunk in newest.chunks()]
-            saved = checkpoints.save_replay(replay, earlier, range(1))
-            manifest = {"eval_return": None, "chunks": saved}
+            kept, new = chunks.divide(replay, earlier, range(1))
+            for chunk in new:
+                checkpoints.save_rows(chunk, chunks.read(replay, chunk))
+            manifest = {"eval_return": None, "chunks": kept + new}
             checkpoints.save(int(replay.written[0]), {"x": np.zeros(1)}, manifest)
             checkpoints.prune(keep=2)
             return time.perf_counter() - start
 
         def sample() -> float:
             start = time.perf_counter()
-            replay.sample([rng], 50, 50)
+            replay.gather(replay.sample([rng], 50, 50))
             return time.perf_counter() - start
 
         insert_and_save(0)  # Imports orbax, which is not the replay's memory.

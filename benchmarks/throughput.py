@@ -68,7 +68,8 @@ def torch_work(config: Any, replay: Replay, device: str, calls: int, compiles: b
         model.parameters(), optimiser.learning_rate, eps=optimiser.epsilon, fused=True
     )
     # PyTorch's own replay would hold channels-first frames, so the layout is changed beforehand.
-    rows = replay.sample([rng], schedule.batch_size, schedule.batch_length)
+    picks = replay.sample([rng], schedule.batch_size, schedule.batch_length)
+    rows = replay.gather(picks)
     pixels = np.moveaxis(rows.observation["image"], -1, 3)
     arrays = pixels, rows.action, rows.reward, rows.is_first
     batch = [torch.tensor(array[0].swapaxes(0, 1)).contiguous() for array in arrays]

@@ -12,7 +12,7 @@ from unittest import mock
 
 import jaxwm
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.training.learner import Learner
+from jaxwm.training.batches import Batches
 
 QUIET = {"evaluation.episodes": 1, "report.episodes": 0, "report.page": False}
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -88,7 +88,7 @@ def _stop_at_first_update(name: str, folder: str) -> None:
         print(time.time())
         sys.exit()
 
-    with mock.patch.object(Learner, "_fetch", fetch):
+    with mock.patch.object(Batches, "of", fetch):
         jaxwm.train(jaxwm.load_config(*RUNS[name]), folder)
 
 

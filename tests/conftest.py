@@ -26,7 +26,8 @@ if PLATFORM == "cuda":  # Tests share the GPU, compare bits, and expect full flo
     jax.config.update("jax_default_matmul_precision", "highest")
 os.environ["XLA_FLAGS"] = " ".join(f"--{k}={str(v).lower()}" for k, v in FLAGS.items())
 # Subprocesses import the toy environments from here.
-os.environ["PYTHONPATH"] = str(ROOT)
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")])
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each would compile the package again.
 jax.config.update("jax_platforms", PLATFORM)
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -42,14 +43,30 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         os.environ["XDG_CACHE_HOME"] = cache = tempfile.mkdtemp(prefix="jaxwm-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache))
+    # Workers and subprocesses share even the smallest programs.
+    options = {
+        "jax_compilation_cache_dir": os.path.join(os.environ["XDG_CACHE_HOME"], "programs"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in options.items():
+        os.environ[name.upper()] = str(value)
+        jax.config.update(name, value)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A file's tests share fixtures, so they go to one worker unless they name another group."""
+    if not config.option.full:
+        spared = [item for item in items if is_only_for_full(item)]
+        config.hook.pytest_deselected(items=spared)
+        items[:] = [item for item in items if not is_only_for_full(item)]
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def is_only_for_full(item):
+    return item.get_closest_marker("thorough") and item.get_closest_marker("akin")
 
 
 @pytest.fixture

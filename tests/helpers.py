@@ -21,6 +21,7 @@ from jaxwm.data.rows import Rows, layout
 from jaxwm.envs.spaces import read_spec
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.training import run_folder
+from jaxwm.training.batches import Batches
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.devices import Devices
 
@@ -163,4 +164,18 @@ def stopping_at(check):
     """Stands in for a SIGTERM that the loop notices at its `check`-th look."""
     answers = itertools.chain([None] * (check - 1), itertools.repeat(jaxwm.Interrupted(15)))
     with mock.patch("jaxwm.training.signals.StopRequest.check", side_effect=answers):
+        yield
+
+
+@contextlib.contextmanager
+def spoiling(is_bad):
+    """Makes the rewards NaN in the batch of each update for which `is_bad(job's seed, number)`."""
+    gather = Batches._gather
+
+    def spoil(batches, draw, seed, updates, capacity):
+        rows = gather(batches, draw, seed, updates, capacity)
+        rows.reward[[i for i, number in enumerate(updates) if is_bad(seed, number)]] = np.nan
+        return rows
+
+    with mock.patch.object(Batches, "_gather", spoil):
         yield

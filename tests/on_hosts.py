@@ -43,14 +43,13 @@ def train_and_record(name, changes, folder):
         program = compile_update(devices, update, quick, name)
 
         def call(state, batches, counters):
-            result = program(state, batches, counters)
-            whole = multihost_utils.process_allgather(
-                jax.block_until_ready((result, batches))[1], True
-            )
-            calls[name] = jax.device_get(((state, whole, counters), result))
+            before = jax.tree.map(np.array, state)
+            result = jax.block_until_ready(program(state, batches, counters))
+            whole = multihost_utils.process_allgather(batches, True)
+            calls[name] = (before, whole, counters), jax.tree.map(np.array, result)
             return result
 
-        return call
+        return program if name.endswith("/totals") else call
 
     with mock.patch.object(Devices, "compile_update", recording):
         return train(name, changes, folder) | {"calls": calls}
@@ -68,3 +67,17 @@ def fail(errors):
 
 def gather(values):
     return Hosts(jax.devices()).gather(own(values))
+
+
+def count_exchanges(name, changes, folder):
+    with mock.patch.object(Hosts, "_exchange", autospec=True, side_effect=Hosts._exchange) as spy:
+        train(name, changes, folder)
+    return spy.call_count
+
+
+def fail_alone():
+    """Host 1 fails, and host 0 never comes to hear of it."""
+    if jax.process_index():
+        alone = Hosts(jax.devices(), "unanswered")
+        with mock.patch("jaxwm.training.hosts._FAILURE_SECONDS", 0.5), alone.failing_together():
+            raise jaxwm.RunError("out of memory")

@@ -1,8 +1,13 @@
-"""What every agent must do. A new file in `configs` is tested here through its `debug` variant."""
+"""What every agent must do. A new file in `configs` is tested here through its `debug` variant.
+
+The `thorough` checks are of the loop as much as of the agent. One preset of each kind of schedule
+gets them, and with --full every preset does.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import re
 from unittest import mock
 
 import chex
@@ -23,9 +28,9 @@ from jaxwm.training.actor import Actor
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config_files import preset_names
 from jaxwm.training.devices import Devices
-from jaxwm.training.learner import each_draw, run_updates
 from jaxwm.training.run import Run
 from jaxwm.training.stopwatch import Stopwatch
+from jaxwm.training.updates import each_draw, run_updates
 from tests import helpers
 from tests.helpers import QUIET, assert_same_run, outcome, random_rows, stopping_at
 
@@ -45,9 +50,19 @@ CHANGES = {
     "rad": {"env.name": "jaxwm.envs.dot:Dot", "env.action_repeat": 4, "agent.view.padding": 2},
     "curl": {"env.name": "jaxwm.envs.dot:Dot", "env.action_repeat": 4},
 }
-# These add little to others, so only .ci/run takes them.
-SLOW = ("ddpg", "td3", "gail", "dac", "mbpo", "ptgood", "recon", "rsac", "pixel_sac", "rad", "curl")
-SLOW += ("cql", "iql", "dqn")
+# Windows with a carry, steps, rollouts, phases that stop early, a dataset alone, and tasks.
+KINDS = ("planet", "sac", "ppo", "ptgood", "bc", "offline_meta", "example")
+# The others are left to .ci/run.
+QUICK = ("planet", "sac", "ppo", "example")
+
+
+def case(name):
+    marks = [pytest.mark.xdist_group(name)]
+    if name not in KINDS:
+        marks.append(pytest.mark.akin)
+    if name not in QUICK:
+        marks.append(pytest.mark.slow)
+    return pytest.param(name, marks=marks)
 
 
 @dataclasses.dataclass
@@ -67,15 +82,7 @@ class Unbroken:
             yield run
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(
-            name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.slow] * (name in SLOW)]
-        )
-        for name in (*preset_names(), "example")
-    ],
-)
+@pytest.fixture(scope="module", params=[case(name) for name in (*preset_names(), "example")])
 def run(request, tmp_path_factory):
     """One run to the end, with every picture, counting traces and the places where it may stop."""
     name = request.param
@@ -121,6 +128,7 @@ def test_nothing_is_traced_twice(run):
     assert run.traces["act"] == 1 + (run.config.steps > 0) + 2 * run.config.agent.adapts
 
 
+@pytest.mark.thorough
 def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path):
     """This also shows that the same seed gives the same run."""
     config = run.config.override(QUIET)
@@ -130,9 +138,11 @@ def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path):
     assert_same_run(jaxwm.train(config, tmp_path), run.folder)
 
 
-def test_evaluating_and_saving_do_not_disturb_training(run, tmp_path):
+@pytest.mark.thorough
+def test_evaluating_saving_and_a_replay_on_the_devices_do_not_disturb_training(run, tmp_path):
     budget = run.config.steps or run.config.updates
     changes = {"eval_every": budget // 3, "checkpoint_every": budget, "evaluation.episodes": 1}
+    changes["replay.on_device"] = Devices().is_cpu  # The opposite of the default.
     other = outcome(jaxwm.train(run.config.override(QUIET | changes), tmp_path))
     for part in ("arrays", "replay"):
         np.testing.assert_equal(other[part], outcome(run.folder)[part])
@@ -177,6 +187,7 @@ def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
                 observation = simulator.step(action)[0]
 
 
+@pytest.mark.thorough
 def test_one_and_four_devices_make_the_same_updates(run):
     results = []
     for count in (1, 4):
@@ -187,20 +198,32 @@ def test_one_and_four_devices_make_the_same_updates(run):
                 assert list(learner.catch_up(phase, job, due, Stopwatch()))
         assert any(draw.size % 4 for draw in main_job(resumed).listed_draws), "needs padding"
         assert len(jax.tree.leaves(learner.state)[0].devices()) == count
-        results.append((jax.device_get(learner.state), learner.take_metrics()))
+        results.append((jax.device_get(learner.state), learner.ledger.take_metrics()))
     chex.assert_trees_all_close(*results, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_seeds_trained_together_match_each_alone_and_resume_alone(run, tmp_path):
     config = run.config.override(QUIET)
     stopping = stopping_at(round(1.5 * run.checks))
     with helpers.using_devices(2), stopping, pytest.raises(jaxwm.Interrupted):
         jaxwm.train_seeds(config, [7, config.seed], tmp_path)
-    together, other = tmp_path / f"seed{config.seed}", tmp_path / "seed7"
+    together = tmp_path / f"seed{config.seed}"
     assert outcome(together)["counters"]["learner"]["done"]
     helpers.assert_close_runs(jaxwm.train(config, together), run.folder)
-    with pytest.raises(AssertionError):
-        helpers.assert_close_runs(other, run.folder)
+
+
+@pytest.mark.thorough
+def test_another_seed_gives_another_run(run, tmp_path):
+    other = outcome(jaxwm.train(run.config.override(QUIET | {"seed": 7}), tmp_path))
+    own = outcome(run.folder)
+    assert other["counters"]["learner"]["updates"] == own["counters"]["learner"]["updates"]
+    if run.config.steps:
+        assert not np.array_equal(other["replay"][0]["action"], own["replay"][0]["action"])
+    kernels = [name for name in own["arrays"] if re.match(r"state/(params|online)/.*kernel", name)]
+    assert kernels
+    for name in kernels:
+        assert not np.array_equal(other["arrays"][name], own["arrays"][name]), name
 
 
 def main_job(resumed):
@@ -226,15 +249,22 @@ def lowered_act(config, spec, platform):
     return export(weights, inputs)
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize("platform", [pytest.param("tpu", marks=pytest.mark.thorough), "cuda"])
 def test_updating_and_acting_lower_for_accelerators(run, platform, monkeypatch):
+    """In bfloat16, which must then reach the products of both, and leave the state in float32."""
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    has_images = bool(run.spec.images)
-    for program in lowered_update(run, 2, platform), lowered_act(run.config, run.spec, platform):
+    keys = [key for key in settings.flatten(run.config) if key.endswith(".precision")]
+    assert keys or type(run.config.agent).__name__ == "QConfig"
+    run = dataclasses.replace(run, config=run.config.override(dict.fromkeys(keys, "bfloat16")))
+    has_images, update = bool(run.spec.images), lowered_update(run, 2, platform)
+    assert "bfloat16" not in {x.dtype.name for x in update.out_avals}
+    for program in update, lowered_act(run.config, run.spec, platform):
+        assert bool(re.search(r"dot_general.*bf16", program.mlir_module())) == bool(keys)
         assert program.platforms == (platform,)
         assert ("stablehlo.convolution" in program.mlir_module()) == has_images
 
 
+@pytest.mark.thorough
 def test_programs_do_not_grow_with_the_number_of_updates_or_the_horizon(run):
     pairs = [[lowered_update(run, count, "cpu") for count in (2, 200)]]
     if "agent.planner.horizon" in settings.flatten(run.config):

@@ -13,6 +13,7 @@ from jaxwm.agents.base import Metrics
 from jaxwm.agents.inputs import Transitions
 from jaxwm.agents.learned import Learned
 from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.agents.precision import PrecisionConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.reductions import masked_mean
@@ -57,7 +58,7 @@ class CriticConfig(NetworkConfig):
 
 
 @dataclasses.dataclass(frozen=True)
-class ActorCriticConfig:
+class ActorCriticConfig(PrecisionConfig):
     """Settings that an agent's config inherits."""
 
     # The discount per decision.
@@ -134,7 +135,8 @@ class QFunctions(Regression):
 
     def __init__(self, config: ActorCriticConfig, reports_gradients: bool = False) -> None:
         super().__init__(config, reports_gradients)
-        self._network = Network(Critics(config.critic, config.critic.count))
+        critics = Critics(config.critic, config.critic.count, precision=config.precision)
+        self._network = Network(critics)
 
     def init(self, state: Learned, features: Features, action_size: int, key: jax.Array) -> Learned:
         """Adds them."""

@@ -45,7 +45,7 @@ class BC(ModelFree):
     def __init__(self, config: BCConfig, spec: Spec) -> None:
         super().__init__(config, spec)
         self.config, self._choices = config, spec.action.choices
-        self._actor = Network(Actor(config.actor, spec.action.size))
+        self._actor = Network(Actor(config.actor, spec.action.size, precision=config.precision))
 
     def init(self, key: jax.Array) -> Learned:
         trunk_key, actor_key = jax.random.split(key)

@@ -43,7 +43,8 @@ class Regularised(Unregularised):
 
     def __init__(self, config: SoftConfig, own: DivergenceConfig, action_size: int) -> None:
         super().__init__(config, action_size)
-        self._own, self._dual = own, Network(Critics(config.actor))
+        self._own = own
+        self._dual = Network(Critics(config.actor, precision=config.precision))
 
     def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
         dual_key, key = jax.random.split(key)

@@ -13,7 +13,7 @@ from jaxwm.agents.sac import EntropyConfig, SoftConfig
 from jaxwm.envs.spec import CLEAN_IMAGE, Spec
 from jaxwm.errors import UserError
 from jaxwm.models.gated_encoder import EncoderConfig
-from jaxwm.models.layers import Activation, Precision
+from jaxwm.models.layers import Activation
 from jaxwm.settings import Fraction, NonNegative
 
 _HIDDEN = (1024, 1024, 1024)
@@ -36,8 +36,6 @@ class CoreSettings(SoftConfig, AgentConfig):
 
     # The activation of the world model, and of the network for vectors.
     activation: Activation = "elu"
-    # The type in which those and the convolutions compute.
-    precision: Precision = "float32"
     # The critics' gradient reaches the encoder and the filter.
     critic_trains_encoder: bool = True
     # Adds this times each kernel to the gradient of the model's loss.

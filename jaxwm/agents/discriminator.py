@@ -53,7 +53,8 @@ class Discriminator:
 
     def __init__(self, config: DiscriminatorConfig, inputs: Inputs) -> None:
         self.config, self._inputs = config, inputs
-        self._join, self._logit = Network(Join()), Network(Scalar(config))
+        self._join = Network(Join(inputs.precision))
+        self._logit = Network(Scalar(config, precision=inputs.precision))
 
     def init(self, state: Learned, action: jax.Array, absorbing: Any, key: jax.Array) -> Learned:
         """Adds its parameters, for an `action`, [1, A], and a flag, [1] or None, like these."""

@@ -49,7 +49,8 @@ class DeepQ(Regression):
         if not spec.action.choices or len(spec.action.choices.counts) > 1:
             raise UserError(f"DQN needs one discrete action, and not {spec.describe()['action']}")
         super().__init__(config)
-        self._all, self._exploration = Network(Actor(config.critic, spec.action.size)), exploration
+        self._all = Network(Actor(config.critic, spec.action.size, precision=config.precision))
+        self._exploration = exploration
 
     def values(self, critic: Any, features: Features, action: jax.Array) -> jax.Array:
         return jnp.sum(self._all(critic, features) * action, -1)[None]

@@ -19,7 +19,7 @@ from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models import ensemble
 from jaxwm.models.heads import Network
-from jaxwm.models.layers import Activation
+from jaxwm.models.layers import Activation, Precision
 from jaxwm.settings import Count, Fraction, NonNegative
 
 
@@ -91,9 +91,17 @@ class Fit(NamedTuple):
 class Dynamics:
     """Owns the name `model`. Its inputs are scaled as they were in its first fit, for good."""
 
-    def __init__(self, config: DynamicsConfig, state_size: int, action_size: int) -> None:
+    def __init__(
+        self,
+        config: DynamicsConfig,
+        state_size: int,
+        action_size: int,
+        precision: Precision = "float32",
+    ) -> None:
         self.config, self._input_size = config, state_size + action_size
-        module = ensemble.GaussianEnsemble(config.hidden, state_size + 1, config.activation)
+        module = ensemble.GaussianEnsemble(
+            config.hidden, state_size + 1, config.activation, precision
+        )
         self._network = Network(module)
 
     def init(self, state: Learned, key: jax.Array) -> Learned:

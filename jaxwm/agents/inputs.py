@@ -16,6 +16,7 @@ from jaxwm.maths import images
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models.convolution import Form
 from jaxwm.models.heads import Features, Network, Trunk
+from jaxwm.models.layers import Precision
 from jaxwm.settings import Count, Natural, Range
 
 _MIN_STD, _LIMIT = 0.1, 10.0
@@ -80,12 +81,12 @@ class History(NamedTuple):
 class Inputs:
     """Raw features hold stacks of uint8 frames and plain vectors. `encode` finishes them."""
 
-    def __init__(self, config: InputConfig, spec: Spec) -> None:
-        self.config, self._spec = config, spec
+    def __init__(self, config: InputConfig, spec: Spec, precision: Precision = "float32") -> None:
+        self.config, self._spec, self.precision = config, spec, precision
         self._frames = config.frames if spec.images else 1
         self._vector_size = sum(entry.shape[0] for entry in spec.vectors)
         self._normalises = config.normalise and bool(spec.vectors)
-        self._trunk = Network(Trunk(4 * (config.channels,), (2,), 0, config.convolution))
+        self._trunk = Network(Trunk(4 * (config.channels,), (2,), 0, config.convolution, precision))
         #: The rows that hold one step.
         self.length = self._frames + 1
 

@@ -54,7 +54,8 @@ class Implicit(SquashedActor):
 
     def __init__(self, config: SoftConfig, own: ExpectileConfig, action_size: int) -> None:
         super().__init__(config, action_size)
-        self._own, self._q, self._value = own, QFunctions(config), Network(Critics(config.critic))
+        self._own, self._q = own, QFunctions(config)
+        self._value = Network(Critics(config.critic, precision=config.precision))
 
     def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
         config, keys = self.config, jax.random.split(key, 3)

@@ -65,7 +65,7 @@ class MBPOConfig(SoftConfig, AgentConfig):
     mix: MixConfig = MixConfig()
 
     keeps_dataset = True
-    acting_keys: ClassVar[tuple[str, ...]] = ()
+    acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision",)
     exploring_keys: ClassVar[tuple[str, ...]] = ()
     online_keys: ClassVar[tuple[str, ...]] = ("agent.mix.online", "agent.model.refit_period")
     offline_keys = ("agent.mix.offline",)
@@ -98,7 +98,7 @@ class MBPO:
         self.config, self.spec, self._inputs = config, spec, Inputs(InputConfig(), spec)
         self.sizes = sum(entry.shape[0] for entry in spec.entries), continuous_size(spec, "MBPO")
         self.sac = SoftActorCritic(config, spec.action.size)
-        self.dynamics = Dynamics(config.model, *self.sizes)
+        self.dynamics = Dynamics(config.model, *self.sizes, config.precision)
 
     def init(self, key: jax.Array) -> Learned:
         sac_key, model_key = jax.random.split(key)

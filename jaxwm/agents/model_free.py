@@ -9,17 +9,18 @@ import jax
 from jaxwm.agents.base import AgentConfig, Arrays
 from jaxwm.agents.inputs import InputConfig, Inputs
 from jaxwm.agents.learned import Learned
+from jaxwm.agents.precision import PrecisionConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.models.heads import Features, NetworkConfig
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelFreeConfig(AgentConfig):
+class ModelFreeConfig(PrecisionConfig, AgentConfig):
     """A subclass adds an `actor`, which is a `NetworkConfig`."""
 
     inputs: InputConfig = InputConfig()
 
-    acting_keys: ClassVar[tuple[str, ...]] = ("*.convolution",)
+    acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision", "*.convolution")
     exploring_keys: ClassVar[tuple[str, ...]] = ()
 
     def unused(self, spec: Spec) -> dict[str, str]:
@@ -52,7 +53,7 @@ class ModelFree(abc.ABC):
     acting_params: tuple[str, ...] = ("trunk", "actor")
 
     def __init__(self, config: ModelFreeConfig, spec: Spec) -> None:
-        self.spec, self.inputs = spec, Inputs(config.inputs, spec)
+        self.spec, self.inputs = spec, Inputs(config.inputs, spec, config.precision)
 
     def policy(self, state: Learned) -> Any:
         normalisers = {name: x for name, x in state.normalisers.items() if name == "vector"}

@@ -97,7 +97,12 @@ class Novelty:
         """The forward encoder, [B, Z]."""
         forward = ensemble.members(state.params["encoders"], jnp.arange(1))
         scaled = state.normalisers["encoders"].normalise_varying(inputs)
-        return jax.tree.map(lambda x: x[0], self._encoders(forward, scaled[None]))
+        return jax.tree.map(lambda x: x[0], self._codes(forward, scaled[None]))
+
+    def _codes(self, encoders: Any, inputs: jax.Array) -> Gaussian:
+        # Two views differ by under 1%, which a TPU's usual product would round away.
+        with jax.default_matmul_precision("highest"):
+            return self._encoders(encoders, inputs)
 
     def rate(self, state: Learned, inputs: jax.Array) -> jax.Array:
         """log e(z | x) - log m(z) at the encoder's mean, [B]. High means unfamiliar."""
@@ -118,7 +123,7 @@ class Novelty:
         noise = jax.random.normal(noise_key, (2, len(x), config.size))
 
         def loss(encoders: Any) -> tuple[jax.Array, Metrics]:
-            views = self._encoders(encoders, jnp.stack([x, x * factors]))
+            views = self._codes(encoders, jnp.stack([x, x * factors]))
             swapped = jax.tree.map(lambda x: x[::-1], views)
             both_ways = jax.vmap(bottleneck_loss, (0, 0, 0, None))
             losses, bounds = both_ways(views, swapped, noise, config.beta)

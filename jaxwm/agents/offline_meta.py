@@ -54,7 +54,7 @@ class OfflineMetaConfig(SoftConfig, AgentConfig):
     iql: ExpectileConfig = ExpectileConfig()
 
     keeps_dataset = adapts = True
-    acting_keys = ("agent.encoder.episodes", "agent.encoder.noisy_acting")
+    acting_keys = ("agent.precision", "agent.encoder.episodes", "agent.encoder.noisy_acting")
     online_keys = ("replay.capacity",)
 
     def build(self, spec: Spec) -> "OfflineMeta":
@@ -103,7 +103,8 @@ class OfflineMeta:
 
     def __init__(self, config: OfflineMetaConfig, spec: Spec) -> None:
         self.config, self.spec, self._inputs = config, spec, Inputs(InputConfig(), spec)
-        self.encoder = TaskEncoder(config.encoder, sum(entry.shape[0] for entry in spec.entries))
+        state_size = sum(entry.shape[0] for entry in spec.entries)
+        self.encoder = TaskEncoder(config.encoder, state_size, config.precision)
         self.learner, self.context_episodes = config.build_learner(spec), config.encoder.episodes
         self._deciding = "critic" if config.learner == "dqn" else "actor"
 

@@ -16,6 +16,7 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.normaliser import Normaliser
+from jaxwm.maths.recurrence import unrolled_scan
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.rssm import Latent
 from jaxwm.models.world_model import WorldModel, WorldModelConfig
@@ -275,18 +276,19 @@ class Planet:
     ) -> jax.Array:
         """The imagined return, [J], of `candidates`, [J, H, A], under `noise`, [H, J, state]."""
 
-        def step(carry: Any, inputs: Any) -> tuple[Any, None]:
-            latent, alive, total = carry
+        def step(latent: Latent, inputs: Any) -> tuple[Latent, jax.Array]:
             latent, _ = self.model.rssm.imagine(params["rssm"], latent, *inputs)
-            total += alive * self.model.reward(params, latent.features)
-            if self.config.model.continuation:
-                alive *= jax.nn.sigmoid(self.model.continuation_logit(params, latent.features))
-            return (latent, alive, total), None
+            return latent, latent.features
 
         count = len(candidates)
-        latents = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), latent)
-        start = latents, jnp.ones(count), jnp.zeros(count)
-        return jax.lax.scan(step, start, (candidates.swapaxes(0, 1), noise))[0][2]
+        start = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), latent)
+        _, features = unrolled_scan(step, start, (candidates.swapaxes(0, 1), noise))
+        # The recurrence does not need the heads, so they read all steps at once.
+        rewards = self.model.reward(params, features)
+        if self.config.model.continuation:
+            goes_on = jax.nn.sigmoid(self.model.continuation_logit(params, features[:-1]))
+            rewards = rewards.at[1:].multiply(jnp.cumprod(goes_on, 0))
+        return rewards.sum(0)
 
     def _noise(self, key: jax.Array, *batch: int) -> jax.Array:
         shape = (*batch, self.config.model.state)

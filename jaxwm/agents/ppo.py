@@ -89,8 +89,9 @@ class PPO(ModelFree):
         self.acting_params = (*self.acting_params, *(() if self._choices else ("log_std",)))
         self._trained = (*self.acting_params, "critic_trunk", "critic")
         self.stored_extras = {"sample": (spec.action.size,), "log_probability": ()}
-        self._actor = Network(Actor(config.actor, spec.action.size, gain=math.sqrt(2)))
-        self._critic = Network(Critics(config.critic, gain=math.sqrt(2)))
+        style: dict[str, Any] = {"gain": math.sqrt(2), "precision": config.precision}
+        self._actor = Network(Actor(config.actor, spec.action.size, **style))
+        self._critic = Network(Critics(config.critic, **style))
 
     def init(self, key: jax.Array) -> Learned:
         keys, state = jax.random.split(key, 4), self.inputs.initial_state()

@@ -76,7 +76,8 @@ class SquashedActor:
 
     def __init__(self, config: SoftConfig, action_size: int) -> None:
         self.config, self._action_size = config, action_size
-        self._actor = Network(Actor(config.actor, action_size, has_spread=True))
+        actor = Actor(config.actor, action_size, has_spread=True, precision=config.precision)
+        self._actor = Network(actor)
 
     def distribution(self, actor: Any, features: Features) -> Gaussian:
         """The policy before its tanh, [B, A]."""

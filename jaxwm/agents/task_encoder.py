@@ -14,7 +14,7 @@ from jaxwm.maths.contrastive import metric_loss
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models import ensemble
 from jaxwm.models.heads import Network
-from jaxwm.models.layers import MLP, Style
+from jaxwm.models.layers import MLP, Precision, Style
 from jaxwm.models.task_encoders import Context, PooledEncoder, RecurrentEncoder
 from jaxwm.settings import Count
 
@@ -72,16 +72,18 @@ class TaskEncoderConfig:
 class TaskEncoder:
     """Owns `encoder`, which holds the network and its objective's heads."""
 
-    def __init__(self, config: TaskEncoderConfig, state_size: int) -> None:
+    def __init__(
+        self, config: TaskEncoderConfig, state_size: int, precision: Precision = "float32"
+    ) -> None:
         self.config, hidden = config, 2 * (config.hidden,)
         self._network = Network(
             RecurrentEncoder(config.hidden, config.size, config.input_size)
             if config.kind == "recurrent"
-            else PooledEncoder(config.hidden, config.size, config.kind == "stochastic")
+            else PooledEncoder(config.hidden, config.size, config.kind == "stochastic", precision)
         )
-        self._classifier = Network(MLP(hidden, config.classes, Style()))
+        self._classifier = Network(MLP(hidden, config.classes, Style(precision=precision)))
         self._decoders = {
-            name: Network(ensemble.GaussianEnsemble(hidden, size, "relu"))
+            name: Network(ensemble.GaussianEnsemble(hidden, size, "relu", precision))
             for name, size in (("then", state_size), ("reward", 1))
         }
 

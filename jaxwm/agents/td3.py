@@ -57,7 +57,8 @@ class TwinDelayed:
 
     def __init__(self, config: ActorCriticConfig, noise: NoiseConfig, action_size: int) -> None:
         self.config, self._noise, self._action_size = config, noise, action_size
-        self._actor, self._q = Network(Actor(config.actor, action_size)), QFunctions(config)
+        self._actor = Network(Actor(config.actor, action_size, precision=config.precision))
+        self._q = QFunctions(config)
 
     def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
         actor_key, critic_key = jax.random.split(key)

@@ -25,20 +25,27 @@ class Chunk(NamedTuple):
         return f"{self.stream:03d}-{self.start:010d}-{self.stop:010d}.npz"
 
 
-def save_new(folder: Path, replay: Replay, saved: Iterable[Chunk], envs: range) -> list[Chunk]:
-    """Writes the rows of `envs` that `saved` lacks, and returns all the chunks that they need."""
+def divide(replay: Replay, saved: Iterable[Chunk], envs: range) -> tuple[list[Chunk], list[Chunk]]:
+    """The chunks for the rows of `envs`: those of `saved` that are still needed, and new ones."""
     oldest = dict(enumerate(replay.oldest.tolist(), replay.first))
-    chunks = [x for x in saved if x.stream in envs and x.stop > oldest[x.stream]]
+    kept, new = [x for x in saved if x.stream in envs and x.stop > oldest[x.stream]], []
     rows_per_chunk = max(1, _MAX_CHUNK_BYTES // replay.row_bytes)
     for stream in envs:
-        first_new = max([oldest[stream], *(c.stop for c in chunks if c.stream == stream)])
+        first_new = max([oldest[stream], *(c.stop for c in kept if c.stream == stream)])
         written = int(replay.written[stream - replay.first])
         for start in range(first_new, written, rows_per_chunk):
-            chunk = Chunk(stream, start, min(start + rows_per_chunk, written))
-            rows = replay.read(stream - replay.first, chunk.start, chunk.stop)
-            files.write_arrays(folder / chunk.file_name, rows.named())
-            chunks.append(chunk)
-    return chunks
+            new.append(Chunk(stream, start, min(start + rows_per_chunk, written)))
+    return kept, new
+
+
+def read(replay: Replay, chunk: Chunk) -> Rows:
+    """A copy of a chunk's rows."""
+    return replay.read(chunk.stream - replay.first, chunk.start, chunk.stop)
+
+
+def write(folder: Path, chunk: Chunk, rows: Rows) -> None:
+    """Stores a chunk's rows."""
+    files.write_arrays(folder / chunk.file_name, rows.named())
 
 
 def load(folder: Path, chunks: Iterable[Chunk], replay: Replay) -> None:

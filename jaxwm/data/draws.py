@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from jaxwm.data.replay import Replay
-from jaxwm.data.rows import Rows, concatenate
+from jaxwm.data.replay import Picks, Replay
+from jaxwm.data.rows import Rows
 from jaxwm.data.selection import Selection
 from jaxwm.data.tasks import TaskLogs
 
@@ -52,6 +52,11 @@ class Draw:
         length = 2 * (steps + episodes * longest)
         return cls("tasks", size, length, "dataset", per_task=(steps, episodes))
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether its share leaves out any steps."""
+        return self.share != (0, 1)
+
     def admits(self, numbers: np.ndarray) -> np.ndarray:
         """Which of these rows lie in the share."""
         places = numbers * _GOLDEN_RATIO % 1
@@ -79,28 +84,39 @@ class Sources:
         """Where the rows come from."""
         return self.replay if draw.source == "replay" else self._selection.rows
 
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the full replay and of the dataset."""
+        stores = [self.replay, self.dataset.rows] if self.dataset else [self.replay]
+        return sum(store.capacity * store.row_bytes for store in stores)
+
     def can_draw(self, draw: Draw) -> bool:
         """Whether there is anything to draw yet."""
         if draw.kind == "windows":
             return bool(self.store(draw).windows(draw.length).any())
         if draw.source != "replay":
             return len(self._chosen(draw)) > 0
+        if not draw.is_partial and self._newest_is_step(draw.length):
+            return True
         return any(len(self._newest_steps(i, 1, draw)) for i in self._streams)
 
     def draw(self, draw: Draw, rngs: Sequence[np.random.Generator]) -> Rows:
         """One batch per generator, [len(rngs), *shape(draw), ...]. Padding is not valid."""
+        return self.store(draw).gather(self.pick(draw, rngs))
+
+    def pick(self, draw: Draw, rngs: Sequence[np.random.Generator]) -> Picks:
+        """Where the rows of `draw` are in its store, [len(rngs), *shape(draw)]."""
         if draw.kind == "windows":
             return self.store(draw).sample(rngs, draw.size, draw.length)
         if draw.kind == "tasks":
             assert isinstance(self.dataset, TaskLogs)
-            batches = [self.dataset.draw(draw.size, *draw.per_task, rng) for rng in rngs]
-            shape = (len(rngs), *self.shape(draw))
-            return concatenate(batches).map(lambda x: x.reshape(*shape, *x.shape[3:]))
+            batches = [self.dataset.pick(draw.size, *draw.per_task, rng) for rng in rngs]
+            return Picks.stack(batches).map(lambda x: x.reshape(len(rngs), *self.shape(draw)))
         if draw.kind == "steps":
             streams, numbers = np.stack([self._random_steps(draw, rng) for rng in rngs], 1)
             return self.store(draw).ending_at(streams, numbers, draw.length)
         batch = self._survey(draw) if draw.kind == "survey" else self._rollout(draw)
-        return batch.padded(self.shape(draw)[0]).map(lambda x: x[None].repeat(len(rngs), 0))
+        return Picks.stack([batch.padded(self.shape(draw)[0])] * len(rngs))
 
     def _random_steps(self, draw: Draw, rng: np.random.Generator) -> np.ndarray:
         """Streams and row numbers, [2, size]."""
@@ -115,7 +131,7 @@ class Sources:
             found = np.hstack([found, picks[:, self._is_step(draw, *picks)]])
         return found[:, : draw.size]
 
-    def _survey(self, draw: Draw) -> Rows:
+    def _survey(self, draw: Draw) -> Picks:
         if draw.source == "replay":
             parts = [self._newest_steps(i, self.replay.ring_size, draw) for i in self._streams]
         else:
@@ -125,11 +141,11 @@ class Sources:
         chosen = np.arange(size) * len(numbers) // size
         return self.store(draw).ending_at(streams[chosen], numbers[chosen], draw.length)
 
-    def _rollout(self, draw: Draw) -> Rows:
+    def _rollout(self, draw: Draw) -> Picks:
         each = draw.size // len(self._streams)
         streams, numbers = _joined([self._newest_steps(i, each, draw) for i in self._streams])
         batch = self.replay.ending_at(streams, numbers, draw.length)
-        batch.is_last[np.diff(streams, append=-1) != 0, -1] = True
+        batch.is_cut[np.diff(streams, append=-1) != 0, -1] = True
         return batch
 
     def _newest_steps(self, stream: int, count: int, draw: Draw) -> np.ndarray:
@@ -144,7 +160,14 @@ class Sources:
         return numbers[-count:]
 
     def _is_step(self, draw: Draw, streams: np.ndarray | int, numbers: np.ndarray) -> np.ndarray:
-        return ~self.replay.column("is_first", streams, numbers) & draw.admits(numbers)
+        is_step = ~self.replay.column("is_first", streams, numbers)
+        return is_step & draw.admits(numbers) if draw.is_partial else is_step
+
+    def _newest_is_step(self, length: int) -> bool:
+        """Of the first stream. It nearly always is, and asking so costs far less than a search."""
+        written = int(self.replay.written[0])
+        is_whole = written > 0 and length <= self.replay.ring_size
+        return is_whole and not self.replay.column("is_first", 0, written - 1)
 
     def _first_ends(self, length: int) -> np.ndarray:
         """Each stream's first row whose window has lost nothing to overwriting, [streams]."""

@@ -1,12 +1,16 @@
 """Host-side replay: one ring of rows per environment."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxwm.data.rows import Layout, Rows, row_bytes
 from jaxwm.settings import Count
+
+# The slot of a row that is all zeros.
+PADDING = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +19,50 @@ class ReplayConfig:
 
     # Rows kept, shared evenly among the environments. The oldest are overwritten.
     capacity: Count = 1_000_000
+    # Keeps a copy of the replay and of the dataset on each device, so that a batch is sent as its
+    # indices. By default it does on an accelerator, if they fit in half of a device's memory.
+    on_device: bool | None = None
+
+
+class Picks(NamedTuple):
+    """A batch as the places of its rows in a replay. All arrays have one shape, such as [B, T]."""
+
+    slots: Any  # Indices into the replay's arrays, or `PADDING`.
+    valid: Any  # Becomes the rows' `valid`.
+    is_cut: Any  # Marks a row `is_last`, although its episode goes on.
+
+    @classmethod
+    def of(cls, slots: np.ndarray) -> "Picks":
+        """These rows as they are stored."""
+        return cls(slots, slots != PADDING, np.zeros(slots.shape, bool))
+
+    @classmethod
+    def stack(cls, parts: Sequence["Picks"]) -> "Picks":
+        """Joins batches along a new first axis."""
+        return cls._make(map(np.stack, zip(*parts, strict=True)))
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Picks":
+        """Applies `function` to every array."""
+        return Picks._make(map(function, self))
+
+    def padded(self, length: int, axis: int = 0) -> "Picks":
+        """Grows an axis to `length` with rows of zeros, which are not valid."""
+        missing = length - self.slots.shape[axis]
+        if not missing:
+            return self
+        widths = [(0, missing if i == axis else 0) for i in range(self.slots.ndim)]
+        slots = np.pad(self.slots, widths, constant_values=PADDING)
+        return Picks(slots, np.pad(self.valid, widths), np.pad(self.is_cut, widths))
+
+    def divisible(self, parts: int) -> "Picks":
+        """[K, B, T], padded until `parts` divides B."""
+        size = self.slots.shape[1]
+        return self.padded(size + -size % parts, axis=1)
+
+    def marked(self, arrays: Mapping[str, Any]) -> Rows:
+        """The batch, given the stored `arrays` at these slots."""
+        rows = Rows.from_named(arrays)
+        return rows._replace(valid=self.valid, is_last=rows.is_last | self.is_cut)
 
 
 class Replay:
@@ -32,6 +80,11 @@ class Replay:
             name: np.zeros((streams * self.ring_size, *shape), dtype)
             for name, (shape, dtype) in layout.items()
         }
+
+    @property
+    def capacity(self) -> int:
+        """The rows that all streams can hold."""
+        return self.ring_size * len(self.written)
 
     @property
     def oldest(self) -> np.ndarray:
@@ -69,44 +122,59 @@ class Replay:
         """A copy of rows `start` to `stop` of one stream, [stop - start, ...]."""
         if not self.oldest[stream] <= start <= stop <= self.written[stream]:
             raise IndexError(f"stream {stream} does not hold rows {start} to {stop}")
-        return self._gather(self._slots(stream, np.arange(start, stop)))
+        return self.gather(Picks.of(self._slots(stream, np.arange(start, stop))))
 
-    def column(self, name: str, streams: np.ndarray | int, numbers: np.ndarray) -> np.ndarray:
+    def column(self, name: str, streams: np.ndarray | int, numbers: np.ndarray | int) -> Any:
         """One stored array, at the given rows."""
         return self._arrays[name][self._slots(streams, numbers)]
 
-    def ending_at(self, streams: np.ndarray, numbers: np.ndarray, length: int) -> Rows:
-        """The windows, [..., length, ...], whose last rows are given. Row 0 fills in before it."""
+    def ending_at(self, streams: np.ndarray, numbers: np.ndarray, length: int) -> Picks:
+        """The windows, [..., length], whose last rows are given. Row 0 fills in before it."""
         window = np.maximum(numbers[..., None] + np.arange(1 - length, 1), 0)
-        return self._gather(self._slots(streams[..., None], window))
+        return Picks.of(self._slots(streams[..., None], window))
+
+    def gather(self, picks: Picks) -> Rows:
+        """A copy of the picked rows."""
+        arrays = {name: x.take(picks.slots, axis=0) for name, x in self._arrays.items()}
+        if (is_padding := picks.slots == PADDING).any():
+            for array in arrays.values():
+                array[is_padding] = 0
+        return picks.marked(arrays)
+
+    def slots_since(self, written: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The slots of the rows after each stream's first `written`, and of the row before each."""
+        counts = self.written - np.maximum(written, self.oldest)
+        streams, numbers = self.locate(np.arange(counts.sum()), counts)
+        return self._slots(streams, numbers), self._slots(streams, numbers - 1)
+
+    def is_last_at(self, slots: np.ndarray) -> np.ndarray:
+        """The one stored value that may change after its row was added."""
+        return self._arrays["is_last"][slots]
 
     def windows(self, length: int) -> np.ndarray:
         """How many runs of `length` rows each stream holds, [streams]."""
         return np.maximum(self.written - self.oldest - length + 1, 0)
 
-    def sample(self, rngs: Sequence[np.random.Generator], size: int, length: int) -> Rows:
-        """One batch per generator, [len(rngs), size, length, ...], uniform over all windows.
+    def sample(self, rngs: Sequence[np.random.Generator], size: int, length: int) -> Picks:
+        """One batch per generator, [len(rngs), size, length], uniform over all windows.
 
         A window stays in one stream and never spans the write head. It may hold the start of a new
         episode, which `is_first` marks.
         """
         windows = self.windows(length)
-        picks = np.stack([rng.integers(windows.sum(), size=size) for rng in rngs])
-        return self.ending_at(*self.locate(picks, windows), length)
+        places = np.stack([rng.integers(windows.sum(), size=size) for rng in rngs])
+        return self.ending_at(*self.locate(places, windows), length)
 
-    def locate(self, picks: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The stream and number of each pick among the newest `counts`, [streams], end to end."""
+    def locate(self, places: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The stream and number of each place among the newest `counts`, [streams], end to end."""
         ends = np.cumsum(counts)
-        streams = np.searchsorted(ends, picks, side="right")
-        return streams, picks + (self.written - ends)[streams]
+        streams = np.searchsorted(ends, places, side="right")
+        return streams, places + (self.written - ends)[streams]
 
     def _end_episode(self, stream: int) -> None:
         """An episode that was cut short learns only from the next one that it has ended."""
         if self.written[stream]:
             self._arrays["is_last"][self._slots(stream, self.written[stream] - 1)] = True
 
-    def _slots(self, stream: int | np.ndarray, numbers: int | np.ndarray) -> int | np.ndarray:
+    def _slots(self, stream: int | np.ndarray, numbers: int | np.ndarray) -> Any:
         return stream * self.ring_size + numbers % self.ring_size
-
-    def _gather(self, slots: int | np.ndarray) -> Rows:
-        return Rows.from_named({name: x.take(slots, axis=0) for name, x in self._arrays.items()})

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.recording import Task
+from jaxwm.data.replay import Picks
 from jaxwm.data.rows import TASK, Layout, Rows
 from jaxwm.data.selection import Selection
 from jaxwm.errors import UserError
@@ -49,8 +50,8 @@ class TaskLogs(Selection):
         used = len(np.unique(self.training[: self._first_step[training]]))
         self.sizes = used, self.sizes[0] - used, training, self.longest_episode
 
-    def draw(self, size: int, steps: int, episodes: int, rng: np.random.Generator) -> Rows:
-        """Random steps and then a context for `size` training tasks, [size, N, 2, ...]."""
+    def pick(self, size: int, steps: int, episodes: int, rng: np.random.Generator) -> Picks:
+        """Random steps and then a context for `size` training tasks, [size, N, 2]."""
         tasks = rng.integers(len(self.splits["training"]), size=size)
         chosen = self.training[_within(self._first_step, tasks, steps, rng)]
         context, valid = self._episodes(tasks, episodes, rng)
@@ -58,7 +59,7 @@ class TaskLogs(Selection):
 
     def contexts(self, tasks: np.ndarray, episodes: int, rng: np.random.Generator) -> Rows:
         """Random episodes of each of `tasks`, [B], each padded to the longest: [B, T, 2, ...]."""
-        return self._pairs(*self._episodes(tasks, episodes, rng))
+        return self.rows.gather(self._pairs(*self._episodes(tasks, episodes, rng)))
 
     def _episodes(
         self, tasks: np.ndarray, count: int, rng: np.random.Generator
@@ -69,7 +70,7 @@ class TaskLogs(Selection):
         numbers = self._starts[chosen] + np.minimum(steps, lengths)
         return numbers.reshape(len(tasks), -1), (steps <= lengths).reshape(len(tasks), -1)
 
-    def _pairs(self, numbers: np.ndarray, valid: np.ndarray) -> Rows:
+    def _pairs(self, numbers: np.ndarray, valid: np.ndarray) -> Picks:
         pairs = self.rows.ending_at(np.zeros_like(numbers), numbers, 2)
         return pairs._replace(valid=valid[..., None].repeat(2, -1))
 

@@ -82,7 +82,8 @@ def shrink(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
 def enlarge(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
     """[..., h, w, C] to [..., *size, C], undoing what it safely can of the blur of `shrink`."""
     rows, columns = map(_sharpening_weights, images.shape[-3:-1], size)
-    return jnp.einsum("hy,wx,...yxc->...hwc", rows, columns, images)
+    # Sharpening magnifies rounding.
+    return jnp.einsum("hy,wx,...yxc->...hwc", rows, columns, images, precision="highest")
 
 
 def _sharpening_weights(small: int, large: int) -> np.ndarray:

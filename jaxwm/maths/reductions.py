@@ -1,4 +1,6 @@
-"""Averages that ignore padding, and a minimum with a safe gradient."""
+"""Averages that ignore padding, a minimum with a safe gradient, and a test of finiteness."""
+
+from typing import Any
 
 import chex
 import jax
@@ -28,3 +30,13 @@ def least(values: jax.Array) -> jax.Array:
     different rounding, and then none does.
     """
     return jnp.where(jnp.arange(len(values))[:, None] == values.argmin(0), values, 0).sum(0)
+
+
+def all_finite(tree: Any) -> jax.Array:
+    """Whether no array of a tree holds an infinity or a NaN."""
+    # Arrays of one shape, such as a weight and Adam's moments of it, share a reduction.
+    by_shape: dict[tuple[int, ...], jax.Array] = {}
+    for x in map(jnp.asarray, jax.tree.leaves(tree)):
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            by_shape[x.shape] = jnp.isfinite(x) & by_shape.get(x.shape, True)
+    return jnp.array([is_finite.all() for is_finite in by_shape.values()], bool).all()

@@ -34,8 +34,15 @@ def running_returns(reward: jax.Array, is_last: jax.Array, discount: float) -> j
 
 
 def _accumulate(values: jax.Array, carried: jax.Array, reverse: bool) -> jax.Array:
-    def step(total: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        total = inputs[0] + inputs[1] * total
-        return total, total
+    """x_t = values_t + carried_t x_{t-1}, in log T rounds that each double the steps summed."""
+    direction = -1 if reverse else 1
+    times = jnp.arange(len(values))
 
-    return jax.lax.scan(step, jnp.zeros(()), (values, carried), reverse=reverse)[1]
+    def double(number: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        totals, factors = sums
+        earlier = times - (1 << number)
+        reach = jnp.where(earlier >= 0, factors, 0)
+        return totals + reach * totals[earlier], reach * factors[earlier]
+
+    start = values[::direction], carried[::direction].astype(values.dtype)
+    return jax.lax.fori_loop(0, (len(values) - 1).bit_length(), double, start)[0][::direction]

@@ -6,8 +6,14 @@ from jax.sharding import PartitionSpec
 AXIS = "work"
 
 
+def device_count() -> int:
+    """The devices among which the program being traced may divide its work."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.shape[AXIS] if AXIS in mesh.auto_axes else 1
+
+
 def spread(x: jax.Array) -> jax.Array:
     """`x`, split along its first axis if the caller has devices to spare. Values are unchanged."""
-    if AXIS in jax.sharding.get_abstract_mesh().auto_axes:
+    if device_count() > 1:
         return jax.lax.with_sharding_constraint(x, PartitionSpec(AXIS))
     return x

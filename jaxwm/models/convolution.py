@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxwm.maths import sliding
+from jaxwm.maths import mixed, sliding
+from jaxwm.maths.platforms import is_for_cpu
 
 Form = Literal["auto", "native", "matmul"]
 Size = tuple[int, int]
@@ -24,7 +25,7 @@ Size = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class Native:
-    """Works on [N, H, W, C]."""
+    """Works on [N, H, W, C]. It computes in the type of the images, and rounds the weights."""
 
     def enter(self, images: jax.Array) -> jax.Array:
         """[N, H, W, C] to this form's layout."""
@@ -37,12 +38,20 @@ class Native:
     def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Any:
         """Shrinks each side to (side - k) // stride + 1. `kernel` is [kh, kw, in, out]."""
         strides, layout = (stride, stride), ("NHWC", "HWIO", "NHWC")
-        y = jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=layout)
-        return y + bias
+
+        def layer(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+            y = jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=layout)
+            return y + bias
+
+        return mixed.on_frames(layer, x, kernel, bias)
 
     def transpose(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
         """Grows each side to 2 (side - 1) + k. `kernel` is [kh, kw, out, in]."""
-        return jax.lax.conv_transpose(x, kernel, (2, 2), "VALID", transpose_kernel=True) + bias
+
+        def layer(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+            return jax.lax.conv_transpose(x, kernel, (2, 2), "VALID", transpose_kernel=True) + bias
+
+        return mixed.on_frames(layer, x, kernel, bias)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +66,7 @@ class Matmul:
 
     def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Any:
         chex.assert_axis_dimension(x, 0, kernel.shape[2])
+        kernel, bias = kernel.astype(x.dtype), bias.astype(x.dtype)
         patches = _unfold(x, kernel.shape[:2], x.shape[1:3], stride)
         matrix = kernel.reshape(-1, kernel.shape[3])
         y = _product(matrix.T, patches.reshape(len(matrix), -1)) + bias[:, None]
@@ -64,6 +74,7 @@ class Matmul:
 
     def transpose(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
         chex.assert_axis_dimension(x, 0, kernel.shape[3])
+        kernel, bias = kernel.astype(x.dtype), bias.astype(x.dtype)
         patches = _product(kernel.reshape(-1, len(x)), x.reshape(len(x), -1))
         size = tuple(2 * (x.shape[1 + axis] - 1) + kernel.shape[axis] for axis in (0, 1))
         y = _fold(patches.reshape(*kernel.shape[:3], *x.shape[1:]), kernel.shape[:2], size, 2)
@@ -75,12 +86,12 @@ class Sliding(Native):
     """`Native`, with a `convolve` whose gradient is fast on a CPU."""
 
     def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Any:
-        return sliding.convolve(x, kernel, stride) + bias
+        return sliding.convolve(x, kernel.astype(x.dtype), stride) + bias.astype(x.dtype)
 
 
 def choose_form(form: Form, is_dense: bool = False) -> Native | Matmul:
     """The named form, or for "auto" the fastest here. A dense network's strides are mostly 1."""
-    if form == "native" or (form == "auto" and jax.default_backend() != "cpu"):
+    if form == "native" or (form == "auto" and not is_for_cpu()):
         return Native()
     # Older versions of XLA are slow at the forward pass too.
     is_sliding = form == "auto" and is_dense and jax.__version_info__ >= (0, 12)

@@ -8,8 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxwm.maths import mixed
 from jaxwm.maths.distributions import Gaussian
-from jaxwm.models.layers import Activation
+from jaxwm.models.layers import Activation, Precision
 
 _LOG_VARIANCE_BOUNDS = {"low": -10.0, "high": 0.5}
 
@@ -24,13 +25,15 @@ class GaussianEnsemble(nn.Module):
     hidden: tuple[int, ...]
     size: int
     activation: Activation
+    precision: Precision = "float32"  # Of the hidden layers.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> Gaussian:
         chex.assert_rank(x, 3)
         for index, width in enumerate(self.hidden):
-            x = getattr(nn, self.activation)(self._linear(x, width, f"hidden{index}"))
-        mean, raw = jnp.split(self._linear(x, 2 * self.size, "out"), 2, -1)
+            x = self._linear(x.astype(self.precision), width, f"hidden{index}")
+            x = getattr(nn, self.activation)(x)
+        mean, raw = jnp.split(self._linear(x.astype(jnp.float32), 2 * self.size, "out"), 2, -1)
         low, high = (
             self.param(name, nn.initializers.constant(bound), (len(x), 1, self.size))
             for name, bound in _LOG_VARIANCE_BOUNDS.items()
@@ -42,7 +45,8 @@ class GaussianEnsemble(nn.Module):
         members, _, inputs = x.shape
         initialiser = nn.initializers.truncated_normal(1 / math.sqrt(inputs))
         kernel = self.param(f"{name}_kernel", initialiser, (members, inputs, size))
-        return x @ kernel + self.param(f"{name}_bias", nn.initializers.zeros, (members, 1, size))
+        bias = self.param(f"{name}_bias", nn.initializers.zeros, (members, 1, size))
+        return jax.vmap(mixed.affine)(x, kernel, bias[:, 0])
 
 
 def members(params: Any, indices: jax.Array) -> Any:

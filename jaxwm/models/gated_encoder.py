@@ -54,7 +54,7 @@ class Gate(nn.Module):
         for layer, width in enumerate(self.config.gate_channels):
             kernel = self.param(f"kernel{layer}", centre_tap, (5, 5, inputs, width))
             bias = self.param(f"bias{layer}", nn.initializers.zeros, (width,))
-            x = nn.elu(form.convolve(pad(x, 2), kernel.astype(dtype), bias.astype(dtype), 1))
+            x = nn.elu(form.convolve(pad(x, 2), kernel, bias, 1))
             inputs = width
         logits = self.style.dense(1, "out")(form.leave(x)).astype(jnp.float32)
         return nn.sigmoid(nn.elu(logits) if self.config.gate == "bounded" else logits)

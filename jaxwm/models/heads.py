@@ -1,6 +1,7 @@
 """Actors and critics over features, and the convolutions that make features of frames.
 
-The pixel networks are those of SAC+AE (Yarats et al. 2021).
+The pixel networks are those of SAC+AE (Yarats et al. 2021). `precision` is that of the hidden
+layers. Outputs are always float32: near a value of 100, bfloat16 has steps of 0.5.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.models.convolution import Form, choose_form, pad
-from jaxwm.models.layers import Activation, Precision
+from jaxwm.models.layers import Activation, Dense, Precision
 from jaxwm.settings import Count
 
 _PROJECTION = 50
@@ -64,7 +65,7 @@ class Trunk(nn.Module):
             if min(x.shape[1:3]) >= 3:
                 kernel = self.param(f"kernel{layer}", centre_tap, (3, 3, inputs, width))
                 bias = self.param(f"bias{layer}", nn.initializers.zeros, (width,))
-                x = nn.relu(form.convolve(x, kernel.astype(dtype), bias.astype(dtype), stride))
+                x = nn.relu(form.convolve(x, kernel, bias, stride))
                 inputs = width
         return form.leave(x)
 
@@ -75,11 +76,14 @@ class Join(nn.Module):
     With an action, the absorbing state is all zeros but for a last entry of 1.
     """
 
+    precision: Precision = "float32"
+
     @nn.compact
     def __call__(self, features: Features, action: jax.Array | None = None) -> jax.Array:
         parts = [features.vector]
         for index, maps in enumerate(features.maps):
-            x = _dense(_PROJECTION, 1, f"projection{index}")(maps.reshape(len(maps), -1))
+            projection = _dense(_PROJECTION, 1, f"projection{index}", self.precision)
+            x = projection(maps.reshape(len(maps), -1))
             parts.append(jnp.tanh(nn.LayerNorm(name=f"norm{index}")(x)))
         joined = jnp.concatenate(parts if action is None else [*parts, action], -1)
         if action is None or features.absorbing is None:
@@ -94,11 +98,12 @@ class Body(nn.Module):
 
     config: NetworkConfig
     gain: float = 1.0
+    precision: Precision = "float32"
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for index, width in enumerate(self.config.hidden):
-            x = _dense(width, self.gain, f"hidden{index}")(x)
+            x = _dense(width, self.gain, f"hidden{index}", self.precision)(x)
             x = nn.LayerNorm(name=f"norm{index}")(x) if self.config.layer_norm else x
             x = getattr(nn, self.config.activation)(x)
         return x
@@ -109,10 +114,12 @@ class Scalar(nn.Module):
 
     config: NetworkConfig
     gain: float = 1.0
+    precision: Precision = "float32"
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _dense(1, 1, "out")(Body(self.config, self.gain, name="body")(x))[:, 0]
+        body = Body(self.config, self.gain, self.precision, name="body")
+        return _dense(1, 1, "out")(body(x))[:, 0]
 
 
 class Critics(nn.Module):
@@ -121,11 +128,13 @@ class Critics(nn.Module):
     config: NetworkConfig
     count: int = 1
     gain: float = 1.0
+    precision: Precision = "float32"
 
     @nn.compact
     def __call__(self, features: Features, action: jax.Array | None = None) -> jax.Array:
-        x = Join(name="join")(features, action)
-        heads = (Scalar(self.config, self.gain, name=f"head{i}") for i in range(self.count))
+        x = Join(self.precision, name="join")(features, action)
+        style = self.config, self.gain, self.precision
+        heads = (Scalar(*style, name=f"head{i}") for i in range(self.count))
         return jnp.stack([head(x) for head in heads])
 
 
@@ -140,14 +149,16 @@ class Actor(nn.Module):
     size: int
     has_spread: bool = False
     gain: float = 1.0
+    precision: Precision = "float32"
 
     @nn.compact
     def __call__(self, features: Features) -> Any:
-        x = Body(self.config, self.gain, name="body")(Join(name="join")(features))
+        x = Join(self.precision, name="join")(features)
+        x = Body(self.config, self.gain, self.precision, name="body")(x)
         mean = _dense(self.size, 0.01, "mean")(x)
         if not self.has_spread:
             return mean
-        return mean, nn.Dense(self.size, kernel_init=nn.initializers.zeros, name="spread")(x)
+        return mean, Dense(self.size, "float32", nn.initializers.zeros, name="spread")(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,8 +175,8 @@ class Network:
         return self.module.apply({"params": params}, *inputs)
 
 
-def _dense(size: int, gain: float, name: str) -> nn.Dense:
-    return nn.Dense(size, kernel_init=nn.initializers.orthogonal(gain), name=name)
+def _dense(size: int, gain: float, name: str, precision: Precision = "float32") -> Dense:
+    return Dense(size, precision, nn.initializers.orthogonal(gain), name=name)
 
 
 def centre_tap(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -1,11 +1,14 @@
 """Dense building blocks, and the choices that all of an agent's networks share."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+
+from jaxwm.maths import mixed
 
 Activation = Literal["relu", "elu", "silu", "tanh"]
 Precision = Literal["float32", "bfloat16"]
@@ -14,6 +17,22 @@ Precision = Literal["float32", "bfloat16"]
 glorot = nn.initializers.glorot_uniform()
 # PyTorch's for LayerNorm. Flax's is ten times smaller.
 NORM_EPSILON = 1e-5
+
+
+class Dense(nn.Module):
+    """A linear layer with float32 parameters: [..., D] to [..., size] in `precision`."""
+
+    size: int
+    precision: Precision
+    kernel_init: Initializer
+    bias_init: Initializer = nn.initializers.zeros
+    use_bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
+        bias = self.param("bias", self.bias_init, (self.size,)) if self.use_bias else None
+        return mixed.affine(x.astype(self.precision), kernel, bias)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +47,10 @@ class Style:
         """Applies the activation."""
         return getattr(nn, self.activation)(x)
 
-    def dense(self, size: int, name: str | None, **options: object) -> nn.Dense:
+    def dense(self, size: int, name: str | None, **options: Any) -> Dense:
         """A linear layer."""
         start = nn.initializers.orthogonal() if self.is_orthogonal else glorot
-        options = {"kernel_init": start, "dtype": self.precision, **options}
-        return nn.Dense(size, name=name, **options)  # type: ignore[arg-type]
+        return Dense(size, self.precision, start, name=name, **options)
 
 
 def standardise(x: jax.Array) -> jax.Array:

@@ -151,4 +151,4 @@ def _weights(
 ) -> tuple[jax.Array, jax.Array]:
     kernel = module.param(f"kernel{layer}", glorot, shape)
     bias = module.param(f"bias{layer}", nn.initializers.zeros, (outputs,))
-    return kernel.astype(module.style.precision), bias.astype(module.style.precision)
+    return kernel, bias

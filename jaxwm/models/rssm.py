@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.maths.distributions import Gaussian
+from jaxwm.maths.recurrence import recur
 from jaxwm.models.layers import MLP, Style
 
 
@@ -160,7 +161,9 @@ class RSSM:
         chex.assert_rank([embedding, action, is_first, noise], [3, 3, 2, 3])
         chex.assert_equal_shape_prefix([embedding, action, is_first, noise], 2)
 
-        def step(latent: Latent, inputs: Any) -> tuple[Latent, tuple[Latent, Gaussian]]:
+        def step(
+            params: Any, latent: Latent, inputs: Any
+        ) -> tuple[Latent, tuple[Latent, Gaussian]]:
             projected, action, is_first, noise, known = inputs
             latent, action = jax.tree.map(
                 lambda x: jnp.where(is_first[:, None], 0, x), (latent, action)
@@ -177,7 +180,7 @@ class RSSM:
 
         projected = _apply(self.posterior_head, params["posterior"], embedding, method="project")
         inputs = _swap_batch_and_time((projected, action, is_first, noise, known))
-        return _swap_batch_and_time(jax.lax.scan(step, latent, inputs)[1])
+        return _swap_batch_and_time(recur(step, params, latent, inputs))
 
 
 def _apply(module: nn.Module, params: Any, *inputs: Any, method: str | None = None) -> Any:

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxwm.models.layers import MLP, Style
+from jaxwm.models.layers import MLP, Precision, Style
 
 _VARIANCE_RANGE = (0.1, 10.0)
 
@@ -29,12 +29,14 @@ class PooledEncoder(nn.Module):
     hidden: int
     size: int
     is_stochastic: bool
+    precision: Precision = "float32"
 
     @nn.compact
     def __call__(self, context: Context, noise: jax.Array) -> jax.Array:
         """`noise`, [B, T, size], is standard normal, or zero."""
         steps = jnp.concatenate(context[:-1], -1)
-        hidden = nn.relu(MLP((self.hidden,), self.hidden, Style(), name="body")(steps))
+        body = MLP((self.hidden,), self.hidden, Style(precision=self.precision), name="body")
+        hidden = nn.relu(body(steps))
         # Observations are not normalised, and a usual last layer would start with the tanh flat.
         codes = nn.Dense(self.size, kernel_init=nn.initializers.normal(2e-3), name="codes")(hidden)
         chex.assert_equal_shape([codes, noise])

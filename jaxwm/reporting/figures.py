@@ -1,14 +1,17 @@
 """The plots of one run."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, ScalarFormatter
 
 from jaxwm.reporting.metrics import PHASE_MARK, Row, axis_of, series
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # A good prediction would otherwise hide the real line.
 _LINES = {"real": "-", "predicted": "--"}
@@ -20,8 +23,14 @@ _RETURN_TITLES = {
 }
 
 
-def panels(titles: Sequence[str], x_label: str) -> tuple[Figure, list[Any]]:
-    """A figure with one pair of axes per title."""
+def panels(
+    titles: Sequence[str], x_label: str, x_is_count: bool = True
+) -> tuple[Figure, list[Any]]:
+    """A figure with one pair of axes per title. A count is labelled as in 10k."""
+    # Importing takes up to a second, which a run spends while it compiles.
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
     columns = min(3, len(titles))
     rows = math.ceil(len(titles) / columns)
     width, height = 4.2 * columns, 2.9 * rows
@@ -33,7 +42,8 @@ def panels(titles: Sequence[str], x_label: str) -> tuple[Figure, list[Any]]:
         axis = figure.add_subplot(rows, columns, index + 1)
         axis.set_title(title, fontsize=10, parse_math=False)
         axis.set_xlabel(x_label)
-        axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if x_is_count:
+            axis.xaxis.set_major_formatter(EngFormatter(sep=""))
         axis.grid(alpha=0.25)
         axis.spines[["top", "right"]].set_visible(False)
         axes.append(axis)
@@ -94,10 +104,9 @@ def traces(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]], first: int = 0) -
 
 def histograms(samples: Mapping[str, np.ndarray]) -> Figure:
     """One panel for each name, of its finite values."""
-    figure, axes = panels(list(samples), "")
+    figure, axes = panels(list(samples), "", x_is_count=False)
     for axis, values in zip(axes, samples.values(), strict=True):
         axis.stairs(*np.histogram(values[np.isfinite(values)].astype(float), 40), fill=True)
-        axis.xaxis.set_major_formatter(ScalarFormatter())
     return figure
 
 

@@ -1,33 +1,37 @@
 """The plots of a run on several tasks."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import ScalarFormatter
 
 from jaxwm.reporting.figures import panels
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def paths(episodes: Mapping[str, tuple[np.ndarray, ...]], view: tuple[float, float]) -> Figure:
     """For each title, positions, [T, 2], over a picture whose axes both span `view`."""
-    figure, axes = panels(list(episodes), "")
+    figure, axes = panels(list(episodes), "", x_is_count=False)
     for axis, (scene, positions) in zip(axes, episodes.values(), strict=True):
         axis.imshow(scene, extent=2 * view)
         axis.plot(*positions.T, marker=".")
-        axis.xaxis.set_major_formatter(ScalarFormatter())
     return figure
 
 
 def embedding_map(embeddings: np.ndarray, vectors: np.ndarray, is_held_out: np.ndarray) -> Figure:
     """`embeddings`, [N, D], on their first principal axes, coloured along that of their tasks."""
-    figure, axes = panels(["Training tasks", "Held-out tasks"], "first principal component")
+    figure, axes = panels(
+        ["Training tasks", "Held-out tasks"], "first principal component", x_is_count=False
+    )
     points, colours = _principal(embeddings), _principal(vectors)[:, 0]
     limits = {"vmin": colours.min(), "vmax": colours.max()}
     for axis, own in zip(axes, (~is_held_out, is_held_out), strict=True):
         axis.scatter(*points[own].T, 12, colours[own], cmap="turbo", **limits)
         axis.update_datalim(points)
-        axis.xaxis.set_major_formatter(ScalarFormatter())
     return figure
 
 

@@ -1,7 +1,7 @@
 """An agent's `act`, compiled. Collection, evaluation and saved policies all go through it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.agents.base import Agent
+from jaxwm.data.rows import Layout, blank
 from jaxwm.envs.spec import Observation, Spec
+from jaxwm.maths.packing import Packed
 from jaxwm.training import seeds as streams
-from jaxwm.training.devices import Devices, jit
+from jaxwm.training.devices import Devices, jit, shapes_on
+
+# Its name beside the agent's extras, none of which has a space in front.
+_ACTION = " action"
 
 
 class Actor:
@@ -21,6 +26,7 @@ class Actor:
         self, agent: Agent, quick_compile: bool = False, devices: Devices | None = None
     ) -> None:
         self.agent, self.quick_compile = agent, quick_compile
+        self._devices = devices
         self.programs = {}
         for explore in (False, True):
             act = functools.partial(self._act, explore)
@@ -31,8 +37,12 @@ class Actor:
             )
 
     def initial_carry(self, count: int) -> Any:
-        """The agent's initial carry for `count` environments, on the host."""
-        return jax.device_get(self.agent.initial_carry(count))
+        """The agent's initial carry for `count` environments, on the devices."""
+        return self.keep(jax.device_get(self.agent.initial_carry(count)))
+
+    def keep(self, carry: Any) -> Any:
+        """A carry from the host, where `act` would have left it."""
+        return self._devices.keep(carry) if self._devices else jax.device_put(carry)
 
     def act(
         self,
@@ -43,11 +53,27 @@ class Actor:
         decisions: Sequence[int],
         *,
         explore: bool,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
-        """Returns the actions, [N, A], the carry and the extras, all on the host."""
+        """Returns the actions, [N, A], the carry and the extras.
+
+        The carry stays on the devices. The rest comes in one transfer, after `meanwhile` has run.
+        """
         stacked = {key: np.array([o[key] for o in observations]) for key in observations[0]}
         counters = np.array([seeds, decisions], np.uint32).T
-        return jax.tree.map(np.asarray, self.programs[explore](policy, (carry, stacked, counters)))
+        packed, carry = self.programs[explore](policy, (carry, stacked, counters))
+        meanwhile()
+        extras = packed.fetch()
+        return extras.pop(_ACTION), carry, extras
+
+    def lower(self, policy: Any, layout: Layout, count: int, explore: bool) -> jax.stages.Lowered:
+        """The program for `count` environments, to be inspected and not run."""
+        assert self._devices
+        carry = jax.eval_shape(functools.partial(self.agent.initial_carry, count))
+        inputs = carry, blank(layout, count).observation, np.zeros((count, 2), np.uint32)
+        return self.programs[explore].lower(
+            *shapes_on(self._devices.on_this_host, (policy, inputs))
+        )
 
     def _act(self, explore: bool, policy: Any, inputs: tuple[Any, Any, jax.Array]) -> Any:
         carry, observation, counters = inputs
@@ -58,7 +84,8 @@ class Actor:
             self.agent.initial_carry(len(seeds)),
             carry,
         )
-        return self.agent.act(policy, carry, observation, keys, explore)
+        action, carry, extras = self.agent.act(policy, carry, observation, keys, explore)
+        return Packed.of({_ACTION: action, **dict(sorted(extras.items()))}), carry
 
 
 class RandomActor:
@@ -79,6 +106,7 @@ class RandomActor:
         decisions: Any,
         *,
         explore: bool,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
         purpose = streams.Purpose.RANDOM_ACTION
         rngs = [streams.generator(s, purpose, t) for s, t in zip(seeds, decisions, strict=True)]

@@ -11,8 +11,9 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,14 @@ import numpy as np
 from jaxwm import files
 from jaxwm.data import chunks
 from jaxwm.data.chunks import Chunk
-from jaxwm.data.replay import Replay
+from jaxwm.data.rows import Rows
 from jaxwm.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
+# Seeds save on threads of their own, and orbax numbers its operations in a global.
+_ORBAX_LOCK = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,10 +113,10 @@ class Checkpoints:
         steps = ", ".join(map(str, sorted({checkpoint.step for checkpoint in everything})))
         raise UserError(f"no checkpoint at step {step}; choose from {steps} or best")
 
-    def save_replay(self, replay: Replay, saved: Iterable[Chunk], envs: range) -> list[Chunk]:
-        """Writes the new rows of some environments, and returns their chunks for a manifest."""
+    def save_rows(self, chunk: Chunk, rows: Rows) -> None:
+        """Writes a part of the replay, for a later manifest to name."""
         with self._saving(self.replay_folder):
-            return chunks.save_new(self.replay_folder, replay, saved, envs)
+            chunks.write(self.replay_folder, chunk, rows)
 
     def save(
         self, step: int, arrays: Mapping[str, np.ndarray], manifest: Mapping[str, Any]
@@ -194,15 +197,18 @@ def _write_in_child(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         raise OSError(last_line or f"its writer ended with status {child.returncode}")
 
 
-def _checkpointer() -> Any:
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
     import orbax.checkpoint as ocp  # It takes seconds to import, and exports do not need it.
 
     # By default it would wait for every host.
     alone = ocp.options.MultiprocessingOptions(
         primary_host=jax.process_index(), active_processes={jax.process_index()}
     )
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    with _ORBAX_LOCK:
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -7,6 +7,8 @@ import shutil
 import tempfile
 import time
 
+import jax
+
 from jaxwm import settings
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
@@ -30,8 +32,8 @@ def machine() -> dict[str, str]:
         **run_folder.versions(),
         "devices": Devices().describe(),
         "renderer": _renderer(),
-        "memory limit": _size(memory.limit()),
-        "free disk": _size(shutil.disk_usage(".").free),
+        "memory limit": memory.describe(memory.limit()),
+        "free disk": memory.describe(shutil.disk_usage(".").free),
     }
 
 
@@ -51,6 +53,7 @@ def dry_run(config: Config) -> dict[str, str]:
             run = Run(config, pool, Devices(), config.dataset.path or own_dataset)
             run.learner.initialise()
             pace, process_bytes = forecast.measure(run), memory.peak()
+            device_memory = _device_memory(run)
     finally:
         logger.setLevel(level)
 
@@ -72,10 +75,38 @@ def dry_run(config: Config) -> dict[str, str]:
         ),
         "one update": f"{pace.update:.3g} s",
         "one decision": f"{pace.act:.3g} s to act, {pace.env:.3g} s to simulate",
-        "projected memory": f"{_size(process_bytes + replay_bytes)} ({_size(replay_bytes)} replay)",
-        "projected disk": _size(disk_bytes),
+        "projected memory": f"{memory.describe(process_bytes + replay_bytes)} "
+        f"({memory.describe(replay_bytes)} replay)",
+        **device_memory,
+        "projected disk": memory.describe(disk_bytes),
         "projected time": duration(pace.total(config, episode_steps))
         + ", plus collecting the dataset" * collects,
+    }
+
+
+def _device_memory(run: Run) -> dict[str, str]:
+    """What each device holds, by the compiler's own account of the programs."""
+    learner, config = run.learner, run.config
+    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(learner.state))
+    programs = [learner.lower(p, job, learner.state) for p in run.phases for job in p.jobs]
+    policy, layout = run.agent.policy(learner.state), run.replay.layout
+    acting = [run.actor.lower(policy, layout, config.evaluation.envs, explore=False)]
+    if config.steps:
+        acting.append(run.actor.lower(policy, layout, config.env.count, explore=True))
+    # A job's arguments include the state, and those of acting only a part of it.
+    policy_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(policy))
+    needed = max(
+        *(memory.of_program(program.compile()) for program in programs),
+        *(memory.of_program(program.compile()) + state_bytes - policy_bytes for program in acting),
+    )
+    limit, copy = run.devices.memory_limit, memory.describe(learner.sources.stored_bytes)
+    return {
+        "device memory": f"{memory.describe(needed)} for the largest program, with "
+        f"{memory.describe(state_bytes)} of state"
+        + (f", of {memory.describe(limit)}" if limit else ""),
+        "replay on devices": f"{copy} more on each"
+        if learner.batches.are_on_devices
+        else f"off; it would take {copy} on each",
     }
 
 
@@ -116,7 +147,3 @@ def _renderer() -> str:
     except UserError as error:
         return str(error)
     return f"{os.environ['MUJOCO_GL']}, {rate:,.0f} frames/s on cartpole at 64x64"
-
-
-def _size(count: float) -> str:
-    return f"{count / memory.GIB:,.1f} GiB" if count >= memory.GIB else f"{count / 2**20:,.0f} MiB"

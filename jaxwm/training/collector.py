@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,10 +38,21 @@ class CollectorCounters:
     physics_errors: int = 0
 
 
+class Decision(NamedTuple):
+    """What a host's N environments are about to do."""
+
+    actions: np.ndarray  # [N, A].
+    carry: Any
+    extras: dict[str, np.ndarray]  # [N, ...].
+
+
 class Collector:
     """Nothing changes until every environment has answered, so a fault leaves a state to save.
 
     A host steps the environments of its pool, but keeps the counters of all. `carry` is its own.
+
+    Updates that overlap a tick replace the weights that chose its actions. `decision` holds those
+    until the tick is over, so that a run which stops in between resumes with the same.
     """
 
     def __init__(self, pool: Pool, actor: Actor, replay: Replay, seed: int, hosts: Hosts) -> None:
@@ -50,27 +61,34 @@ class Collector:
         self._hosts, self._held = hosts, hosts.held(count)
         self.counters = CollectorCounters([0] * count, [0] * count, [None] * count)
         self.carry = actor.initial_carry(pool.count)
+        self.decision: Decision | None = None
         self.observations: list[Observation] = [{}] * count
         self._rebuilds = pool.config.repeats_actions
         # The replay cannot stand in for these: a long episode may have overwritten its own start.
         self._actions: list[list[np.ndarray]] = [[] for _ in range(count)]
 
     def tick(
-        self, policy: Any | None, stopwatch: Stopwatch, meanwhile: Callable[[], None] | None = None
+        self,
+        policy: Any | None,
+        stopwatch: Stopwatch,
+        while_acting: Callable[[], None] = lambda: None,
+        while_stepping: Callable[[], None] | None = None,
     ) -> list[Tally]:
         """Acts with `policy`, or at random without one, and returns the episodes that ended."""
         with stopwatch("env"):
             tallies = self._start_episodes()
         with stopwatch("env" if policy is None else "act"):
-            decisions, carry = self._decide(policy, tallies)
+            decision = self.decision or self._decide(policy, tallies, while_acting)
+        if while_stepping:
+            self.decision = decision
         with stopwatch("env"):
-            steps = self._pool.call("step", {i: x[0] for i, x in decisions.items()}, meanwhile)
-            results = self._from_all_hosts({i: (steps[i], *x) for i, x in decisions.items()})
+            results = self._from_all_hosts(self._step(decision, while_stepping))
         counters = self.counters
         for index, (step, _, _) in results.items():
             self._count_if_failed(index, step)
 
-        self.carry, ended = carry, []
+        self.carry, self.decision = decision.carry, None
+        ended = []
         counters.ticks += 1
         for index, (step, action, extras) in results.items():
             if isinstance(step, Step):
@@ -88,10 +106,19 @@ class Collector:
         """The actions of each episode under way, [decisions, A], by environment number."""
         return {str(i): np.stack(actions) for i, actions in enumerate(self._actions) if actions}
 
-    def restore(self, counters: Mapping[str, Any], carry: Any, actions: Mapping[str, Any]) -> None:
+    def restore(
+        self,
+        counters: Mapping[str, Any],
+        carry: Any,
+        actions: Mapping[str, Any],
+        decision: Decision | None,
+    ) -> None:
         """Takes up a saved state. `rebuild_episodes` must follow before the next tick."""
         tallies = [tally and Tally(**tally) for tally in counters["tallies"]]
-        self.counters, self.carry = CollectorCounters(**{**counters, "tallies": tallies}), carry
+        self.counters = CollectorCounters(**{**counters, "tallies": tallies})
+        self.carry = self._actor.keep(carry)
+        if decision:
+            self.decision = decision._replace(carry=self._actor.keep(decision.carry))
         self._actions = [list(actions.get(str(index), ())) for index in range(len(tallies))]
 
     def rebuild_episodes(self) -> None:
@@ -99,7 +126,7 @@ class Collector:
         tallies = self.counters.tallies
         cut = [i for i in self._pool.numbers if (x := tallies[i]) and not self._rebuild(i, x)]
         for index in itertools.chain(*self._hosts.gather(cut)):
-            tallies[index] = None
+            tallies[index] = self.decision = None
 
     def _rebuild(self, index: int, tally: Tally) -> bool:
         actions = self._actions[index]
@@ -140,11 +167,12 @@ class Collector:
                     self._store(index, step, None, {})
         return [tally for tally in counters.tallies if tally]
 
-    def _decide(self, policy: Any | None, tallies: list[Tally]) -> tuple[dict[int, Any], Any]:
-        """The action and extras of each of this host's environments, and the new carry."""
+    def _decide(
+        self, policy: Any | None, tallies: list[Tally], meanwhile: Callable[[], None]
+    ) -> Decision:
         own, actor = self._pool.numbers, self._random if policy is None else self._actor
         if not own:
-            return {}, self.carry
+            return Decision(np.zeros((0, self._pool.spec.action.size), np.float32), self.carry, {})
         actions, carry, extras = actor.act(
             policy,
             self.carry,
@@ -152,12 +180,19 @@ class Collector:
             [tallies[index].seed for index in own],
             [tallies[index].decisions for index in own],
             explore=True,
+            meanwhile=meanwhile,
         )
         require_finite(actions)
+        return Decision(actions, carry, extras)
+
+    def _step(self, decision: Decision, meanwhile: Callable[[], None] | None) -> dict[int, _Result]:
+        """The results of this host's environments."""
+        actions = dict(zip(self._pool.numbers, decision.actions, strict=True))
+        steps = self._pool.call("step", actions, meanwhile)
         return {
-            index: (actions[row], {name: x[row] for name, x in extras.items()})
-            for row, index in enumerate(own)
-        }, carry
+            index: (steps[index], action, {name: x[row] for name, x in decision.extras.items()})
+            for row, (index, action) in enumerate(actions.items())
+        }
 
     def _from_all_hosts(self, own: Mapping[int, _Result]) -> Mapping[int, _Result]:
         """Every environment's result, in order. Observations go only to hosts that keep them."""

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxwm.data.replay import Picks
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
 from jaxwm.maths.spreading import AXIS
@@ -24,18 +25,23 @@ if jax.__version_info__ < (0, 11):  # These still have an older, quicker code ge
 class Devices:
     """A one-axis mesh. Learning uses all of it, and acting this host's part."""
 
-    # How many runs share this process.
-    runs = 1
+    # How many runs share this process, and each of its devices.
+    runs = runs_per_device = 1
 
     def __init__(self, devices: Sequence[Any] | None = None) -> None:
         self._devices = sorted(devices or jax.devices(), key=lambda device: device.process_index)
         self.local = [x for x in self._devices if x.process_index == jax.process_index()]
         self.hosts = Hosts(self._devices)
-        mesh, self._local_mesh = Mesh(self._devices, AXIS), Mesh(self.local, AXIS)
-        self._replicated = NamedSharding(mesh, PartitionSpec())
-        self._sharded = NamedSharding(mesh, PartitionSpec(None, AXIS))
-        self._on_this_host = NamedSharding(self._local_mesh, PartitionSpec())
-        self._valid_first = jax.jit(_valid_first, out_shardings=self._sharded)
+        self.count = len(self._devices)
+        self._mesh, self._local_mesh = Mesh(self._devices, AXIS), Mesh(self.local, AXIS)
+        #: A copy on every device, and a batch of [K, B, ...] divided along B.
+        self.replicated = NamedSharding(self._mesh, PartitionSpec())
+        self.sharded = NamedSharding(self._mesh, PartitionSpec(None, AXIS))
+        #: The same, on this host's devices alone.
+        self.on_this_host = NamedSharding(self._local_mesh, PartitionSpec())
+        self.over_this_host = NamedSharding(self._local_mesh, PartitionSpec(None, AXIS))
+        #: Moves the valid rows of each batch of [K, B, ...] to its front.
+        self.valid_first = jax.jit(_valid_first, out_shardings=self.sharded)
 
     @property
     def is_cpu(self) -> bool:
@@ -46,6 +52,11 @@ class Devices:
     def is_alone(self) -> bool:
         """Whether a compiled call waits for no other host or run."""
         return self.hosts.count == 1
+
+    @property
+    def memory_limit(self) -> int | None:
+        """The bytes that JAX may use on each device. A CPU has no limit of its own."""
+        return (self.local[0].memory_stats() or {}).get("bytes_limit")
 
     def describe(self) -> str:
         """For example "4 x TPU v4 (tpu)"."""
@@ -62,7 +73,11 @@ class Devices:
 
     def replicate(self, tree: Any) -> Any:
         """Copies a tree, which every host must have, to every device."""
-        return _placed(tree, self._replicated)
+        return _placed(tree, self.replicated)
+
+    def keep(self, tree: Any) -> Any:
+        """Copies a tree to this host's devices, as acting returns its carry."""
+        return jax.device_put(tree, self.on_this_host)
 
     def for_acting(self, tree: Any) -> Any:
         """This host's copies of a replicated tree."""
@@ -70,7 +85,7 @@ class Devices:
             return tree
         return jax.tree.map(
             lambda x: jax.make_array_from_single_device_arrays(
-                x.shape, self._on_this_host, [shard.data for shard in x.addressable_shards]
+                x.shape, self.on_this_host, [shard.data for shard in x.addressable_shards]
             ),
             tree,
         )
@@ -79,41 +94,49 @@ class Devices:
         """A replicated tree on one device, for programs that are compiled elsewhere."""
         return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
-    def shard(self, batches: Rows) -> Rows:
-        """Splits [K, B, ...], which every host must have, along B. Invalid rows make it divide."""
-        if self.is_cpu and len(self._devices) == 1:
-            return batches  # A compiled call takes these sooner than `device_put` would.
-        return _placed(divisible(batches, len(self._devices)), self._sharded)
+    def own_part(self, picks: Picks) -> Picks:
+        """This host's share of [K, B, T] along B, once padding has made the devices divide it."""
+        padded = picks.divisible(self.count)
+        if self.hosts.count == 1:
+            return padded
+        size = padded.slots.shape[1] // self.hosts.count
+        return padded.map(lambda x: x[:, self.hosts.index * size :][:, :size])
 
-    def shard_own(self, batches: Rows, packs: bool) -> Rows:
-        """Joins each host's [K, b, ...] along b. If it `packs`, valid rows move to the front."""
-        joined = jax.make_array_from_process_local_data(
-            self._sharded, divisible(batches, len(self.local))
-        )
-        return self._valid_first(joined) if packs else joined
+    def join(self, own: Rows) -> Rows:
+        """Each host's part of a batch, [K, b, ...], as one that is divided among all devices."""
+        if self.is_cpu and self.count == 1:
+            return own  # A compiled call takes these sooner than `device_put` would.
+        own = jax.device_put(own, self.over_this_host)
+        if self.hosts.count == 1:
+            return own
+
+        def whole(part: jax.Array) -> jax.Array:
+            shape = len(part), self.hosts.count * part.shape[1], *part.shape[2:]
+            shards = [shard.data for shard in part.addressable_shards]
+            return jax.make_array_from_single_device_arrays(shape, self.sharded, shards)
+
+        return own.map(whole)
 
     def compile_init(self, init: Callable[[jax.Array], Any]) -> Any:
         """Compiles `init(key)`, which runs once."""
         return jit(init, quick=True)
 
     def compile_update(self, update: Callable[..., Any], quick: bool, name: str) -> Any:
-        """Compiles `update(state, batches, counters)`, whose results are replicated."""
-        return jit(update, quick, out_shardings=self._replicated)
+        """Compiles `update(state, ...)`, which uses up that state. Its results are replicated."""
+        traced = _under(self._mesh, update)
+        return jit(traced, quick, donate_argnums=0, out_shardings=self.replicated)
 
     def compile_act(self, act: Callable[..., Any], quick: bool, name: str) -> Any:
         """Compiles `act(policy, inputs)`, whose inputs and results are [environments, ...]."""
-        if len(self.local) == 1:
-            return jit(act, quick)
 
         def divided(policy: Any, inputs: Any) -> Any:
-            if len(jax.tree.leaves(inputs)[0]) % len(self.local):
+            if len(self.local) == 1 or len(jax.tree.leaves(inputs)[0]) % len(self.local):
                 # This lets a planner spread its candidates.
-                with jax.sharding.use_abstract_mesh(self._local_mesh.abstract_mesh):
-                    return act(policy, inputs)
+                return _under(self._local_mesh, act)(policy, inputs)
             by_env = NamedSharding(self._local_mesh, PartitionSpec(AXIS))
             return act(policy, jax.lax.with_sharding_constraint(inputs, by_env))
 
-        return jit(divided, quick, out_shardings=self._on_this_host)
+        return jit(divided, quick, out_shardings=self.on_this_host)
 
     def follow(self, kind: str, progress: Callable[[], tuple[int, int]]) -> None:
         """Says what kind of run compiles from now on, and how to ask how far it has come."""
@@ -122,10 +145,21 @@ class Devices:
         """Lets the other runs of this process go on, while this one would only wait."""
 
 
-def divisible(batches: Rows, parts: int) -> Rows:
-    """[K, B, ...], padded with invalid rows until `parts` divides B."""
-    size = batches.reward.shape[1]
-    return batches.padded(size + -size % parts, axis=1)
+def shapes_on(sharding: NamedSharding, tree: Any) -> Any:
+    """Stand-ins for the arrays of a tree, from which a program compiles as it does from them."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def _under(mesh: Mesh, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets `function` see the kind and the number of the devices for which it is traced."""
+
+    def on_mesh(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return function(*arguments)
+
+    # Traces and profiles show this name.
+    on_mesh.__name__ = getattr(function, "func", function).__name__
+    return on_mesh
 
 
 def _placed(tree: Any, sharding: NamedSharding) -> Any:
@@ -145,6 +179,15 @@ def _valid_first(batches: Rows) -> Rows:
 def jit(function: Callable[..., Any], quick: bool, **options: Any) -> Any:
     """`jax.jit`. If `quick`, it compiles several times sooner, to a slower program."""
     return jax.jit(function, compiler_options=QUICK_OPTIONS if quick else None, **options)
+
+
+def run_cpu_calls_in_place() -> None:
+    """On a CPU, Python and a queued call would only take cores and caches from each other.
+
+    It has no effect once JAX has found its devices, or on any other device.
+    """
+    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def use_compilation_cache() -> None:

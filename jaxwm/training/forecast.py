@@ -14,8 +14,8 @@ from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows, blank
 from jaxwm.data.tasks import TaskLogs
 from jaxwm.training.config import Config
-from jaxwm.training.learner import each_draw
 from jaxwm.training.run import Run
+from jaxwm.training.updates import each_draw
 
 _EARLY_SHARE = 0.1
 _SHORT_SECONDS = 1
@@ -90,13 +90,21 @@ def _seconds_each(run: Run, phase: Phase, job: Job) -> float:
     learner, per_call = run.learner, run.learner.per_call(phase, job)
 
     def batches(draw: Draw) -> Rows:
-        layout, shape = learner.sources.store(draw).layout, learner.sources.shape(draw)
-        return run.devices.shard(blank(layout, per_call, *shape))
+        layout, (size, length) = learner.sources.store(draw).layout, learner.sources.shape(draw)
+        return run.devices.join(blank(layout, per_call, size + -size % run.devices.count, length))
 
-    count = min(per_call, _MAX_TIMED_UPDATES)
-    arguments = learner.state, each_draw(batches, job.draws), np.array([0, 0, count], np.uint32)
-    compiled = learner.program(phase, job).lower(*arguments).compile()
-    return _timed(lambda: compiled(*arguments)) / count
+    count = min(per_call, _MAX_TIMED_UPDATES) if run.devices.is_cpu else per_call
+    inputs = each_draw(batches, job.draws), np.array([0, 0, count], np.uint32)
+    # The call uses up its state.
+    state = run.devices.replicate(jax.tree.map(np.array, learner.state))
+    compiled = learner.program(phase, job).lower(state, *inputs).compile()
+
+    def call() -> Any:
+        nonlocal state
+        state, outcomes = compiled(state, *inputs)
+        return outcomes
+
+    return _timed(call) / count
 
 
 def _timed(call: Callable[[], Any]) -> float:

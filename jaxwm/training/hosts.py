@@ -1,25 +1,28 @@
 """Keeps the processes of one run in step: what they tell each other, and how they fail together.
 
-All hosts must make the same exchanges and compiled calls in the same order. Every compiled call
-that spans hosts follows an exchange, so a host that fails always finds the others at one.
+All hosts must make the same exchanges and compiled calls in the same order. So a signal does not
+stop its own host at once: it travels with the next exchange, and then all stop at the same place.
 """
 
 import contextlib
 import dataclasses
-import pickle
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxwm.errors import Interrupted, LostHostError, RunError, UserError, summarise
+from jaxwm.training import messages
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Most messages fit in this, and need one round. It starts with the message's length.
-_FIRST_BYTES, _LENGTH = 4096, np.dtype(np.int64)
+# Where there is nothing else to exchange, as between updates, hosts meet after this many checks.
+_CHECKS_APART = 16
+# How long a host that has failed waits to tell the others. They may be stuck in a sum with it.
+_FAILURE_SECONDS = 300
 
 
 def join(
@@ -57,13 +60,19 @@ def _gravest(values: Sequence[Any]) -> Exception | None:
 class Hosts:
     """The processes that own `devices`, which are ordered by process. The first one leads."""
 
-    def __init__(self, devices: Sequence[Any]) -> None:
+    def __init__(self, devices: Sequence[Any], channel: str = "loop") -> None:
         processes = sorted({device.process_index for device in devices})
         self.count, self.index = len(processes), processes.index(jax.process_index())
-        mesh, self._each = Mesh(devices, "device"), len(devices) // self.count
-        self._by_device = NamedSharding(mesh, PartitionSpec("device"))
-        self._to_all = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._devices = devices
+        self._channel = messages.channel(channel) if self.count > 1 else None
         self._known_to_all: Exception | None = None
+        self._own_stop: Interrupted | None = None
+        self._agreed_stop: Interrupted | None = None
+        self._checks = 0  # Since the last exchange.
+
+    def on_channel(self, name: str) -> "Hosts":
+        """The same hosts, for a thread whose exchanges must not mix with these."""
+        return Hosts(self._devices, name)
 
     @property
     def is_leader(self) -> bool:
@@ -97,6 +106,21 @@ class Hosts:
         """Waits for every host, and learns of any that has failed."""
         self.gather(None)
 
+    def check_in(self, check: Callable[[], None]) -> None:
+        """Raises `Interrupted` on all hosts at once, soon after `check` has raised it on any."""
+        if self.count == 1:
+            check()
+            return
+        try:
+            check()
+        except Interrupted as stop:
+            self._own_stop = stop
+        self._checks += 1
+        if self._checks >= _CHECKS_APART:
+            self.meet()
+        if self._agreed_stop:
+            raise self._agreed_stop
+
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
         """An error in the block, on any host, is raised on all of them."""
@@ -104,10 +128,11 @@ class Hosts:
             yield
             self.meet()
         except Exception as error:
-            if self.count > 1 and error is not self._known_to_all:
+            is_news = error is not self._known_to_all and not isinstance(error, LostHostError)
+            if self.count > 1 and is_news:
                 self._known_to_all = error
                 told = self._for_others(error)
-                gravest = _gravest(self._exchange(_Failure(told)))
+                gravest = _gravest(self._exchange(_Failure(told), _FAILURE_SECONDS))
                 if gravest and type(gravest) is not type(told):
                     self._known_to_all = gravest
                     raise gravest from error
@@ -120,24 +145,14 @@ class Hosts:
             return type(error)(f"host {self.index}: {error}")
         return RunError(f"host {self.index} failed with {summarise(error)}")
 
-    def _exchange(self, value: Any) -> list[Any]:
-        body = pickle.dumps(value)
-        message = np.array(len(body), _LENGTH).tobytes() + body
-        rows = self._all_gather(message, _FIRST_BYTES)
-        longest = max(int(row.view(_LENGTH)[0]) for row in rows) + _LENGTH.itemsize
-        if longest > _FIRST_BYTES:
-            rows = self._all_gather(message, 1 << longest.bit_length())  # Few sizes to compile.
-        return [pickle.loads(row[_LENGTH.itemsize :].tobytes()) for row in rows]
-
-    def _all_gather(self, message: bytes, size: int) -> np.ndarray:
-        """The first `size` bytes of each host's message, [hosts, size]."""
-        pieces = np.frombuffer(message[:size].ljust(size + -size % self._each), np.uint8)
+    def _exchange(self, value: Any, seconds: float | None = None) -> list[Any]:
+        assert self._channel
         try:
-            own = jax.make_array_from_process_local_data(self._by_device, pieces)
-            return np.asarray(self._to_all(own)).reshape(self.count, -1)[:, :size]
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            self._known_to_all = LostHostError(
-                "contact with another host is lost. The last checkpoint is intact: start all hosts "
-                f"again with the same command. ({str(error).partition(chr(10))[0][:200]})"
-            )
-            raise self._known_to_all from error
+            received = self._channel.exchange((value, self._own_stop), seconds)
+        except LostHostError:
+            if isinstance(value, _Failure):
+                log.warning("This host had failed: %s", value.error)
+            raise
+        self._checks = 0
+        self._agreed_stop = next((stop for _, stop in received if stop), None)
+        return [value for value, _ in received]

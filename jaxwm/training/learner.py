@@ -1,99 +1,50 @@
-"""Runs an agent's jobs, several updates to a compiled call, while the host gathers the next."""
+"""Queues an agent's jobs on the devices, several updates to a compiled call."""
 
+import collections
 import contextlib
-import copy
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxwm.agents.base import Agent, Sometimes
-from jaxwm.agents.schedule import DONE, UPDATE, Job, Phase
-from jaxwm.data.draws import Draw, Sources
-from jaxwm.data.rows import Rows
-from jaxwm.errors import Interrupted, RunError, UserError
-from jaxwm.maths.changes import Changes, changed, changes_of, no_changes
+from jaxwm.agents.base import Agent
+from jaxwm.agents.schedule import UPDATE, Job, Phase
+from jaxwm.data.draws import Sources
+from jaxwm.errors import UserError
 from jaxwm.training import seeds
+from jaxwm.training.batches import Batches
 from jaxwm.training.config import Config
-from jaxwm.training.devices import Devices
+from jaxwm.training.devices import Devices, shapes_on
+from jaxwm.training.ledger import LearnerCounters, Ledger
 from jaxwm.training.seeds import Purpose
 from jaxwm.training.stopwatch import Stopwatch
+from jaxwm.training.updates import Outcomes, run_updates
 
 _BYTES_PER_CALL = 32 * 2**20
 _MAX_OFFLINE_STRIDE = 100
-_MAX_SKIPPED_IN_A_ROW = 20
-
-
-@dataclasses.dataclass
-class LearnerCounters:
-    """What a checkpoint keeps of the learner, beside the agent's state."""
-
-    done: dict[str, int] = dataclasses.field(default_factory=dict)  # By "<phase>/<job>".
-    updates: int = 0
-    skipped: int = 0
-    skipped_in_a_row: dict[str, int] = dataclasses.field(default_factory=dict)
-    # Per metric since the last logged row: its count, sum and sum of squares.
-    moments: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-
-
-def each_draw(function: Callable[..., Any], draws: Any, *others: Any) -> Any:
-    """`function(draw, *others)` for a job's one draw, or for each of its named ones."""
-    if isinstance(draws, Draw):
-        return function(draws, *others)
-    return {name: function(draw, *(x[name] for x in others)) for name, draw in draws.items()}
-
-
-def run_updates(
-    job: Job, capacity: int, state: Any, batches: Any, counters: jax.Array
-) -> tuple[Changes, Any, jax.Array]:
-    """Calls a job on the first batches of `batches`, [capacity, B, T, ...].
-
-    `counters` holds the job's seed, the number of the first call, and how many to make. Returns
-    the changes to the state, each call's metrics, [capacity], and whether all of that is finite.
-    """
-    seed, first, count = counters
-
-    @changes_of
-    def update(state: Any, index: jax.Array) -> tuple[Any, Any]:
-        batch = each_draw(functools.partial(_batch_at, index), job.draws, batches)
-        return job.function(state, batch, jax.random.fold_in(jax.random.key(seed), first + index))
-
-    def step(index: jax.Array, carry: Any) -> Any:
-        changes, metrics = update(changed(state, carry[0]), index)
-        return changes, jax.tree.map(lambda all, one: all.at[index].set(one), carry[1], metrics)
-
-    zero = jnp.zeros_like(count)
-    unchanged, zeros = no_changes(update, state, zero)
-    start = unchanged, jax.tree.map(lambda x: jnp.full(capacity, x), zeros)
-    changes, metrics = (
-        step(zero, start) if capacity == 1 else jax.lax.fori_loop(zero, count, step, start)
-    )
-    # On a CPU, a dot product reads an array several times sooner than `isfinite(x).all()`.
-    floats = [
-        x for x in jax.tree.leaves((changes, metrics)) if jnp.issubdtype(x.dtype, jnp.floating)
-    ]
-    return changes, metrics, jnp.isfinite(sum(jnp.vdot(x, x) for x in floats))
-
-
-def _batch_at(index: jax.Array, draw: Draw, batches: Rows) -> Rows:
-    # Steps get shuffled and joined, so padding for the devices would change what is random.
-    return batches.map(lambda x: x[index] if draw.kind == "windows" else x[index, : draw.size])
+# Enough that the devices always have a next call. More would hold batches, and delay a stop.
+_MAX_QUEUED_CALLS = 2
 
 
 class Learner:
-    """Owns the agent's state on the devices."""
+    """Owns the agent's state on the devices. Each call reuses its memory for the next state."""
 
     def __init__(self, agent: Agent, config: Config, sources: Sources, devices: Devices) -> None:
         self.state: Any = None
-        self.counters = LearnerCounters()
+        self.ledger, self.batches = Ledger(devices), Batches(config, sources, devices)
         self._config, self.sources, self._devices = config, sources, devices
         self._init = devices.compile_init(agent.init)
         self._programs: dict[str, Any] = {}
+        self._queued: collections.deque[jax.Array] = collections.deque()  # A result of each call.
+
+    @property
+    def counters(self) -> LearnerCounters:
+        """Those of metrics and skips are as of the ledger's last fetch."""
+        return self.ledger.counters
 
     def initialise(self) -> None:
         """Gives the agent a fresh state."""
@@ -125,120 +76,88 @@ class Learner:
         """Whether a job has ended an offline phase early."""
         done = self.counters.done
         return any(
-            job.stops_early and done.get(f"{phase.name}/{job.name}") == job.due(phase.length)
+            job.stops_early and done.get(_name(phase, job)) == job.due(phase.length)
             for job in phase.jobs
         )
 
-    def program(self, phase: Phase, job: Job) -> Any:
-        """`run_updates` for a job, compiled."""
-        if (name := f"{phase.name}/{job.name}") not in self._programs:
-            function = functools.partial(run_updates, job, self.per_call(phase, job))
+    def program(self, phase: Phase, job: Job, count: int | None = None) -> Any:
+        """`run_updates`, compiled for `count` updates of a job, or for as many as a call holds."""
+        capacity = self.per_call(phase, job)
+        # A CPU gains nothing from a loop of fixed length, and so compiles one program for all.
+        is_full = count in (None, capacity) and not self._devices.is_cpu
+        name = _name(phase, job) + ("/full" if is_full else "")
+        if name not in self._programs:
+            function = functools.partial(run_updates, job, capacity, is_full=is_full)
             self._programs[name] = self._devices.compile_update(
                 function, self._config.quick_compile, name
             )
         return self._programs[name]
 
+    def lower(self, phase: Phase, job: Job, state: Any) -> jax.stages.Lowered:
+        """A job's program for a `state` of these shapes, to be inspected and not run."""
+        batches = self.batches.shapes(job, self.per_call(phase, job))
+        state, counters = shapes_on(self._devices.replicated, (state, np.zeros(3, np.uint32)))
+        return self.program(phase, job).lower(state, batches, counters)
+
     def catch_up(self, phase: Phase, job: Job, due: int, stopwatch: Stopwatch) -> Iterator[None]:
-        """Runs a job until `due` are done, and yields after each call, when the state can be saved.
+        """Queues a job until `due` are done, and yields after each call, when it can be saved.
 
-        Nothing is fetched beyond `due`, so no batch is drawn before an insert and used after it.
-        A call whose result is not finite is made again one update at a time, without the culprits.
+        Nothing is drawn beyond `due`, so no batch is drawn before an insert and used after it.
+        Only a job that stops early waits for its result.
         """
-        name, done = f"{phase.name}/{job.name}", self.counters.done
-        if done.get(name, 0) >= due:
+        name, counters = _name(phase, job), self.counters
+        done = counters.done.get(name, 0)
+        if done >= due or not self._can_draw(phase, job):
             return
-        if not all(self._devices.hosts.gather(all(map(self.sources.can_draw, job.listed_draws)))):
-            if job.name == UPDATE and not phase.collects:
-                raise UserError(
-                    "the dataset is too small to draw a batch from. It needs a whole window, and "
-                    "so does each host's shard of it"
-                )
-            return
-        program, per_call = self.program(phase, job), self.per_call(phase, job)
-        fetch = functools.lru_cache(1)(functools.partial(self._fetch, name, job.draws, per_call))
-        careful_until = 0
-        while (first := done.get(name, 0)) < due:
-            stop = first + 1 if first < careful_until else min(first + per_call, due)
-            with stopwatch("data"):
-                batches = fetch(first, stop)
+        seed, capacity = _job_seed(self._config.seed, name), self.per_call(phase, job)
+        calls = [range(first, min(first + capacity, due)) for first in range(done, due, capacity)]
+        with contextlib.closing(self.batches.of(job, seed, calls, capacity)) as coming:
+            for call in calls:
+                with stopwatch("update" if self._is_busy() else "data"):
+                    batches = next(coming)
+                with stopwatch("update"):
+                    outcomes = self._queue(phase, job, batches, seed, call)
+                    has_stopped = job.stops_early and np.asarray(outcomes.is_done).any()
+                counters.done[name] = call.stop
+                if job.name == UPDATE:
+                    counters.updates += len(call)
+                if has_stopped:
+                    counters.done[name] = due if phase.collects else job.due(phase.length)
+                yield
+                if has_stopped:
+                    return
+
+    def wait(self, stopwatch: Stopwatch) -> None:
+        """Lets the queued calls finish, so that their time is not counted as something else's."""
+        if self._queued:
             with stopwatch("update"):
-                counters = [_job_seed(self._config.seed, name), first, stop - first]
-                changes, *results = program(self.state, batches, np.array(counters, np.uint32))
-                # The call returns at once, so this gathering runs beside the devices' work.
-                if careful_until <= stop < due and not job.stops_early:
-                    fetch(stop, min(stop + per_call, due))
-                metrics, is_finite = jax.tree.map(np.asarray, results)
-            if not is_finite and stop - first > 1:
-                careful_until = stop
-                continue
-            done[name] = stop
-            self.counters.updates += (stop - first) * (job.name == UPDATE)
-            if is_finite:
-                self.state, self.counters.skipped_in_a_row[name] = changed(self.state, changes), 0
-                if job.stops_early and metrics.pop(DONE):
-                    done[name] = due if phase.collects else job.due(phase.length)
-                self._record(metrics, stop - first)
-            else:
-                self._count_skip(name, metrics)
-            yield
+                self._queued[-1].block_until_ready()
+            self._queued.clear()
 
-    @contextlib.contextmanager
-    def undone_if_stopped(self) -> Iterator[None]:
-        """Takes back the block's updates if it ends in something that the loop saves after."""
-        before = self.state, copy.deepcopy(self.counters)
-        try:
-            yield
-        except (Interrupted, UserError):
-            self.state, self.counters = before
-            raise
+    def _queue(self, phase: Phase, job: Job, batches: Any, seed: int, call: range) -> Outcomes:
+        counters = np.array([seed, call.start, len(call)], np.uint32)
+        self.state, outcomes = self.program(phase, job, len(call))(self.state, batches, counters)
+        self.ledger.add(_name(phase, job), outcomes)
+        self._queued.append(outcomes.is_applied)
+        if len(self._queued) > _MAX_QUEUED_CALLS:
+            self._queued.popleft().block_until_ready()
+        return outcomes
 
-    def take_metrics(self) -> dict[str, float]:
-        """Each metric's mean since the last call, and for losses the standard deviation too."""
-        row = {}
-        for name, (count, total, squares) in self.counters.moments.items():
-            row[name] = mean = total / count
-            if name.startswith("loss/"):
-                row[name.replace("/", "_std/", 1)] = max(squares / count - mean**2, 0) ** 0.5
-        self.counters.moments = {}
-        return row
+    def _is_busy(self) -> bool:
+        return bool(self._queued) and not self._queued[-1].is_ready()
 
-    def _fetch(self, name: str, draws: Any, per_call: int, first: int, stop: int) -> Any:
-        seed, calls = _job_seed(self._config.seed, name), range(first, stop)
-        return each_draw(lambda draw: self._batches(draw, seed, calls, per_call), draws)
-
-    def _batches(self, draw: Draw, seed: int, calls: range, per_call: int) -> Rows:
-        devices, hosts = self._devices, self._devices.hosts
-        if draw.source != "replay" or len(self.sources.replay.written) == self._config.env.count:
-            rngs = [seeds.generator(seed, Purpose.BATCH, call) for call in calls]
-            return devices.shard(self.sources.draw(draw, rngs).padded(per_call))
-        # Each host draws its part of the batch from its shard. They take turns at the remainder.
-        rngs = [seeds.generator(seed, Purpose.BATCH, call, hosts.index) for call in calls]
-        size = self.sources.shape(draw)[0]
-        own = self.sources.draw(dataclasses.replace(draw, size=-(-size // hosts.count)), rngs)
-        own.valid[(hosts.index + np.array(calls)) % hosts.count < -size % hosts.count, -1] = False
-        has_gaps = draw.kind == "survey" or size % (hosts.count * len(devices.local)) > 0
-        return devices.shard_own(own.padded(per_call), has_gaps and draw.kind != "windows")
-
-    def _record(self, metrics: Mapping[str, Any], calls: int) -> None:
-        for name, metric in metrics.items():
-            is_partial = isinstance(metric, Sometimes)
-            for value in (
-                metric.value[metric.is_measured] if is_partial else metric[:calls]
-            ).tolist():
-                count, total, squares = self.counters.moments.get(name, (0, 0, 0))
-                self.counters.moments[name] = [count + 1, total + value, squares + value**2]
-
-    def _count_skip(self, job: str, metrics: Mapping[str, Any]) -> None:
-        counters = self.counters
-        counters.skipped += 1
-        counters.skipped_in_a_row[job] = counters.skipped_in_a_row.get(job, 0) + 1
-        if counters.skipped_in_a_row[job] == _MAX_SKIPPED_IN_A_ROW:
-            names = [name for name, values in metrics.items() if not np.isfinite(values).all()]
-            raise RunError(
-                f"{_MAX_SKIPPED_IN_A_ROW} updates in a row, up to number {counters.done[job]} of "
-                f"{job}, gave non-finite {', '.join(names) or 'parameters'}; the last checkpoint "
-                "is intact. Check the scale of rewards and observations, or the learning rate"
+    def _can_draw(self, phase: Phase, job: Job) -> bool:
+        can_draw = self.batches.can_draw(job)
+        if not can_draw and job.name == UPDATE and not phase.collects:
+            raise UserError(
+                "the dataset is too small to draw a batch from. It needs a whole window, and so "
+                "does each host's shard of it"
             )
+        return can_draw
+
+
+def _name(phase: Phase, job: Job) -> str:
+    return f"{phase.name}/{job.name}"
 
 
 @functools.cache

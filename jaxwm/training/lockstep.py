@@ -2,7 +2,7 @@
 
 Each run is the ordinary loop, in a coroutine of its own, with a `Lane` for its devices. A lane's
 compiled call waits until no run can go on. Then the runs that wait for the same program get one
-`vmap` of it. A run that stops a job early, skips an update or resumes elsewhere sits calls out.
+`vmap` of it. A run that stops a job early or resumes elsewhere sits calls out.
 """
 
 import collections
@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 
 import greenlet
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxwm.data.rows import Rows
 from jaxwm.maths.spreading import AXIS
-from jaxwm.training.devices import Devices, divisible, jit
+from jaxwm.training.devices import Devices, jit
 
 _RUNS = "runs"
+_BATCHES = PartitionSpec(None, AXIS)
 
 
 class Slice:
@@ -41,6 +43,14 @@ class Slice:
         """The number of values."""
         return math.prod(self.shape)
 
+    def is_ready(self) -> bool:
+        """Whether the call that makes it has finished."""
+        return self.whole.is_ready()
+
+    def block_until_ready(self) -> None:
+        """Waits for that call."""
+        self.whole.block_until_ready()
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(np.asarray(self.whole)[self.index], dtype, copy=copy)
 
@@ -49,21 +59,24 @@ class _Call(NamedTuple):
     key: Hashable  # Calls with equal keys can be made as one.
     program: Callable[..., Any]
     arguments: Any
+    donates: bool = False  # Whether the program uses up its first argument.
 
 
 class Lockstep:
     """Runs get devices of their own as far as both divide, and share batches over the rest."""
 
     def __init__(self, devices: Sequence[Any], runs: int) -> None:
-        self.devices, self.runs = devices, runs
+        self.runs = runs
         self.mesh = Mesh(np.reshape(devices, (math.gcd(runs, len(devices)), -1)), (_RUNS, AXIS))
+        self.runs_per_device = runs // self.mesh.shape[_RUNS]
         self._by_run = NamedSharding(self.mesh, PartitionSpec(_RUNS))
+        self._batches_by_run = NamedSharding(self.mesh, PartitionSpec(_RUNS, None, AXIS))
         self._programs: dict[Hashable, Any] = {}
         self.inits: dict[str, Any] = {}  # By the kind of run.
 
     def turns(self, tasks: Sequence[Callable[[Devices], None]]) -> Iterator[None]:
         """Runs each task on a lane to its end, and yields before each shared call."""
-        lanes = [Lane(self) for _ in tasks]
+        lanes = [Lane(self, index) for index in range(len(tasks))]
         coroutines = [greenlet.greenlet(task) for task in tasks]
         ready: collections.deque[tuple[int, Any]] = collections.deque(enumerate(lanes))
         waiting: dict[int, _Call] = {}
@@ -88,7 +101,7 @@ class Lockstep:
             for coroutine in filter(None, coroutines):
                 coroutine.throw()  # It closes its environments and files.
 
-    def program(self, name: Hashable, function: Callable[..., Any], quick: bool) -> Any:
+    def program(self, name: Hashable, function: Any, quick: bool, donates: bool = False) -> Any:
         """`function` for all runs, compiled once: the first run's serves the others."""
         if name not in self._programs:
             batched = jax.vmap(function)
@@ -97,20 +110,25 @@ class Lockstep:
                 batched = jax.shard_map(
                     batched, mesh=self.mesh, axis_names={_RUNS}, check_vma=False, **specs
                 )
-            self._programs[name] = jit(batched, quick, out_shardings=self._by_run)
+            self._programs[name] = jit(
+                batched, quick, donate_argnums=(0,) if donates else (), out_shardings=self._by_run
+            )
         return self._programs[name]
 
     def place_batches(self, batches: Rows) -> Rows:
         """[runs, K, B, ...] on the devices."""
-        if self.mesh.size == 1 and self.devices[0].platform == "cpu":
+        if self.mesh.size == 1 and self.mesh.devices.flat[0].platform == "cpu":
             return batches
-        return jax.device_put(batches, NamedSharding(self.mesh, PartitionSpec(_RUNS, None, AXIS)))
+        return jax.device_put(batches, self._batches_by_run)
 
     def _make(self, group: dict[int, _Call]) -> Iterator[tuple[int, Any]]:
         first = next(iter(group.values()))
         columns = zip(*(jax.tree.leaves(call.arguments) for call in group.values()), strict=True)
         stacked = [self._stack(dict(zip(group, column, strict=True))) for column in columns]
-        results = first.program(*jax.tree.unflatten(jax.tree.structure(first.arguments), stacked))
+        head, *others = jax.tree.unflatten(jax.tree.structure(first.arguments), stacked)
+        if first.donates and len(group) < self.runs:
+            head = jax.tree.map(jnp.copy, head)  # Those that sit this call out still need theirs.
+        results = first.program(head, *others)
         leaves, structure = jax.tree.flatten(results)
         for index in group:
             yield index, jax.tree.unflatten(structure, [Slice(leaf, index) for leaf in leaves])
@@ -121,6 +139,8 @@ class Lockstep:
         is_slice = isinstance(first, Slice)
         if is_slice and all(x.whole is first.whole and x.index == i for i, x in leaves.items()):
             return first.whole
+        if any(isinstance(leaf, jax.Array) for leaf in leaves.values()):
+            return self._stack_batches([leaves.get(index, first) for index in range(self.runs)])
         whole = np.array([np.asarray(leaves.get(index, first)) for index in range(self.runs)])
         if is_slice:  # It will come again, and need not be stacked twice.
             whole = jax.device_put(whole, self._by_run)
@@ -128,12 +148,29 @@ class Lockstep:
                 leaf.whole, leaf.index = whole, index
         return whole
 
+    def _stack_batches(self, batches: Sequence[jax.Array]) -> jax.Array:
+        """Each run's [K, B, ...], from its copy of the replay, without leaving the devices."""
+        shards = []
+        for row, devices in enumerate(self.mesh.devices):
+            mesh = Mesh(devices, AXIS)
+            own = batches[row * self.runs_per_device :][: self.runs_per_device]
+            stacked = _stacking(mesh)(jax.device_put(own, NamedSharding(mesh, _BATCHES)))
+            shards += [shard.data for shard in stacked.addressable_shards]
+        shape = (self.runs, *batches[0].shape)
+        return jax.make_array_from_single_device_arrays(shape, self._batches_by_run, shards)
+
+
+@functools.cache
+def _stacking(mesh: Mesh) -> Any:
+    return jax.jit(jnp.stack, out_shardings=NamedSharding(mesh, PartitionSpec(None, *_BATCHES)))
+
 
 class Lane(Devices):
     """One run's view of the shared devices. Its state is a tree of `Slice`s."""
 
-    def __init__(self, lockstep: Lockstep) -> None:
-        super().__init__(lockstep.devices)
+    def __init__(self, lockstep: Lockstep, index: int) -> None:
+        super().__init__(list(lockstep.mesh.devices[index // lockstep.runs_per_device]))
+        self.runs_per_device = lockstep.runs_per_device
         self._lockstep, self.runs = lockstep, lockstep.runs
         self._scheduler = greenlet.getcurrent()
         self._kind, self.progress = "", lambda: (0, 0)
@@ -152,24 +189,31 @@ class Lane(Devices):
         # No run has this index, so the first call stacks them.
         return jax.tree.map(lambda x: Slice(np.asarray(x)[None], -1), tree)
 
+    def keep(self, tree: Any) -> Any:
+        return self.replicate(tree)
+
     def one_copy(self, tree: Any) -> Any:
         return jax.device_put(jax.device_get(tree))
 
-    def shard(self, batches: Rows) -> Rows:
-        batches = divisible(batches, self._lockstep.mesh.shape[AXIS])
-        key = self._kind, batches.reward.shape, *batches.extras
-        return self._scheduler.switch(_Call(key, self._lockstep.place_batches, (batches,)))
+    def join(self, own: Rows) -> Rows:
+        key = self._kind, own.reward.shape, *own.extras
+        return self._scheduler.switch(_Call(key, self._lockstep.place_batches, (own,)))
 
     def compile_init(self, init: Callable[[jax.Array], Any]) -> Any:
         return self._lockstep.inits.setdefault(self._kind, super().compile_init(init))
 
     def compile_update(self, update: Callable[..., Any], quick: bool, name: str) -> Any:
-        return functools.partial(self._call, (self._kind, name), update, quick)
+        return self._shared(update, quick, name, donates=True)
 
     def compile_act(self, act: Callable[..., Any], quick: bool, name: str) -> Any:
-        return functools.partial(self._call, (self._kind, name), act, quick)
+        return self._shared(act, quick, name, donates=False)
 
-    def _call(self, name: Hashable, function: Any, quick: bool, state: Any, *inputs: Any) -> Any:
-        key = name, *(leaf.shape for leaf in jax.tree.leaves(inputs))
-        program = self._lockstep.program(key, function, quick)
-        return self._scheduler.switch(_Call(key, program, (state, *inputs)))
+    def _shared(self, function: Callable[..., Any], quick: bool, name: str, donates: bool) -> Any:
+        kind = self._kind
+
+        def call(state: Any, *inputs: Any) -> Any:
+            key = kind, name, *(leaf.shape for leaf in jax.tree.leaves(inputs))
+            program = self._lockstep.program(key, function, quick, donates)
+            return self._scheduler.switch(_Call(key, program, (state, *inputs), donates))
+
+        return call

@@ -10,10 +10,10 @@ from jaxwm.errors import Interrupted, UserError
 from jaxwm.reporting.metrics import PHASE_MARK
 from jaxwm.training import evaluation, seeds
 from jaxwm.training.assessment import Assessment
-from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.evaluation import Evaluator
 from jaxwm.training.reporter import Reporter, Silence
 from jaxwm.training.run import Run
+from jaxwm.training.saver import Saver
 from jaxwm.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,10 @@ class Loop:
         run: Run,
         evaluator: Evaluator | None,
         reporter: Silence,
-        checkpoints: Checkpoints,
+        saver: Saver,
         stop: StopRequest,
     ) -> None:
-        self._run, self._config, self._checkpoints = run, run.config, checkpoints
+        self._run, self._config, self._saver = run, run.config, saver
         self._evaluator, self._reporter, self._stop = evaluator, reporter, stop
         self._policy: Any = None
         self._assessment = Assessment.if_possible(run.agent, run.config.quick_compile, run.windows)
@@ -52,8 +52,11 @@ class Loop:
             # An empty checkpoint would only tie the folder to a mistake.
             if run.env_steps or run.learner.counters.done:
                 self._save()
+                self._saver.wait()
                 log.info("Saved at step %d. The same command resumes.", run.step)
             raise
+        with run.stopwatch("save"):
+            self._saver.wait()
 
     def _finish_phase(self, phase: Phase) -> None:
         unit = "steps" if phase.collects else "updates"
@@ -71,12 +74,7 @@ class Loop:
                 self._move_on(phase)
                 continue
             self._check(phase, "collecting")
-            if overlaps:
-                # A resumed run repeats this tick, and must then act with the same weights.
-                with self._run.learner.undone_if_stopped():
-                    self._collect(functools.partial(self._run_jobs, phase))
-            else:
-                self._collect()
+            self._collect(functools.partial(self._run_jobs, phase) if overlaps else None)
 
     def _run_jobs(self, phase: Phase) -> None:
         run = self._run
@@ -112,11 +110,11 @@ class Loop:
         every = self._config.log_every
         return every if phase.evaluates else min(every, max(phase.length // _PREPARATION_ROWS, 1))
 
-    def _collect(self, meanwhile: Callable[[], None] | None = None) -> None:
+    def _collect(self, while_stepping: Callable[[], None] | None) -> None:
         run = self._run
         is_random = run.scheduled_steps < self._config.schedule.random_steps
         policy = None if is_random else self._acting()
-        for tally in run.collector.tick(policy, run.stopwatch, meanwhile):
+        for tally in run.collector.tick(policy, run.stopwatch, self._await_updates, while_stepping):
             self._write({f"train/{name}": value for name, value in tally.values().items()})
             self._reporter.progress.latest_return = tally.reward
         self._reporter.show_live(run.pool, run.collector.observations[0])
@@ -144,11 +142,12 @@ class Loop:
 
     def _log(self, phase: Phase) -> None:
         run = self._run
+        self._await_updates()
+        learned = run.learner.ledger.take_metrics()
         faults = {
             "faults/physics_errors": run.collector.counters.physics_errors,
             "faults/skipped_updates": run.learner.counters.skipped,
         }
-        learned = run.learner.take_metrics()
         if phase.collects or (phase.evaluates and not self._config.steps):
             self._write(learned | faults | run.stopwatch.take_metrics())
         elif learned:
@@ -160,9 +159,10 @@ class Loop:
     def _evaluate(self, phase: Phase) -> float:
         """Returns the mean return. The other hosts join the leader's checks until it has one."""
         run, evaluator, reporter = self._run, self._evaluator, self._reporter
+        self._await_updates()
         if not (evaluator and isinstance(reporter, Reporter)):
             while (score := run.hosts.gather(None)[0]) is None:
-                self._stop.check()
+                run.hosts.check_in(self._stop.check)
             return score
         count, state = self._config.evaluation.episodes, run.devices.one_copy(run.learner.state)
         with run.stopwatch("eval"):
@@ -183,10 +183,18 @@ class Loop:
         return mean
 
     def _save(self) -> None:
-        with self._run.stopwatch("save"):
-            self._run.metrics_size = self._reporter.sync()
-            self._run.hosts.meet()
-            self._run.save(self._checkpoints)
+        """Copies the run to the host. A thread writes it."""
+        run = self._run
+        self._await_updates()
+        with run.stopwatch("save"):
+            with run.hosts.failing_together():
+                self._saver.wait()
+                run.metrics_size = self._reporter.sync()
+                snapshot = run.snapshot(self._saver)
+            self._saver.start(snapshot)
+
+    def _await_updates(self) -> None:
+        self._run.learner.wait(self._run.stopwatch)
 
     def _acting(self) -> Any:
         if self._policy is None:
@@ -204,5 +212,5 @@ class Loop:
     def _check(self, phase: Phase, activity: str) -> None:
         run = self._run
         self._reporter.progress.show(activity, run.position(phase), run.learner.counters.updates)
-        self._stop.check()
-        run.hosts.meet()
+        self._saver.raise_if_failed()
+        run.hosts.check_in(self._stop.check)

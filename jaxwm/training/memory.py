@@ -4,10 +4,12 @@ import resource
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from jaxwm.agents.schedule import Phase
+from jaxwm.data.draws import Sources
 from jaxwm.data.rows import Layout, row_bytes
 from jaxwm.errors import UserError
 from jaxwm.training.config import Config
@@ -17,6 +19,8 @@ GIB = 2**30
 
 # JAX, a simulator and a compiled update, beside the replay.
 _PROCESS_BYTES = GIB
+# The rest of a device's memory is left to the state and the compiled programs.
+_COPY_SHARE = 0.5
 
 
 def limit(root: Path = Path("/")) -> int:
@@ -41,10 +45,24 @@ def room() -> int:
     return max(limit() - _PROCESS_BYTES, 0)
 
 
+def describe(size: float) -> str:
+    """A number of bytes, as in "12 MiB"."""
+    if size >= GIB:
+        return f"{size / GIB:,.1f} GiB"
+    return f"{size / 2**20:,.0f} MiB" if size >= 2**20 else f"{size / 2**10:,.0f} KiB"
+
+
 def peak() -> int:
     """The most memory that this process has held so far."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def of_program(compiled: Any) -> int:
+    """What a compiled program holds on each device while it runs, its arguments included."""
+    sizes = compiled.memory_analysis()
+    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + results
 
 
 def replay_capacity(
@@ -77,3 +95,19 @@ def require_room(capacity: int, per_row: int, copies: float = 1) -> None:
             f"{times}) and the process about 1 GiB, but the memory limit is {limit() / GIB:,.1f} "
             f"GiB; set replay.capacity to at most {int(room() // (per_row * copies))}"
         )
+
+
+def keeps_copy_on_devices(config: Config, sources: Sources, devices: Devices) -> bool:
+    """Resolves `replay.on_device`, and refuses a copy that was asked for and cannot fit."""
+    chosen, available = config.replay.on_device, devices.memory_limit
+    needed = sources.stored_bytes * devices.runs_per_device
+    if chosen is None:
+        return not devices.is_cpu and needed <= _COPY_SHARE * (available or 0)
+    if available is None:  # A CPU's devices share the host's memory with the replay itself.
+        available, needed = room(), sources.stored_bytes * devices.runs * (1 + len(devices.local))
+    if chosen and needed > available:
+        raise UserError(
+            f"replay.on_device needs {describe(needed)}, and there is room for "
+            f"{describe(available)}; lower replay.capacity, or set replay.on_device=false"
+        )
+    return chosen

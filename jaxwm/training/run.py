@@ -19,20 +19,21 @@ from jaxwm.data.replay import Replay
 from jaxwm.data.selection import Selection
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.reporting.console import optional
 from jaxwm.training import datasets, memory, seeds, trees, warm_start, weights
 from jaxwm.training.actor import Actor
 from jaxwm.training.checkpoints import Checkpoint, Checkpoints
-from jaxwm.training.collector import Collector
+from jaxwm.training.collector import Collector, Decision
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices
-from jaxwm.training.learner import Learner, LearnerCounters
+from jaxwm.training.learner import Learner
+from jaxwm.training.ledger import LearnerCounters
+from jaxwm.training.saver import Saver, Snapshot
 from jaxwm.training.seeds import Purpose
 from jaxwm.training.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
-_CARRY, _ACTIONS = "carry/", "unfinished_actions/"
+_CARRY, _ACTIONS, _DECISION = "carry/", "unfinished_actions/", "decision/"
 
 
 @dataclasses.dataclass
@@ -148,30 +149,18 @@ class Run:
             if phase.is_covered_by(self._loaded):
                 log.info("Skipping the %s phase: its result has been loaded.", phase.name)
 
-    def save(self, checkpoints: Checkpoints) -> None:
-        """Adds a checkpoint of this moment, and drops those no longer kept.
-
-        Each host writes its own rows. Once all have, the leader writes the rest.
-        """
-        with self.hosts.failing_together():
-            self._chunks = checkpoints.save_replay(self.replay, self._chunks, self.pool.numbers)
-            saved, carries = zip(
-                *self.hosts.gather((self._chunks, self.collector.carry)), strict=True
-            )
-            if self.hosts.is_leader:
-                carry = jax.tree.map(lambda *parts: np.concatenate(parts), *carries)
-                manifest = self._manifest() | {"chunks": list(itertools.chain(*saved))}
-                checkpoints.save(self.step, self._arrays(carry), manifest)
-                with optional("Removing old checkpoints"):
-                    checkpoints.prune(self.config.keep_checkpoints)
-
-    def _arrays(self, carry: Any) -> dict[str, np.ndarray]:
-        groups = {
-            weights.STATE: trees.flatten(jax.device_get(self.learner.state)),
-            _CARRY: trees.flatten(carry),
-            _ACTIONS: self.collector.unfinished_actions(),
-        }
-        return {prefix + name: x for prefix, group in groups.items() for name, x in group.items()}
+    def snapshot(self, saver: Saver) -> Snapshot:
+        """A copy of this moment on the host, for the next checkpoint."""
+        self.learner.ledger.fetch()
+        kept, new = chunks.divide(self.replay, self._chunks, self.pool.numbers)
+        self._chunks = kept + new
+        collector, arrays = self.collector, {}
+        by_env = _copied(_CARRY, collector.carry) | _copied(_DECISION, collector.decision)
+        if self.hosts.is_leader:
+            arrays = _copied(weights.STATE, self.learner.state)
+            arrays |= _copied(_ACTIONS, collector.unfinished_actions())
+        unwritten = saver.copy_rows(self.replay, new)
+        return Snapshot(self.step, self._chunks, unwritten, by_env, arrays, self._manifest())
 
     def _manifest(self) -> dict[str, Any]:
         is_evaluated = self.scores.latest_moment == self._moment()
@@ -226,16 +215,20 @@ class Run:
             )
         state = tree(weights.STATE, jax.eval_shape(self.agent.init, jax.random.key(0)))
         self.learner.state = self.devices.replicate(state)
-        self.learner.counters = LearnerCounters(**manifest["learner"])
+        self.learner.ledger.counters = LearnerCounters.from_json(manifest["learner"])
         self.milestones.update({k: Milestones(**x) for k, x in manifest["milestones"].items()})
         self.scores, self.metrics_size = Scores(**manifest["scores"]), manifest["metrics_size"]
         self.stopwatch.earlier_seconds, self._loaded = manifest["seconds"], manifest["loaded"]
-        own, carry = (
-            self.pool.numbers,
-            tree(_CARRY, self.actor.initial_carry(self.config.env.count)),
+        carry, decision = self.agent.initial_carry(self.config.env.count), None
+        if decided := weights.under(_DECISION, arrays):
+            extras = weights.under("extras/", decided)
+            decision = tree(_DECISION, Decision(decided["actions"], carry, extras))
+        own = self.pool.numbers
+        carry, decision = jax.tree.map(
+            lambda x: x[own.start : own.stop], (tree(_CARRY, carry), decision)
         )
-        carry = jax.tree.map(lambda x: x[own.start : own.stop], carry)
-        self.collector.restore(manifest["collector"], carry, weights.under(_ACTIONS, arrays))
+        actions = weights.under(_ACTIONS, arrays)
+        self.collector.restore(manifest["collector"], carry, actions, decision)
 
     def _require_phases_in_order(self) -> None:
         later = list(itertools.dropwhile(self.has_finished, self.phases))[1:]
@@ -275,3 +268,8 @@ class Run:
         if sizes.max() > self.replay.ring_size:
             needed = sizes.max() * len(sizes)
             raise UserError(f"{self.dataset} needs a replay.capacity of at least {needed}")
+
+
+def _copied(prefix: str, tree: Any) -> dict[str, np.ndarray]:
+    """A tree's arrays by name. On a CPU, `device_get` alone would share the device's memory."""
+    return {prefix + name: np.array(x) for name, x in trees.flatten(jax.device_get(tree)).items()}

@@ -34,7 +34,7 @@ _FREE_KEYS = (
     "name", "steps", "updates", "log_every", "eval_every", "checkpoint_every", "keep_checkpoints",
     "device", "evaluation.*", "report.*", "quick_compile", "env.workers", "env.timeout",
     "env.repeatable", "agent.*.convolution", "*optimiser.learning_rate", "*optimiser.decay*",
-    "*optimiser.final_fraction", "*optimiser.clip",
+    "*optimiser.final_fraction", "*optimiser.clip", "replay.on_device",
 )  # fmt: skip
 
 

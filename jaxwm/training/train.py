@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import logging
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -24,12 +26,13 @@ from jaxwm.reporting.live import WINDOW_SIZE
 from jaxwm.training import adaptation, collection, datasets, forecast, memory, run_folder
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config import Config
-from jaxwm.training.devices import Devices, use_compilation_cache
+from jaxwm.training.devices import Devices, run_cpu_calls_in_place, use_compilation_cache
 from jaxwm.training.evaluation import Evaluator, video_size, warn_of_generated_clips
 from jaxwm.training.hosts import Hosts
 from jaxwm.training.loop import Loop
 from jaxwm.training.reporter import Reporter, Silence
 from jaxwm.training.run import Run
+from jaxwm.training.saver import Saver
 from jaxwm.training.signals import StopRequest
 from jaxwm.training.task_collection import TaskCollection
 
@@ -59,6 +62,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path
 def starting(config: Config) -> Iterator[tuple[Devices, StopRequest]]:
     """What a process sets up once, however many runs it trains."""
     console.show_messages()
+    run_cpu_calls_in_place()
     use_compilation_cache()
     devices = Devices()
     with contextlib.ExitStack() as stack:
@@ -102,6 +106,8 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
         dataset = config.dataset.path
         if config.dataset.collect and not dataset:
             dataset = _own_dataset(devices, stop, config, pool.spec, folder, claim_folder)
+        imports = stack.enter_context(ThreadPoolExecutor(1, "imports"))
+        importing = imports.submit(_import_for_later)
         run = Run(config, pool, devices, dataset)
         if checkpoints.all():
             run.resume(checkpoints)
@@ -115,17 +121,25 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
             return
         evaluator = stack.enter_context(_evaluator(run)) if hosts.is_leader else None
         _introduce(run, folder)
+        importing.result()
 
         claim_folder()
         if evaluator and isinstance(run.selection, TaskLogs):
             datasets.save_split(folder, run.selection)
         run.collector.rebuild_episodes()
-        with (
+        reporting = (
             Reporter(folder, run, evaluator) if evaluator else contextlib.nullcontext(Silence())
-        ) as reporter:
-            Loop(run, evaluator, reporter, checkpoints, stop).finish()
+        )
+        with reporting as reporter, Saver(checkpoints, hosts, config.keep_checkpoints) as saver:
+            Loop(run, evaluator, reporter, saver, stop).finish()
         seconds = console.duration(run.stopwatch.seconds)
         log.info("Finished in %s. See %s", seconds, folder / ("report.html" * config.report.page))
+
+
+def _import_for_later() -> None:
+    """What saving and reporting need takes seconds to import, and compiling leaves Python idle."""
+    for name in ("orbax.checkpoint", "matplotlib.figure"):
+        importlib.import_module(name)
 
 
 def _require_agreement(hosts: Hosts, config: Config, checkpoints: Checkpoints) -> None:
@@ -201,6 +215,11 @@ def _introduce(run: Run, folder: Path) -> None:
     size = sum(leaf.size for leaf in jax.tree.leaves(run.agent.policy(run.learner.state)))
     kind = type(config.agent).__name__.removesuffix("Config")
     log.info("Agent: %s, acting with %s parameters", kind, f"{size:,}")
+    if run.learner.batches.are_on_devices:
+        size_of_copy = memory.describe(run.learner.sources.stored_bytes)
+        log.info("Batches are gathered on the devices, from a copy of %s on each.", size_of_copy)
+    elif not run.devices.is_cpu and config.replay.on_device is None:
+        log.info("The replay is too large for the devices, so the host sends every batch.")
     updates = max(run.learner.counters.updates, config.updates - 1)
     for prefix, section in settings.sections(config):
         if isinstance(section, OptimiserConfig) and section.has_stopped(updates):

@@ -268,7 +268,7 @@ def test_the_loss_is_the_same_on_one_and_four_devices_and_has_every_negative():
             params, agent.perception.viewed(batch.map(lambda x: x[0]), KEY), KEY
         )[1]
 
-    sharded = Devices(some_devices(4)).shard(batch)
+    sharded = Devices(some_devices(4)).join(batch.padded(8, axis=1))
     chex.assert_trees_all_close(
         *jax.device_get([losses(state.params, x) for x in (batch, sharded)]), rtol=1e-4
     )

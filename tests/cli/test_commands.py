@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import jax
@@ -135,6 +136,11 @@ def test_doctor_projects_a_run_and_leaves_nothing(jaxwm_command, tmp_path):
     for name in ("jax ", "devices", "frames/s", "memory limit", "projected disk", "projected time"):
         assert name in output
     assert "(305 MiB replay)" in output  # Ten million rows of 32 bytes.
+    assert "off; it would take 305 MiB on each" in output
+    # 4,610 weights, as the network, its target and Adam's two moments.
+    assert re.search(
+        r"device memory +\d+ KiB for the largest program, with 72 KiB of state", output
+    )
     assert not any(tmp_path.iterdir())
 
 

@@ -47,7 +47,7 @@ def test_every_window_and_no_other_is_sampled_after_every_insert(inserts, capaci
         }
         assert replay.windows(length).sum() == len(expected)
         if expected:
-            before, batch = contents(replay), replay.sample([rng], 400, length)
+            before, batch = contents(replay), replay.gather(replay.sample([rng], 400, length))
             seen = batch.observation["state"][0].astype(int)
             assert {str([[s, n, bool(f)] for s, n, f in w]) for w in seen.tolist()} == expected
             np.testing.assert_array_equal(batch.is_first[0], seen[..., 2])
@@ -60,7 +60,8 @@ def test_windows_are_equally_likely_across_unequal_streams():
     replay, history = Replay(LAYOUT, 100, 2), [[], []]
     insert(replay, history, 0, [False] * 3)
     insert(replay, history, 1, [False] * 9)
-    streams = replay.sample([np.random.default_rng(0)], 10_000, 2).observation["state"][..., 0]
+    picks = replay.sample([np.random.default_rng(0)], 10_000, 2)
+    streams = replay.gather(picks).observation["state"][..., 0]
     assert streams.mean() == pytest.approx(0.8, abs=0.02)
 
 
@@ -81,7 +82,10 @@ def test_chunks_restore_the_replay_and_hold_each_row_once(inserts, capacity, sav
             insert(replay, history, stream, firsts)
             if number % save_every:
                 continue
-            saved = chunks.save_new(folder, replay, saved, range(2))
+            kept, new = chunks.divide(replay, saved, range(2))
+            for chunk in new:
+                chunks.write(folder, chunk, chunks.read(replay, chunk))
+            saved = kept + new
             chunks.drop_unneeded(folder, saved)
             for chunk in saved:
                 written_at = (folder / chunk.file_name).stat().st_mtime_ns

@@ -47,7 +47,7 @@ def test_sliding_gradients_of_several_seeds():
 
     def gradients(form):
         def loss(x, kernel):
-            return jnp.sin(form.convolve(x, kernel, 0.0)).sum()
+            return jnp.sin(form.convolve(x, kernel, jnp.zeros(()))).sum()
 
         return jax.jit(jax.vmap(jax.grad(jax.checkpoint(loss), (0, 1))))(x, kernel)
 

@@ -5,13 +5,14 @@ import subprocess
 import sys
 
 import chex
+import hlo
 import jax
 import numpy as np
 import pytest
+import scaling
 from gymnasium import spaces
 
 import jaxwm
-from benchmarks import scaling
 from jaxwm.agents.base import phases, stored_extras
 from jaxwm.data import rows
 from jaxwm.data.draws import Sources
@@ -20,21 +21,21 @@ from jaxwm.envs.spaces import read_spec
 from jaxwm.training.actor import Actor
 from jaxwm.training.config_files import preset_names
 from jaxwm.training.devices import Devices
-from jaxwm.training.learner import Learner, each_draw
+from jaxwm.training.learner import Learner
 from tests.helpers import make_spec, random_rows, some_devices
 
 PIXELS = {"env.observation": "pixels", "agent.inputs.convolution": "native"}
 
 
-def with_32_devices(function):
-    code = f"from tests.training.test_devices import {function.__name__} as f; f()"
+def with_32_devices(function, *arguments):
+    code = f"from tests.training.test_devices import {function.__name__} as f; f(*{arguments})"
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | {"JAX_NUM_CPU_DEVICES": "32"}, check=True
     )
 
 
 def collectives(program):
-    return [x for x, _ in scaling.executed(program) if x.operation in scaling.COLLECTIVES]
+    return [x for x, _ in hlo.executed(program.as_text()) if x.operation in hlo.COLLECTIVES]
 
 
 def inspect_updates():
@@ -57,7 +58,7 @@ def test_an_update_on_eight_devices_divides_its_work_and_never_gathers_images():
     with_32_devices(inspect_updates)
 
 
-def lower_published_configs():
+def lower_published_configs(count):
     for name in preset_names():
         config = jaxwm.load_config(name, {} if name == "planet" else {"dataset.collect": "random"})
         config = jaxwm.load_config(name) if name == "ppo" else config
@@ -68,26 +69,20 @@ def lower_published_configs():
         agent = config.agent.build(spec)
         layout = rows.layout(spec, {rows.TASK: ()} if config.agent.adapts else stored_extras(agent))
         state = jax.eval_shape(agent.init, jax.random.key(0))
-        for count in (4, 8, 32):
-            devices = Devices(some_devices(count))
-            sources = Sources(Replay(layout, 1, 1))
-            sources.store = lambda _, replay=sources.replay: replay
-            learner = Learner(agent, config, sources, devices)
-            for phase in phases(agent, config.budget(999, 101, 20, 200)):
-                for job in phase.jobs:
-                    calls = learner.per_call(phase, job)
-
-                    def blank(draw, devices=devices, shape=sources.shape, x=(layout, calls)):
-                        return devices.shard(rows.blank(*x, *shape(draw)))
-
-                    batches = each_draw(blank, job.draws)
-                    assert all(len(x.devices()) == count for x in jax.tree.leaves(batches))
-                    learner.program(phase, job).lower(state, batches, np.zeros(3, np.uint32))
+        sources = Sources(Replay(layout, 1, 1))
+        sources.store = lambda _, replay=sources.replay: replay
+        learner = Learner(agent, config, sources, Devices(some_devices(count)))
+        for phase in phases(agent, config.budget(999, 101, 20, 200)):
+            for job in phase.jobs:
+                lowered = learner.lower(phase, job, state)
+                assert f"mhlo.num_partitions = {count}" in lowered.as_text()
 
 
 @pytest.mark.slow
-def test_every_published_config_lowers_for_4_8_and_32_devices():
-    with_32_devices(lower_published_configs)
+@pytest.mark.thorough
+@pytest.mark.parametrize("count", [*(pytest.param(n, marks=pytest.mark.akin) for n in (4, 8)), 32])
+def test_every_published_config_lowers_for_many_devices(count):
+    with_32_devices(lower_published_configs, count)
 
 
 @pytest.mark.parametrize("envs", [4, 1], ids=["by environment", "by candidate"])
@@ -107,7 +102,7 @@ def test_acting_is_divided_among_devices_and_decides_the_same(envs):
         arguments = devices.for_acting(devices.replicate(policy)), inputs
         program = Actor(agent, devices=devices).programs[True].lower(*arguments).compile()
         results.append(jax.device_get(program(*arguments)))
-        products = [x for x, _ in scaling.executed(program) if x.operation == "dot"]
+        products = [x for x, _ in hlo.executed(program.as_text()) if x.operation == "dot"]
         largest_product.append(max(x.bytes for x in products))
     chex.assert_trees_all_close(*results, rtol=1e-4, atol=1e-5)
     assert largest_product[1] / largest_product[0] == pytest.approx(0.25, abs=0.01)

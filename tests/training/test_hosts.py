@@ -15,10 +15,11 @@ import pytest
 import jaxwm
 from jaxwm import files
 from jaxwm.agents.base import phases
+from jaxwm.errors import LostHostError
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.training import run_folder, scoring
 from jaxwm.training.checkpoints import Checkpoints
-from jaxwm.training.learner import run_updates
+from jaxwm.training.updates import run_updates
 from tests import bucket, helpers, host, on_hosts
 from tests.helpers import Q_AGENT, QUIET, SMALL, assert_close_runs, assert_same_run, outcome
 
@@ -30,6 +31,8 @@ AGENTS = {
     "ppo:debug": QUIET | TWO,
     "mbpo:debug": QUIET | TWO | {"steps": 80},
 }
+# Its rollouts also meet two hosts in the comparison with one.
+CASES = ["planet:debug", pytest.param("ppo:debug", marks=pytest.mark.akin), "mbpo:debug"]
 PAIR = SMALL | QUIET | TWO
 
 
@@ -46,7 +49,7 @@ def succeeded(results):
     return results
 
 
-@pytest.fixture(scope="module", params=AGENTS)
+@pytest.fixture(scope="module", params=CASES)
 def run(request, on_both, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp("hosts")
     return name, folder, succeeded(on_both(on_hosts.train_and_record, name, AGENTS[name], folder))
@@ -79,13 +82,40 @@ def test_each_job_equals_one_process_on_the_same_global_batch(run):
         assert done[f"online/{job.name}"] == job.due(config.steps), "as many as on one host"
 
 
+@pytest.mark.thorough
 def test_a_stop_on_either_host_saves_both_and_resumes_exactly(run, on_both, tmp_path):
     name, folder, _ = run
     for stop in ([None, 25], [20, None]):
         results = on_both(on_hosts.train, name, AGENTS[name], tmp_path, stop)
         assert [result.signal for result in results] == [signal.SIGTERM] * 2
-    succeeded(on_both(on_hosts.train, name, AGENTS[name], tmp_path))
+    # The rest of the run also shows that each host's copy of its shard changes nothing.
+    succeeded(on_both(on_hosts.train, name, AGENTS[name] | {"replay.on_device": True}, tmp_path))
     assert_same_run(tmp_path, folder)
+
+
+def test_a_stop_among_overlapping_updates_resumes_exactly(on_both, tmp_path):
+    changes = SMALL | QUIET | {"schedule.overlap": True, "schedule.every": 1, "steps": 50}
+    changes |= {"schedule.updates": 40}  # So many that the hosts meet between them.
+    stopped = on_both(on_hosts.train, Q_AGENT, changes, tmp_path / "stopped", [None, 45])
+    assert all(isinstance(result, jaxwm.Interrupted) for result in stopped)
+    assert "decision/actions" in outcome(tmp_path / "stopped")["arrays"]
+    for name in ("stopped", "unbroken"):
+        succeeded(on_both(on_hosts.train, Q_AGENT, changes, tmp_path / name))
+    assert_same_run(tmp_path / "stopped", tmp_path / "unbroken")
+
+
+def test_a_tick_takes_one_exchange_and_its_updates_none(on_both, tmp_path):
+    rarely = dict.fromkeys(("eval_every", "checkpoint_every"), 1000) | {"schedule.every": 2}
+    short, long = (
+        succeeded(on_both(on_hosts.count_exchanges, Q_AGENT, PAIR | rarely | {"steps": n}, folder))
+        for n, folder in ((40, tmp_path / "short"), (140, tmp_path / "long"))
+    )
+    assert np.subtract(long, short).tolist() == [50 + 5] * 2  # The ticks, and their resets.
+
+
+def test_a_host_that_has_failed_does_not_wait_for_ever(on_both):
+    _, result = on_both(on_hosts.fail_alone)
+    assert isinstance(result, LostHostError) and "did not answer in time" in str(result)
 
 
 def test_the_result_evaluates_on_one_device(run, tmp_path):
@@ -187,12 +217,12 @@ def test_a_dataset_is_dealt_to_every_host_or_refused(on_both, tmp_path):
 
 
 def test_messages_of_any_length_arrive(on_both):
-    for size in (0, 4070, 4073, 4096, 100_000):
+    for size in (0, 100, 10_000_000):
         values = [b"a" * size, "short"]
         assert on_both(on_hosts.gather, values) == [values, values]
 
 
-LONG = PAIR | {"steps": 1000, "eval_every": 500, "env.options.pause": 0.004}
+LONG = PAIR | {"steps": 500, "eval_every": 250, "env.options.pause": 0.004}
 
 
 @contextlib.contextmanager

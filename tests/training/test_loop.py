@@ -10,6 +10,7 @@ from jaxwm import RunError, UserError
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.training import scoring
 from jaxwm.training.checkpoints import Checkpoints
+from jaxwm.training.saver import Saver
 from tests.helpers import (
     Q_AGENT,
     SMALL,
@@ -18,6 +19,7 @@ from tests.helpers import (
     outcome,
     run_command,
     small,
+    spoiling,
     stored_replay,
 )
 
@@ -86,31 +88,19 @@ def test_a_lasting_fault_stops_the_run_after_saving_clean_data(tmp_path, fault, 
     assert np.isfinite(stored_replay(tmp_path)[0].reward).all()
 
 
-def poisoned(monkeypatch, is_bad):
-    from jaxwm.training.learner import Learner
-
-    fetch = Learner._fetch
-
-    def spoil(self, name, draws, per_call, first, stop):
-        batches = fetch(self, name, draws, per_call, first, stop)
-        batches.reward[[is_bad(first + index) for index in range(per_call)]] = np.nan
-        return batches
-
-    monkeypatch.setattr(Learner, "_fetch", spoil)
-
-
-def test_a_non_finite_update_is_skipped_and_counted(tmp_path, monkeypatch):
-    poisoned(monkeypatch, lambda number: number == 9)
-    result = outcome(jaxwm.train(small(), tmp_path))
+def test_a_non_finite_update_is_skipped_counted_and_told(tmp_path, capsys):
+    with spoiling(lambda _, number: number == 9):
+        result = outcome(jaxwm.train(small(), tmp_path))
     assert last(tmp_path, "faults/skipped_updates") == 1
     assert result["arrays"]["state/optimiser/0/count"] == last(tmp_path, "updates") - 1
     assert all(np.isfinite(array).all() for array in result["arrays"].values())
     assert all(np.isfinite(list(row.values())).all() for row in result["metrics"])
+    assert "Skipped 1 of the updates up to number 12 of online/update" in capsys.readouterr().err
 
 
-def test_a_streak_of_them_ends_the_run_with_a_good_checkpoint(tmp_path, monkeypatch):
-    poisoned(monkeypatch, lambda number: number >= 8)
-    with pytest.raises(RunError, match=r"20 updates in a row.*loss/q"):
+def test_a_streak_of_them_ends_the_run_with_a_good_checkpoint(tmp_path):
+    message = r"20 updates in a row.*loss/q"
+    with spoiling(lambda _, number: number >= 8), pytest.raises(RunError, match=message):
         jaxwm.train(small(), tmp_path)
     assert all(np.isfinite(x).all() for x in Checkpoints(tmp_path).all()[0].arrays().values())
 
@@ -144,6 +134,8 @@ def test_handles_processes_and_disk_level_off(tmp_path, monkeypatch):
         samples.append((process.num_fds(), len(process.children()), files))
 
     monkeypatch.setattr(Checkpoints, "prune", measure)
+    start = Saver.start  # Training would go on opening files while they are counted.
+    monkeypatch.setattr(Saver, "start", lambda saver, x: (start(saver, x), saver.wait()))
     config = counting({}, steps=600, eval_every=12, checkpoint_every=60, evaluation__envs=2)
     jaxwm.train(config.override({"env.workers": True}), tmp_path)
     assert (np.array(samples[-1]) <= np.add(np.max(samples[:5], 0), [2, 0, 2])).all(), samples

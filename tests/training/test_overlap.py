@@ -1,6 +1,7 @@
 """Learning while the environments step."""
 
 import dataclasses
+import itertools
 import time
 from unittest import mock
 
@@ -10,7 +11,7 @@ import pytest
 
 import jaxwm
 from jaxwm.envs.worker import Worker
-from jaxwm.training.learner import Learner
+from jaxwm.training.ledger import Ledger
 from jaxwm.training.stopwatch import Stopwatch
 from tests.helpers import QUIET, assert_same_run, outcome, small, stopping_at, stored_replay
 
@@ -61,7 +62,7 @@ def test_updates_run_between_sending_a_step_and_receiving_it(tmp_path):
     with (
         mock.patch.object(Worker, "send", autospec=True, side_effect=Worker.send) as send,
         mock.patch.object(Worker, "receive", autospec=True, side_effect=Worker.receive) as receive,
-        mock.patch.object(Learner, "_record", autospec=True) as update,
+        mock.patch.object(Ledger, "add", autospec=True) as update,
     ):
         for name, spy in {"send": send, "receive": receive, "update": update}.items():
             spy.side_effect = noting(getattr(order, name), spy.side_effect)
@@ -75,10 +76,31 @@ def noting(note, function):
 
 def test_a_stop_in_the_middle_of_a_tick_resumes_exactly(tmp_path):
     config = small(schedule__overlap=True, schedule__every=1).override(QUIET)
+    saved = []
     for check in (40, 41, 42):  # A tick has three checks, of which two are among its updates.
         with stopping_at(check), pytest.raises(jaxwm.Interrupted):
             jaxwm.train(config, tmp_path / "stopped")
+        saved.append("decision/actions" in outcome(tmp_path / "stopped")["arrays"])
+    assert any(saved)
     assert_same_run(*(jaxwm.train(config, tmp_path / name) for name in ("stopped", "unbroken")))
+
+
+def test_a_tick_that_an_environment_failed_is_repeated_with_the_same_action(tmp_path):
+    receive, calls = Worker.receive, itertools.count()
+
+    def failing(worker):
+        answer = receive(worker)
+        if next(calls) == 6:  # After two specs, a reset and three steps.
+            raise jaxwm.UserError("the arm is stuck")
+        return answer
+
+    config = odometer(True).override({"env.repeatable": True})
+    with mock.patch.object(Worker, "receive", failing), pytest.raises(jaxwm.UserError):
+        jaxwm.train(config, tmp_path)
+    stopped = outcome(tmp_path)["arrays"]
+    assert stopped["state/updates"] == pytest.approx(100 * stopped["decision/actions"].item() + 2)
+    (rows,) = stored_replay(jaxwm.train(config, tmp_path))
+    np.testing.assert_allclose(rows.action[1:, 0] * 100, [0, 0, 2, 4, 6, 8], rtol=1e-6)
 
 
 def test_overlap_without_workers_is_refused():

@@ -9,11 +9,10 @@ import pytest
 
 import jaxwm
 from jaxwm.agents.bc import BC
-from jaxwm.data.draws import Sources
 from jaxwm.main import main
 from jaxwm.maths.branching import branch
 from jaxwm.training import memory
-from jaxwm.training.learner import Learner
+from jaxwm.training.learner import _job_seed
 from jaxwm.training.lockstep import Lockstep
 from tests.helpers import (
     Q_AGENT,
@@ -25,6 +24,7 @@ from tests.helpers import (
     outcome,
     small,
     some_devices,
+    spoiling,
     stopping_at,
     using_devices,
 )
@@ -62,6 +62,17 @@ def test_every_call_is_shared_and_each_seed_matches_its_own_run(
     assert list(groups) == [count]
     for folder, expected in zip(folders, alone, strict=False):
         assert_close_runs(folder, expected)
+
+
+@pytest.mark.parametrize(("count", "devices"), [(3, 1), (2, 4)])
+def test_copies_of_their_replays_on_the_devices_change_nothing(tmp_path, count, devices):
+    with using_devices(devices):
+        off, on = (
+            jaxwm.train_seeds(CONFIG.override({"replay.on_device": x}), range(count), tmp_path / x)
+            for x in ("false", "true")
+        )
+    for pair in zip(off, on, strict=True):
+        assert_same_run(*pair)
 
 
 def test_seeds_whose_datasets_differ_in_size_still_share_their_updates(tmp_path):
@@ -106,19 +117,7 @@ def test_a_seed_that_fails_leaves_the_others_to_finish(alone, tmp_path):
 
 
 def test_one_seeds_bad_batches_are_skipped_by_it_alone(alone, tmp_path):
-    batches = Learner._batches
-
-    def spoiling(learner, draw, seed, calls, per_call):
-        def spoil(*arguments):
-            rows = Sources.draw(learner.sources, *arguments)
-            if learner._config.seed == 1 and 5 in calls:
-                rows.reward[calls.index(5)] = np.nan
-            return rows
-
-        with mock.patch.object(learner.sources, "draw", spoil):
-            return batches(learner, draw, seed, calls, per_call)
-
-    with mock.patch.object(Learner, "_batches", spoiling):
+    with spoiling(lambda seed, number: seed == _job_seed(1, "online/update") and number == 5):
         folders = jaxwm.train_seeds(CONFIG, [0, 1], tmp_path)
     assert [outcome(x)["counters"]["learner"]["skipped"] for x in folders] == [0, 1]
     assert_close_runs(folders[0], alone[0])

@@ -1,0 +1,123 @@
+"""Gets a job's batches to the devices: as indices into a copy there, or as rows from the host."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxwm.agents.schedule import Job
+from jaxwm.data.draws import Draw, Sources
+from jaxwm.data.replay import Picks, Replay
+from jaxwm.data.rows import Rows, blank
+from jaxwm.errors import RunError
+from jaxwm.training import memory, seeds
+from jaxwm.training.config import Config
+from jaxwm.training.device_replay import DeviceReplay
+from jaxwm.training.devices import Devices
+from jaxwm.training.seeds import Purpose
+from jaxwm.training.updates import each_draw
+
+# Gathering a batch of frames takes longer than an accelerator's update, so two are under way.
+_CALLS_AHEAD = 2
+
+
+class Batches:
+    """A batch depends on the job's seed, the update's number and the rows, and on nothing else."""
+
+    def __init__(self, config: Config, sources: Sources, devices: Devices) -> None:
+        self._sources, self._devices = sources, devices
+        self.are_on_devices = memory.keeps_copy_on_devices(config, sources, devices)
+        self._is_sharded = len(sources.replay.written) < config.env.count
+        self._copies: dict[Replay, DeviceReplay] = {}
+        self._drawable: set[Draw] = set()  # Those that every host's shard can give.
+
+    def can_draw(self, job: Job) -> bool:
+        """Whether every host has the rows for a job's batches."""
+        draws = job.listed_draws
+        has_rows = all(map(self._sources.can_draw, draws))
+        if not self._is_sharded:
+            return has_rows
+        if not self._drawable.issuperset(draws):
+            if not all(self._devices.hosts.gather(has_rows)):
+                return False
+            self._drawable.update(draws)
+        elif not has_rows:
+            raise RunError("this host's rows no longer hold a step; raise replay.capacity")
+        return True
+
+    def of(
+        self, job: Job, seed: int, calls: Sequence[range], capacity: int
+    ) -> Generator[Any, None, None]:
+        """For each call, which is a range of updates, its batches: [capacity, B, T, ...].
+
+        The replay must not change until the last has been taken.
+        """
+
+        def gather(updates: range) -> Any:
+            return each_draw(lambda draw: self._gather(draw, seed, updates, capacity), job.draws)
+
+        runs_ahead = len(calls) > 1 and not (self.are_on_devices or job.stops_early)
+        for own in _ahead(gather, calls) if runs_ahead else map(gather, calls):
+            yield each_draw(self._join, job.draws, own)
+
+    def shapes(self, job: Job, capacity: int) -> Any:
+        """What `of` gives for one call, as shapes to compile for."""
+
+        def on_devices(x: np.ndarray, size: int, length: int) -> jax.ShapeDtypeStruct:
+            shape = capacity, size + -size % self._devices.count, length, *x.shape
+            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=self._devices.sharded)
+
+        def of_draw(draw: Draw) -> Rows:
+            row = blank(self._sources.store(draw).layout)
+            return row.map(lambda x: on_devices(x, *self._sources.shape(draw)))
+
+        return each_draw(of_draw, job.draws)
+
+    def _gather(self, draw: Draw, seed: int, updates: range, capacity: int) -> Rows:
+        """This host's part."""
+        picks, store = self._pick(draw, seed, updates).padded(capacity), self._sources.store(draw)
+        if not self.are_on_devices:
+            return store.gather(picks)
+        if store not in self._copies:
+            self._copies[store] = DeviceReplay(store, self._devices)
+        return self._copies[store].gather(picks)
+
+    def _pick(self, draw: Draw, seed: int, updates: range) -> Picks:
+        devices, hosts = self._devices, self._devices.hosts
+        generator = functools.partial(seeds.generator, seed, Purpose.BATCH)
+        if not self._is_from_shards(draw):
+            return devices.own_part(self._sources.pick(draw, list(map(generator, updates))))
+        # Each host draws its part of the batch from its shard. They take turns at the remainder.
+        size = self._sources.shape(draw)[0]
+        part = dataclasses.replace(draw, size=math.ceil(size / hosts.count))
+        own = self._sources.pick(part, [generator(update, hosts.index) for update in updates])
+        sits_out = (hosts.index + np.array(updates)) % hosts.count < -size % hosts.count
+        own.valid[sits_out, -1] = False
+        return own.divisible(len(devices.local))
+
+    def _join(self, draw: Draw, own: Rows) -> Rows:
+        batches = self._devices.join(own)
+        if draw.kind == "windows" or not self._is_from_shards(draw):
+            return batches
+        has_gaps = draw.kind == "survey" or draw.size % self._devices.count > 0
+        return self._devices.valid_first(batches) if has_gaps else batches
+
+    def _is_from_shards(self, draw: Draw) -> bool:
+        return self._is_sharded and draw.source == "replay"
+
+
+def _ahead(gather: Callable[[range], Any], calls: Sequence[range]) -> Iterator[Any]:
+    """`map(gather, calls)`, with the next few being made on threads."""
+    with ThreadPoolExecutor(_CALLS_AHEAD, "batches") as threads:
+        coming = collections.deque(threads.submit(gather, call) for call in calls[:_CALLS_AHEAD])
+        for call in calls[_CALLS_AHEAD:]:
+            coming.append(threads.submit(gather, call))
+            yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()

@@ -1,0 +1,108 @@
+"""Carries messages between hosts through the key-value store of JAX's coordinator.
+
+Unlike a collective, that needs no device, so it never queues behind updates, and it can time out.
+"""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import pickle
+import threading
+import time
+from typing import Any
+
+import jax
+from jax._src import distributed
+
+from jaxwm.errors import LostHostError
+
+# A host may take any time to answer, as long as its pulse goes on. JAX aborts after 100 s without.
+SILENT_SECONDS = 60.0
+_PULSE_SECONDS = 1
+_PULSES = "jaxwm/pulse"
+
+
+class Channel:
+    """A series of exchanges, which every process must make in the same order."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._rounds = name, itertools.count()
+        self._store: Any = distributed.global_state.client
+        self._process, self._processes = jax.process_index(), jax.process_count()
+        _start_pulse(self._store, self._process)
+
+    def exchange(self, value: Any, seconds: float | None = None) -> list[Any]:
+        """Every process's value. Raises `LostHostError` if one falls silent, or after `seconds`."""
+        number, message = next(self._rounds), pickle.dumps(value)
+        deadline = None if seconds is None else time.monotonic() + seconds
+        try:
+            if self._process == 0:
+                messages = self._collect(number, message, deadline)
+            else:
+                self._store.key_value_set_bytes(f"{self._folder(number)}/{self._process}", message)
+                messages = pickle.loads(self._await(f"{self._folder(number)}/all", deadline))
+        except jax.errors.JaxRuntimeError as error:
+            raise _lost(str(error).partition("\n")[0][:200]) from error
+        return [pickle.loads(message) for message in messages]
+
+    def _collect(self, number: int, own: bytes, deadline: float | None) -> list[bytes]:
+        """The first process answers for all, so that requests grow only as the hosts do."""
+        folder, others = self._folder(number), range(1, self._processes)
+        messages = [own, *(self._await(f"{folder}/{other}", deadline) for other in others)]
+        self._store.key_value_set_bytes(f"{folder}/all", pickle.dumps(messages))
+        # All have come this far, and so have read the round before.
+        self._store.key_value_delete(self._folder(number - 1))
+        return messages
+
+    def _await(self, key: str, deadline: float | None) -> bytes:
+        first_seen: dict[tuple[str, str], float] = {}
+        while True:
+            try:
+                return self._store.blocking_key_value_get_bytes(key, 1000 * _PULSE_SECONDS)
+            except jax.errors.JaxRuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+            now = time.monotonic()
+            if deadline is not None and now > deadline:
+                raise _lost("the others did not answer in time")
+            pulses = self._store.key_value_dir_get(_PULSES)
+            first_seen = {pulse: first_seen.get(pulse, now) for pulse in pulses}
+            for (name, _), since in first_seen.items():
+                if now - since > SILENT_SECONDS:
+                    host = name.rpartition("/")[2]
+                    raise _lost(f"host {host} has been silent for {SILENT_SECONDS:.0f} s")
+
+    def _folder(self, number: int) -> str:
+        return f"jaxwm/{self._name}/{number}"
+
+
+@functools.cache
+def channel(name: str) -> Channel:
+    """The process's one channel of this name. Each thread that exchanges needs its own."""
+    return Channel(name)
+
+
+@functools.cache
+def _start_pulse(store: Any, process: int) -> None:
+    has_ended = threading.Event()
+
+    def beat() -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # An exchange will report it.
+            for count in itertools.count():
+                store.key_value_set(f"{_PULSES}/{process}", str(count), allow_overwrite=True)
+                if has_ended.wait(_PULSE_SECONDS):
+                    return
+
+    thread = threading.Thread(target=beat, name="pulse", daemon=True)
+    thread.start()
+    # These run in reverse, and before JAX shuts its client down.
+    atexit.register(thread.join, _PULSE_SECONDS)
+    atexit.register(has_ended.set)
+
+
+def _lost(cause: str) -> LostHostError:
+    return LostHostError(
+        "contact with another host is lost. The last checkpoint is intact: start all hosts again "
+        f"with the same command. ({cause})"
+    )

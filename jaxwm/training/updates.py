@@ -1,0 +1,110 @@
+"""The compiled part of learning: several calls of a job, without those that are not finite."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxwm.agents.base import Metrics, Sometimes
+from jaxwm.agents.schedule import DONE, Job
+from jaxwm.data.draws import Draw
+from jaxwm.data.rows import Rows
+from jaxwm.maths.changes import Changes, changed, changes_of, no_changes
+from jaxwm.maths.platforms import is_for_cpu
+from jaxwm.maths.reductions import all_finite
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outcomes:
+    """What each of K updates reported of its M metrics. One that was not made is all zeros."""
+
+    values: jax.Array  # [K, M] float32.
+    is_measured: jax.Array  # [K, M] bool.
+    is_applied: jax.Array  # [K] bool.
+    is_skipped: jax.Array  # [K] bool: its result was not finite.
+    is_done: jax.Array  # [K] bool: a job that stops early has finished.
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+
+def each_draw(function: Callable[..., Any], draws: Any, *others: Any) -> Any:
+    """`function(draw, *others)` for a job's one draw, or for each of its named ones."""
+    if isinstance(draws, Draw):
+        return function(draws, *others)
+    return {name: function(draw, *(x[name] for x in others)) for name, draw in draws.items()}
+
+
+def run_updates(
+    job: Job, capacity: int, state: Any, batches: Any, counters: jax.Array, is_full: bool = False
+) -> tuple[Any, Outcomes]:
+    """Calls a job on the first batches of `batches`, and returns the new state.
+
+    An update with any value that is not finite, in the state or in a metric, changes nothing.
+
+    Args:
+        job: what to call.
+        capacity: K, the most updates in a call.
+        state: the agent's.
+        batches: [K, B, T, ...] for each of the job's draws.
+        counters: the job's seed, the number of the first update, and how many to make.
+        is_full: promises that all K are made. Otherwise a GPU asks the host after each.
+    """
+    seed, first, count = counters
+
+    @changes_of
+    def update(state: Any, index: jax.Array) -> tuple[Any, Metrics]:
+        batch = each_draw(functools.partial(_batch_at, index), job.draws, batches)
+        return job.function(state, batch, jax.random.fold_in(jax.random.key(seed), first + index))
+
+    def step(index: jax.Array, carry: tuple[Changes, Outcomes]) -> tuple[Changes, Outcomes]:
+        before, outcomes = carry
+        after, metrics = update(changed(state, before), index.astype(count.dtype))
+        is_finite = all_finite((after, metrics))
+        kept = _choose(is_finite, after, before)
+        outcome = _outcome(job, metrics, is_finite)
+        return kept, jax.tree.map(lambda every, one: every.at[index].set(one), outcomes, outcome)
+
+    zero = jnp.zeros_like(count)
+    unchanged, metrics = no_changes(update, state, zero)
+    example = _outcome(job, metrics, jnp.array(True))
+    start = unchanged, jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), example)
+    if capacity == 1:
+        changes, outcomes = step(zero, start)
+    elif is_full:
+        changes, outcomes = jax.lax.fori_loop(0, capacity, step, start)
+    else:
+        changes, outcomes = jax.lax.fori_loop(zero, count, step, start)
+    return changed(state, changes), outcomes
+
+
+def _batch_at(index: jax.Array, draw: Draw, batches: Rows) -> Rows:
+    # Steps get shuffled and joined, so padding for the devices would change what is random.
+    return batches.map(lambda x: x[index] if draw.kind == "windows" else x[index, : draw.size])
+
+
+def _choose(is_finite: jax.Array, after: Changes, before: Changes) -> Changes:
+    # A GPU would ask the host which branch to take. A CPU would compile a kernel for every array.
+    if is_for_cpu():
+        return jax.lax.cond(is_finite, lambda: after, lambda: before)
+    return jax.tree.map(functools.partial(jnp.where, is_finite), after, before)
+
+
+def _outcome(job: Job, metrics: Metrics, is_finite: jax.Array) -> Outcomes:
+    """Of one update, and so without the axis K."""
+    metrics = dict(metrics)
+    is_done = metrics.pop(DONE) if job.stops_early else False
+    names = tuple(sorted(metrics))
+    listed = [metrics[name] for name in names]
+    values = [x.value if isinstance(x, Sometimes) else x for x in listed]
+    is_measured = [x.is_measured if isinstance(x, Sometimes) else True for x in listed]
+    return Outcomes(
+        values=jnp.array(values, jnp.float32),
+        is_measured=jnp.array(is_measured, bool) & is_finite,
+        is_applied=is_finite,
+        is_skipped=~is_finite,
+        is_done=jnp.logical_and(is_done, is_finite),
+        names=names,
+    )
