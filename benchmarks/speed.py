@@ -25,7 +25,7 @@ from timing import Call, compare
 from workload import random_replay
 
 import jaxwm
-from jaxwm.training.devices import Devices
+from jaxwm.training.devices import Devices, run_cpu_calls_in_place
 
 # These make glibc keep freed memory, which spares PyTorch most of its page faults.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "64000000000"}
@@ -91,6 +91,7 @@ def main() -> None:
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
     jax.config.update("jax_platforms", "cpu")
+    run_cpu_calls_in_place()
     with (RESULTS / "speed.csv").open() as file:
         table = {row["measure"]: float(row["value"]) for row in csv.DictReader(file)}
     for name in options.names or parts:

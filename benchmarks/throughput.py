@@ -1,11 +1,11 @@
 """Times PlaNet's update and planning decision at the paper's sizes, against PyTorch.
 
     python benchmarks/throughput.py [--json] [--repeats N] [--precision float32 bfloat16]
-        [--seeds 1 8] [--compile]
+        [--seeds 1 8] [--compile] [--tiny]
 
-The sides take turns, and each ratio is the median over turns. Every timing starts from uint8 frames
-on the host and ends when the result is back there. It needs the `bench` extra and no simulator, and
-uses a GPU where there is one.
+The sides take turns, and each ratio is the median over turns. An update starts from uint8 frames
+on the device, and a decision from a frame on the host. Both end when a result is back on the host.
+It needs the `bench` extra and no simulator, and uses a GPU where there is one.
 """
 
 import argparse
@@ -28,13 +28,28 @@ from jaxwm.data.replay import Replay
 from jaxwm.envs.spaces import read_spec
 from jaxwm.envs.spec import Spec
 from jaxwm.training.actor import Actor
-from jaxwm.training.devices import Devices
+from jaxwm.training.devices import Devices, run_cpu_calls_in_place
 from jaxwm.training.lockstep import Lockstep
 
 ACTIONS = 6
 ROWS = 20_000  # They overflow a CPU's cache.
 
-# Calls of each kind in a turn. A GPU overlaps one update with fetching the next, as in training.
+# For a rehearsal: every layer, at sizes that say nothing about speed.
+TINY = {
+    "schedule.batch_size": 2,
+    "schedule.batch_length": 2,
+    "agent.model.belief": 8,
+    "agent.model.hidden": 8,
+    "agent.model.head": (8,),
+    "agent.model.coder.depth": 2,
+    "agent.model.coder.embedding": 64,
+    "agent.planner.horizon": 2,
+    "agent.planner.iterations": 2,
+    "agent.planner.candidates": 8,
+    "agent.planner.elites": 2,
+}
+
+# Calls of each kind in a turn. On a GPU, updates queue up behind one another, as in training.
 CALLS = {"cpu": 1, "cuda": 20}
 
 Work = dict[str, Call]
@@ -60,7 +75,7 @@ def jaxwm_work(config: jaxwm.Config, replay: Replay, devices: Devices, calls: in
 
 
 def torch_work(config: Any, replay: Replay, device: str, calls: int, compiles: bool) -> Work:
-    """The same calls in PyTorch, which is spared the drawing: it uploads one batch every time."""
+    """The same calls in PyTorch, which is spared the drawing: it keeps one batch on the device."""
     agent, schedule, rng = config.agent, config.schedule, np.random.default_rng(0)
     model = TorchPlanet(agent, ACTIONS, config.env.image_size).to(device)
     optimiser = agent.optimiser
@@ -73,17 +88,18 @@ def torch_work(config: Any, replay: Replay, device: str, calls: int, compiles: b
     pixels = np.moveaxis(rows.observation["image"], -1, 3)
     arrays = pixels, rows.action, rows.reward, rows.is_first
     batch = [torch.tensor(array[0].swapaxes(0, 1)).contiguous() for array in arrays]
+    frame, batch = batch[0][0, :1], [tensor.to(device) for tensor in batch]
     shapes = (1, agent.model.belief), (1, agent.model.state), (agent.planner.horizon, 1, ACTIONS)
     carry = [torch.zeros(shape, device=device) for shape in shapes]
 
     def update() -> None:
         for _ in range(calls):
-            loss = model.update(adam, *(tensor.to(device) for tensor in batch))
+            loss = model.update(adam, *batch)
         loss.item()
 
     def plan() -> None:
         for _ in range(calls):
-            model.decide(batch[0][0, :1].to(device), *carry).cpu()
+            model.decide(frame.to(device), *carry).cpu()
 
     if compiles:
         update()  # It fills a cache of `kl_divergence` that the compiler cannot trace.
@@ -128,12 +144,14 @@ def main() -> None:
     add("--precision", nargs="+", choices=("float32", "bfloat16"), default=["float32"])
     add("--seeds", nargs="+", type=int, default=[1], help="how many train together")
     add("--compile", action="store_true", help="time the baseline under torch.compile too")
+    add("--tiny", action="store_true", help="rehearse at sizes that say nothing about speed")
     add("--json", action="store_true", help="print one JSON object for each")
     options = parser.parse_args()
     if min(options.repeats, *options.seeds) < 1:
         parser.error("--repeats and --seeds must be at least 1")
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+    run_cpu_calls_in_place()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend()) != device:
         parser.error(f"JAX would run on {jax.default_backend()} and PyTorch on {device}")
@@ -149,7 +167,8 @@ def main() -> None:
     }
     replay, calls = random_replay(spec_of(jaxwm.load_config("planet")), ROWS), CALLS[device]
     for precision in options.precision:
-        config = jaxwm.load_config("planet", {"agent.model.precision": precision})
+        sizes = TINY if options.tiny else {}
+        config = jaxwm.load_config("planet", sizes | {"agent.model.precision": precision})
         rivals = {
             name: torch_work(config, replay, device, calls, compiles=name == "compiled")
             for name in ["torch", *["compiled"] * options.compile]

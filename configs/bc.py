@@ -1,6 +1,6 @@
 """Behavioural cloning (Pomerleau 1991).
 
-Variants: none for a full-size network, `cpu` and `debug`.
+Variants: none for a full-size network, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
@@ -29,6 +29,12 @@ CPU = {
 
 DEBUG = {**sac.TINY, "updates": 100, "schedule.batch_size": 6, "dataset.holdout": 0.25}
 
+VARIANTS: dict[str, dict[str, Any]] = {
+    "accelerator": sac.ON_ACCELERATOR,
+    "cpu": CPU,
+    "debug": DEBUG,
+}
+
 
 def demonstrations(config: Config, variant: str) -> dict[str, Any]:
     """Without a dataset, `cpu` trains an expert and `debug` makes do with random actions."""
@@ -43,5 +49,5 @@ def get_config(variant: str = "") -> Config:
         halving = {"agent.optimiser.decay_updates": max(config.updates // 5, 1)}
         return demonstrations(config, variant) | halving
 
-    config = Config(BCConfig()).preset(PUBLISHED).variant(variant, {"cpu": CPU, "debug": DEBUG})
+    config = Config(BCConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
     return config.with_defaults(defaults)

@@ -1,6 +1,6 @@
 """Conservative Q-learning (Kumar et al. 2020), on a dataset of one task.
 
-Variants: none for the published settings, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
 """
 
 import functools
@@ -52,17 +52,24 @@ DEBUG = {
     "agent.critic.hidden": (8,),
 }
 
+VARIANTS: dict[str, dict[str, Any]] = {
+    "accelerator": sac.ON_ACCELERATOR,
+    "cpu": CPU,
+    "debug": DEBUG,
+}
+
 
 def offline(agent: AgentConfig, variant: str, own: Mapping[str, Mapping[str, Any]]) -> Config:
     """`own` has the agent's changes by variant."""
     config = Config(agent).preset(OFFLINE | dict(own[""]))
-    config = config.variant(variant, {"cpu": CPU, "debug": DEBUG}).preset(own.get(variant, {}))
+    config = config.variant(variant, VARIANTS).preset(own.get(variant, {}))
     return config.with_defaults(functools.partial(data_defaults, variant))
 
 
 def data_defaults(variant: str, config: Config) -> dict[str, Any]:
     """Lacking data, the small variants collect at random."""
-    return {"dataset.collect": "random" if variant and not config.dataset.path else None}
+    collects = variant in sac.SMALL and not config.dataset.path
+    return {"dataset.collect": "random" if collects else None}
 
 
 def get_config(variant: str = "") -> Config:

@@ -1,6 +1,6 @@
 """Discriminator-actor-critic (Kostrikov et al. 2019), over TD3 or SAC.
 
-Variants: none for the published settings, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
@@ -25,6 +25,8 @@ CPU = {
 
 DEBUG = {**td3.DEBUG, "agent.discriminator.hidden": (8,), "agent.discriminator.batch_size": 5}
 
+VARIANTS: dict[str, dict[str, Any]] = {"accelerator": sac.ACCELERATOR, "cpu": CPU, "debug": DEBUG}
+
 
 def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
@@ -36,5 +38,5 @@ def get_config(variant: str = "") -> Config:
             sac.off_policy_defaults(config, variant) | bc.demonstrations(config, variant) | halving
         )
 
-    config = Config(DACConfig()).preset(PUBLISHED).variant(variant, {"cpu": CPU, "debug": DEBUG})
+    config = Config(DACConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
     return config.with_defaults(defaults)

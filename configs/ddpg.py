@@ -1,6 +1,6 @@
 """DDPG (Lillicrap et al. 2016): TD3 with one critic and no target noise.
 
-Variants: none for the published settings, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
 """
 
 from jaxwm import Config

@@ -1,6 +1,6 @@
 """DQN (Mnih et al. 2015), as CORRO uses it to collect on the grid (Yuan and Lu 2022).
 
-Variants: none for CORRO's settings, `cpu` and `debug`.
+Variants: none for CORRO's settings, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
@@ -39,7 +39,7 @@ CPU = {
 
 DEBUG = {**sac.DEBUG, "env.name": "meta/grid", "agent.exploration_updates": 20}
 
-VARIANTS: dict[str, dict[str, Any]] = {"cpu": CPU, "debug": DEBUG}
+VARIANTS: dict[str, dict[str, Any]] = {"accelerator": sac.ACCELERATOR, "cpu": CPU, "debug": DEBUG}
 
 
 def get_config(variant: str = "") -> Config:

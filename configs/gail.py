@@ -1,6 +1,6 @@
 """Generative adversarial imitation learning (Ho and Ermon 2016), over PPO.
 
-Variants: none for the published settings, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
@@ -29,6 +29,8 @@ CPU = {
 
 DEBUG = {**ppo.DEBUG, "agent.discriminator.hidden": (8,), "agent.discriminator.batch_size": 5}
 
+VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ppo.ACCELERATOR, "cpu": CPU, "debug": DEBUG}
+
 
 def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
@@ -39,5 +41,5 @@ def get_config(variant: str = "") -> Config:
             "agent.discriminator.optimiser.decay_updates": max(ppo.rollouts(config) // 5, 1),
         }
 
-    config = Config(GAILConfig()).preset(PUBLISHED).variant(variant, {"cpu": CPU, "debug": DEBUG})
+    config = Config(GAILConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
     return config.with_defaults(defaults)

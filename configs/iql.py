@@ -1,6 +1,6 @@
 """Implicit Q-learning (Kostrikov et al. 2022), on a dataset of one task.
 
-Variants: none for the published settings, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any

@@ -1,12 +1,13 @@
 """Model-based policy optimisation (Janner et al. 2019): online, offline, or one after the other.
 
-Variants: none for the published settings, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.mbpo import MBPOConfig
+from jaxwm.configs import sac
 from jaxwm.envs import tasks
 
 PUBLISHED = {
@@ -97,6 +98,12 @@ DEBUG = {
 # The paper gives these tasks a wider model.
 WIDE_TASKS = ("gym/Humanoid-v5", "gym/HumanoidTruncatedObs-v5")
 
+VARIANTS: dict[str, dict[str, Any]] = {
+    "accelerator": sac.ON_ACCELERATOR,
+    "cpu": CPU,
+    "debug": DEBUG,
+}
+
 
 def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
@@ -104,8 +111,9 @@ def get_config(variant: str = "") -> Config:
     def defaults(config: Config) -> dict[str, Any]:
         width = 400 if config.env.name in WIDE_TASKS else 200
         updates = 40 if config.env.name == "gym/HalfCheetah-v5" else 20
-        sizes = {} if variant else {"agent.model.hidden": (width,) * 4, "schedule.updates": updates}
+        published = {"agent.model.hidden": (width,) * 4, "schedule.updates": updates}
+        sizes = {} if variant in sac.SMALL else published
         return {"agent.termination": tasks.termination(config.env), **sizes}
 
-    config = Config(MBPOConfig()).preset(PUBLISHED).variant(variant, {"cpu": CPU, "debug": DEBUG})
+    config = Config(MBPOConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
     return config.with_defaults(defaults)

@@ -1,12 +1,13 @@
 """Offline meta-RL with a delayed task encoder (Zhang et al. 2025).
 
-Variants: none for the settings of the paper's code, `cpu` and `debug`.
+Variants: none for the settings of the paper's code, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.offline_meta import OfflineMetaConfig
+from jaxwm.configs import sac
 
 PUBLISHED = {
     "env.name": "meta/ant-dir",
@@ -60,7 +61,11 @@ DEBUG = {
     "agent.encoder.size": 2,
 }
 
-VARIANTS: dict[str, dict[str, Any]] = {"cpu": CPU, "debug": DEBUG}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "accelerator": sac.ON_ACCELERATOR,
+    "cpu": CPU,
+    "debug": DEBUG,
+}
 
 # Where a family's settings are not the ant's.
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -73,6 +78,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 
 def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     """Sizes, a learner and a way to collect that suit the family."""
+    variant = variant if variant in sac.SMALL else ""
     family, dataset, agent = config.env.task, config.dataset, config.agent
     assert isinstance(agent, OfflineMetaConfig)
     is_planar, is_grid = family.startswith(("point-robot", "grid")), family == "grid"

@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017).
 
-Variants: none for CleanRL's published settings, `cpu` and `debug`.
+Variants: none for CleanRL's published settings, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
@@ -19,6 +19,8 @@ PUBLISHED = {
     "log_every": 2048,
     "agent.inputs.normalise": True,
 }
+
+ACCELERATOR = {**sac.ON_ACCELERATOR, "env.count": 8}
 
 CPU = {"env.name": "gym/CartPole-v1", "eval_every": 25_000, "checkpoint_every": 25_000}
 
@@ -43,5 +45,5 @@ def get_config(variant: str = "") -> Config:
     def defaults(config: Config) -> dict[str, Any]:
         return {"agent.optimiser.decay_updates": rollouts(config)}
 
-    variants = {"cpu": CPU | {"steps": 100_000}, "debug": DEBUG}
+    variants = {"accelerator": ACCELERATOR, "cpu": CPU | {"steps": 100_000}, "debug": DEBUG}
     return Config(PPOConfig()).preset(PUBLISHED).variant(variant, variants).with_defaults(defaults)

@@ -1,13 +1,13 @@
 """PTGOOD (McInroe et al. 2024): pretrain MBPO on a dataset, and fine-tune with a planner.
 
-Variants: none for the published settings, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.ptgood import PTGOODConfig
-from jaxwm.configs import mbpo
+from jaxwm.configs import mbpo, sac
 from jaxwm.envs import tasks
 
 PUBLISHED = {
@@ -86,6 +86,12 @@ WIDTHS = {
     "gym/FrankaKitchen-v1": (400, 256),
 }
 
+VARIANTS: dict[str, dict[str, Any]] = {
+    "accelerator": sac.ON_ACCELERATOR,
+    "cpu": CPU,
+    "debug": DEBUG,
+}
+
 
 def get_config(variant: str = "") -> Config:
     """Without a dataset, every variant collects one with random actions."""
@@ -100,8 +106,8 @@ def get_config(variant: str = "") -> Config:
         return {
             "agent.termination": tasks.termination(config.env),
             "dataset.collect": None if config.dataset.path else "random",
-            **({} if variant else sizes),
+            **({} if variant in sac.SMALL else sizes),
         }
 
-    config = Config(PTGOODConfig()).preset(PUBLISHED).variant(variant, {"cpu": CPU, "debug": DEBUG})
+    config = Config(PTGOODConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
     return config.with_defaults(defaults)

@@ -1,6 +1,6 @@
 """Soft actor-critic (Haarnoja et al. 2018).
 
-Variants: none for the published settings, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
@@ -18,6 +18,12 @@ PUBLISHED = {
     "schedule.updates": 1,
     "schedule.batch_size": 128,
 }
+
+# What every `accelerator` variant changes, and what those add that make an update for each step.
+ON_ACCELERATOR = {"device": "accelerator", "evaluation.envs": 10, "agent.precision": "bfloat16"}
+ACCELERATOR = {**ON_ACCELERATOR, "env.count": 8, "schedule.overlap": True}
+# The variants that shrink a run. The others keep the published sizes.
+SMALL = ("cpu", "debug")
 
 CPU = {
     "env.name": "gym/Pendulum-v1",
@@ -61,9 +67,10 @@ DEBUG = {
 def off_policy_defaults(config: Config, variant: str) -> dict[str, Any]:
     """One update a decision, and sizes that suit what is observed."""
     env, hidden = config.env, (128, 128)
-    defaults: dict[str, Any] = {"schedule.every": env.action_repeat * (10 if variant else 1)}
     if variant == "debug":
         return {}
+    decisions = 10 if variant == "cpu" else 1
+    defaults: dict[str, Any] = {"schedule.every": env.action_repeat * decisions}
     if variant == "cpu":
         steps = 100_000 if env.family == "dmc" else 20_000
         defaults |= {"steps": steps, "eval_every": steps // 5, "checkpoint_every": steps // 5}
@@ -111,9 +118,8 @@ def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
     own = {"replay.capacity": 100_000, "agent.critic.target_rate": 0.01}
     cpu = CPU | {"agent.entropy.optimiser.learning_rate": 1e-3}
-    config = (
-        Config(SACConfig()).preset(PUBLISHED | own).variant(variant, {"cpu": cpu, "debug": DEBUG})
-    )
+    variants = {"accelerator": ACCELERATOR, "cpu": cpu, "debug": DEBUG}
+    config = Config(SACConfig()).preset(PUBLISHED | own).variant(variant, variants)
     return config.with_defaults(
         lambda config: off_policy_defaults(config, variant) | family_defaults(config, variant)
     )

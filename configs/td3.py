@@ -1,6 +1,6 @@
 """TD3 (Fujimoto et al. 2018).
 
-Variants: none for the published settings, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
 """
 
 from typing import Any
@@ -18,6 +18,8 @@ PUBLISHED = {
 CPU = {**sac.CPU, "agent.actor.delay": 200, "agent.discount": 0.98}
 DEBUG = {**sac.DEBUG, "agent.actor.delay": 4}
 
+VARIANTS: dict[str, dict[str, Any]] = {"accelerator": sac.ACCELERATOR, "cpu": CPU, "debug": DEBUG}
+
 
 def a_fifth_of_the_updates(config: Config) -> int:
     """The period after which learning rates halve."""
@@ -33,4 +35,4 @@ def get_config(variant: str = "") -> Config:
         return sac.off_policy_defaults(config, variant) | halving
 
     config = Config(TD3Config()).preset(PUBLISHED)
-    return config.variant(variant, {"cpu": CPU, "debug": DEBUG}).with_defaults(defaults)
+    return config.variant(variant, VARIANTS).with_defaults(defaults)

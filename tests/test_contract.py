@@ -252,7 +252,7 @@ def lowered_act(config, spec, platform):
 @pytest.mark.parametrize("platform", [pytest.param("tpu", marks=pytest.mark.thorough), "cuda"])
 def test_updating_and_acting_lower_for_accelerators(run, platform, monkeypatch):
     """In bfloat16, which must then reach the products of both, and leave the state in float32."""
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr(jax, "default_backend", lambda: {"cuda": "gpu"}.get(platform, platform))
     keys = [key for key in settings.flatten(run.config) if key.endswith(".precision")]
     assert keys or type(run.config.agent).__name__ == "QConfig"
     run = dataclasses.replace(run, config=run.config.override(dict.fromkeys(keys, "bfloat16")))

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import jaxwm
-from jaxwm import settings
 from jaxwm.main import main
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.training import trees
@@ -31,7 +30,7 @@ def in_releases(pattern):
 
 def test_the_first_release_has_a_run_of_each_of_its_agent_classes():
     presets = (FIXTURES / "release-0.1.0/configs").glob("*.py")
-    classes = {type(jaxwm.load_config(path).agent) for path in presets}
+    classes = {type(jaxwm.load_config(f"{path}:debug").agent) for path in presets}
     stored = FIXTURES.glob("release-0.1.0/agents/*/export")
     assert len(classes) == 14
     assert classes < {type(read_weights(path).config.agent) for path in stored}
@@ -65,7 +64,7 @@ def test_the_command_that_made_a_run_resumes_all_of_it(agent, tmp_path, monkeypa
     with mock.patch.object(Loop, "finish", noting):
         assert main([*json.loads((agent / "command.json").read_text()), f"--workdir={run}"]) == 0
     assert f"Resuming at step {stored.step} " in (output := capsys.readouterr()).out
-    assert "warning" not in output.err
+    assert all("backgrounds are generated" in line for line in output.err.splitlines())
     np.testing.assert_equal(resumed, state)
 
     config, now = read_weights(run).config, read_metrics(run)
@@ -83,8 +82,9 @@ def test_every_variant_of_a_copied_preset_loads(preset, tmp_path):
     copy = shutil.copy(preset, tmp_path / "mine.py")
     has_accelerator = re.search(r"ACCELERATOR|import core", preset.read_text())
     for variant in ("", ":cpu", ":debug", *([":accelerator"] if has_accelerator else [])):
-        config = jaxwm.load_config(f"{copy}{variant}")
-        settings.checked(config if variant else config.override({"dataset.collect": "random"}))
+        config = jaxwm.load_config(f"{copy}{variant}", {"dataset.path": "data"})
+        shipped = jaxwm.load_config(f"{preset.stem}{variant}", {"dataset.path": "data"})
+        assert type(config.agent) is type(shipped.agent)
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ class Learned(NamedTuple):
     def when(
         self, is_due: Any, step: Callable[["Learned"], tuple["Learned", Metrics]]
     ) -> tuple["Learned", Metrics]:
-        """`step(self)` if `is_due`. Otherwise it costs nothing, and its metrics do not count."""
+        """`step(self)` if `is_due`. Otherwise nothing changes, and its metrics do not count."""
         if is_due is True:
             return step(self)
         changing = changes_of(step)

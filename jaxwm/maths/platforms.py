@@ -3,10 +3,15 @@
 import jax
 
 
-def is_for_cpu() -> bool:
-    """Whether the program being traced will run on a CPU.
+def target() -> str:
+    """The platform on which the program being traced will run: "cpu", "gpu" or "tpu".
 
     Training traces under the mesh of its devices, which need not be this machine's.
     """
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device.platform if device else jax.default_backend()) == "cpu"
+    return device.platform if device else jax.default_backend()
+
+
+def is_for_cpu() -> bool:
+    """Whether that is no accelerator."""
+    return target() == "cpu"

@@ -1,13 +1,15 @@
 """A copy of a replay on the devices, from which a batch is gathered by its indices alone."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.data.replay import PADDING, Picks, Replay
-from jaxwm.data.rows import Rows
+from jaxwm.data.rows import Layout, Rows
 from jaxwm.training.devices import Devices
 
 # Bounds what a long backlog, such as a dataset, holds in flight.
@@ -22,13 +24,10 @@ class DeviceReplay:
     def __init__(self, replay: Replay, devices: Devices) -> None:
         self._replay = replay
         self._sent = np.zeros_like(replay.written)
-        self._arrays = jax.jit(self._empty, out_shardings=devices.on_this_host)()
+        allocate = functools.partial(empty_arrays, replay.layout, replay.capacity)
+        self._arrays = jax.jit(allocate, out_shardings=devices.on_this_host)()
         self._write = jax.jit(_write, donate_argnums=0, out_shardings=devices.on_this_host)
-        self._gather = jax.jit(
-            self._gather_rows,
-            in_shardings=(devices.on_this_host, devices.over_this_host),
-            out_shardings=devices.over_this_host,
-        )
+        self._gather = compile_gather(replay.layout, devices)
 
     def gather(self, picks: Picks) -> Rows:
         """The rows of `picks`, [K, B, T], divided among the devices along B. It does not wait."""
@@ -47,21 +46,28 @@ class DeviceReplay:
             rows = replay.gather(Picks.of(own)).named()
             self._arrays = self._write(self._arrays, own, rows, before, replay.is_last_at(before))
 
-    def _empty(self) -> Arrays:
-        # Rows are flat, since a TPU would pad an image's three channels to 128.
-        return {
-            name: jnp.zeros((self._replay.capacity, *([math.prod(shape)] if shape else [])), dtype)
-            for name, (shape, dtype) in self._replay.layout.items()
-        }
 
-    def _gather_rows(self, arrays: Arrays, picks: Picks) -> Rows:
-        def take(name: str, shape: tuple[int, ...]) -> jax.Array:
+def empty_arrays(layout: Layout, capacity: int) -> Arrays:
+    """Each array as [capacity] or [capacity, X]. A TPU would pad an image's 3 channels to 128."""
+    return {
+        name: jnp.zeros((capacity, math.prod(shape)) if shape else capacity, dtype)
+        for name, (shape, dtype) in layout.items()
+    }
+
+
+def compile_gather(layout: Layout, devices: Devices) -> Any:
+    """`gather(arrays, picks)`, in which each device reads only its own copy."""
+
+    def gather(arrays: Arrays, picks: Picks) -> Rows:
+        picked = {}
+        for name, (shape, _) in layout.items():
             chosen = arrays[name].at[picks.slots]
             flat = chosen.get(mode="fill", fill_value=0, wrap_negative_indices=False)
-            return flat.reshape(*picks.slots.shape, *shape)
+            picked[name] = flat.reshape(*picks.slots.shape, *shape)
+        return picks.marked(picked)
 
-        layout = self._replay.layout
-        return picks.marked({name: take(name, shape) for name, (shape, _) in layout.items()})
+    shardings = devices.on_this_host, devices.over_this_host
+    return jax.jit(gather, in_shardings=shardings, out_shardings=devices.over_this_host)
 
 
 def _write(

@@ -39,7 +39,7 @@ class Learner:
         self._config, self.sources, self._devices = config, sources, devices
         self._init = devices.compile_init(agent.init)
         self._programs: dict[str, Any] = {}
-        self._queued: collections.deque[jax.Array] = collections.deque()  # A result of each call.
+        self._queued: collections.deque[Any] = collections.deque()  # A result of each call.
 
     @property
     def counters(self) -> LearnerCounters:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -51,6 +51,13 @@ class Totals(NamedTuple):
     streak: jax.Array  # Updates skipped in a row, up to the newest.
     longest_streak: jax.Array
     was_non_finite: jax.Array  # [M] bool.
+
+    @classmethod
+    def starting_from(cls, moments: Sequence[Sequence[float]], streak: int) -> "Totals":
+        """On the host, with no skips of its own yet."""
+        counts = [np.array(count, np.int32) for count in (0, streak, 0)]
+        stacked = np.array(moments, np.float32).reshape(-1, 3)
+        return cls._make([stacked, *counts, np.zeros(len(stacked), bool)])
 
 
 def add_up(totals: Totals, outcomes: Outcomes) -> Totals:
@@ -126,11 +133,9 @@ class Ledger:
         return row
 
     def _from_counters(self, job: str) -> Totals:
-        known, names = self.counters.job_moments.get(job, {}), self._names[job]
-        moments = np.array([known.get(name, (0, 0, 0)) for name in names], np.float32)
-        streak = self.counters.skipped_in_a_row.get(job, 0)
-        counts = [np.array(count, np.int32) for count in (0, streak, 0)]
-        return Totals._make([moments.reshape(-1, 3), *counts, np.zeros(len(names), bool)])
+        known = self.counters.job_moments.get(job, {})
+        moments = [known.get(name, (0, 0, 0)) for name in self._names[job]]
+        return Totals.starting_from(moments, self.counters.skipped_in_a_row.get(job, 0))
 
     def _report_skips(self, job: str, totals: Totals) -> None:
         names = np.array(self._names[job])[totals.was_non_finite]

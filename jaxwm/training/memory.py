@@ -99,15 +99,18 @@ def require_room(capacity: int, per_row: int, copies: float = 1) -> None:
 
 def keeps_copy_on_devices(config: Config, sources: Sources, devices: Devices) -> bool:
     """Resolves `replay.on_device`, and refuses a copy that was asked for and cannot fit."""
-    chosen, available = config.replay.on_device, devices.memory_limit
+    chosen = config.replay.on_device
+    if chosen is False:
+        return False
+    available = devices.memory_limit
     needed = sources.stored_bytes * devices.runs_per_device
     if chosen is None:
         return not devices.is_cpu and needed <= _COPY_SHARE * (available or 0)
     if available is None:  # A CPU's devices share the host's memory with the replay itself.
         available, needed = room(), sources.stored_bytes * devices.runs * (1 + len(devices.local))
-    if chosen and needed > available:
+    if needed > available:
         raise UserError(
             f"replay.on_device needs {describe(needed)}, and there is room for "
             f"{describe(available)}; lower replay.capacity, or set replay.on_device=false"
         )
-    return chosen
+    return True

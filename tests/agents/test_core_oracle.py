@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 
 import jaxwm
-from tests.helpers import ROOT, make_spec, random_rows
+from tests.helpers import make_spec, random_rows
 
 torch = pytest.importorskip("torch", reason="the oracle needs the bench extra")
 
-with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(ROOT / "benchmarks")  # Its scripts import each other by name.
-    import torch_core
+import torch_core  # noqa: E402
 
 TINY = {
     "env.image_size": 14,

@@ -11,14 +11,11 @@ import jaxwm
 from jaxwm.agents.dynamics import Dynamics, Examples
 from jaxwm.agents.learned import Learned
 from jaxwm.agents.schedule import DONE
-from tests.helpers import ROOT
 
 torch = pytest.importorskip("torch", reason="the oracle needs the bench extra")
 
-with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(ROOT / "benchmarks")  # Its scripts import each other by name.
-    import torch_ensemble
-    import workload
+import torch_ensemble  # noqa: E402
+import workload  # noqa: E402
 
 TINY = {
     "agent.model.members": 3,

@@ -58,6 +58,21 @@ def test_a_world_models_gradients_are_the_same(preset, changes):
     chex.assert_trees_all_close(plain, ours, rtol=1e-4, atol=1e-5)
 
 
+def test_a_gpu_takes_a_delayed_step_without_a_branch_and_with_the_same_result(monkeypatch):
+    agent = jaxwm.load_config("sac:debug").agent.build(make_spec())
+    start, batch = jax.jit(agent.init)(jax.random.key(0, impl="rbg")), random_rows(agent.spec, 4, 2)
+    results = []
+    for platform in ("cpu", "gpu"):
+        monkeypatch.setattr("jaxwm.maths.platforms.target", lambda platform=platform: platform)
+        update = jax.jit(lambda state: agent.update(state, batch, KEY))
+        assert ("stablehlo.case" in update.lower(start).as_text()) == (platform == "cpu")
+        first = update(start)
+        results.append((first, update(first[0])))
+    (due, _), (not_due, _) = results[1]
+    chex.assert_trees_all_equal(due.params["actor"], not_due.params["actor"])
+    chex.assert_trees_all_close(*results, rtol=1e-5, atol=1e-6)
+
+
 def test_the_platform_is_that_of_the_mesh_and_not_of_the_machine():
     for platform in ("cpu", "gpu"):
         device = jax.sharding.AbstractDevice("any", None, platform)

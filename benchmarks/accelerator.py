@@ -1,0 +1,149 @@
+"""Does all that needs a GPU, within a limit of time, and skips what an earlier call has finished.
+
+    python benchmarks/accelerator.py [PART ...] [--out FILE] [--minutes 7.5] [--tiny]
+
+It needs the `bench` and `dev` extras. Each part is a process. They first compile side by side, and
+are then timed one at a time. With --tiny it rehearses on any device, and its figures mean nothing.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results/accelerator.json"
+
+TESTS = (
+    "tests/training/test_ledger.py",
+    "tests/maths/test_accelerator_forms.py",
+    "tests/test_contract.py::test_a_stopped_and_resumed_run_equals_the_unbroken_one[planet]",
+    "tests/test_contract.py::"
+    "test_evaluating_saving_and_a_replay_on_the_devices_do_not_disturb_training[planet]",
+)
+_THROUGHPUT = ("benchmarks/throughput.py", "--json", "--precision")
+# Python's arguments for each part that is timed. The slowest to compile come last.
+TIMED = {
+    "eager_bfloat16": (*_THROUGHPUT, "bfloat16"),
+    "busy": ("benchmarks/busy.py",),
+    "eager_float32": (*_THROUGHPUT, "float32"),
+    "seeds": (*_THROUGHPUT, "bfloat16", "--seeds", "1", "8"),
+    "compiled_bfloat16": (*_THROUGHPUT, "bfloat16", "--compile"),
+    "compiled_float32": (*_THROUGHPUT, "float32", "--compile"),
+}
+PARTS = ("tests", *TIMED)
+
+_COMPILING_SHARE = 0.55
+_CORES_PER_PART = 2
+_LOG_LINES = 15
+
+
+def run(arguments: Sequence[str], environment: Mapping[str, str], deadline: float) -> str:
+    """The output of Python with these arguments. Raises `RuntimeError` if it fails or is late."""
+    if time.monotonic() >= deadline:
+        raise RuntimeError("no time was left")
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # Its compilers and workers must end with it.
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            raise RuntimeError("it ran out of time") from None
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        tails = [line for text in (output, errors) for line in text.splitlines()[-_LOG_LINES:]]
+        raise RuntimeError("\n".join([f"it ended with status {process.returncode}:", *tails]))
+    return output
+
+
+def describe_device() -> dict[str, str]:
+    """Asked in a process of its own, so that this one holds no memory on the device."""
+    code = "import jax; x = jax.devices()[0]; print(x.platform, jax.__version__, x.device_kind)"
+    answer = subprocess.check_output([sys.executable, "-c", code], text=True)
+    return dict(zip(("platform", "jax", "device"), answer.strip().split(" ", 2), strict=True))
+
+
+def child_environment(platform: str) -> dict[str, str]:
+    """The parts share the device, and one cache of compiled programs."""
+    defaults = {
+        "JAX_COMPILATION_CACHE_DIR": str(Path(tempfile.gettempdir()) / "jaxwm-accelerator"),
+        "JAXWM_TEST_PLATFORM": "cuda" if platform == "gpu" else platform,
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    return defaults | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def measure(names: Sequence[str], results: dict[str, Any], options: argparse.Namespace) -> None:
+    """Adds each part that finishes to `results`, and to the file."""
+    environment, seconds = child_environment(results["machine"]["platform"]), 60 * options.minutes
+    start, flags = time.monotonic(), ["--tiny"] if options.tiny else []
+    timed = [name for name in names if name in TIMED]
+
+    def finish(name: str, arguments: Sequence[str]) -> None:
+        try:
+            lines = run(arguments, environment, start + seconds).splitlines()
+        except RuntimeError as error:
+            print(f"{name} is not finished: {error}", file=sys.stderr, flush=True)
+            return
+        objects = [json.loads(line) for line in lines if line.startswith("{")]
+        results[name] = objects if name in TIMED else lines[-1]
+        options.out.write_text(json.dumps(results, indent=2) + "\n")
+        print(f"{name}: {json.dumps(results[name])}", flush=True)
+
+    with ThreadPoolExecutor(max((os.cpu_count() or 1) // _CORES_PER_PART, 2)) as threads:
+        if "tests" in names:
+            threads.submit(finish, "tests", ["-m", "pytest", "-q", *TESTS])
+        # These only fill the caches. If one fails, its timed run will say so.
+        for name in timed:
+            deadline = start + _COMPILING_SHARE * seconds
+            threads.submit(run, [*TIMED[name], *flags], environment, deadline)
+    for name in timed:
+        finish(name, [*TIMED[name], *flags])
+
+
+def main() -> None:
+    """Exits with status 1 if a part is left for another call."""
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("names", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--out", type=Path, default=RESULTS, help="holds the finished parts")
+    parser.add_argument("--minutes", type=float, default=7.5, help="the most that it takes")
+    parser.add_argument("--tiny", action="store_true", help="rehearse; this needs an --out")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(PARTS):
+        parser.error(f"unknown part {min(unknown)}; choose from {', '.join(PARTS)}")
+    if options.tiny and options.out == RESULTS:
+        parser.error("a rehearsal's figures do not belong among the results; choose an --out")
+    machine = describe_device() | {"sizes": "tiny" if options.tiny else "paper"}
+    if machine["platform"] != "gpu" and not options.tiny:
+        parser.error("JAX found no GPU; --tiny rehearses without one")
+    results = json.loads(options.out.read_text()) if options.out.exists() else {"machine": machine}
+    if results.get("machine") != machine:
+        parser.error(f"{options.out} is of {results.get('machine')}; choose another --out")
+
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    wanted = [name for name in options.names or PARTS if name not in results]
+    measure(wanted, results, options)
+    if left := [name for name in wanted if name not in results]:
+        sys.exit(f"Left for another call: {', '.join(left)}")
+    print(f"All is in {options.out}.")
+
+
+if __name__ == "__main__":
+    main()
