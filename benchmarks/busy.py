@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import jax
-from throughput import TINY
+from workload import TINY
 
 import jaxwm
 from jaxwm.reporting.metrics import read_metrics

@@ -21,7 +21,7 @@ import torch
 from gymnasium.spaces import Box
 from timing import Call, compare
 from torch_planet import TorchPlanet
-from workload import prepared, random_replay, updates
+from workload import TINY, prepared, random_replay, updates
 
 import jaxwm
 from jaxwm.data.replay import Replay
@@ -33,21 +33,6 @@ from jaxwm.training.lockstep import Lockstep
 
 ACTIONS = 6
 ROWS = 20_000  # They overflow a CPU's cache.
-
-# For a rehearsal: every layer, at sizes that say nothing about speed.
-TINY = {
-    "schedule.batch_size": 2,
-    "schedule.batch_length": 2,
-    "agent.model.belief": 8,
-    "agent.model.hidden": 8,
-    "agent.model.head": (8,),
-    "agent.model.coder.depth": 2,
-    "agent.model.coder.embedding": 64,
-    "agent.planner.horizon": 2,
-    "agent.planner.iterations": 2,
-    "agent.planner.candidates": 8,
-    "agent.planner.elites": 2,
-}
 
 # Calls of each kind in a turn. On a GPU, updates queue up behind one another, as in training.
 CALLS = {"cpu": 1, "cuda": 20}

@@ -14,6 +14,21 @@ from jaxwm.training.devices import Devices
 from jaxwm.training.learner import Learner
 from jaxwm.training.stopwatch import Stopwatch
 
+# For a rehearsal: every layer of PlaNet, at sizes that say nothing about speed.
+TINY = {
+    "schedule.batch_size": 2,
+    "schedule.batch_length": 2,
+    "agent.model.belief": 8,
+    "agent.model.hidden": 8,
+    "agent.model.head": (8,),
+    "agent.model.coder.depth": 2,
+    "agent.model.coder.embedding": 64,
+    "agent.planner.horizon": 2,
+    "agent.planner.iterations": 2,
+    "agent.planner.candidates": 8,
+    "agent.planner.elites": 2,
+}
+
 
 def random_replay(spec: Spec, rows: int) -> Replay:
     """One long episode of noise, which costs as much to learn from as anything else."""

@@ -3,9 +3,11 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import numbers
+import operator
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,11 +55,12 @@ def sections(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def override(config: T, changes: Mapping[str, Any]) -> T:
     """A copy with `changes` applied. Text is parsed as the type that its key declares."""
+    current = flatten(config)
     for key, value in changes.items():
-        current = flatten(config)
         parent, _, entry = key.rpartition(".")
         if isinstance(current.get(parent), dict):
-            key, value = parent, {**current[parent], entry: _literal(value)}
+            entries = operator.attrgetter(parent)(config)
+            key, value = parent, {**entries, entry: _literal(value)}
         if key not in current:
             raise _unknown_key(key, list(current))
         config = _replace(config, key.split("."), value, key)
@@ -91,9 +94,14 @@ def _replace(section: Any, path: list[str], value: Any, key: str) -> Any:
     if rest:
         value = _replace(getattr(section, name), rest, value, key)
     else:
-        hint = typing.get_type_hints(type(section), include_extras=True)[name]
-        value = _convert(value, hint, key)
+        kind: type = type(section)
+        value = _convert(value, _hints(kind)[name], key)
     return dataclasses.replace(section, **{name: value})
+
+
+@functools.cache
+def _hints(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind, include_extras=True)
 
 
 def _literal(value: Any) -> Any:

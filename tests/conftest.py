@@ -12,7 +12,7 @@ import hypothesis
 import jax
 import pytest
 
-from jaxwm.training.devices import QUICK_OPTIONS
+from jaxwm.training.devices import QUICK_OPTIONS, run_cpu_calls_in_place
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,6 +30,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each would compile the package again.
 jax.config.update("jax_platforms", PLATFORM)
 jax.config.update("jax_num_cpu_devices", 4)
+run_cpu_calls_in_place()
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")

@@ -63,7 +63,7 @@ def serve(address, index, descriptor):
 
 def prepare():
     jax.config.update("jax_num_cpu_devices", 2)
-    messages.SILENT_SECONDS = 5
+    messages.SILENT_SECONDS = 4
     # Gloo would listen wherever the machine's name points.
     gloo = _jax.make_gloo_tcp_collectives
     _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")

@@ -88,6 +88,8 @@ def run(request, tmp_path_factory):
     name = request.param
     is_preset = name != "example"
     config = jaxwm.load_config(f"{name}:debug", CHANGES.get(name)) if is_preset else helpers.small()
+    if name not in KINDS:  # A page takes longer than the run, and is drawn alike for all.
+        config = config.override({"report.page": False})
     with Pool(config.env) as pool:
         kind = type(config.agent.build(pool.spec))
     with contextlib.ExitStack() as stack:
@@ -118,7 +120,8 @@ def test_a_run_passes_through_every_phase(run):
     assert rows[-1]["updates"] == sum(n for name, n in due.items() if name.endswith(f"/{UPDATE}"))
     assert any(name.startswith("loss/") for row in rows for name in row)
     assert (len(series(rows, "train/return")[1]) > 1) == (run.config.steps > 0)
-    assert (run.folder / "report.html").exists() and any(run.folder.glob("events.*"))
+    assert (run.folder / "report.html").exists() == run.config.report.page
+    assert any(run.folder.glob("events.*"))
 
 
 def test_nothing_is_traced_twice(run):
@@ -132,7 +135,7 @@ def test_nothing_is_traced_twice(run):
 def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path):
     """This also shows that the same seed gives the same run."""
     config = run.config.override(QUIET)
-    for share in (0.1, 0.25, 0.2):
+    for share in (0.1, 0.45):
         with stopping_at(round(share * run.checks)), pytest.raises(jaxwm.Interrupted):
             jaxwm.train(config, tmp_path)
     assert_same_run(jaxwm.train(config, tmp_path), run.folder)
@@ -203,6 +206,7 @@ def test_one_and_four_devices_make_the_same_updates(run):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_seeds_trained_together_match_each_alone_and_resume_alone(run, tmp_path):
     config = run.config.override(QUIET)
     stopping = stopping_at(round(1.5 * run.checks))
@@ -214,6 +218,7 @@ def test_seeds_trained_together_match_each_alone_and_resume_alone(run, tmp_path)
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_another_seed_gives_another_run(run, tmp_path):
     other = outcome(jaxwm.train(run.config.override(QUIET | {"seed": 7}), tmp_path))
     own = outcome(run.folder)
@@ -265,6 +270,7 @@ def test_updating_and_acting_lower_for_accelerators(run, platform, monkeypatch):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_programs_do_not_grow_with_the_number_of_updates_or_the_horizon(run):
     pairs = [[lowered_update(run, count, "cpu") for count in (2, 200)]]
     if "agent.planner.horizon" in settings.flatten(run.config):

@@ -94,7 +94,8 @@ class Echo(gymnasium.Env):
         return self.np_random.uniform(-1, 1, 2), {}
 
     def step(self, action):
-        time.sleep(self.pause)
+        if self.pause:
+            time.sleep(self.pause)
         self.t += 1
         return self.np_random.uniform(-1, 1, 2), self.pay(action), False, self.t == self.length, {}
 

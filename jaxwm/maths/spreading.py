@@ -3,6 +3,8 @@
 import jax
 from jax.sharding import PartitionSpec
 
+from jaxwm.maths import platforms
+
 AXIS = "work"
 
 
@@ -13,7 +15,10 @@ def device_count() -> int:
 
 
 def spread(x: jax.Array) -> jax.Array:
-    """`x`, split along its first axis if the caller has devices to spare. Values are unchanged."""
-    if device_count() > 1:
+    """`x`, split along its first axis if the caller has devices to spare. Values are unchanged.
+
+    GPUs do not split it: launches bound a search there, and each round would add two collectives.
+    """
+    if device_count() > 1 and platforms.target() != "gpu":
         return jax.lax.with_sharding_constraint(x, PartitionSpec(AXIS))
     return x

@@ -22,7 +22,7 @@ class DeviceReplay:
     """Each of this host's devices has all the rows. The NumPy replay still chooses every batch."""
 
     def __init__(self, replay: Replay, devices: Devices) -> None:
-        self._replay = replay
+        self._replay, self._devices = replay, devices
         self._sent = np.zeros_like(replay.written)
         allocate = functools.partial(empty_arrays, replay.layout, replay.capacity)
         self._arrays = jax.jit(allocate, out_shardings=devices.on_this_host)()
@@ -32,7 +32,8 @@ class DeviceReplay:
     def gather(self, picks: Picks) -> Rows:
         """The rows of `picks`, [K, B, T], divided among the devices along B. It does not wait."""
         self._send_new_rows()
-        return self._gather(self._arrays, picks._replace(slots=picks.slots.astype(np.int32)))
+        picks = picks._replace(slots=picks.slots.astype(np.int32))
+        return self._gather(self._arrays, jax.device_put(picks, self._devices.over_this_host))
 
     def _send_new_rows(self) -> None:
         replay = self._replay
@@ -66,8 +67,7 @@ def compile_gather(layout: Layout, devices: Devices) -> Any:
             picked[name] = flat.reshape(*picks.slots.shape, *shape)
         return picks.marked(picked)
 
-    shardings = devices.on_this_host, devices.over_this_host
-    return jax.jit(gather, in_shardings=shardings, out_shardings=devices.over_this_host)
+    return jax.jit(gather, out_shardings=devices.over_this_host)
 
 
 def _write(

@@ -281,9 +281,10 @@ def test_the_discriminators_loss_with_a_linear_logit(weights):
     [
         *((x, VECTORS, {}) for x in ("gail", "dac")),
         pytest.param("dac", MIXED, {"learner": "sac"}, marks=pytest.mark.slow),
-        pytest.param("gail", MIXED, {}, marks=pytest.mark.slow),
+        pytest.param("gail", MIXED, {}, marks=[pytest.mark.slow, pytest.mark.akin]),
     ],
 )
+@pytest.mark.thorough
 def test_the_environments_reward_reaches_an_update_only_through_its_weight(preset, spec, options):
     for weight in (0, 0.5) if spec is VECTORS else (0,):
         agent, state = build(preset, spec, discriminator__environment_weight=weight, **options)

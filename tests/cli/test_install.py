@@ -27,7 +27,8 @@ def git_url(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.thorough
+@pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.akin)])
 def test_the_debug_preset_trains(tmp_path, package):
     source, target = tmp_path / "source", tmp_path / "installed"
     for name in ("jaxwm", "configs"):

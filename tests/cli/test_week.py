@@ -34,6 +34,7 @@ def test_own_environment_two_seeds_a_kill_a_plot_and_a_policy_to_hand_on(tmp_pat
     shutil.copy(ROOT / "examples/custom_env.py", tmp_path / "puck.py")
     jaxwm = functools.partial(run_command, cwd=tmp_path)
     train = ("train", "--config", "planet:debug", "--config.env.name=puck:make")
+    train += ("--config.report.episodes=0", "--config.report.page=false")
     runs = [tmp_path / f"runs/planet-debug-puck-make-seed{seed}" for seed in (0, 1)]
 
     jaxwm(*train, "--config.steps=320")

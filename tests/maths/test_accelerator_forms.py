@@ -94,7 +94,7 @@ def test_a_bfloat16_layers_gradient_is_summed_in_float32():
 
 
 def test_its_gradients_match_float32_to_second_order():
-    x, kernel, bias = (jax.random.normal(KEY, shape) for shape in ((5, 4), (4, 3), (3,)))
+    x, kernel, bias = (jax.random.normal(KEY, shape) / 2 for shape in ((5, 4), (4, 3), (3,)))
 
     def penalty(kernel, bias, dtype):
         def score(x):
@@ -104,7 +104,7 @@ def test_its_gradients_match_float32_to_second_order():
 
     gradient = jax.jit(jax.grad(penalty, (0, 1)), static_argnums=2)
     pair = (gradient(kernel, bias, dtype) for dtype in ("bfloat16", "float32"))
-    chex.assert_trees_all_close(*pair, rtol=0.05, atol=0.1)
+    chex.assert_trees_all_close(*pair, rtol=0.02, atol=0.02)
 
 
 def scaled(frames, kernel, bias):

@@ -27,7 +27,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_pages")]
 
 TWO = {"env.count": 2, "env.workers": False}
 AGENTS = {
-    "planet:debug": QUIET | TWO | {"steps": 640},
+    "planet:debug": QUIET | TWO | {"steps": 640, "env.observation": "state"},
     "ppo:debug": QUIET | TWO,
     "mbpo:debug": QUIET | TWO | {"steps": 80},
 }
@@ -94,8 +94,9 @@ def test_a_stop_on_either_host_saves_both_and_resumes_exactly(run, on_both, tmp_
 
 
 def test_a_stop_among_overlapping_updates_resumes_exactly(on_both, tmp_path):
-    changes = SMALL | QUIET | {"schedule.overlap": True, "schedule.every": 1, "steps": 50}
-    changes |= {"schedule.updates": 40}  # So many that the hosts meet between them.
+    changes = SMALL | QUIET | {"schedule.overlap": True, "schedule.every": 1, "steps": 23}
+    # So many calls that the hosts meet between them.
+    changes |= {"schedule.updates": 20, "schedule.updates_per_call": 1}
     stopped = on_both(on_hosts.train, Q_AGENT, changes, tmp_path / "stopped", [None, 45])
     assert all(isinstance(result, jaxwm.Interrupted) for result in stopped)
     assert "decision/actions" in outcome(tmp_path / "stopped")["arrays"]
@@ -222,7 +223,7 @@ def test_messages_of_any_length_arrive(on_both):
         assert on_both(on_hosts.gather, values) == [values, values]
 
 
-LONG = PAIR | {"steps": 500, "eval_every": 250, "env.options.pause": 0.004}
+LONG = PAIR | {"steps": 500, "eval_every": 250, "report.page": False, "env.options.pause": 0.004}
 
 
 @contextlib.contextmanager

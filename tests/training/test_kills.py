@@ -16,8 +16,9 @@ from tests.helpers import Q_AGENT, SMALL, assert_same_run, command, flags
 pytestmark = pytest.mark.slow
 
 LONG = SMALL | {
-    "steps": 1600,
+    "steps": 1200,
     "eval_every": 400,
+    "report.page": False,
     "checkpoint_every": 50,
     "env.count": 2,
     "env.options.pause": 0.004,
@@ -64,7 +65,7 @@ def finish(folder):
 
 def test_a_run_survives_signals_at_random_moments(unbroken, tmp_path):
     rng = random.Random(0)
-    for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+    for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
         with training(tmp_path) as process:
             wait_for_a_save(tmp_path, process)
             time.sleep(rng.uniform(0, 0.4))

@@ -1,0 +1,86 @@
+"""The benchmarks' own arithmetic and bookkeeping. Nothing here is timed."""
+
+import json
+import sys
+from unittest import mock
+
+import accelerator
+import busy
+import compiled
+import pytest
+
+PROGRAM = """
+%sum (a: f32[], b: f32[]) -> f32[] {
+  %a = f32[] parameter(0)
+  ROOT %add = f32[] add(%a, %a)
+}
+
+%fused (x: f32[4]) -> f32[4] {
+  %x = f32[4] parameter(0)
+  %tanh = f32[4] tanh(%x)
+  ROOT %negate = f32[4] negate(%tanh)
+}
+
+%test (x: f32[4]) -> pred[] {
+  %x.1 = f32[4] parameter(0)
+  ROOT %compare = pred[] fusion(%x.1), kind=kLoop, calls=%fused
+}
+
+%body (x: f32[4]) -> f32[4] {
+  %x.2 = f32[4] parameter(0)
+  %kernel = f32[4] fusion(%x.2), kind=kLoop, calls=%fused
+  %start = bf16[4] all-reduce-start(%kernel), to_apply=%sum
+  ROOT %done = bf16[4] all-reduce-done(%start)
+}
+
+%side (x: f32[4]) -> f32[4] {
+  %x.3 = f32[4] parameter(0)
+  ROOT %copy = f32[4] copy(%x.3)
+}
+
+ENTRY %main (x: f32[4]) -> f32[4] {
+  %x.4 = f32[4] parameter(0)
+  %view = f32[2,2] bitcast(%x.4)
+  %product = (f32[4], s8[0]) custom-call(%view), custom_call_target="__cublas$gemm"
+  %loop = f32[4] while(%x.4), condition=%test, body=%body, config={"known_trip_count":{"n":"10"}}
+  %open = f32[4] while(%loop), condition=%test, body=%side
+  %summed = f32[4] all-reduce(%open), to_apply=%sum
+  ROOT %choice = f32[4] conditional(%summed), branch_computations={%side, %side}
+}
+"""
+
+
+def test_a_launch_counts_once_for_each_trip_of_its_loops():
+    assert compiled.count([mock.Mock(as_text=lambda: PROGRAM)]) == {
+        "launches": 1 + 10 * 2 + 2 + 1 + 2,
+        "host_round_trips": 2,
+        "collectives": 11,
+        "collectives_in_loops": 10,
+        "bfloat16_sums": 10,
+    }
+
+
+def test_the_busy_share_counts_overlapping_kernels_once_and_leaves_out_the_first_third():
+    spans = [(0, 1), (2, 4), (5, 7), (6, 6.5), (6, 8), (8.5, 9)]
+    assert busy.covered_share(spans) == pytest.approx((1 + 3 + 0.5) / 6)
+
+
+def test_parts_that_fail_or_run_late_are_left_and_finished_ones_are_skipped(tmp_path, monkeypatch):
+    def call(**parts):
+        arguments = ["", "--tiny", f"--out={tmp_path}/out.json", "--minutes=0.05"]
+        monkeypatch.setattr(sys, "argv", arguments)
+        monkeypatch.setattr(accelerator, "TIMED", {k: ("-c", code) for k, code in parts.items()})
+        monkeypatch.setattr(accelerator, "PARTS", tuple(parts))
+        accelerator.main()
+        return json.loads((tmp_path / "out.json").read_text())
+
+    monkeypatch.setattr(accelerator, "describe_device", lambda: {"platform": "cpu"})
+    one, two = (f"print('{{\"x\": {number}}}')" for number in (1, 2))
+    with pytest.raises(SystemExit, match="Left for another call: broken, late"):
+        call(good=one, broken="1 / 0", late="import time; time.sleep(60)")
+    results = call(good=two, broken=two, late=two)
+    assert [results[name] for name in ("good", "broken", "late")] == [[{"x": n}] for n in (1, 2, 2)]
+    monkeypatch.setattr(accelerator, "describe_device", lambda: {"platform": "gpu"})
+    with pytest.raises(SystemExit) as refusal:
+        call(good=one)
+    assert refusal.value.code == 2
