@@ -3,6 +3,7 @@
 With JAXWM_TEST_PLATFORM=cuda the tests run on the GPUs, and skip where they need more of them.
 """
 
+import gc
 import os
 import shutil
 import tempfile
@@ -17,8 +18,10 @@ from jaxwm.training.devices import QUICK_OPTIONS, run_cpu_calls_in_place
 ROOT = Path(__file__).parents[1]
 
 os.environ["JAX_PLATFORMS"] = PLATFORM = os.environ.get("JAXWM_TEST_PLATFORM", "cpu")
-# Tiny programs spend their time compiling.
-FLAGS = dict(QUICK_OPTIONS)
+# Tiny programs spend their time being traced and compiled.
+FLAGS = QUICK_OPTIONS | {"xla_cpu_parallel_codegen_split_count": 1}
+gc.set_threshold(50_000, 20, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 if PLATFORM == "cuda":  # Tests share the GPU, compare bits, and expect full float32 products.
     FLAGS |= {"xla_gpu_autotune_level": 0, "xla_gpu_deterministic_ops": True}
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

@@ -53,7 +53,7 @@ CHANGES = {
 # Windows with a carry, steps, rollouts, phases that stop early, a dataset alone, and tasks.
 KINDS = ("planet", "sac", "ppo", "ptgood", "bc", "offline_meta", "example")
 # The others are left to .ci/run.
-QUICK = ("planet", "sac", "ppo", "example")
+QUICK = ("planet", "example")
 
 
 def case(name):

@@ -32,6 +32,7 @@ def test_what_it_cannot_support_is_refused_at_the_start(tmp_path, changes, messa
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_custom_environment_trains_and_each_key_is_listed(tmp_path, capsys):
     changes = QUIET | {"env.name": "examples.custom_env:make", "steps": 240}
     rows = read_metrics(jaxwm.train(jaxwm.load_config("planet:debug", changes), tmp_path))

@@ -99,15 +99,17 @@ def _device_memory(run: Run) -> dict[str, str]:
         *(memory.of_program(program.compile()) for program in programs),
         *(memory.of_program(program.compile()) + state_bytes - policy_bytes for program in acting),
     )
-    limit, copy = run.devices.memory_limit, memory.describe(learner.sources.stored_bytes)
-    return {
-        "device memory": f"{memory.describe(needed)} for the largest program, with "
-        f"{memory.describe(state_bytes)} of state"
-        + (f", of {memory.describe(limit)}" if limit else ""),
-        "replay on devices": f"{copy} more on each"
-        if learner.batches.are_on_devices
-        else f"off; it would take {copy} on each",
-    }
+    programs_line = (
+        f"{memory.describe(needed)} for the largest program, "
+        f"with {memory.describe(state_bytes)} of state"
+    )
+    if limit := run.devices.memory_limit:
+        programs_line += f", of {memory.describe(limit)}"
+    copy = memory.describe(learner.sources.stored_bytes)
+    copy_line = f"off; it would take {copy} on each"
+    if learner.batches.are_on_devices:
+        copy_line = f"{copy} more on each"
+    return {"device memory": programs_line, "replay on devices": copy_line}
 
 
 def _shortened(config: Config) -> Config:

@@ -162,6 +162,7 @@ def replaced(section, path, value):
     return dataclasses.replace(section, **{name: value})
 
 
+@pytest.mark.slow
 def test_each_optimiser_changes_only_what_it_owns_at_its_own_rate():
     agent, state = build(curl__enabled=True)
 
@@ -210,6 +211,7 @@ def test_weight_decay_reaches_kernels_only():
         ({"loss__pixels_as_probe": True}, {"predictor", "decoder"}),
     ],
 )
+@pytest.mark.slow
 def test_where_the_pixel_loss_reaches(changes, reached):
     silent = {f"loss__{name}": 0 for name in ("contrastive", "reward", "inverse", "kl")}
     assert nonzero(model_gradients(*build(loss__pixels=1, **silent, **changes))[0]) == reached

@@ -154,6 +154,7 @@ def test_losses_and_steps_of_three_updates():
         assert (ours[name] - theirs).norm() < 1e-3 * (theirs - start[name]).norm(), name
 
 
+@pytest.mark.slow
 def test_both_sides_run():
     ours, theirs = torch_core.work(2, overrides=TINY)
     ours()

@@ -157,6 +157,7 @@ def test_sac_learns_from_a_dataset_alone(tmp_path):
         ("Flash", {"agent__squash": True, "agent__inputs__random_crop": False}),
     ],
 )
+@pytest.mark.slow
 def test_the_first_ratio_of_ppo_is_one(tmp_path, toy, changes):
     """Each update is one step on one minibatch, so its ratio is always a first."""
     once = {"steps": 600, "agent__epochs": 1, "agent__minibatch": 200}
@@ -185,6 +186,7 @@ def test_bc_validates_every_epoch_and_fits_its_normaliser_to_the_training_episod
 
 
 @pytest.mark.parametrize("preset", ["sac", "dac", "gail"])
+@pytest.mark.slow
 def test_a_warm_start_from_bc_acts_as_bc_does(cloned, tmp_path, preset):
     changes = {"agent__actor__activation": "relu", "agent__inputs__normalise": True}
     changes |= {"agent__inputs__normalise_until": 0, "warm_start__path": cloned / "run"}

@@ -102,6 +102,7 @@ def test_the_unregularised_target_has_no_entropy_and_its_actor_the_configured_we
     assert new.params["log_temperature"] == state.params["log_temperature"]
 
 
+@pytest.mark.slow
 def test_bracs_weight_changes_the_actors_gradient_and_only_optionally_the_critics():
     def moments(**changes):
         learner, state = build("brac", **changes)

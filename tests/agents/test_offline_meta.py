@@ -118,6 +118,7 @@ def test_the_classifier_by_hand_and_its_size():
         ({"schedule": "pretrained"}, [0] * 5),
     ],
 )
+@pytest.mark.slow
 def test_the_encoder_moves_only_on_its_schedule_and_logs_only_then(changes, steps):
     _, state, update, batch = build(**{f"encoder__{key}": x for key, x in changes.items()})
     for expected in steps:

@@ -51,6 +51,7 @@ def test_rewards_line_up_with_the_action_that_earned_them(tmp_path):
     assert last("train/predicted_return") == pytest.approx(last("train/return"), abs=0.7)
 
 
+@pytest.mark.slow
 def test_the_rewarded_discrete_action_is_found(tmp_path):
     assert learn(tmp_path, "Lock")("eval/return") == 10
 

@@ -80,6 +80,7 @@ def test_all_tasks_train_in_shared_calls_and_are_stored_at_full_precision(collec
     )
 
 
+@pytest.mark.slow
 def test_a_medium_dataset_holds_the_policies_that_made_it(tmp_path, monkeypatch):
     monkeypatch.setattr(collection, "_medium", lambda run, _: Checkpoints(run).all()[-1])
     options = ["--quality=medium-replay", "--tasks=2", f"--workdir={tmp_path / 'runs'}"]
@@ -161,6 +162,7 @@ def test_a_policy_of_one_task_takes_no_context(collected):
     ],
     ids=lambda changes: changes["agent__learner"],
 )
+@pytest.mark.slow
 def test_other_learners_and_encoders_adapt_too(tmp_path, changes):
     data = {
         "dataset__collect": "random",
@@ -170,6 +172,7 @@ def test_other_learners_and_encoders_adapt_too(tmp_path, changes):
     assert read_metrics(jaxwm.train(config(**data, **changes), tmp_path))[-1]["eval/return"] > 2.5
 
 
+@pytest.mark.slow
 def test_a_pretrained_encoder_is_loaded_or_trained_first_and_then_frozen(
     collected, trained, tmp_path
 ):
@@ -202,6 +205,7 @@ def test_the_forecast_counts_every_episode_that_an_evaluation_plays(trained):
     assert forecast.evaluation_multiple(run) == starts.call_count > 18
 
 
+@pytest.mark.slow
 def test_doctor_takes_a_config_that_collects_tasks(capsys):
     assert not main(["doctor", "--config=offline_meta:debug"])
     assert "offline, evaluation" in capsys.readouterr().out

@@ -33,6 +33,7 @@ def local(tmp_path_factory):
     return jaxwm.train(small(), tmp_path_factory.mktemp("local"))
 
 
+@pytest.mark.slow
 def test_a_run_has_the_same_files_as_on_disk_and_every_command_reads_them(store, tmp_path, capsys):
     config = jaxwm.load_config("planet:debug", {"report.keep": 1, "report.videos": 1})
     with stopping_at(70), pytest.raises(jaxwm.Interrupted):

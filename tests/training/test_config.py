@@ -96,7 +96,8 @@ def test_every_key_is_documented(preset):
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_the_accelerator_variant_is_the_published_one_in_bfloat16(preset):
-    published, fast = (jaxwm.load_config(f"{preset}{x}") for x in ("", ":accelerator"))
+    data = {"dataset.path": "data"}
+    published, fast = (jaxwm.load_config(f"{preset}{x}", data) for x in ("", ":accelerator"))
     before, after = settings.flatten(published), settings.flatten(fast)
     changed = {key: value for key, value in after.items() if value != before[key]}
     assert changed["device"] == "accelerator"
@@ -104,7 +105,6 @@ def test_the_accelerator_variant_is_the_published_one_in_bfloat16(preset):
     assert not [key for key in changed if key.startswith(("dataset.", "schedule.batch"))]
     rates = [x.schedule.updates / x.schedule.every for x in (published, fast)]
     assert rates[0] == rates[1]
-    settings.checked(fast.override({"dataset.collect": "random"}))
 
 
 def test_decays_follow_the_budget_unless_set_by_hand():

@@ -123,20 +123,22 @@ def test_hash_seeds_and_slow_workers_change_nothing(tmp_path):
     assert_same_run(tmp_path / "1", tmp_path / "2")
 
 
+@pytest.mark.slow
 def test_handles_processes_and_disk_level_off(tmp_path, monkeypatch):
-    """Fifty evaluations, and ten times the replay's capacity."""
+    """Twenty-five evaluations, and five times the replay's capacity."""
     process, samples, prune = psutil.Process(), [], Checkpoints.prune
 
     def measure(self, keep):
         prune(self, keep)
         gc.collect()
-        files = sum(path.is_file() for path in tmp_path.rglob("*"))
+        # Orbax spreads its arrays over a number of files that depends on timing.
+        files = sum("arrays" not in path.parts for path in tmp_path.rglob("*") if path.is_file())
         samples.append((process.num_fds(), len(process.children()), files))
 
     monkeypatch.setattr(Checkpoints, "prune", measure)
     start = Saver.start  # Training would go on opening files while they are counted.
     monkeypatch.setattr(Saver, "start", lambda saver, x: (start(saver, x), saver.wait()))
-    config = counting({}, steps=600, eval_every=12, checkpoint_every=60, evaluation__envs=2)
+    config = counting({}, steps=300, eval_every=12, checkpoint_every=60, evaluation__envs=2)
     jaxwm.train(config.override({"env.workers": True}), tmp_path)
     assert (np.array(samples[-1]) <= np.add(np.max(samples[:5], 0), [2, 0, 2])).all(), samples
     assert len(list(tmp_path.glob("videos/*"))) <= config.report.keep

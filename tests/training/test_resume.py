@@ -190,6 +190,7 @@ def test_a_run_saved_on_four_devices_opens_on_one_and_two(tmp_path):
             np.testing.assert_array_equal(arrays[name], saved[name])
 
 
+@pytest.mark.slow
 def test_extending_past_a_rate_of_zero_warns(tmp_path, capsys):
     decay = {"agent.optimiser.decay_updates": 2, "agent.optimiser.final_fraction": 0}
     changes = QUIET | decay | {"env.name": "tests.toys:Echo", "steps": 160}

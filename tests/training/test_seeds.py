@@ -53,7 +53,10 @@ def groups():
         yield counts
 
 
-@pytest.mark.parametrize(("count", "devices"), [(3, 1), (2, 4), (3, 2), (1, 1)])
+@pytest.mark.parametrize(
+    ("count", "devices"),
+    [(3, 1), (2, 4), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((3, 2), (1, 1)))],
+)
 def test_every_call_is_shared_and_each_seed_matches_its_own_run(
     alone, groups, tmp_path, count, devices
 ):
@@ -65,6 +68,7 @@ def test_every_call_is_shared_and_each_seed_matches_its_own_run(
 
 
 @pytest.mark.parametrize(("count", "devices"), [(3, 1), (2, 4)])
+@pytest.mark.slow
 def test_copies_of_their_replays_on_the_devices_change_nothing(tmp_path, count, devices):
     with using_devices(devices):
         off, on = (

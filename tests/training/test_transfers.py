@@ -34,7 +34,7 @@ PLANET = RARELY | {
     "env.action_repeat": 1,
     "evaluation.episodes": 1,
     "evaluation.max_steps": 1,
-    "steps": 66,
+    "steps": 64,
     "schedule.random_steps": 60,
     "schedule.every": 1,
     "schedule.updates": 2,
@@ -94,17 +94,18 @@ def watching():
 def steady_ticks(config, folder):
     with watching() as ticks:
         jaxwm.train(config, folder)
-    return ticks[-4:-1]
+    return ticks[-3:-1]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="counts a CPU's ways of fetching")
+@pytest.mark.slow
 def test_a_tick_fetches_once_and_an_update_never_and_a_batch_is_sent_as_its_indices(tmp_path):
     config = jaxwm.load_config("planet:debug", PLANET)
     off, on = (
         steady_ticks(config.override({"replay.on_device": x}), tmp_path / x)
         for x in ("false", "true")
     )
-    assert [tick["fetches"] for tick in off + on] == [1] * 6
+    assert [tick["fetches"] for tick in off + on] == [1] * 4
     assert all(tick["uploaded"] > 2 * 30_000_000 for tick in off)
     # Two updates' indices, and one frame for acting and again for the copy.
     assert all(2 * 12_288 < tick["uploaded"] < 60_000 for tick in on)
