@@ -1,5 +1,7 @@
 """The `jaxwm` command. With no subcommand, it trains."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -12,6 +14,7 @@ from jaxwm.errors import Interrupted, LostHostError, RunError, UserError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
+    _collect_garbage_rarely()
     try:
         options = arguments.parse(sys.argv[1:] if argv is None else argv)
         options.handler(options)
@@ -30,6 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: cannot reach the bucket: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _collect_garbage_rarely() -> None:
+    """Importing and tracing make many lasting objects, and each search of them costs time."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)  # Python would search them several times more as it exits.
 
 
 if __name__ == "__main__":
