@@ -13,6 +13,7 @@ from jaxwm import settings
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
+from jaxwm.machine import describe_bytes, memory_limit
 from jaxwm.reporting.console import duration
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.training import forecast, memory, run_folder
@@ -32,8 +33,8 @@ def machine() -> dict[str, str]:
         **run_folder.versions(),
         "devices": Devices().describe(),
         "renderer": _renderer(),
-        "memory limit": memory.describe(memory.limit()),
-        "free disk": memory.describe(shutil.disk_usage(".").free),
+        "memory limit": describe_bytes(memory_limit()),
+        "free disk": describe_bytes(shutil.disk_usage(".").free),
     }
 
 
@@ -75,10 +76,10 @@ def dry_run(config: Config) -> dict[str, str]:
         ),
         "one update": f"{pace.update:.3g} s",
         "one decision": f"{pace.act:.3g} s to act, {pace.env:.3g} s to simulate",
-        "projected memory": f"{memory.describe(process_bytes + replay_bytes)} "
-        f"({memory.describe(replay_bytes)} replay)",
+        "projected memory": f"{describe_bytes(process_bytes + replay_bytes)} "
+        f"({describe_bytes(replay_bytes)} replay)",
         **device_memory,
-        "projected disk": memory.describe(disk_bytes),
+        "projected disk": describe_bytes(disk_bytes),
         "projected time": duration(pace.total(config, episode_steps))
         + ", plus collecting the dataset" * collects,
     }
@@ -100,12 +101,12 @@ def _device_memory(run: Run) -> dict[str, str]:
         *(memory.of_program(program.compile()) + state_bytes - policy_bytes for program in acting),
     )
     programs_line = (
-        f"{memory.describe(needed)} for the largest program, "
-        f"with {memory.describe(state_bytes)} of state"
+        f"{describe_bytes(needed)} for the largest program, "
+        f"with {describe_bytes(state_bytes)} of state"
     )
     if limit := run.devices.memory_limit:
-        programs_line += f", of {memory.describe(limit)}"
-    copy = memory.describe(learner.sources.stored_bytes)
+        programs_line += f", of {describe_bytes(limit)}"
+    copy = describe_bytes(learner.sources.stored_bytes)
     copy_line = f"off; it would take {copy} on each"
     if learner.batches.are_on_devices:
         copy_line = f"{copy} more on each"

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxwm import files
+from jaxwm import files, machine
 from jaxwm.data import rows
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.selection import Selection
 from jaxwm.data.tasks import TaskLogs
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.training import memory, seeds
+from jaxwm.training import seeds
 from jaxwm.training.config import Config
 from jaxwm.training.seeds import Purpose
 
@@ -73,12 +73,12 @@ def _split(logs: TaskLogs) -> dict[str, dict[str, list[float]]]:
 
 
 def _within_memory(dataset: Dataset, config: Config, spec: Spec, runs: int) -> Iterator[rows.Rows]:
-    size, room = 0, memory.room() // runs
+    size, room = 0, machine.room() // runs
     for block in dataset.blocks(spec, config.env, config.agent.adapts):
         size += sum(array.nbytes for array in block.named().values())
         if size > room:
             raise UserError(
-                f"{dataset.path} needs more than the {room / memory.GIB:.1f} GiB of memory left"
+                f"{dataset.path} needs more than the {room / machine.GIB:.1f} GiB of memory left"
             )
         yield block
     log.info("Dataset: %s.", dataset.describe())

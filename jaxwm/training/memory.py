@@ -3,53 +3,19 @@
 import resource
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import psutil
-
+from jaxwm import machine
 from jaxwm.agents.schedule import Phase
 from jaxwm.data.draws import Sources
 from jaxwm.data.rows import Layout, row_bytes
 from jaxwm.errors import UserError
+from jaxwm.machine import GIB, describe_bytes
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices
 
-GIB = 2**30
-
-# JAX, a simulator and a compiled update, beside the replay.
-_PROCESS_BYTES = GIB
 # The rest of a device's memory is left to the state and the compiled programs.
 _COPY_SHARE = 0.5
-
-
-def limit(root: Path = Path("/")) -> int:
-    """The machine's memory, or the tightest limit of this process's cgroups and their parents."""
-    limits = [psutil.virtual_memory().total]
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, file = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-        group = Path(name.lstrip("/"))
-        for folder in (group, *group.parents):
-            path = root / "sys/fs/cgroup" / mount / folder / file
-            if path.exists() and (text := path.read_text().strip()).isdecimal():
-                limits.append(int(text))
-    return min(limits)
-
-
-def room() -> int:
-    """What the limit leaves for data."""
-    return max(limit() - _PROCESS_BYTES, 0)
-
-
-def describe(size: float) -> str:
-    """A number of bytes, as in "12 MiB"."""
-    if size >= GIB:
-        return f"{size / GIB:,.1f} GiB"
-    return f"{size / 2**20:,.0f} MiB" if size >= 2**20 else f"{size / 2**10:,.0f} KiB"
 
 
 def peak() -> int:
@@ -88,12 +54,12 @@ def replay_capacity(
 
 def require_room(capacity: int, per_row: int, copies: float = 1) -> None:
     """Checks that full replays fit. A process holds one for each seed, or its share of one."""
-    if (needed := capacity * per_row * copies) > room():
+    if (needed := capacity * per_row * copies) > machine.room():
         times = f", {copies:.3g} times" * (copies != 1)
         raise UserError(
             f"the replay needs {needed / GIB:,.1f} GiB ({capacity:,} rows of {per_row:,} bytes"
-            f"{times}) and the process about 1 GiB, but the memory limit is {limit() / GIB:,.1f} "
-            f"GiB; set replay.capacity to at most {int(room() // (per_row * copies))}"
+            f"{times}) and the process about 1 GiB, but the memory limit is {machine.memory_limit() / GIB:,.1f} "
+            f"GiB; set replay.capacity to at most {int(machine.room() // (per_row * copies))}"
         )
 
 
@@ -107,10 +73,13 @@ def keeps_copy_on_devices(config: Config, sources: Sources, devices: Devices) ->
     if chosen is None:
         return not devices.is_cpu and needed <= _COPY_SHARE * (available or 0)
     if available is None:  # A CPU's devices share the host's memory with the replay itself.
-        available, needed = room(), sources.stored_bytes * devices.runs * (1 + len(devices.local))
+        available, needed = (
+            machine.room(),
+            sources.stored_bytes * devices.runs * (1 + len(devices.local)),
+        )
     if needed > available:
         raise UserError(
-            f"replay.on_device needs {describe(needed)}, and there is room for "
-            f"{describe(available)}; lower replay.capacity, or set replay.on_device=false"
+            f"replay.on_device needs {describe_bytes(needed)}, and there is room for "
+            f"{describe_bytes(available)}; lower replay.capacity, or set replay.on_device=false"
         )
     return True

@@ -21,6 +21,7 @@ from jaxwm.data.tasks import TaskLogs
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
+from jaxwm.machine import describe_bytes
 from jaxwm.reporting import console, dashboards
 from jaxwm.reporting.live import WINDOW_SIZE
 from jaxwm.training import adaptation, collection, datasets, forecast, memory, run_folder
@@ -216,7 +217,7 @@ def _introduce(run: Run, folder: Path) -> None:
     kind = type(config.agent).__name__.removesuffix("Config")
     log.info("Agent: %s, acting with %s parameters", kind, f"{size:,}")
     if run.learner.batches.are_on_devices:
-        size_of_copy = memory.describe(run.learner.sources.stored_bytes)
+        size_of_copy = describe_bytes(run.learner.sources.stored_bytes)
         log.info("Batches are gathered on the devices, from a copy of %s on each.", size_of_copy)
     elif not run.devices.is_cpu and config.replay.on_device is None:
         log.info("The replay is too large for the devices, so the host sends every batch.")

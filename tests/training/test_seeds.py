@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jaxwm
+from jaxwm import machine
 from jaxwm.agents.bc import BC
 from jaxwm.main import main
 from jaxwm.maths.branching import branch
-from jaxwm.training import memory
 from jaxwm.training.learner import _job_seed
 from jaxwm.training.lockstep import Lockstep
 from tests.helpers import (
@@ -135,7 +135,7 @@ def test_an_environment_that_draws_from_global_generators_keeps_them_to_itself(t
 
 def test_the_memory_check_counts_every_seeds_replay(tmp_path):
     room = 4000  # 60 rows of 24 bytes fit twice.
-    with mock.patch.object(memory, "room", lambda: room):
+    with mock.patch.object(machine, "room", lambda: room):
         jaxwm.train(CONFIG, tmp_path / "one")
         with pytest.raises(jaxwm.UserError, match="4 times"):
             jaxwm.train_seeds(CONFIG, range(4), tmp_path / "four")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxwm
-from jaxwm import UserError
+from jaxwm import UserError, machine
 from jaxwm.data import rows
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.training import memory, scoring
@@ -30,11 +30,11 @@ def test_the_tightest_cgroup_limit_counts(tmp_path, membership, limits):
     for name, content in {"proc/self/cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert memory.limit(tmp_path) == GIB
+    assert machine.memory_limit(tmp_path) == GIB
 
 
 def test_a_replay_that_cannot_fit_is_refused_with_its_size(monkeypatch):
-    monkeypatch.setattr(memory, "limit", lambda: 8 * GIB)
+    monkeypatch.setattr(machine, "memory_limit", lambda: 8 * GIB)
     per_row = rows.row_bytes(rows.layout(make_spec((256, 256, 3))))
     with pytest.raises(UserError, match=r"183\.1 GiB.*8\.0 GiB.*replay.capacity to at most 38226"):
         memory.require_room(10**6, per_row)
