@@ -118,7 +118,7 @@ class TorchCore(nn.Module):
 
     def __init__(self, config: CoreConfig, side: int, actions: int, device: str = "cpu") -> None:
         super().__init__()
-        self.config, self.crop, self.updates = config, round(config.view.crop * side), 0
+        self.config, self.crop, self.updates = config, config.view.size((side, side, 3))[0], 0
         model, size = config.model, config.model.state + config.model.belief
         self.filter = Filter(config, self.crop, actions)
         self.prior = _mlp(model.belief, *(model.layers + 1) * [model.hidden], 2 * model.state)

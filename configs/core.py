@@ -8,9 +8,7 @@ from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.core import CoreConfig
-from jaxwm.envs.config import published_action_repeat
-
-DOT = "jaxwm.envs.dot:Dot"
+from jaxwm.envs.config import DOT, published_action_repeat
 
 PUBLISHED = {
     "env.image_size": 100,
@@ -33,7 +31,6 @@ ACCELERATOR = {
 }
 
 SMALL_NETWORKS = {
-    "agent.view.crop": 8 / 9,
     "agent.encoder.channels": (16, 32, 32),
     "agent.encoder.strides": (2, 2),
     "agent.encoder.features": 32,
@@ -126,6 +123,8 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         else "standard",
         "env.repeatable": True if env.name == DOT else None,
     }
+    if variant in ("cpu", "debug"):
+        defaults["agent.view.crop"] = 8 / 9 if env.has_margin else None
     if variant == "debug":
         return defaults
     every = {"accelerator": 2 * env.action_repeat, "cpu": 50 * env.action_repeat}.get(variant, 1000)

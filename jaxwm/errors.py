@@ -1,9 +1,13 @@
 """The errors that are told to users without a traceback."""
 
-import difflib
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+
+from jaxwm import suggestions
+
+_MAX_LISTED = 24
+_MAX_LINE = 1000
 
 
 class UserError(Exception):
@@ -34,18 +38,26 @@ class Interrupted(Exception):  # noqa: N818
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> UserError:
-    """The error for a misspelt name: it gives the nearest valid one, or lists them."""
-    valid = sorted(valid)
-    if nearest := difflib.get_close_matches(name, valid, n=1, cutoff=0.6 if len(valid) < 12 else 0):
-        return UserError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?")
-    return UserError(f"unknown {kind} {name!r}; choose from {', '.join(map(repr, valid))}")
+    """The error for a misspelt name: it gives the nearest valid ones, or lists a few."""
+    valid, message = sorted(valid), f"unknown {kind} {name!r}"
+    if nearest := suggestions.nearest(name, valid):
+        return UserError(f"{message}; did you mean {' or '.join(map(repr, nearest))}?")
+    if 0 < len(valid) <= _MAX_LISTED:
+        return UserError(f"{message}; choose from {', '.join(map(repr, valid))}")
+    return UserError(message)
 
 
 def summarise(error: BaseException) -> str:
-    """One line for an exception from users' code: its type, text and where it was raised."""
+    """One line for an exception from users' code: its type, text and where it was raised.
+
+    A bare `assert` has no text, so the line of code stands in.
+    """
     frames = traceback.extract_tb(error.__traceback__)
-    frames_in_files = [frame for frame in frames if not frame.filename.startswith("<")]
-    text = f"{type(error).__name__}: {' '.join(str(error).split())}"
-    if not frames_in_files or isinstance(error, ImportError | SyntaxError):
+    last = next((x for x in reversed(frames) if not x.filename.startswith("<")), None)
+    said = " ".join(str(traceback.TracebackException.from_exception(error)).split())
+    if not said and last and last.line:
+        said = f"at `{last.line}`"
+    text = f"{type(error).__name__}: {said[:_MAX_LINE]}"
+    if not last or isinstance(error, ImportError | SyntaxError):
         return text
-    return f"{text} ({Path(frames_in_files[-1].filename).name}:{frames_in_files[-1].lineno})"
+    return f"{text} ({Path(last.filename).name}:{last.lineno})"

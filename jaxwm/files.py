@@ -8,8 +8,6 @@ import io
 import json
 import os
 import re
-import shutil
-import tempfile
 import traceback
 import zipfile
 import zlib
@@ -28,8 +26,10 @@ FORMAT_VERSION = 1
 def as_path(text: str | os.PathLike[str]) -> Path:
     """A local path, or one in a bucket, which has most of the same methods."""
     scheme = re.match(r"(gs):/+|(\w+)://", text := os.fspath(text))  # `Path` drops one slash.
+    if "\0" in text:
+        raise UserError(f"{text!r} is not a path")
     if not scheme:
-        return Path(text).expanduser()
+        return Path(os.path.expanduser(text))
     if not scheme[1] or scheme.end() == len(text):
         raise UserError(f"{text} is neither a local path nor of the form gs://BUCKET/PATH")
     import fsspec.config
@@ -38,6 +38,12 @@ def as_path(text: str | os.PathLike[str]) -> Path:
     # Other hosts write there too.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return cast(Path, epath.Path(f"gs://{text[scheme.end() :]}"))
+
+
+def place_of(text: str | os.PathLike[str]) -> str:
+    """The one spelling of all the paths that name a place."""
+    path = as_path(text)
+    return os.path.realpath(path) if is_local(path) else str(path)
 
 
 def is_local(path: Path) -> bool:
@@ -50,7 +56,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file that takes the place of `path` once it is whole on disk."""
     if not is_local(path):
         yield (buffer := io.BytesIO())
-        with _reaching(path):
+        with reaching(path):
             path.write_bytes(buffer.getvalue())
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,10 +71,15 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    """Writes a whole file, or leaves it as it was."""
+    with replacing(path) as file:
+        file.write(content)
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Writes `content`, stamped with the format version."""
-    with replacing(path) as file:
-        file.write(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode())
+    write_bytes(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -76,7 +87,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(_read(path))
         is_newer = content["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"cannot read {path}: {type(error).__name__}: {error}") from error
     if is_newer:
         raise NewerFormatError(
@@ -102,54 +113,13 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise UserError(f"cannot read {path}: {error}") from error
 
 
-def remove_folder(folder: Path) -> None:
-    """Deletes a folder and its contents, if it exists."""
-    if folder.exists():
-        shutil.rmtree(folder) if is_local(folder) else cast(Any, folder).rmtree()
-
-
-def move_folder(source: Path, target: Path) -> None:
-    """Renames a folder. In a bucket its JSON files arrive last, and so vouch for the others."""
-    if is_local(source) and is_local(target):
-        source.replace(target)
-    else:
-        _copy_folder(source, target)
-        remove_folder(source)
-
-
-@contextlib.contextmanager
-def on_disk(folder: Path, writes: bool) -> Iterator[Path]:
-    """A local stand-in for a folder that is either written or read."""
-    if is_local(folder):
-        yield folder.resolve()
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        local = Path(scratch) / folder.name
-        if not writes:
-            _copy_folder(folder, local)
-        yield local
-        if writes and local.exists():
-            _copy_folder(local, folder)
-
-
-def _copy_folder(source: Path, target: Path) -> None:
-    with _reaching(source):
-        is_folder = {path: path.is_dir() for path in source.iterdir()}
-    for path in sorted(is_folder, key=lambda path: path.suffix == ".json"):
-        if is_folder[path]:
-            _copy_folder(path, target / path.name)
-        else:
-            with replacing(target / path.name) as file:
-                file.write(_read(path))
-
-
 def _read(path: Path) -> bytes:
-    with _reaching(path):
+    with reaching(path):
         return path.read_bytes()
 
 
 @contextlib.contextmanager
-def _reaching(path: Path) -> Iterator[None]:
+def reaching(path: Path) -> Iterator[None]:
     """A bucket's driver raises many kinds of error, and none shows that a file is damaged."""
     try:
         yield
@@ -168,9 +138,3 @@ def is_bucket_failure(error: Exception) -> bool:
 def by_number(path: Path) -> list[Any]:
     """A sort key under which `episode_2` comes before `episode_10`."""
     return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]+)", path.name))]
-
-
-def require_empty(folder: Path) -> None:
-    """Refuses to write a new folder over anything that exists."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists and is not an empty folder; choose another")

@@ -21,7 +21,7 @@ def import_object(reference: str) -> Any:
     make_importable(os.getcwd())
     try:
         module = importlib.import_module(module_name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"cannot import {reference!r}: {summarise(error)}") from error
     if not hasattr(module, name):
         public = [f"{module_name}:{item}" for item in vars(module) if not item.startswith("_")]

@@ -1,5 +1,7 @@
 """The memory that this process may use."""
 
+import os
+import re
 import resource
 from pathlib import Path
 
@@ -12,9 +14,25 @@ _PROCESS_BYTES = GIB
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """The machine's memory, or a tighter limit from `ulimit` or from the process's cgroups."""
+    """This process's share of the machine or of its cgroups, or a tighter `ulimit`."""
     ulimits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    limits = [psutil.virtual_memory().total, *(x for x in ulimits if x != resource.RLIM_INFINITY)]
+    own_limits = [limit for limit in ulimits if limit != resource.RLIM_INFINITY]
+    return min([_shared_limit(root) // tasks_on_this_node(), *own_limits])
+
+
+def tasks_on_this_node() -> int:
+    """How many processes `srun` or `mpirun` has started here, which share the job's memory."""
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ:
+        return int(os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    # "2(x3),1" is three nodes with two tasks each, and then a node with one.
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    node = int(os.environ.get("SLURM_NODEID", 0))
+    return by_node[node] if node < len(by_node) else 1
+
+
+def _shared_limit(root: Path) -> int:
+    limits = [psutil.virtual_memory().total]
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, name = line.split(":", 2)

@@ -28,11 +28,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             os._exit(1)  # On its way out, JAX would wait minutes for that host.
         return 2 if isinstance(error, UserError) else 1
     except Exception as error:
-        if not files.is_bucket_failure(error):
+        if not (cause := _outside_cause(error)):
             raise
-        print(f"error: cannot reach the bucket: {error}", file=sys.stderr)
+        print(f"error: {cause}", file=sys.stderr)
         return 1
     return 0
+
+
+def _outside_cause(error: Exception) -> str | None:
+    """One line for a failure that is no fault in the code, and so needs no traceback."""
+    text = str(error).partition("\n")[0]
+    if isinstance(error, MemoryError) or text.startswith("RESOURCE_EXHAUSTED"):
+        return f"out of memory; lower the batch, the layers or the candidates. {text}"
+    if text.startswith("Unable to initialize backend"):
+        return f"{text}. JAX_PLATFORMS=cpu leaves the accelerator out"
+    return f"cannot reach the bucket: {error}" if files.is_bucket_failure(error) else None
 
 
 def _collect_garbage_rarely() -> None:

@@ -8,6 +8,7 @@ import json
 import math
 import numbers
 import operator
+import sys
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,14 +21,28 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """Inclusive limits of a number, for use in `Annotated`."""
+    """Inclusive limits of a number, or of a tuple's length, for use in `Annotated`."""
 
     low: float
     high: float = math.inf
 
 
-Count = Annotated[int, Range(1)]
-Natural = Annotated[int, Range(0)]
+# docs/limits.md lists these limits. Each is far above real use.
+# Steps and other counts that only the host keeps.
+Count = Annotated[int, Range(1, 10**18)]
+Natural = Annotated[int, Range(0, 10**18)]
+# Counts of updates, which a compiled program holds in 32 bits.
+Updates = Annotated[int, Range(0, 2 * 10**9)]
+Period = Annotated[int, Range(1, 2 * 10**9)]
+# Rows, candidates or episodes that are handled at once.
+Batch = Annotated[int, Range(1, 10**6)]
+# Units or channels of a layer.
+Width = Annotated[int, Range(1, 2**16)]
+Layers = Annotated[tuple[Width, ...], Range(0, 100)]
+# Steps, frames or networks, each of which lengthens a compiled program.
+Several = Annotated[int, Range(1, 1000)]
+NoneOrSeveral = Annotated[int, Range(0, 1000)]
+Environments = Annotated[int, Range(1, 4096)]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
 
@@ -85,8 +100,7 @@ def _unknown_key(key: str, valid: list[str]) -> UserError:
     inside = [name for name in valid if name.startswith(f"{key}.")]
     if inside:
         return UserError(f"config key {key!r} is a section; set one of {', '.join(inside)}")
-    same_ending = [name for name in valid if name.endswith(f".{key.rpartition('.')[2]}")]
-    return unknown("config key", key, same_ending or valid)
+    return unknown("config key", key, valid)
 
 
 def _replace(section: Any, path: list[str], value: Any, key: str) -> Any:
@@ -111,7 +125,7 @@ def _literal(value: Any) -> Any:
     if value.strip().lower() in _WORDS:
         return _WORDS[value.strip().lower()]
     for parse in (ast.literal_eval, json.loads):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return parse(value.strip())
     return value
 
@@ -127,11 +141,10 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
                 return _convert(value, option, key)
         return _convert(value, last, key)
     if origin is Annotated:
-        number, limits = _convert(value, arguments[0], key), arguments[1]
-        if not limits.low <= number <= limits.high:
-            upper = f" and at most {limits.high}" if limits.high < math.inf else ""
-            raise UserError(f"{key} must be at least {limits.low}{upper}, not {number}")
-        return number
+        converted = _convert(value, arguments[0], key)
+        for limits in (note for note in arguments[1:] if isinstance(note, Range)):
+            _require_within(limits, converted, key)
+        return converted
     if origin is Literal:
         if value not in arguments:
             raise unknown(key, str(value), arguments)
@@ -148,7 +161,7 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
     if origin is dict:
         try:
             return json.loads(json.dumps(dict(_literal(value)), allow_nan=False))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RecursionError):
             raise UserError(f"{key} must be a dict of JSON values, not {value!r}") from None
     if hint not in _DESCRIPTIONS:
         raise UserError(
@@ -165,6 +178,16 @@ def _scalar(value: Any, kind: type, key: str) -> Any:
     if kind is str and hasattr(parsed, "__fspath__"):
         return str(parsed)
     is_number = isinstance(parsed, numbers.Real) and not isinstance(parsed, bool)
-    if is_number and math.isfinite(parsed) and (kind is float or (kind is int and parsed % 1 == 0)):
+    is_finite = is_number and abs(parsed) <= sys.float_info.max
+    if is_finite and (kind is float or (kind is int and parsed % 1 == 0)):
         return kind(parsed)
     raise UserError(f"{key} must be {_DESCRIPTIONS[kind]}, not {value!r}")
+
+
+def _require_within(limits: Range, value: Any, key: str) -> None:
+    is_tuple = isinstance(value, tuple)
+    size = len(value) if is_tuple else value
+    if not limits.low <= size <= limits.high:
+        bound = f"at least {limits.low:,}" if size < limits.low else f"at most {limits.high:,}"
+        rule = f"have {bound} items" if is_tuple else f"be {bound}"
+        raise UserError(f"{key} must {rule}, not {size:,}")

@@ -101,7 +101,7 @@ def random_rows(spec, *leading, seed=0, extras=None):
 
 def stored_replay(folder):
     """Each stream's rows in the newest checkpoint."""
-    config, spec = run_folder.read_description(folder / "config.json")
+    config, spec, _ = run_folder.read_description(folder / "config.json")
     arrays, count = layout(spec, stored_extras(config.agent.build(spec))), config.env.count
     manifest = Checkpoints(folder).all()[0].manifest()
     replay = Replay(arrays, manifest["ring_size"] * count, count)

@@ -3,7 +3,7 @@
 import shutil
 
 import jaxwm
-from jaxwm import files
+from jaxwm import files, folders
 from jaxwm.training import policy, scoring
 from tests.helpers import FIXTURES, QUIET
 
@@ -24,7 +24,7 @@ TINY = QUIET | {
 
 if __name__ == "__main__":
     folder = FIXTURES / f"format-{files.FORMAT_VERSION}"
-    files.require_empty(folder)
+    folders.require_empty(folder)
     run = jaxwm.train(jaxwm.load_config("planet:debug", TINY), folder / "run")
     scoring.score(scoring.Request(run, record=folder / "dataset", out=folder / "result"))
     policy.export(run, folder / "export")

@@ -282,4 +282,4 @@ def test_programs_do_not_grow_with_the_number_of_updates_or_the_horizon(run):
 
 
 def test_the_stored_description_rebuilds_the_config(run):
-    assert run_folder.read_description(run.folder / "config.json") == (run.config, run.spec)
+    assert run_folder.read_description(run.folder / "config.json")[:2] == (run.config, run.spec)

@@ -18,7 +18,13 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Critics, Features, Network, NetworkConfig
-from jaxwm.settings import Count, Fraction, Natural, NonNegative
+from jaxwm.settings import (
+    Fraction,
+    NonNegative,
+    Period,
+    Several,
+    Updates,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +32,9 @@ class ActorConfig(NetworkConfig):
     """The `agent.actor` section."""
 
     # Updates between its steps.
-    period: Count = 2
+    period: Period = 2
     # Updates at the start in which only the critics learn.
-    delay: Natural = 0
+    delay: Updates = 0
     optimiser: OptimiserConfig = OptimiserConfig()
 
     def is_due(self, updates: jax.Array) -> Any:
@@ -43,13 +49,13 @@ class CriticConfig(NetworkConfig):
     """The `agent.critic` section."""
 
     # Q functions. Targets take the least of them.
-    count: Count = 2
+    count: Several = 2
     # The share by which target networks move towards the learned ones.
     target_rate: Fraction = 0.005
     # The same for the convolutions.
     trunk_target_rate: Fraction = 0.05
     # Updates between those moves.
-    target_period: Count = 2
+    target_period: Period = 2
     optimiser: OptimiserConfig = OptimiserConfig()
 
     def moves_targets(self, updates: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ import jax
 from jaxwm.agents.schedule import Budget, Phase
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
+from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 
 Arrays = dict[str, jax.Array]
@@ -128,6 +129,14 @@ class AgentConfig(abc.ABC):
     @abc.abstractmethod
     def build(self, spec: Spec) -> Agent:
         """The agent for an environment. Raises `UserError` for one that it cannot handle."""
+
+    def defaults_for(self, env: EnvConfig) -> dict[str, Any]:
+        """By config key, the values for those of its keys that are left at none."""
+        return {}
+
+    def describe_image(self, shape: tuple[int, ...]) -> str:
+        """What its networks see of a frame of this shape, [H, W, C], for the start-up summary."""
+        return str(shape)
 
     def unused(self, spec: Spec) -> dict[str, str]:
         """Patterns for the config keys that would do nothing in this environment, and why."""

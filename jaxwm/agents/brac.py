@@ -14,7 +14,10 @@ from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.agents.sac import SoftActorCritic, SoftConfig
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Critics, Features, Network
-from jaxwm.settings import Count, NonNegative
+from jaxwm.settings import (
+    NonNegative,
+    Several,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,7 @@ class DivergenceConfig:
     # The critics' targets pay for it too.
     value_penalty: bool = False
     # Steps of the dual critic, which estimates it, in each update.
-    steps: Count = 3
+    steps: Several = 3
     # The weight of that critic's slope along the action, beyond 1.
     gradient_penalty: NonNegative = 5.0
     optimiser: OptimiserConfig = OptimiserConfig(1e-4)

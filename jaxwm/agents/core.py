@@ -57,7 +57,8 @@ class Core:
     def __init__(self, config: CoreConfig, spec: Spec) -> None:
         self.config, self.spec, size = config, spec, continuous_size(spec, "CoRe")
         style = Style(config.activation, config.precision, is_orthogonal=True)
-        self.perception = Perception(config.view, config.encoder, style, spec)
+        view = config.view_for([entry.shape for entry in spec.images])
+        self.perception = Perception(view, config.encoder, style, spec)
         self.model: CoreModel | None = None
         self._shared: tuple[str, ...] = Perception.names  # Between an observation and SAC's state.
         if config.model.kind != "none":

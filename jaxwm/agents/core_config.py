@@ -1,6 +1,7 @@
 """The settings of CoRe and its baselines, and which of them contradict each other or do nothing."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from jaxwm.agents.actor_critic import ActorConfig, CriticConfig
@@ -10,6 +11,7 @@ from jaxwm.agents.model_free import network_settings
 from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.agents.perception import ViewConfig
 from jaxwm.agents.sac import EntropyConfig, SoftConfig
+from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import CLEAN_IMAGE, Spec
 from jaxwm.errors import UserError
 from jaxwm.models.gated_encoder import EncoderConfig
@@ -84,6 +86,19 @@ class CoreSettings(SoftConfig, AgentConfig):
                 "agent.loss.divergence=likelihood needs agent.model.propagate_means, and no classes"
             )
 
+    def defaults_for(self, env: EnvConfig) -> dict[str, Any]:
+        return self.view.defaults_for(env, "agent.view", "agent.encoder.keep_edges")
+
+    def describe_image(self, shape: tuple[int, ...]) -> str:
+        return self.view_for([shape]).describe(shape)
+
+    def view_for(self, shapes: Sequence[tuple[int, ...]]) -> ViewConfig:
+        """CURL compares two windows, so it shifts even frames of `shapes` that others would not."""
+        is_still = self.view.padding is None and not all(map(self.view.shift, shapes))
+        if self.curl.enabled and is_still:
+            return dataclasses.replace(self.view, padding=1)
+        return self.view
+
     def require_fitting(self, spec: Spec) -> None:
         """Refuses parts that need frames where there are none, and frames that no part reads."""
         shapes = {entry.key: entry.shape for entry in spec.images}
@@ -110,7 +125,7 @@ class CoreSettings(SoftConfig, AgentConfig):
         groups = [
             (True, "the critics read the learned encoder", "critic.trunk_target_rate"),
             (not spec.vectors, "there are no vectors", "encoder.vector_hidden"),
-            (not spec.images, "there are no images", "view.* encoder.[cfps]*"),
+            (not spec.images, "there are no images", "view.* encoder.[cfkps]*"),
             (self.encoder.gate == "off", "the gate is off", "encoder.gate_channels"),
             (not view.random_crop, "crops are not random", "view.padding view.same_crop_over_time"),
             (not view.has_room, "the crop cannot move", "view.random_crop view.same_*"),
@@ -143,7 +158,7 @@ class CoreSettings(SoftConfig, AgentConfig):
     def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
         encoder = {
             f"agent.encoder.{key}": getattr(self.encoder, key)
-            for key in ("strides", "padded", "gate")
+            for key in ("strides", "padded", "gate", "keep_edges")
         }
         model = {"agent.activation": self.activation, "agent.model.classes": self.model.classes}
         encoder["agent.view.crop"] = self.view.crop

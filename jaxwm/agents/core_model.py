@@ -21,7 +21,13 @@ from jaxwm.models.layers import MLP, Style, standardise
 from jaxwm.models.normed_rssm import NoMemory, NormedCell, NormedPosterior, StateHead
 from jaxwm.models.observation import CoderConfig, ImageDecoder
 from jaxwm.models.rssm import RSSM, Latent
-from jaxwm.settings import Count, Fraction, NonNegative, Range
+from jaxwm.settings import (
+    Fraction,
+    Layers,
+    NonNegative,
+    Range,
+    Width,
+)
 
 Source = Literal["prior", "posterior"]
 
@@ -33,21 +39,21 @@ class CoreModelConfig:
     # `memoryless` has no belief. With `none`, SAC reads the encoder's features.
     kind: Literal["recurrent", "memoryless", "none"] = "recurrent"
     # Size of the belief.
-    belief: Count = 200
+    belief: Width = 200
     # Size of the stochastic state.
-    state: Count = 64
+    state: Width = 64
     # Makes that state one-hot blocks of this size, with straight-through gradients.
-    classes: Annotated[int, Range(2)] | None = None
+    classes: Annotated[int, Range(2, 2**16)] | None = None
     # Hidden layers of the cell, the posterior and the feature predictor. The prior has one more.
-    layers: Count = 2
+    layers: Annotated[int, Range(1, 100)] = 2
     # The width of the cell's, the posterior's and the prior's.
-    hidden: Count = 400
+    hidden: Width = 400
     # Width of the embedding, and of the hidden layers that make it and that predict features.
-    embedding: Count = 256
+    embedding: Width = 256
     # Hidden layers of the reward and inverse-dynamics heads.
-    head: tuple[Count, ...] = (128, 128)
+    head: Layers = (128, 128)
     # Channels of the pixel decoder next to the image. Its dense layer has 32 times as many.
-    decoder_depth: Count = 32
+    decoder_depth: Width = 32
     # Feeds the cell with each state's mean instead of a sample.
     propagate_means: bool = False
     # The heads read the posterior's mean instead of a sample.

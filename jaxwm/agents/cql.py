@@ -16,7 +16,10 @@ from jaxwm.agents.sac import SoftActorCritic, SoftConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Features
-from jaxwm.settings import Count, NonNegative
+from jaxwm.settings import (
+    Batch,
+    NonNegative,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,7 @@ class ConservatismConfig:
     # The penalty's weight beside each critic's squared error.
     weight: NonNegative = 2.0
     # Uniform actions at which it is estimated, and as many of the policy's.
-    samples: Count = 10
+    samples: Batch = 10
 
 
 @dataclasses.dataclass(frozen=True)

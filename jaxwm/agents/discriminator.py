@@ -14,7 +14,12 @@ from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Features, Join, Network, NetworkConfig, Scalar
 from jaxwm.models.layers import Activation
-from jaxwm.settings import Count, Fraction, NonNegative
+from jaxwm.settings import (
+    Batch,
+    Fraction,
+    NonNegative,
+    Several,
+)
 
 # Of the logit, with D = sigmoid(logit) the probability of "expert".
 REWARDS = {
@@ -42,9 +47,9 @@ class DiscriminatorConfig(NetworkConfig):
     # The weight of a bonus for the entropy of D.
     entropy_weight: NonNegative = 0.0
     # Its gradient steps in each update of the agent.
-    steps: Count = 1
+    steps: Several = 1
     # Expert steps in each of those, and as many of the policy's.
-    batch_size: Count = 128
+    batch_size: Batch = 128
     optimiser: OptimiserConfig = OptimiserConfig(1e-4, decay="halving")
 
 

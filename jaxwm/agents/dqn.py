@@ -16,7 +16,10 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import draw_each
 from jaxwm.models.heads import Actor, Features, Network
-from jaxwm.settings import Count, Fraction
+from jaxwm.settings import (
+    Fraction,
+    Period,
+)
 
 UNUSED_KEYS = {
     "agent.actor.*": "DQN has no actor",
@@ -31,7 +34,7 @@ class DQNConfig(OffPolicyConfig):
     # The probability of a random action in the end. It falls there from 1.
     exploration: Fraction = 0.05
     # The updates that this takes.
-    exploration_updates: Count = 10_000
+    exploration_updates: Period = 10_000
 
     exploring_keys = ("agent.exploration", "agent.exploration_updates")
 

@@ -20,7 +20,15 @@ from jaxwm.maths.reductions import masked_mean
 from jaxwm.models import ensemble
 from jaxwm.models.heads import Network
 from jaxwm.models.layers import Activation, Precision
-from jaxwm.settings import Count, Fraction, NonNegative
+from jaxwm.settings import (
+    Batch,
+    Count,
+    Fraction,
+    Layers,
+    NonNegative,
+    Period,
+    Several,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,27 +36,27 @@ class DynamicsConfig:
     """The `agent.model` section."""
 
     # Networks in the ensemble.
-    members: Count = 7
+    members: Several = 7
     # Those with the least error on the holdout, which alone imagine.
-    elites: Count = 5
+    elites: Several = 5
     # Hidden layers of each.
-    hidden: tuple[Count, ...] = (200, 200, 200, 200)
+    hidden: Layers = (200, 200, 200, 200)
     # The activation of each hidden layer.
     activation: Activation = "elu"
     # Steps in each member's minibatch.
-    batch_size: Count = 512
+    batch_size: Batch = 512
     # Minibatches in an epoch. They share a pool of as many steps as one member uses.
-    epoch_batches: Count = 64
+    epoch_batches: Batch = 64
     # The most epochs in one fit.
-    epochs: Count = 500
+    epochs: Period = 500
     # A fit ends after this many epochs in a row in which no member has improved.
-    patience: Count = 5
+    patience: Period = 5
     # The share by which a member's holdout error must fall to count as improved.
     improvement: Fraction = 0.01
     # The share of all real steps, offline and online, that is never trained on.
     holdout: Fraction = 0.1
     # The most of those that an epoch is judged on, from each source.
-    holdout_size: Count = 5000
+    holdout_size: Batch = 5000
     # Simulator steps between fits while collecting.
     refit_period: Count = 1000
     # The weight of half the squared parameters in the loss.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,12 @@ from jaxwm.maths.reductions import masked_mean
 from jaxwm.maths.slicing import map_rows
 from jaxwm.models import ensemble
 from jaxwm.models.heads import Features
-from jaxwm.settings import Count, NonNegative
+from jaxwm.settings import (
+    Count,
+    NonNegative,
+    Range,
+    Several,
+)
 
 # Larger values are taken for a model that has diverged. Their squares still fit in float32.
 _LARGEST = 1e12
@@ -28,13 +33,13 @@ class ImaginationConfig:
     """The `agent.imagination` section. D is the disagreement of all the members."""
 
     # Real states from which one round imagines.
-    starts: Count = 100_000
+    starts: Annotated[int, Range(1, 10**8)] = 100_000
     # Steps imagined from each.
-    horizon: Count = 5
+    horizon: Several = 5
     # Simulator steps, or offline updates, between rounds.
     period: Count = 250
     # The buffer has room for this many rounds.
-    rounds_kept: Count = 1
+    rounds_kept: Several = 1
     # Takes this times D from imagined rewards.
     reward_penalty: NonNegative = 0.0
     # Weights an imagined step by 1 / (1 + this times D) in the losses.

@@ -1,12 +1,13 @@
 """From observations to features: stacked, cropped frames and standardised vectors."""
 
 import dataclasses
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxwm.agents.base import Arrays, Metrics
+from jaxwm.agents.cropping import CropConfig
 from jaxwm.agents.learned import Learned
 from jaxwm.agents.schedule import Budget, Job, Phase
 from jaxwm.data.draws import Draw
@@ -17,29 +18,32 @@ from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models.convolution import Form
 from jaxwm.models.heads import Features, Network, Trunk
 from jaxwm.models.layers import Precision
-from jaxwm.settings import Count, Natural, Range
+from jaxwm.settings import (
+    Several,
+    Updates,
+    Width,
+)
 
 _MIN_STD, _LIMIT = 0.1, 10.0
 _SURVEYED_STEPS = 2**17
-_IMAGE_KEYS = ("frames", "crop", "random_crop", "channels", "convolution")
+_IMAGE_KEYS = ("frames", "crop", "random_crop", "padding", "keep_edges", "channels", "convolution")
 
 
 @dataclasses.dataclass(frozen=True)
-class InputConfig:
+class InputConfig(CropConfig):
     """The `agent.inputs` section."""
 
     # Standardises vectors with the statistics of all steps so far, and clips them to 10.
     normalise: bool = False
     # The statistics freeze once they hold this many steps.
-    normalise_until: Natural = 100_000_000
+    normalise_until: Updates = 100_000_000
     # Frames of each camera that are stacked.
-    frames: Count = 3
-    # The share of a frame's height and width that is kept.
-    crop: Annotated[float, Range(0.5, 1)] = 0.84
-    # Trains on crops at random offsets. Acting always takes the centre.
-    random_crop: bool = True
+    frames: Several = 3
+    # Pads where a stride would miss the last row or column, and starts from full kernels, so that
+    # the convolutions read every pixel. By default, unless the frame is cropped.
+    keep_edges: bool | None = None
     # Channels of each convolution.
-    channels: Count = 32
+    channels: Width = 32
     # How convolutions are computed. Every form gives the same values.
     convolution: Form = "auto"
 
@@ -48,6 +52,8 @@ class InputConfig:
         keys: dict[str, str] = {}
         if not spec.images:
             keys |= {f"agent.inputs.{key}": "there are no images" for key in _IMAGE_KEYS}
+        elif not self.random_crop:
+            keys["agent.inputs.padding"] = "agent.inputs.random_crop is off"
         if not self.normalise:
             keys["agent.inputs.normalise_until"] = "agent.inputs.normalise is off"
         elif not spec.vectors:
@@ -56,7 +62,9 @@ class InputConfig:
 
     def weight_settings(self, spec: Spec) -> dict[str, Any]:
         """The settings that weights depend on."""
-        keys = ["normalise"] * bool(spec.vectors) + ["frames", "crop"] * bool(spec.images)
+        keys = ["normalise"] * bool(spec.vectors) + ["frames", "crop", "keep_edges"] * bool(
+            spec.images
+        )
         return {f"agent.inputs.{key}": getattr(self, key) for key in keys}
 
 
@@ -86,7 +94,8 @@ class Inputs:
         self._frames = config.frames if spec.images else 1
         self._vector_size = sum(entry.shape[0] for entry in spec.vectors)
         self._normalises = config.normalise and bool(spec.vectors)
-        self._trunk = Network(Trunk(4 * (config.channels,), (2,), 0, config.convolution, precision))
+        layers, keeps_edges = (4 * (config.channels,), (2,), 0), config.keep_edges is not False
+        self._trunk = Network(Trunk(*layers, config.convolution, precision, keeps_edges))
         #: The rows that hold one step.
         self.length = self._frames + 1
 
@@ -150,8 +159,7 @@ class Inputs:
         if "vector" in normalisers:
             vector = jnp.clip(normalisers["vector"].normalise(vector, _MIN_STD), -_LIMIT, _LIMIT)
         for index, frames in enumerate(raw.maps):
-            is_random = key is not None and self.config.random_crop
-            cropped = self._cropped(frames, jax.random.fold_in(key, index) if is_random else None)
+            cropped = self._cropped(frames, None if key is None else jax.random.fold_in(key, index))
             maps.append(self._trunk(trunk[f"image{index}"], cropped))
         return Features(vector, tuple(maps), raw.absorbing)
 
@@ -182,5 +190,4 @@ class Inputs:
         return jnp.concatenate(parts, -1) if parts else jnp.zeros((count, 0))
 
     def _cropped(self, frames: jax.Array, key: jax.Array | None) -> jax.Array:
-        size = tuple(round(self.config.crop * side) for side in frames.shape[1:3])
-        return images.crop(frames, size, key) / 255
+        return self.config.window(frames, key) / 255

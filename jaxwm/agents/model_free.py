@@ -10,6 +10,7 @@ from jaxwm.agents.base import AgentConfig, Arrays
 from jaxwm.agents.inputs import InputConfig, Inputs
 from jaxwm.agents.learned import Learned
 from jaxwm.agents.precision import PrecisionConfig
+from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.models.heads import Features, NetworkConfig
 
@@ -22,6 +23,12 @@ class ModelFreeConfig(PrecisionConfig, AgentConfig):
 
     acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision", "*.convolution")
     exploring_keys: ClassVar[tuple[str, ...]] = ()
+
+    def defaults_for(self, env: EnvConfig) -> dict[str, Any]:
+        return self.inputs.defaults_for(env, "agent.inputs", "agent.inputs.keep_edges")
+
+    def describe_image(self, shape: tuple[int, ...]) -> str:
+        return self.inputs.describe(shape)
 
     def unused(self, spec: Spec) -> dict[str, str]:
         return self.inputs.unused(spec) | {"schedule.batch_length": "this agent learns from steps"}

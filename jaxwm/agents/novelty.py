@@ -17,7 +17,16 @@ from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models import ensemble
 from jaxwm.models.heads import Network
-from jaxwm.settings import Count, Fraction, Natural, NonNegative
+from jaxwm.settings import (
+    Batch,
+    Count,
+    Fraction,
+    Layers,
+    NoneOrSeveral,
+    NonNegative,
+    Period,
+    Width,
+)
 
 # Keeps a component from collapsing onto one point.
 _MIN_COMPONENT_STD = 1e-3
@@ -28,21 +37,21 @@ class NoveltyConfig:
     """The `agent.novelty` section."""
 
     # Hidden layers of the forward and the backward encoder.
-    hidden: tuple[Count, ...] = (256, 128, 64)
+    hidden: Layers = (256, 128, 64)
     # The size of a code.
-    size: Count = 8
+    size: Width = 8
     # The weight of the residual information, against the contrastive term.
     beta: NonNegative = 0.01
     # The second view multiplies each input by a random factor within this of 1.
     jitter: Fraction = 0.01
     # State-action pairs in a batch. For the encoders, half are real and half imagined.
-    batch_size: Count = 512
+    batch_size: Batch = 512
     # Updates of the encoders.
-    updates: Count = 30_000
+    updates: Period = 30_000
     # Gaussians in the learned marginal. With 0 it is a standard normal.
-    components: Natural = 32
+    components: NoneOrSeveral = 32
     # Updates of the marginal.
-    marginal_updates: Count = 50_000
+    marginal_updates: Period = 50_000
     # Simulator steps after which both are trained on again, from the collected states.
     refresh_period: Count | None = None
     optimiser: OptimiserConfig = OptimiserConfig(1e-3)

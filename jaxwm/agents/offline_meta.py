@@ -32,7 +32,10 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.models.heads import Features
 from jaxwm.models.task_encoders import Context
-from jaxwm.settings import Count, Fraction
+from jaxwm.settings import (
+    Batch,
+    Fraction,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,7 @@ class OfflineMetaConfig(SoftConfig, AgentConfig):
     # `unregularised` is BRAC as that code runs it, with no divergence. Discrete actions need `dqn`.
     learner: Literal["unregularised", "brac", "sac", "cql", "iql", "dqn"] = "unregularised"
     # Tasks in a batch, drawn with replacement. Each gives `schedule.batch_size` steps.
-    tasks: Count = 16
+    tasks: Batch = 16
     # The probability of a random action while DQN gathers a context.
     exploration: Fraction = 0.3
     encoder: TaskEncoderConfig = TaskEncoderConfig()

@@ -7,7 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxwm.settings import Fraction, Natural, NonNegative, Range
+from jaxwm.settings import (
+    Fraction,
+    NonNegative,
+    Range,
+    Updates,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +28,11 @@ class OptimiserConfig:
     # The largest global norm of a gradient.
     clip: Annotated[float, Range(1e-30)] | None = None
     # Updates over which the rate rises linearly to its peak.
-    warmup_updates: Natural = 0
+    warmup_updates: Updates = 0
     # How the rate falls.
     decay: Literal["cosine", "linear", "halving"] = "cosine"
     # Updates over which the rate falls, or after which it halves again. 0 keeps it constant.
-    decay_updates: Natural = 0
+    decay_updates: Updates = 0
     # The share of the peak below which it never falls.
     final_fraction: Fraction = 0.0
 

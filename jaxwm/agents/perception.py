@@ -1,13 +1,13 @@
 """From stored rows to features, for CoRe and its baselines: stacks, crops, a gate and encoders."""
 
 import dataclasses
-import functools
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxwm.agents.base import Arrays
+from jaxwm.agents.cropping import CropConfig
 from jaxwm.agents.inputs import InputConfig, Inputs
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import CLEAN_IMAGE, Spec
@@ -16,31 +16,17 @@ from jaxwm.models.convolution import Native, choose_form
 from jaxwm.models.gated_encoder import EncoderConfig, FrameEncoder, Gate
 from jaxwm.models.heads import Network
 from jaxwm.models.layers import MLP, Style, standardise
-from jaxwm.settings import Count, Natural, Range
 
 # On a CPU, more pixels than this go through the convolutions in slices.
 _PIXELS_PER_SLICE = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
-class ViewConfig:
+class ViewConfig(CropConfig):
     """The `agent.view` section."""
 
-    # Frames of each camera that are stacked.
-    frames: Count = 1
-    # The share of a frame's height and width that is kept.
-    crop: Annotated[float, Range(0.5, 1)] = 0.84
-    # Trains on crops at random offsets. Acting and validation take the centre.
-    random_crop: bool = True
-    # Pixels by which the edges are repeated before a random crop.
-    padding: Natural = 0
     # One offset serves a whole sequence.
     same_crop_over_time: bool = True
-
-    @property
-    def has_room(self) -> bool:
-        """Whether a crop can move."""
-        return self.crop < 1 or self.padding > 0
 
 
 class Perception:
@@ -149,11 +135,7 @@ class Perception:
         return self._encoder(params["encoder"], x).reshape(*stacks.shape[:2], -1)
 
     def _crop(self, x: jax.Array, key: jax.Array | None, per_frame: bool = False) -> jax.Array:
-        view, size = self._view, tuple(round(self._view.crop * side) for side in x.shape[2:4])
-        crop = functools.partial(images.crop, size=size)
-        if key is None or not view.random_crop:
-            return crop(x, key=None)
-        x = jnp.pad(x, ((0, 0), (0, 0), *[(view.padding, view.padding)] * 2, (0, 0)), mode="edge")
-        if view.same_crop_over_time and not per_frame:
-            return crop(x, key=key)
-        return crop(x.reshape(-1, *x.shape[2:]), key=key).reshape(*x.shape[:2], *size, -1)
+        if self._view.same_crop_over_time and not per_frame:
+            return self._view.window(x, key)
+        windows = self._view.window(x.reshape(-1, *x.shape[2:]), key)
+        return windows.reshape(*x.shape[:2], *windows.shape[1:])

@@ -12,6 +12,7 @@ from jax.lax import stop_gradient
 from jaxwm.agents.base import AgentConfig, Arrays, Prediction
 from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.data.rows import Rows
+from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import Gaussian
@@ -21,7 +22,11 @@ from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.rssm import Latent
 from jaxwm.models.world_model import WorldModel, WorldModelConfig
 from jaxwm.planning import cem
-from jaxwm.settings import Fraction, Natural, NonNegative
+from jaxwm.settings import (
+    Fraction,
+    NoneOrSeveral,
+    NonNegative,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +51,7 @@ class LossConfig:
     # KL from the posterior to a standard normal.
     global_kl: NonNegative = 0.0
     # Latent overshooting trains predictions from 2 to this many steps ahead.
-    overshooting_distance: Natural = 0
+    overshooting_distance: NoneOrSeveral = 0
     # KL from the posterior to those predictions.
     overshooting_kl: NonNegative = 0.0
     # Squared error of their rewards.
@@ -81,9 +86,20 @@ class PlanetConfig(AgentConfig):
     def build(self, spec: Spec) -> "Planet":
         return Planet(self, spec)
 
+    def defaults_for(self, env: EnvConfig) -> dict[str, Any]:
+        return {"agent.model.coder.keep_edges": not env.has_margin}
+
+    def describe_image(self, shape: tuple[int, ...]) -> str:
+        notes = [str(seen := self.model.shrunk(shape))]
+        if seen != shape:
+            notes.append(f"blurred and shrunk from {shape[0]}x{shape[1]} (agent.model.image_side)")
+        if self.model.image_bits < 8:
+            notes.append(f"the top {self.model.image_bits} bits (agent.model.image_bits)")
+        return ", ".join(notes)
+
     def unused(self, spec: Spec) -> dict[str, str]:
         keys: dict[str, str] = {}
-        convolutional = ["agent.model.coder.depth", "agent.model.coder.convolution"]
+        convolutional = [f"agent.model.coder.{x}" for x in ("depth", "keep_edges", "convolution")]
         if not spec.images:
             others = ["agent.model.*image*", "agent.model.dequantise", "agent.loss.image"]
             keys |= dict.fromkeys(convolutional + others, "there are no images")
@@ -100,8 +116,12 @@ class PlanetConfig(AgentConfig):
             return {f"agent.model.{key}": getattr(self.model, key) for key in ("activation", *keys)}
 
         coder = of("normalise", "image_bits") if spec.images else of("normalise")
+        if spec.images and self.model.coder.images == "convolutional":
+            encoder = coder | {"agent.model.coder.keep_edges": self.model.coder.keep_edges}
+        else:
+            encoder = coder
         heads = dict.fromkeys(("reward", "continuation"), of())
-        return {"encoder": coder, "decoder": coder, "rssm": of("min_std"), **heads}
+        return {"encoder": encoder, "decoder": coder, "rssm": of("min_std"), **heads}
 
 
 class State(NamedTuple):

@@ -21,7 +21,12 @@ from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.reductions import masked_mean, standardised
 from jaxwm.maths.slicing import map_rows
 from jaxwm.models.heads import Actor, Critics, Features, Network, NetworkConfig
-from jaxwm.settings import Count, Fraction, NonNegative
+from jaxwm.settings import (
+    Batch,
+    Fraction,
+    NonNegative,
+    Several,
+)
 
 _REWARD_LIMIT = 10.0
 
@@ -35,9 +40,9 @@ class PPOConfig(ModelFreeConfig):
     # Lambda, of generalised advantage estimation.
     gae_lambda: Fraction = 0.95
     # Passes over a rollout, each in a new order.
-    epochs: Count = 10
+    epochs: Several = 10
     # Steps in a minibatch. Those left over sit an epoch out.
-    minibatch: Count = 64
+    minibatch: Batch = 64
     # How far the ratio of new to old probability may move from 1 and still gain.
     ratio_clip: NonNegative = 0.2
     # The same for the value.

@@ -8,7 +8,12 @@ import jax
 
 from jaxwm.data.draws import Draw
 from jaxwm.errors import UserError
-from jaxwm.settings import Count, Natural
+from jaxwm.settings import (
+    Batch,
+    Count,
+    Natural,
+    Period,
+)
 
 # The job that the run's `updates` count.
 UPDATE = "update"
@@ -27,13 +32,13 @@ class ScheduleConfig:
     # Simulator steps between rounds of updates, summed over environments.
     every: Count = 1000
     # Updates in a round.
-    updates: Count = 100
+    updates: Period = 100
     # Sequences or transitions in a batch, over all devices.
-    batch_size: Count = 50
+    batch_size: Batch = 50
     # Rows in a sequence.
-    batch_length: Count = 50
+    batch_length: Batch = 50
     # The most updates in one compiled call. By default, as many as fit 32 MiB of batches.
-    updates_per_call: Count | None = None
+    updates_per_call: Batch | None = None
     # Makes the updates that are due while the environments take their next step. That step's
     # action then comes from weights that are one tick old.
     overlap: bool = False

@@ -16,7 +16,11 @@ from jaxwm.models import ensemble
 from jaxwm.models.heads import Network
 from jaxwm.models.layers import MLP, Precision, Style
 from jaxwm.models.task_encoders import Context, PooledEncoder, RecurrentEncoder
-from jaxwm.settings import Count
+from jaxwm.settings import (
+    Period,
+    Several,
+    Width,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,29 +30,29 @@ class TaskEncoderConfig:
     # `stochastic` adds learned noise to each step's code, and `recurrent` reads steps in order.
     kind: Literal["deterministic", "stochastic", "recurrent"] = "stochastic"
     # Episodes in a context.
-    episodes: Count = 1
+    episodes: Several = 1
     # Size of the embedding.
-    size: Count = 5
+    size: Width = 5
     # Width of its hidden layers, and of the decoder's or the classifier's.
-    hidden: Count = 64
+    hidden: Width = 64
     # Size to which the recurrent encoder takes each of the state, the action and the reward.
-    input_size: Count = 5
+    input_size: Width = 5
     # The stochastic encoder keeps its noise when it embeds a context for acting.
     noisy_acting: bool = False
     # Predicts the context's next states and rewards, sets tasks apart, or names the task.
     objective: Literal["reconstruction", "metric", "classifier"] = "reconstruction"
     # Members of each of the decoder's two ensembles.
-    members: Count = 1
+    members: Several = 1
     # The classifier's outputs: the number of training tasks.
-    classes: Count = 20
+    classes: Width = 20
     # When it steps: in each update, in one of `period`, `repeats` times in each, or only before.
     schedule: Literal["plain", "delayed", "repeated", "pretrained"] = "delayed"
     # Updates between delayed steps.
-    period: Count = 2
+    period: Period = 2
     # Repeated steps in each update, each on a fresh context.
-    repeats: Count = 2
+    repeats: Several = 2
     # Steps of pretraining. A warm start that brings `encoder` takes their place.
-    pretraining: Count = 100_000
+    pretraining: Period = 100_000
     optimiser: OptimiserConfig = OptimiserConfig()
 
     def unused(self) -> dict[str, str]:

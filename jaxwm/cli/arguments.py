@@ -1,12 +1,14 @@
 """The command line's grammar."""
 
 import argparse
+import functools
+import re
 import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from jaxwm import __version__
+from jaxwm import __version__, suggestions
 from jaxwm.cli import commands
 from jaxwm.data.config import Quality
 from jaxwm.errors import UserError
@@ -23,6 +25,10 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
+        if choices := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
+            valid = [name.strip("' ") for name in choices[2].split(",")]
+            if nearest := suggestions.nearest(choices[1], valid):
+                message += f"; did you mean {nearest[0]!r}?"
         raise UserError(f"{message} (see {self.prog} --help)")
 
 
@@ -51,9 +57,10 @@ def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return plain, overrides
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+def _count(text: str, limit: int = 10**6) -> int:
+    if not text.isdecimal() or len(text) > 20 or not 1 <= int(text) <= limit:
+        message = f"expected a whole number from 1 to {limit:,}, not {text!r}"
+        raise argparse.ArgumentTypeError(message)
     return int(text)
 
 
@@ -135,7 +142,12 @@ def _parser() -> argparse.ArgumentParser:
     add("path", type=as_path, metavar="PATH")
     add("--skip-faulty", action="store_true", help="count faulty episodes and go on")
     add("--allow-pickle", action="store_true", help="read a pickle, which can run any code")
-    add("--episode-length", type=_count, metavar="N", help="the time limit, if it is unmarked")
+    add(
+        "--episode-length",
+        type=functools.partial(_count, limit=10**18),
+        metavar="N",
+        help="the time limit, if it is unmarked",
+    )
     add("--terminals-are-timeouts", action="store_true", help="take no ending for a termination")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -145,7 +157,12 @@ def _parser() -> argparse.ArgumentParser:
     add("out", type=as_path, metavar="OUT")
     add("--quality", required=True, choices=typing.get_args(Quality))
     add("--episodes", type=_count, metavar="N", help="of each task (default: 10)")
-    add("--tasks", type=_count, metavar="N", help="draw this many of a family, such as meta/grid")
+    add(
+        "--tasks",
+        type=functools.partial(_count, limit=10**4),
+        metavar="N",
+        help="draw this many of a family, such as meta/grid",
+    )
     add("--held-out", type=_count, metavar="N", help="of those tasks (default: half)")
     add("--config", default="sac:cpu", help="the task, and the agent to train (default: sac:cpu)")
     add("--workdir", type=as_path, help="for that agent's run, or one for each task")

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jaxwm
-from jaxwm import files
+from jaxwm import folders
 from jaxwm.errors import UserError
 from jaxwm.reporting.console import show_messages
 
@@ -47,9 +47,11 @@ def _join_hosts(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     """`jaxwm evaluate`."""
+    from jaxwm.training import devices
     from jaxwm.training.scoring import Request, score
 
     show_messages()
+    devices.use_cpu_if_taken()
     fields = ("run", "overrides", "episodes", "step", "stochastic", "video", "record", "out")
     with _output_to_stderr() if options.json else contextlib.nullcontext():
         result = score(Request(**{field: getattr(options, field) for field in fields}))
@@ -58,8 +60,9 @@ def evaluate(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """`jaxwm export`."""
-    from jaxwm.training import policy
+    from jaxwm.training import devices, policy
 
+    devices.use_cpu()
     show_messages()
     step = policy.export(options.run, options.out, options.step)
     print(f"Exported the policy of step {step} to {options.out}")
@@ -101,7 +104,7 @@ def dataset_collect(options: Namespace) -> None:
     from jaxwm.training.train import starting, train_on
 
     show_messages()
-    files.require_empty(options.out)
+    folders.require_empty(options.out)
     if options.episodes and options.quality.endswith("replay"):
         raise UserError(f"--episodes would do nothing: {options.quality} is all that training saw")
     if options.held_out and not options.tasks:

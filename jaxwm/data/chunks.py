@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxwm import files
+from jaxwm import files, folders
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Rows
 
 # Bounds the copy that saving or loading holds beside the replay.
 _MAX_CHUNK_BYTES = 64 * 2**20
+_FILE_NAME = r"[0-9]{3,}-[0-9]{10,}-[0-9]{10,}\.npz(\.partial)?"
 
 
 class Chunk(NamedTuple):
@@ -59,6 +60,6 @@ def load(folder: Path, chunks: Iterable[Chunk], replay: Replay) -> None:
 def drop_unneeded(folder: Path, needed: Iterable[Chunk]) -> None:
     """Deletes every other chunk, and what a killed save left behind."""
     names = {chunk.file_name for chunk in needed}
-    for path in folder.glob("*.npz*"):
+    for path in folders.named(folder, _FILE_NAME):
         if path.name not in names:
             path.unlink()

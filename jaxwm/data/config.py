@@ -4,7 +4,12 @@ import dataclasses
 from typing import Annotated, Literal
 
 from jaxwm.errors import UserError
-from jaxwm.settings import Count, Fraction, Range
+from jaxwm.settings import (
+    Batch,
+    Count,
+    Fraction,
+    Range,
+)
 
 Quality = Literal["random", "medium", "medium-replay", "replay", "expert"]
 READING_KEYS = (
@@ -40,11 +45,11 @@ class DatasetConfig:
     # Without a path, the run first collects a dataset of this quality.
     collect: Quality | None = None
     # Episodes in that dataset.
-    episodes: Count = 10
+    episodes: Batch = 10
     # The config that is trained to collect it.
     behaviour: str = "sac:cpu"
     # For meta-RL, the tasks that are collected. Each gets a run of that config, and those episodes.
-    tasks: Annotated[int, Range(2)] = 40
+    tasks: Annotated[int, Range(2, 10**4)] = 40
     # How many of the last tasks are held out. By default as the dataset says, or else half.
     held_out_tasks: Count | None = None
 

@@ -4,10 +4,16 @@ import dataclasses
 import functools
 from typing import Annotated, Any, Literal
 
+from jaxwm.envs import names
 from jaxwm.envs.distractions.config import DistractionConfig, Split
 from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
-from jaxwm.settings import Count, Natural, Range
+from jaxwm.settings import (
+    Count,
+    Environments,
+    NoneOrSeveral,
+    Range,
+)
 
 # Hafner et al. 2019, appendix A.
 _PUBLISHED_REPEATS = {
@@ -18,6 +24,10 @@ _PUBLISHED_REPEATS = {
     "ball_in_cup": 4,
     "walker": 2,
 }
+# Camera 0 shows the quadruped as a speck. Dreamer and DrQ-v2 use this one.
+_USUAL_CAMERAS = {"quadruped": 2}
+
+DOT = "jaxwm.envs.dot:Dot"
 
 Rendering = Literal["standard", "fast"]
 
@@ -31,13 +41,13 @@ class EnvConfig:
     # What those built-in tasks show the agent. A factory is taken as it comes.
     observation: Literal["pixels", "state"] = "pixels"
     # Simulator steps for which one decision holds.
-    action_repeat: Count = 1
+    action_repeat: Annotated[int, Range(1, 10**4)] = 1
     # Environments that collect side by side.
-    count: Count = 1
+    count: Environments = 1
     # Side of the frames that jaxwm renders.
     image_size: Annotated[int, Range(8, 1024)] = 64
-    # The dm_control camera.
-    camera: Natural = 0
+    # The dm_control camera. By default that of pixel benchmarks: 2 for the quadruped, and else 0.
+    camera: NoneOrSeveral | None = None
     # "fast" leaves out dm_control's shadows and reflections, and gives round shapes fewer faces.
     rendering: Rendering = "standard"
     # Truncates episodes after this many simulator steps.
@@ -51,7 +61,7 @@ class EnvConfig:
     # A process per environment. By default, only when there are several.
     workers: bool | None = None
     # Seconds after which a silent worker counts as hung.
-    timeout: Annotated[float, Range(0.1)] = 300.0
+    timeout: Annotated[float, Range(0.1, 10**9)] = 300.0
     # Lets jaxwm repeat an episode's actions without looking, to rebuild it on resume and for the
     # plan video. By default not for a factory, which may drive hardware.
     repeatable: bool | None = None
@@ -83,6 +93,22 @@ class EnvConfig:
         return self.family != "factory" and self.observation == "pixels"
 
     @property
+    def has_margin(self) -> bool:
+        """Whether its frames are known to show nothing of importance near their edges."""
+        return self.family == "dmc" or self.name == DOT
+
+    @property
+    def camera_id(self) -> int:
+        """`camera`, or its default."""
+        usual = _USUAL_CAMERAS.get(self.task.partition("-")[0], 0) if self.family == "dmc" else 0
+        return usual if self.camera is None else self.camera
+
+    @property
+    def uses_workers(self) -> bool:
+        """`workers`, or its default."""
+        return self.count > 1 if self.workers is None else self.workers
+
+    @property
     def repeats_actions(self) -> bool:
         """`repeatable`, or its default."""
         return self.family != "factory" if self.repeatable is None else self.repeatable
@@ -95,10 +121,7 @@ class EnvConfig:
     def check(self) -> None:
         """Refuses a name of no known form, and settings that its family would ignore."""
         if self.family == "factory" and ":" not in self.name:
-            raise UserError(
-                f"env.name {self.name!r} must look like 'dmc/cartpole-swingup', "
-                "'gym/Pendulum-v1', 'meta/point-robot' or 'package.module:factory'"
-            )
+            raise names.of_no_form(self.name)
         if self.family == "meta" and self.task not in FAMILIES:
             raise unknown("env.name", self.name, [f"meta/{name}" for name in FAMILIES])
         distracts = self.distraction.is_on or self.distraction.paired
@@ -106,8 +129,8 @@ class EnvConfig:
             raise UserError(
                 "env.distraction applies only to dmc/ tasks with env.observation=pixels"
             )
-        for key in ("camera", "rendering"):
-            if self.family != "dmc" and getattr(self, key) != getattr(EnvConfig, key):
+        for key, is_set in {"camera": self.camera, "rendering": self.rendering == "fast"}.items():
+            if is_set and self.family != "dmc":
                 raise UserError(f"env.{key} applies only to dmc/ tasks, not to {self.name}")
 
 

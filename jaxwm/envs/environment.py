@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -128,7 +129,7 @@ class Environment:
     def _guarded(self, call: str, function: Any) -> Step | PhysicsFailure:
         try:
             return function()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if _PHYSICS_ERRORS.isdisjoint(kind.__name__ for kind in type(error).__mro__):
                 raise self._error(call, error) from error
             return PhysicsFailure(f"{self._name}, {call}: {summarise(error)}")
@@ -137,13 +138,14 @@ class Environment:
     def _named(self, call: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self._error(call, error) from error
 
-    def _error(self, call: str, error: Exception) -> UserError:
+    def _error(self, call: str, error: BaseException) -> UserError:
         place = f"step {self._steps}" if call == "step" else call
         cause = error if isinstance(error, UserError) else summarise(error)
-        return UserError(f"{self._name}, {place}: {cause}{advice_for(error)}")
+        advice = advice_for(error) if isinstance(error, Exception) else ""
+        return UserError(f"{self._name}, {place}: {cause}{advice}")
 
 
 def _numbers(info: Any) -> dict[str, float]:
@@ -160,7 +162,7 @@ def checked_reward(reward: Any) -> float:
     """One finite number, however it is wrapped."""
     value = np.asarray(reward)
     if value.size != 1 or value.dtype.kind not in "biuf":
-        raise UserError(f"reward: expected one number, got {reward!r}")
+        raise UserError(f"reward: expected one number, got {reprlib.repr(reward)}")
     number = float(value.item())
     if not abs(number) <= _LARGEST:
         raise UserError(f"reward: expected a finite float32 number, got {number}")

@@ -1,29 +1,41 @@
-"""Adroit and Kitchen, from the optional gymnasium-robotics."""
+"""Makes the tasks of the optional gymnasium-robotics work with current MuJoCo."""
 
 import importlib
-from collections.abc import Sequence
+import sys
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from jaxwm.errors import UserError
+
+def mend_if_loaded() -> None:
+    """Replaces its four accessors of joints.
+
+    As of 1.4.2 they assert that one of two MuJoCo enums equals a NumPy integer, which none does.
+    """
+    if "gymnasium_robotics" in sys.modules:
+        vars(importlib.import_module("gymnasium_robotics.utils.mujoco_utils")).update(
+            get_joint_qpos=_get_position,
+            get_joint_qvel=_get_velocity,
+            set_joint_qpos=_set_position,
+            set_joint_qvel=_set_velocity,
+        )
 
 
-def register(name: str) -> None:
-    """Makes its tasks known to Gymnasium, for the sake of the one that is named."""
-    try:
-        franka = importlib.import_module("gymnasium_robotics.envs.franka_kitchen.franka_env")
-    except ImportError:
-        raise UserError(f'{name} needs the robotics extra: pip install ".[robotics]"') from None
-    # Its own reader, as of 1.4.2, asserts that a MuJoCo enum equals a NumPy integer. None does.
-    vars(franka)["robot_get_obs"] = _arm_state
+def _get_position(_: Any, data: Any, name: str) -> np.ndarray:
+    return data.joint(name).qpos.copy()
 
 
-def _arm_state(_: Any, data: Any, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The positions and the velocities of the arm's joints, both [9]."""
-    joints = [data.joint(name) for name in names if name.startswith("robot")]
-    return np.concatenate([x.qpos for x in joints]), np.concatenate([x.qvel for x in joints])
+def _get_velocity(_: Any, data: Any, name: str) -> np.ndarray:
+    return data.joint(name).qvel.copy()
+
+
+def _set_position(_: Any, data: Any, name: str, value: Any) -> None:
+    data.joint(name).qpos[:] = value
+
+
+def _set_velocity(_: Any, data: Any, name: str, value: Any) -> None:
+    data.joint(name).qvel[:] = value
 
 
 class Kitchen(gymnasium.Wrapper):

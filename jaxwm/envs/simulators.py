@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import importlib
+import reprlib
 from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
 from PIL import Image
 
-from jaxwm.envs import robotics, spaces, tasks
+from jaxwm.envs import names, plugins, robotics, spaces, tasks
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
@@ -45,9 +46,13 @@ def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
         return GymSimulator(_load_gymnasium(config, render_size))
     if config.family == "meta":
         return GymSimulator(_load_family(config, render_size))
-    env = import_object(config.name)(**config.options)
+    factory = import_object(config.name)
+    robotics.mend_if_loaded()
+    env = factory(**config.options)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise UserError("expected one environment, got a vector of them; env.count makes copies")
     if hasattr(env, "observation_spec") and not hasattr(env, "observation_space"):
-        return DmEnvSimulator(env, config.camera)
+        return DmEnvSimulator(env, config.camera_id)
     if hasattr(env, "observation_space"):
         return GymSimulator(env)
     raise UserError(f"expected a Gymnasium or dm_env environment, got {type(env).__name__}")
@@ -67,21 +72,38 @@ class GymSimulator:
             return find(name)
 
     def reset(self, seed: int) -> Any:
+        self._use_own_gl_context()
         return _unpack(self._env.reset(seed=seed), "observation", "info")[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
-        names = ("observation", "reward", "terminated", "truncated", "info")
-        observation, reward, terminated, truncated, info = _unpack(self._env.step(action), *names)
-        return observation, reward, bool(terminated), bool(truncated), info
+        self._use_own_gl_context()
+        parts = ("observation", "reward", "terminated", "truncated", "info")
+        observation, reward, terminated, truncated, info = _unpack(self._env.step(action), *parts)
+        ends = _flag("terminated", terminated), _flag("truncated", truncated)
+        return observation, reward, *ends, info
 
     def render(self, size: int) -> np.ndarray:
+        self._use_own_gl_context()
         frame = self._env.render()
         if not isinstance(frame, np.ndarray):
-            raise UserError(f"expected an RGB array (render_mode='rgb_array'), got {frame!r}")
-        return np.asarray(Image.fromarray(frame).resize((size, size), Image.Resampling.BOX))
+            came = type(frame).__name__
+            raise UserError(f"expected an RGB array (render_mode='rgb_array'), got {came}")
+        if frame.dtype != np.uint8 or frame.shape[2:] not in ((), (3,), (4,)) or frame.ndim < 2:
+            raise UserError(f"expected uint8 [H, W, 3], got {frame.dtype} {list(frame.shape)}")
+        image = Image.fromarray(frame).convert("RGB")
+        return np.asarray(image.resize((size, size), Image.Resampling.BOX))
 
     def close(self) -> None:
         self._env.close()
+
+    def _use_own_gl_context(self) -> None:
+        """Gymnasium's MuJoCo tasks assume that no other has been drawn or closed in the process.
+
+        A wrapper may draw within any call.
+        """
+        renderer = getattr(getattr(self._env, "unwrapped", None), "mujoco_renderer", None)
+        if viewer := getattr(renderer, "viewer", None):
+            viewer.make_context_current()
 
 
 class DmEnvSimulator:
@@ -118,7 +140,7 @@ class SuiteSimulator(DmEnvSimulator):
     """A task of dm_control's suite. It keeps its cameras: making one takes as long as a frame."""
 
     def __init__(self, config: EnvConfig, render_size: int | None) -> None:
-        super().__init__(_load_dm_control(config, render_size), config.camera)
+        super().__init__(_load_dm_control(config, render_size), config.camera_id)
         self._cameras: dict[int, Any] = {}
 
     def render(self, size: int) -> np.ndarray:
@@ -169,6 +191,15 @@ def _unpack(result: Any, *names: str) -> tuple[Any, ...]:
     return result
 
 
+def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    array = np.asarray(value)
+    if value is not None and (array.size != 1 or array.dtype.kind not in "biuf"):
+        raise UserError(f"{name}: expected true or false, got {reprlib.repr(value)}")
+    return bool(value)
+
+
 def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env:
     module, _, name = config.task.rpartition(":")
     if module:
@@ -176,12 +207,16 @@ def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env
     options: dict[str, Any] = {"render_mode": "rgb_array"} if render_size else {}
     if task := tasks.find(config):
         name, options = task.base or name, {**task.options, **options}
-        if task.needs_robotics:
-            robotics.register(config.name)
+    plugins.register(name)
     try:
         # Our own checks cover Gymnasium's, at every step, and name the key.
         env = gymnasium.make(name, disable_env_checker=True, **{**options, **config.options})
-    except gymnasium.error.UnregisteredEnv:
+    except gymnasium.error.Error as error:
+        # Gymnasium says why an old version is gone, and takes a bare name for the newest.
+        is_bare = any(task_id.startswith(f"{name}-v") for task_id in gymnasium.registry)
+        is_old = isinstance(error, gymnasium.error.DeprecatedEnv)
+        if name in gymnasium.registry or is_bare or is_old:
+            raise
         known = (f"gym/{id}" for id in (*gymnasium.registry, *tasks.TASKS))
         raise unknown("env.name", config.name, known) from None
     return robotics.Kitchen(env) if name == "FrankaKitchen-v1" else env
@@ -196,13 +231,13 @@ def _load_family(config: EnvConfig, render_size: int | None) -> gymnasium.Env:
 
 def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:
     suite = importlib.import_module("dm_control.suite")
-    known = {f"dmc/{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
+    known = names.dm_control_tasks()
     if config.name not in known:
         raise unknown("env.name", config.name, known)
     env = suite.load(*known[config.name], task_kwargs={"random": 0, **config.options})
     model = env.physics.model
-    if render_size and config.camera >= model.ncam:
-        raise UserError(f"env.camera is {config.camera}, but the task has {model.ncam} cameras")
+    if render_size and config.camera_id >= model.ncam:
+        raise UserError(f"env.camera is {config.camera_id}, but the task has {model.ncam} cameras")
     if render_size:
         # A software renderer pays for the whole buffer and shadow map, however small the frame.
         model.vis.global_.offwidth = model.vis.global_.offheight = render_size

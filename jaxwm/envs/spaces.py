@@ -1,5 +1,6 @@
 """Reads a `Spec` off Gymnasium spaces, and Gymnasium spaces off dm_env specs."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,18 +12,30 @@ from jaxwm.errors import UserError
 
 # Anything smaller is a vector: strided convolutions would have nothing to slide over.
 _MIN_IMAGE_SIDE = 8
+# The most values in one array of an observation, and in an action. A choice counts as one.
+_MAX_OBSERVED, _MAX_ACTION_SIZE = 2**26, 2**20
+
+# Where an array lies in a nested observation.
+Path = tuple[str | int, ...]
 
 
 def read_spec(observation: spaces.Space, action: spaces.Space, action_limit: float | None) -> Spec:
     """Decides what each key is. Spaces that no agent can use are refused by name."""
-    entries = list(_entries(observation, ()))
+    leaves = dict(_leaves(observation, ()))
+    text = [path for path, space in leaves.items() if _is_text(space)]
+    kept = {path: space for path, space in leaves.items() if path not in text}
+    entries = [entry for path, space in kept.items() if (entry := _entry(space, path))]
     keys = [entry.key for entry in entries]
     if not keys:
-        raise UserError("the observation space is empty")
+        raise UserError(f"the observation space is {'only Text' if text else 'empty'}")
     if clashes := {key for key in keys if keys.count(key) > 1}:
         raise UserError(f"two observations flatten to the key {min(clashes)!r}; rename one")
     entries.sort(key=lambda entry: entry.key)
-    return Spec(tuple(entries), _action_spec(action, action_limit), tuple(keys))
+    action_spec = _action_spec(action, action_limit)
+    for entry in entries:
+        _require_within(f"observation {entry.key!r}", math.prod(entry.shape), _MAX_OBSERVED)
+    _require_within("the action", action_spec.size, _MAX_ACTION_SIZE)
+    return Spec(tuple(entries), action_spec, tuple(keys), tuple(map(_key, text)))
 
 
 def from_dm_env(spec: Any) -> spaces.Space:
@@ -43,25 +56,49 @@ def from_dm_env(spec: Any) -> spaces.Space:
     return spaces.Box(-np.inf, np.inf, spec.shape, np.float64)
 
 
-def _entries(space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[Entry]:
-    key = "/".join(map(str, path))
+def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, spaces.Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         children = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for name, child in children:
-            yield from _entries(child, (*path, name))
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        yield Entry(key or "state", path, "discrete", _shape(space), choices=_choices(space))
-    elif isinstance(space, spaces.Box) and (axes := _image_axes(space)):
-        scale = 255 / float(space.high.max())
-        yield Entry(key or "image", path, "image", _shape(space), axes, scale)
-    elif isinstance(space, spaces.Box | spaces.MultiBinary):
-        if 0 not in _shape(space):
-            yield Entry(key or "state", path, "vector", _shape(space))
+            yield from _leaves(child, (*path, name))
     else:
-        raise UserError(
-            f"observation {key or 'space'!r} is {type(space).__name__}; jaxwm reads Box, Discrete, "
-            "MultiDiscrete and MultiBinary, nested in Dict or Tuple"
-        )
+        yield path, space
+
+
+def _is_text(space: spaces.Space) -> bool:
+    """MiniGrid's mission has a space of its own."""
+    dtype = getattr(space, "dtype", None)
+    return isinstance(space, spaces.Text) or (dtype is not None and np.dtype(dtype).kind in "US")
+
+
+def _key(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def _entry(space: spaces.Space, path: Path) -> Entry | None:
+    """Nothing for an empty array."""
+    key = _key(path)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return Entry(key or "state", path, "discrete", _shape(space), choices=_choices(space))
+    if isinstance(space, spaces.Box) and (axes := _image_axes(space)):
+        scale = 255 / float(space.high.max())
+        return Entry(key or "image", path, "image", _shape(space), axes, scale)
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return None if 0 in _shape(space) else Entry(key or "state", path, "vector", _shape(space))
+    raise UserError(
+        f"observation {key or 'space'!r} is {_kind(space)}; jaxwm reads Gymnasium's Box, Discrete, "
+        "MultiDiscrete and MultiBinary, nested in Dict or Tuple"
+    )
+
+
+def _kind(space: Any) -> str:
+    is_from_gym = type(space).__module__.startswith("gym.")
+    return type(space).__name__ + " of the old gym package" * is_from_gym
+
+
+def _require_within(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UserError(f"{name} has {size:,} values or choices, and the limit is {limit:,}")
 
 
 def _image_axes(box: spaces.Box) -> tuple[int, ...]:
@@ -76,17 +113,17 @@ def _image_axes(box: spaces.Box) -> tuple[int, ...]:
 
 
 def _action_spec(space: spaces.Space, limit: float | None) -> ActionSpec:
-    shape, dtype = _shape(space), str(space.dtype)
-    is_integer_box = isinstance(space, spaces.Box) and np.dtype(dtype).kind != "f"
-    if is_integer_box or isinstance(
-        space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-    ):
-        return ActionSpec(shape, dtype, choices=_choices(space))
-    if not isinstance(space, spaces.Box):
+    discrete = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    if not isinstance(space, spaces.Box | discrete):
         raise UserError(
-            f"the action space is {type(space).__name__}; jaxwm acts in one Box, Discrete, "
+            f"the action space is {_kind(space)}; jaxwm acts in one Box, Discrete, "
             "MultiDiscrete or MultiBinary"
         )
+    shape, dtype = _shape(space), str(space.dtype)
+    if 0 in shape:
+        raise UserError("the action space is empty")
+    if not isinstance(space, spaces.Box) or np.dtype(dtype).kind != "f":
+        return ActionSpec(shape, dtype, choices=_choices(space))
     bounds = np.stack([space.low.ravel(), space.high.ravel()]).astype(np.float64)
     # dm_control writes "no limit" as 1e10.
     unbounded = np.abs(bounds) >= 1e10
@@ -106,7 +143,9 @@ def _choices(space: Any) -> Choices:
     if isinstance(space, spaces.MultiBinary):
         counts, starts = np.full(_shape(space), 2), np.zeros(_shape(space), int)
     elif isinstance(space, spaces.Box):
-        counts, starts = space.high.astype(int) - space.low + 1, space.low.astype(int)
+        # Python's integers, since the full range of int64 has more values than int64 holds.
+        starts = space.low.astype(int)
+        counts = space.high.astype(object) - starts.astype(object) + 1
     else:
         counts, starts = space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
     return Choices(tuple(np.ravel(counts).tolist()), tuple(np.ravel(starts).tolist()))

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -179,6 +179,8 @@ class Spec:
     action: ActionSpec
     # The keys as the environment lists them, and so as others flatten them.
     own_order: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    # The keys that hold text, which no agent sees.
+    left_out: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def images(self) -> tuple[Entry, ...]:
@@ -194,11 +196,12 @@ class Spec:
         """An environment's observation as a flat dict of checked arrays."""
         return {entry.key: entry.encode(observation) for entry in self.entries}
 
-    def describe(self) -> dict[str, str]:
-        """Where each key goes, and what the action is, in words."""
+    def describe(self, image: Callable[[tuple[int, ...]], str] = str) -> dict[str, str]:
+        """Where each key goes, and what the action is. `image` describes a frame's shape."""
         lines = {
             f"observation {entry.key!r}": f"{entry.source_shape} -> "
-            f"{'one-hot vector' if entry.choices else entry.kind} {entry.shape}"
+            f"{'one-hot vector' if entry.choices else entry.kind} "
+            f"{image(entry.shape) if entry.kind == 'image' else entry.shape}"
             for entry in self.entries
         }
         action = self.action
@@ -236,6 +239,5 @@ class Spec:
             return kind(**values)
 
         entries = tuple(build(Entry, entry) for entry in content["entries"])
-        return cls(
-            entries, build(ActionSpec, content["action"]), tuple(content.get("own_order", ()))
-        )
+        keys = (tuple(content.get(name, ())) for name in ("own_order", "left_out"))
+        return cls(entries, build(ActionSpec, content["action"]), *keys)

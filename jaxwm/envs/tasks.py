@@ -15,7 +15,6 @@ class Task:
     score_range: tuple[float, float] | None = None  # D4RL's random and expert returns.
     base: str | None = None  # The Gymnasium id that this one is a variant of.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    needs_robotics: bool = False
 
 
 _HOPPER, _WALKER, _ANT = (-20.272305, 3234.3), (1.629008, 4592.3), (-325.6, 3879.7)
@@ -48,8 +47,8 @@ TASKS = {
         "Humanoid-v5",
         {f"include_{x}_in_observation": False for x in _HUMANOID_EXTRAS},
     ),
-    **{f"AdroitHand{k}-v1": Task("never", x, needs_robotics=True) for k, x in _ADROIT.items()},
-    "FrankaKitchen-v1": Task("never", needs_robotics=True),
+    **{f"AdroitHand{k}-v1": Task("never", x) for k, x in _ADROIT.items()},
+    "FrankaKitchen-v1": Task("never"),
 }
 # Options that move a task's limits, or the entries that its rule reads.
 _VOIDING_OPTIONS = ("healthy_", "exclude_current_positions", "terminate_when", "xml_file")

@@ -103,6 +103,12 @@ def pad(x: jax.Array, pixels: int) -> jax.Array:
     return jnp.pad(x, ((0, 0), (pixels, pixels), (pixels, pixels), (0, 0)))
 
 
+def pad_to_cover(x: jax.Array, kernel: int, stride: int) -> jax.Array:
+    """Adds zeros below and to the right, so that a convolution reads the last pixels."""
+    below, right = ((kernel - side) % stride for side in x.shape[1:3])
+    return jnp.pad(x, ((0, 0), (0, below), (0, right), (0, 0)))
+
+
 # Unfolding and folding are each other's transpose. Saying so replaces the scatters that automatic
 # differentiation would use, which are six times slower than the gathers.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))

@@ -11,7 +11,11 @@ from jaxwm.errors import UserError
 from jaxwm.models.convolution import Form, choose_form, pad
 from jaxwm.models.heads import Trunk, centre_tap
 from jaxwm.models.layers import Style
-from jaxwm.settings import Count, Natural
+from jaxwm.settings import (
+    Layers,
+    NoneOrSeveral,
+    Width,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,19 +23,22 @@ class EncoderConfig:
     """The `agent.encoder` section."""
 
     # Channels of each 3x3 convolution. Those that a small frame has no room for are left out.
-    channels: tuple[Count, ...] = (32, 32, 32, 32)
+    channels: Layers = (32, 32, 32, 32)
     # The stride of each. Later ones have 1.
-    strides: tuple[Count, ...] = (2,)
+    strides: Layers = (2,)
     # How many of the first convolutions are padded by a pixel.
-    padded: Natural = 0
+    padded: NoneOrSeveral = 0
+    # Pads where a stride would miss the last row or column, and starts from full kernels, so that
+    # the convolutions read every pixel. By default, unless the frame is cropped.
+    keep_edges: bool | None = None
     # Size of each camera's features.
-    features: Count = 50
+    features: Width = 50
     # Layers for vectors, such as proprioception. The last joins the features.
-    vector_hidden: tuple[Count, ...] = (200, 200, 200)
+    vector_hidden: Layers = (200, 200, 200)
     # Multiplies frames by a learned mask. A `bounded` one, the authors', stays above 0.27.
     gate: Literal["off", "free", "bounded"] = "off"
     # Channels of the gate's 5x5 convolutions.
-    gate_channels: tuple[Count, ...] = (16, 16, 16)
+    gate_channels: Layers = (16, 16, 16)
     # How convolutions are computed. Every form gives the same values.
     convolution: Form = "auto"
 
@@ -70,5 +77,6 @@ class FrameEncoder(nn.Module):
     def __call__(self, frames: jax.Array) -> jax.Array:
         config = self.config
         layers = config.channels, config.strides, config.padded
-        maps = Trunk(*layers, config.convolution, self.style.precision, name="trunk")(frames)
+        options = config.convolution, self.style.precision, config.keep_edges is not False
+        maps = Trunk(*layers, *options, name="trunk")(frames)
         return self.style.dense(config.features, "out")(maps.reshape(len(maps), -1))

@@ -13,9 +13,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxwm.models.convolution import Form, choose_form, pad
+from jaxwm.models.convolution import Form, choose_form, pad, pad_to_cover
 from jaxwm.models.layers import Activation, Dense, Precision
-from jaxwm.settings import Count
+from jaxwm.settings import (
+    Layers,
+)
 
 _PROJECTION = 50
 
@@ -38,7 +40,7 @@ class NetworkConfig:
     """A multilayer perceptron."""
 
     # Hidden layers.
-    hidden: tuple[Count, ...] = (256, 256)
+    hidden: Layers = (256, 256)
     # The activation of each.
     activation: Activation = "relu"
     # Puts LayerNorm before each activation.
@@ -53,6 +55,7 @@ class Trunk(nn.Module):
     padded: int  # How many of the first layers are.
     convolution: Form
     precision: Precision = "float32"
+    keeps_edges: bool = False
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
@@ -60,10 +63,13 @@ class Trunk(nn.Module):
         dtype, inputs = self.precision, images.shape[3]
         x = form.enter(images.astype(dtype))
         layers = itertools.zip_longest(self.channels, self.strides, fillvalue=1)
+        # A centre tap starts blind to the border, and to every pixel that a stride steps over.
+        start = nn.initializers.orthogonal(math.sqrt(2)) if self.keeps_edges else centre_tap
         for layer, (width, stride) in enumerate(layers):
             x = pad(x, 1) if layer < self.padded else x
             if min(x.shape[1:3]) >= 3:
-                kernel = self.param(f"kernel{layer}", centre_tap, (3, 3, inputs, width))
+                x = pad_to_cover(x, 3, stride) if self.keeps_edges else x
+                kernel = self.param(f"kernel{layer}", start, (3, 3, inputs, width))
                 bias = self.param(f"bias{layer}", nn.initializers.zeros, (width,))
                 x = nn.relu(form.convolve(x, kernel, bias, stride))
                 inputs = width

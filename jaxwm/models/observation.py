@@ -13,9 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxwm.models.convolution import Form, choose_form
+from jaxwm.models.convolution import Form, choose_form, pad_to_cover
 from jaxwm.models.layers import MLP, Style, glorot
-from jaxwm.settings import Count
+from jaxwm.settings import (
+    Layers,
+    Width,
+)
 
 # Each key, with [H, W, C] for an image or [D] for a vector.
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -26,13 +29,16 @@ class CoderConfig:
     """Sizes of the encoder and decoder."""
 
     # Size of each image's embedding, and of the one that all vectors share.
-    embedding: Count = 1024
+    embedding: Width = 1024
     # Channels next to the image. They double with each layer, up to 8 times this.
-    depth: Count = 32
+    depth: Width = 32
     # Hidden layers for vectors, and for dense images.
-    hidden: tuple[Count, ...] = (1024, 1024)
+    hidden: Layers = (1024, 1024)
     # Dense layers suit images of a few hundred pixels, and leave `depth` unused.
     images: Literal["convolutional", "dense"] = "convolutional"
+    # Pads where a stride would miss the last row or column, so that the encoder reads every pixel.
+    # By default, except for dm_control, where it is the paper's encoder.
+    keep_edges: bool | None = None
     # How convolutions are computed. Every form gives the same values.
     convolution: Form = "auto"
 
@@ -55,12 +61,13 @@ class ImageEncoder(nn.Module):
             return network(images.reshape(*batch, -1))
         form, dtype = choose_form(self.config.convolution), self.style.precision
         x = form.enter(images.reshape(-1, height, width, channels).astype(dtype))
-        side, layer = min(height, width), 0
-        while side >= 4:
+        layer = 0
+        while min(x.shape[1:3]) >= 4:
+            x = x if self.config.keep_edges is False else pad_to_cover(x, 4, 2)
             shape = (4, 4, channels, self.config.channels(layer))
             x = form.convolve(x, *_weights(self, layer, shape, shape[3]))
             x = self.style.activate(x)
-            side, channels, layer = side // 2 - 1, shape[3], layer + 1
+            channels, layer = shape[3], layer + 1
         x = form.leave(x).reshape(*batch, -1)
         if x.shape[-1] != self.config.embedding:
             x = self.style.dense(self.config.embedding, "out")(x)

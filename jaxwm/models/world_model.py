@@ -8,13 +8,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxwm.envs.spec import Entry, Spec
+from jaxwm.envs.spec import Spec
 from jaxwm.maths import images, slicing
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models import convolution, rssm
 from jaxwm.models.layers import MLP, Activation, Precision, Style
 from jaxwm.models.observation import CoderConfig, Decoder, Encoder
-from jaxwm.settings import Count, Range
+from jaxwm.settings import (
+    Layers,
+    Range,
+    Width,
+)
 
 Arrays = dict[str, jax.Array]
 
@@ -27,15 +31,15 @@ class WorldModelConfig:
     """Sizes and preprocessing. The defaults are the paper's."""
 
     # Size of the recurrent belief h.
-    belief: Count = 200
+    belief: Width = 200
     # Size of the stochastic state s.
-    state: Count = 30
+    state: Width = 30
     # Width of the RSSM's hidden layers.
-    hidden: Count = 200
+    hidden: Width = 200
     # Added to the state's standard deviation.
     min_std: Annotated[float, Range(1e-6)] = 0.1
     # Hidden layers of the reward and continuation heads.
-    head: tuple[Count, ...] = (200, 200)
+    head: Layers = (200, 200)
     # Predicts whether the episode goes on, so that plans stop earning after an ending.
     continuation: bool = False
     # The activation of every hidden layer.
@@ -47,10 +51,18 @@ class WorldModelConfig:
     # Spreads each colour level with uniform noise; otherwise takes its middle.
     dequantise: bool = True
     # Blurs and shrinks each larger image until its shorter side is this many pixels.
-    image_side: Annotated[int, Range(5)] | None = None
+    image_side: Annotated[int, Range(5, 2**16)] | None = None
     # Standardises observations with running statistics of the training batches.
     normalise: bool = False
     coder: CoderConfig = CoderConfig()
+
+    def shrunk(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape in which the networks see an image, [H, W, C], or a vector."""
+        if len(shape) < 3 or self.image_side is None:
+            return shape
+        height, width, channels = shape
+        scale = min(self.image_side / min(height, width), 1)
+        return round(height * scale), round(width * scale), channels
 
 
 class WorldModel:
@@ -64,7 +76,7 @@ class WorldModel:
         self.rssm = rssm.RSSM(
             config.belief, config.state, cell, rssm.Prior(*head), rssm.Posterior(*head)
         )
-        self._shapes = {entry.key: _shrunk(entry, config.image_side) for entry in spec.entries}
+        self._shapes = {entry.key: config.shrunk(entry.shape) for entry in spec.entries}
         shapes = tuple(self._shapes.items())
         self._networks: dict[str, nn.Module] = {
             "encoder": Encoder(shapes, config.coder, style),
@@ -170,12 +182,3 @@ class WorldModel:
 
     def _apply(self, name: str, params: Any, inputs: Any) -> Any:
         return self._networks[name].apply({"params": params}, inputs)
-
-
-def _shrunk(entry: Entry, side: int | None) -> tuple[int, ...]:
-    """The shape in which the networks see an entry."""
-    if entry.kind != "image" or side is None:
-        return entry.shape
-    height, width, channels = entry.shape
-    scale = min(side / min(height, width), 1)
-    return round(height * scale), round(width * scale), channels

@@ -6,7 +6,7 @@ The defaults are PlaNet's planner. Warm starts, correlated noise and kept elites
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import chex
 import jax
@@ -16,7 +16,12 @@ import numpy as np
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import as_gumbel
 from jaxwm.maths.spreading import spread
-from jaxwm.settings import Count, Natural, NonNegative
+from jaxwm.settings import (
+    Batch,
+    NonNegative,
+    Range,
+    Several,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,15 +29,15 @@ class CEMConfig:
     """The size and manner of the search."""
 
     # Decisions in a plan.
-    horizon: Count = 12
+    horizon: Several = 12
     # Rounds of sampling and refitting.
-    iterations: Count = 10
+    iterations: Several = 10
     # Sequences scored in each round.
-    candidates: Count = 1000
+    candidates: Batch = 1000
     # The best sequences, to which the next round's distribution is fitted.
-    elites: Count = 100
+    elites: Batch = 100
     # Elites that compete again in the next round.
-    kept_elites: Natural = 0
+    kept_elites: Annotated[int, Range(0, 10**6)] = 0
     # Starts from the previous decision's plan, moved on by one step.
     warm_start: bool = False
     # Noise has power 1 / frequency ** this along the plan: 0 is white, and 2 a random walk.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
 
 import chex
 import jax
@@ -10,7 +10,11 @@ import jax.numpy as jnp
 
 from jaxwm.errors import UserError
 from jaxwm.maths.spreading import spread
-from jaxwm.settings import Count, Fraction
+from jaxwm.settings import (
+    Fraction,
+    Range,
+    Several,
+)
 
 # From states, [N, S], and a key to actions, [N, A].
 Propose = Callable[[jax.Array, jax.Array], jax.Array]
@@ -25,11 +29,11 @@ class TreeConfig:
     """The shape of the tree, and how it is scored."""
 
     # Actions proposed at each node.
-    width: Count = 10
+    width: Several = 10
     # Levels of actions, the first included.
-    depth: Count = 5
+    depth: Several = 5
     # A larger tree is refused. Memory grows with this times `env.count`.
-    max_nodes: Count = 200_000
+    max_nodes: Annotated[int, Range(1, 10**8)] = 200_000
     # The discount per level.
     discount: Fraction = 0.99
     # "signed" gives a node after an ending its level's lowest score. "released" is the authors'

@@ -1,13 +1,10 @@
 """`jaxwm plot`: learning curves over seeds, and their interquartile mean over tasks."""
 
-import collections
 import csv
-import dataclasses
-import fnmatch
-import itertools
+import io
 import logging
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,34 +12,24 @@ import numpy as np
 from scipy.stats import trim_mean
 
 from jaxwm import files
-from jaxwm.errors import UserError, unknown
+from jaxwm.errors import UserError
+from jaxwm.reporting import grouping
 from jaxwm.reporting.figures import panels
-from jaxwm.reporting.metrics import axis_of, read_metrics, series
+from jaxwm.reporting.grouping import Curve, Groups
 
 log = logging.getLogger(__name__)
 
-_AXES = {
-    "steps": ("env_steps", "simulator steps"),
-    "seconds": ("seconds", "wall time in seconds"),
-    "updates": ("updates", "updates"),
+_COLUMNS = {"steps": "env_steps", "seconds": "seconds", "updates": "updates"}
+_X_LABELS = {
+    "env_steps": "simulator steps",
+    "seconds": "wall time in seconds",
+    "updates": "updates",
 }
-# Runs that differ only in these are seeds of one experiment.
-_INCIDENTAL = (
-    "seed", "steps", "*_every", "keep_checkpoints", "device", "report.*", "evaluation.envs",
-    "evaluation.episodes", "env.workers", "env.timeout", "env.repeatable", "quick_compile",
-    "format_version", "versions.*", "git_commit", "spec.*",
-)  # fmt: skip
+# In a figure's metadata, where it tells jaxwm's own figures from a user's.
+_CREATOR = "jaxwm plot"
 _ALL_TASKS = "all tasks"
 _BOOTSTRAP_SAMPLES = 2000
-
-
-@dataclasses.dataclass
-class Curve:
-    """One run's metric."""
-
-    settings: dict[str, Any]
-    x: np.ndarray
-    y: np.ndarray
+_MAX_TASKS = 300
 
 
 class Point(NamedTuple):
@@ -61,24 +48,51 @@ def plot(runs: Sequence[Path], out: Path, metric: str, x: str, bins: int) -> Pat
     """Writes the figure to `out`, and returns the path of the CSV file beside it."""
     if out.suffix.lower() not in (".png", ".pdf"):
         raise UserError(f"--out must end in .png or .pdf, not {out.name!r}")
-    column, x_label = _AXES[x]
-    if x == "steps":  # Runs that collect nothing have only their updates to go by.
-        column, x_label = axis_of([row for run in runs for row in read_metrics(run)])
-    points = summarise(_read(runs, metric, column), bins)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    _draw(points, metric, x_label, out)
-    with out.with_suffix(".csv").open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(column if name == "x" else name for name in Point._fields)
-        writer.writerows((_text(p.task), _text(p.config), *p[2:]) for p in points)
-    return out.with_suffix(".csv")
+    table = _table_beside(out)
+    curves, column = grouping.read(runs, metric, _COLUMNS[x])
+    groups = grouping.group(curves)
+    points = summarise(groups, bins)
+    figure = _draw(points, groups, metric, _X_LABELS[column])
+    with files.replacing(out) as file:
+        kind = out.suffix.lower().removeprefix(".")
+        figure.savefig(file, format=kind, dpi=150, metadata={"Creator": _CREATOR})
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(_header(column))
+    writer.writerows((_text(p.task), _text(p.config), *p[2:]) for p in points)
+    files.write_bytes(table, text.getvalue().encode())
+    return table
 
 
-def summarise(curves: Sequence[Curve], bins: int) -> list[Point]:
+def _table_beside(out: Path) -> Path:
+    """Where the points go. Neither they nor the figure replace a file that jaxwm did not write."""
+    names = out.with_suffix(".csv"), out.with_name(f"{out.stem}-points.csv")
+    if out.exists() and out.stat().st_size:
+        # The first release did not sign its figures, but always wrote the table.
+        is_signed = out.is_file() and _CREATOR.encode() in out.read_bytes()
+        if not (is_signed or (out.is_file() and _is_own_table(names[0]))):
+            raise UserError(f"{out} exists, and jaxwm did not draw it; choose another --out")
+    for name in names:
+        if not name.exists() or _is_own_table(name):
+            return name
+    raise UserError(f"{names[0]} and {names[1]} are both taken; choose another --out")
+
+
+def _is_own_table(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.readline(200).rstrip("\n").split(",") in map(_header, _X_LABELS)
+
+
+def _header(column: str) -> list[str]:
+    return [column if name == "x" else name for name in Point._fields]
+
+
+def summarise(groups: Groups, bins: int) -> list[Point]:
     """Per task, the mean over seeds and its standard deviation; over tasks, the IQM."""
-    groups: dict[str, dict[str, list[Curve]]] = collections.defaultdict(dict)
-    for curve, label in zip(curves, _labels(curves), strict=True):
-        groups[label].setdefault(curve.settings["env.name"], []).append(curve)
+    every_task = {task for tasks in groups.values() for task in tasks}
+    if len(every_task) > _MAX_TASKS:
+        raise UserError(f"a figure has at most {_MAX_TASKS} tasks, not {len(every_task)}")
     points = []
     for label, tasks in sorted(groups.items()):
         for task, seeds in sorted(tasks.items()):
@@ -87,6 +101,12 @@ def summarise(curves: Sequence[Curve], bins: int) -> list[Point]:
                 points.append(Point(task, label, x, mean, mean - std, mean + std, int(count)))
         if len(tasks) > 1:
             points += _across_tasks(label, list(tasks.values()), bins)
+    if any(point.task == _ALL_TASKS for point in points):
+        for label, tasks in sorted(groups.items()):
+            if missing := sorted(every_task - tasks.keys()):
+                fate = "covers only the others" if len(tasks) > 1 else "leaves it out"
+                message = "%r has no run of %s, so the panel of all tasks %s."
+                log.warning(message, label, " or ".join(missing), fate)
     return points
 
 
@@ -103,7 +123,11 @@ def interquartile_mean(tasks: Sequence[np.ndarray]) -> tuple[float, float, float
 
 def _across_tasks(label: str, tasks: list[list[Curve]], bins: int) -> Iterator[Point]:
     ends = np.cumsum([len(seeds) for seeds in tasks])
-    for x, values in _binned([curve for seeds in tasks for curve in seeds], bins):
+    curves = [curve for seeds in tasks for curve in seeds]
+    shortest = min(curves, key=lambda curve: curve.x.max())
+    if shortest.x.max() < (1 - 1 / bins) * max(curve.x.max() for curve in curves):
+        log.warning("Over all tasks, %r ends where %s does.", label, shortest.folder)
+    for x, values in _binned(curves, bins):
         if np.isfinite(values).all():
             estimate = interquartile_mean(np.split(values, ends[:-1]))
             yield Point(_ALL_TASKS, label, x, *estimate, len(values))
@@ -128,55 +152,12 @@ def _binned(curves: Sequence[Curve], bins: int) -> Iterator[tuple[float, np.ndar
         yield x, np.array(values)
 
 
-def _read(runs: Sequence[Path], metric: str, column: str) -> list[Curve]:
-    curves, names, left_out = [], set[str](), {}
-    for folder in {run.resolve() if files.is_local(run) else run: run for run in runs}.values():
-        rows = read_metrics(folder)
-        names.update(name for row in rows for name in row)
-        settings = dict(_flatten(files.read_json(folder / "config.json")))
-        x, y = series(rows, metric, column)
-        if not len(x):
-            left_out[folder] = f"has no {metric}"
-        elif column == "env_steps" and axis_of(rows)[0] != column:
-            left_out[folder] = "took no steps, so it needs --x updates"
-        else:
-            curves.append(Curve(settings, x, y))
-    if not curves:
-        raise unknown("metric", metric, names) if names else UserError("no run has logged anything")
-    for folder, reason in left_out.items():
-        log.warning("%s %s, and is left out.", folder, reason)
-    return curves
-
-
-def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in content.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        elif not any(fnmatch.fnmatch(prefix + name, pattern) for pattern in _INCIDENTAL):
-            yield prefix + name, value
-
-
-def _labels(curves: Sequence[Curve]) -> list[str]:
-    """Each run's config name, and the settings that tell runs of that name apart.
-
-    Settings that differ only between tasks are taken for task defaults, except what is observed.
-    """
-    varied: dict[str, set[str]] = collections.defaultdict(set)
-    for a, b in itertools.combinations((curve.settings for curve in curves), 2):
-        if a["name"] == b["name"]:
-            keys = a.keys() | b.keys() if a["env.name"] == b["env.name"] else {"env.observation"}
-            varied[a["name"]] |= {key for key in keys if a.get(key) != b.get(key)}
-    return [
-        ", ".join(
-            [own["name"] or "run", *(f"{k}={own.get(k)}" for k in sorted(varied[own["name"]]))]
-        )
-        for own in (curve.settings for curve in curves)
-    ]
-
-
-def _draw(points: Sequence[Point], metric: str, x_label: str, out: Path) -> None:
+def _draw(points: Sequence[Point], groups: Groups, metric: str, x_label: str) -> Any:
     tasks = sorted({point.task for point in points}, key=lambda task: (task == _ALL_TASKS, task))
-    titles = [f"{task}: IQM, 95% interval" if task == _ALL_TASKS else task for task in tasks]
+    titles = [
+        f"{task}: IQM, 95% interval" if task == _ALL_TASKS else textwrap.fill(task, 48)
+        for task in tasks
+    ]
     figure, axes = panels(titles, x_label)
     labels = sorted({point.config for point in points})
     for task, axis in zip(tasks, axes, strict=True):
@@ -187,11 +168,12 @@ def _draw(points: Sequence[Point], metric: str, x_label: str, out: Path) -> None
                 axis.plot(x, value, color=f"C{colour}", marker="o", markersize=3)
                 axis.fill_between(x, low, high, color=f"C{colour}", alpha=0.2, linewidth=0)
                 count = "-".join(f"{n:.0f}" for n in sorted({runs.min(), runs.max()}))
-                names.append(textwrap.fill(f"{label} (n={count})", 50))
+                covers = f", {len(groups[label])} of {len(tasks) - 1} tasks" * (task == _ALL_TASKS)
+                names.append(textwrap.fill(f"{label} (n={count}{covers})", 50))
         axis.set_ylabel(metric, parse_math=False)
         for text in axis.legend(axis.lines, names, frameon=False, fontsize=7).get_texts():
             text.set_parse_math(False)
-    figure.savefig(out, dpi=150)
+    return figure
 
 
 def _text(name: str) -> str:

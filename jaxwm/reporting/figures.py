@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxwm.reporting.metrics import PHASE_MARK, Row, axis_of, series
+from jaxwm.reporting.history import History
+from jaxwm.reporting.metrics import PHASE_MARK
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,44 +51,39 @@ def panels(
     return figure, axes
 
 
-def returns(rows: Sequence[Row]) -> Figure:
+def returns(history: History) -> Figure:
     """Training and evaluation returns, each beside what the model predicted, and success."""
-    names, (x, x_label) = {name for row in rows for name in row}, axis_of(rows)
-    shown = {name: title for name, title in _RETURN_TITLES.items() if name in names}
-    figure, axes = panels(list(shown.values()), x_label)
+    shown = {name: title for name, title in _RETURN_TITLES.items() if name in history.latest}
+    figure, axes = panels(list(shown.values()), history.x_label)
     for axis, name in zip(axes, shown, strict=True):
-        _curve(axis, rows, name, x, f"{name}_std", "real")
-        if (predicted := name.replace("/", "/predicted_")) in names:
-            _curve(axis, rows, predicted, x, "", "predicted")
+        _curve(axis, history, name, f"{name}_std", "real")
+        if (predicted := name.replace("/", "/predicted_")) in history.latest:
+            _curve(axis, history, predicted, "", "predicted")
             axis.legend(frameon=False)
     return figure
 
 
-def curves(rows: Sequence[Row], names: Sequence[str]) -> Figure:
+def curves(history: History, names: Sequence[str]) -> Figure:
     """One panel for each metric."""
-    x, x_label = axis_of(rows)
-    figure, axes = panels(names, x_label)
+    figure, axes = panels(names, history.x_label)
     for axis, name in zip(axes, names, strict=True):
         if PHASE_MARK in name:
             axis.set_xlabel("updates in that phase")
-        column = "phase_step" if PHASE_MARK in name else x
-        _curve(
-            axis, rows, name, column, name.replace("loss/", "loss_std/") * ("loss/" in name), name
-        )
-        values = series(rows, name)[1]
+        spread = name.replace("loss/", "loss_std/") if "loss/" in name else ""
+        _curve(axis, history, name, spread, name)
+        values = history.curve(name).mean
         if values.min() > 0 and values.max() > 20 * values.min():
             axis.set_yscale("log")
             axis.set_ylim(values.min() / 2, values.max() * 2)
     return figure
 
 
-def times(rows: Sequence[Row], names: Sequence[str]) -> Figure:
+def times(history: History, names: Sequence[str]) -> Figure:
     """The seconds spent under each name so far."""
-    x, x_label = axis_of(rows)
-    figure, (axis,) = panels(["Seconds so far"], x_label)
+    figure, (axis,) = panels(["Seconds so far"], history.x_label)
     for name in names:
-        steps, seconds = series(rows, name, x)
-        axis.plot(steps, seconds.cumsum(), label=name.removeprefix("time/"))
+        curve = history.curve(name)
+        axis.plot(curve.x, curve.total.cumsum(), label=name.removeprefix("time/"))
     axis.legend(frameon=False, fontsize=8)
     return figure
 
@@ -110,16 +106,11 @@ def histograms(samples: Mapping[str, np.ndarray]) -> Figure:
     return figure
 
 
-def _curve(axis: Any, rows: Sequence[Row], name: str, column: str, spread: str, label: str) -> None:
-    x, y = series(rows, name, column)
-    if len(x):
-        (line,) = axis.plot(
-            x,
-            y,
-            _LINES.get(label, "-"),
-            label=label,
-            marker="o" if len(x) < 20 else None,
-            markersize=3,
-        )
-        std = np.array([row.get(spread, 0) for row in rows if name in row])
+def _curve(axis: Any, history: History, name: str, spread: str, label: str) -> None:
+    x, y, _ = history.curve(name)
+    marker = "o" if len(x) < 20 else None
+    (line,) = axis.plot(x, y, _LINES.get(label, "-"), label=label, marker=marker, markersize=3)
+    if spread in history.latest:
+        spreads = history.curve(spread)
+        std = spreads.mean if len(spreads.x) == len(x) else np.interp(x, spreads.x, spreads.mean)
         axis.fill_between(x, y - std, y + std, color=line.get_color(), alpha=0.2, linewidth=0)

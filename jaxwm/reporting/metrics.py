@@ -1,17 +1,24 @@
-"""`metrics.jsonl`: one JSON object a line."""
+"""`metrics.jsonl`: one JSON object a line. Only whole rows count."""
 
+import io
 import json
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import numpy as np
 
+from jaxwm import files, folders
 from jaxwm.errors import UserError
+
+log = logging.getLogger(__name__)
 
 FILE_NAME = "metrics.jsonl"
 # Follows the phase's name in the metrics of one that comes before the budget is spent.
 PHASE_MARK = "_phase/"
+COUNTERS = ("env_steps", "updates", "seconds")
 
 Row = Mapping[str, float]
 
@@ -21,13 +28,16 @@ class MetricsFile:
 
     def __init__(self, folder: Path, size: int) -> None:
         self._path = folder / FILE_NAME
-        with self._path.open("ab") as file:
-            file.truncate(min(size, file.tell()))
+        self._path.touch()
+        if not self._is_as_written(size):
+            self._mend(size)
+        elif self._path.stat().st_size > size:
+            os.truncate(self._path, size)
 
     def write(self, row: Row) -> None:
         """Adds one row."""
         with self._path.open("ab") as file:
-            file.write(json.dumps(row).encode() + b"\n")
+            file.write(_line(row))
 
     def sync(self) -> int:
         """Makes sure that every row is on disk, and returns the size in bytes."""
@@ -35,23 +45,50 @@ class MetricsFile:
             os.fsync(file.fileno())
             return file.tell()
 
+    def _is_as_written(self, size: int) -> bool:
+        """Whether the first `size` bytes are whole rows, which no other program has touched."""
+        with self._path.open("rb") as file:
+            while file.tell() < size:
+                line = file.readline()
+                if not (line.startswith(b"{") and line.endswith(b"}\n") and _parse(line)):
+                    return False
+            return file.tell() == size
 
-def read_metrics(folder: Path) -> list[Row]:
-    """Every row. A last line that is still being written is left out."""
-    path, rows = folder / FILE_NAME, list[Row]()
+    def _mend(self, size: int) -> None:
+        original = folders.unused_name(self._path.with_name(f"damaged-{FILE_NAME}"))
+        files.write_bytes(original, self._path.read_bytes())
+        with files.replacing(self._path) as mended, original.open("rb") as file:
+            for line in map(_line, filter(None, map(_parse, file))):
+                if mended.tell() + len(line) > size:
+                    break
+                mended.write(line)
+        log.warning(
+            "%s has been cut or rewritten, so the run goes on from its whole rows. What it held "
+            "is in %s.",
+            *(FILE_NAME, original.name),
+        )
+
+
+def each_row(folder: Path) -> Iterator[Row]:
+    """Every whole row. A last line that is still being written is left out without a warning."""
+    path, damaged = folder / FILE_NAME, []
     if not path.is_file():
         raise UserError(f"{folder} is not a run folder: it has no {FILE_NAME}")
-    lines = path.read_bytes().split(b"\n")
-    for number, line in enumerate(lines, 1):
-        try:
-            row = json.loads(line)
-            if not isinstance(row, dict) or not {"env_steps", "updates", "seconds"} <= row.keys():
-                raise ValueError("expected an object with env_steps, updates and seconds")
-            rows.append(row)
-        except ValueError as error:
-            if line.strip() and number < len(lines):
-                raise UserError(f"{path}, line {number}: {error}") from error
-    return rows
+    opened = path.open("rb") if files.is_local(path) else io.BytesIO(path.read_bytes())
+    with cast(BinaryIO, opened) as file:
+        for number, line in enumerate(file, 1):
+            if row := _parse(line):
+                yield row
+            elif line.strip() and line.endswith(b"\n"):
+                damaged.append(number)
+    if damaged:
+        message = "%s: left out %d lines that are no whole rows, from line %d on."
+        log.warning(message, path, len(damaged), damaged[0])
+
+
+def read_metrics(folder: Path) -> list[Row]:
+    """`each_row`, as a list."""
+    return list(each_row(folder))
 
 
 def axis_of(rows: Sequence[Row]) -> tuple[str, str]:
@@ -64,3 +101,16 @@ def series(rows: Sequence[Row], name: str, x: str = "env_steps") -> tuple[np.nda
     """The x and the value of each row that has the metric."""
     points = np.array([(row[x], row[name]) for row in rows if name in row]).reshape(-1, 2)
     return points[:, 0], points[:, 1]
+
+
+def _line(row: Row) -> bytes:
+    return json.dumps(row).encode() + b"\n"
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    has_counters = isinstance(row, dict) and all(name in row for name in COUNTERS)
+    return row if has_counters and all(isinstance(x, int | float) for x in row.values()) else None

@@ -29,8 +29,7 @@ class Outbox:
             if name.parts[0] == "wandb" or not path.is_file():
                 continue
             if self._sent.get(name) != (stamp := (path.stat().st_size, path.stat().st_mtime_ns)):
-                with files.replacing(self._folder / name) as file:
-                    file.write(path.read_bytes())
+                files.write_bytes(self._folder / name, path.read_bytes())
                 self._sent[name] = stamp
 
     def close(self) -> None:

@@ -1,37 +1,25 @@
 """`report.html`: a run's curves and latest pictures on one page that needs no other file."""
 
 import base64
-import collections
 import html
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxwm import files
-from jaxwm.reporting import figures
+from jaxwm.reporting import figures, pictures
 from jaxwm.reporting.console import duration
-from jaxwm.reporting.metrics import PHASE_MARK, Row, read_metrics
+from jaxwm.reporting.history import History
+from jaxwm.reporting.metrics import PHASE_MARK
+
+FILE_NAME = "report.html"
 
 _NOT_LEARNING = re.compile(
     r"^(train|time|time_share|faults)/|loss_std/|action_error/|^tasks/.*_std$"
     r"|^eval/(?!\w+_error$|disagreement|rate|loss_)"
 )
-_PICTURES = {
-    "episode-*": "Evaluation episodes",
-    "paths": "Paths in held-out tasks, to the green goal",
-    "embeddings": "Embeddings of logged contexts, coloured by task",
-    "rewards": "Real against predicted reward, per decision",
-    "evaluation": "Evaluation: the real frame above its reconstruction",
-    "validation": "Evaluation episodes, as the agent sees them and expects them",
-    "batch": "Sequences of a training batch",
-    "histograms": "Values in a training batch",
-    "open_loop": "Open-loop prediction: the real frame above the one predicted from actions alone",
-    "open_loop_values": "Open-loop prediction of reward and vectors, from actions alone",
-    "plan": "One plan: what it really did, above what the model imagined",
-    "plan_values": "One plan: its real and imagined reward and vectors",
-}
 _STYLE = (
     "body{font:15px/1.5 system-ui,sans-serif;max-width:72rem;margin:2rem auto;padding:0 1rem;"
     "color:#222}h2{font-size:1.1rem;margin-top:2rem}img,video{max-width:100%;display:block;"
@@ -39,46 +27,46 @@ _STYLE = (
 )
 
 
-def write_page(folder: Path, settings: Mapping[str, Any], pictures: Path) -> None:
-    """Writes the page for the run in `folder`, with the files in `pictures`."""
-    rows, parts = read_metrics(folder), []
+def write_page(
+    folder: Path, history: History, settings: Mapping[str, Any], newest_pictures: Path
+) -> None:
+    """Writes the page for the run in `folder`."""
+    latest, parts = history.latest, []
     title = html.escape(f"{settings['name']} on {settings['env.name']}, seed {settings['seed']}")
-    latest = {name: value for row in rows for name, value in row.items()}
     parts.append(
         f"<h1>{title}</h1><p>Evaluation return <b>{latest['eval/return']:.1f}</b> after "
         f"{latest['env_steps']:,} simulator steps, {latest['updates']:,} updates and "
         f"{duration(latest['seconds'])}.</p>"
     )
     timed = sorted(name for name in latest if name.startswith("time/"))
-    learned = _curve_names(rows)
+    learned = _curve_names(history)
     for heading, figure in {
-        "Returns": figures.returns(rows),
+        "Returns": figures.returns(history),
         "Learning: losses come with their standard deviation": learned
-        and figures.curves(rows, learned),
-        "Where the time goes": timed and figures.times(rows, timed),
+        and figures.curves(history, learned),
+        "Where the time goes": timed and figures.times(history, timed),
     }.items():
         if figure:
             figure.savefig(image := io.BytesIO(), format="png", dpi=90)
             parts += [f"<h2>{heading}</h2>", _embed(image.getvalue(), ".png", heading)]
-    for stem, heading in _PICTURES.items():
-        if paths := sorted(pictures.glob(f"{stem}.*")):
+    for stem, heading in pictures.CAPTIONS.items():
+        if paths := pictures.with_stem(newest_pictures, stem):
             parts.append(f"<h2>{heading}</h2>")
             parts += [_embed(path.read_bytes(), path.suffix, heading) for path in paths]
     table = "".join(
         f"<tr><td>{html.escape(key)}<td>{html.escape(str(value))}"
         for key, value in settings.items()
     )
-    with files.replacing(folder / "report.html") as file:
+    with files.replacing(folder / FILE_NAME) as file:
         head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
         body = f"{''.join(parts)}<h2>Settings</h2><table>{table}</table></html>"
-        file.write(f"{head}<style>{_STYLE}</style>{body}".encode())
+        file.write(f"{head}<style>{_STYLE}</style>{body}".encode(errors="replace"))
 
 
-def _curve_names(rows: Sequence[Row]) -> list[str]:
+def _curve_names(history: History) -> list[str]:
     """Earlier phases come last, and one of a single call makes no curve."""
-    counts = collections.Counter(name for row in rows for name in row)
-    names = (name for name in counts if "/" in name and not _NOT_LEARNING.search(name))
-    shown = (name for name in names if PHASE_MARK not in name or counts[name] > 1)
+    names = (name for name in history.latest if "/" in name and not _NOT_LEARNING.search(name))
+    shown = (name for name in names if PHASE_MARK not in name or len(history.curve(name).x) > 1)
     return sorted(shown, key=lambda name: (PHASE_MARK in name, name))
 
 

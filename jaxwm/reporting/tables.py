@@ -24,5 +24,4 @@ def write_results(
 
 def _write(path: Path, rows: Iterable[Iterable[Any]], delimiter: str) -> None:
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
-    with files.replacing(path) as file:
-        file.write(text.getvalue().encode())
+    files.write_bytes(path, text.getvalue().encode())

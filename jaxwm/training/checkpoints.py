@@ -9,6 +9,7 @@ import dataclasses
 import logging
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -20,7 +21,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxwm import files
+from jaxwm import files, folders
 from jaxwm.data import chunks
 from jaxwm.data.chunks import Chunk
 from jaxwm.data.rows import Rows
@@ -29,6 +30,8 @@ from jaxwm.errors import RunError, UserError
 log = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
+_FOLDER_NAME = r"[0-9]{10,}-[0-9]+"
+_OWN_ENTRIES = r"arrays(\.orbax-checkpoint-tmp.*)?|manifest\.json\.partial"
 # Seeds save on threads of their own, and orbax numbers its operations in a global.
 _ORBAX_LOCK = threading.Lock()
 
@@ -49,6 +52,10 @@ class Checkpoint:
         """Counts up with each save."""
         return int(self.path.name.partition("-")[2])
 
+    def exists(self) -> bool:
+        """A live run deletes its older checkpoints, the manifest first."""
+        return (self.path / _MANIFEST).exists()
+
     def manifest(self) -> dict[str, Any]:
         """Its counters, replay chunks, evaluation return and checksums."""
         content = files.read_json(self.path / _MANIFEST)
@@ -65,7 +72,7 @@ class Checkpoint:
         checksums = self.manifest()["checksums"]
         try:
             with (
-                files.on_disk(self.path / "arrays", writes=False) as path,
+                folders.on_disk(self.path / "arrays", writes=False) as path,
                 _checkpointer() as orbax,
             ):
                 stored = orbax.restore(path)
@@ -87,8 +94,12 @@ class Checkpoints:
 
     def all(self) -> list[Checkpoint]:
         """Newest first."""
-        found = [Checkpoint(path) for path in self._folders() if (path / _MANIFEST).exists()]
-        return sorted(found, key=lambda checkpoint: -checkpoint.number)
+        while True:
+            listed = self._folders()
+            found = list(filter(Checkpoint.exists, listed))
+            # A live run may have finished one and deleted another while they were looked at.
+            if listed == self._folders() and found == list(filter(Checkpoint.exists, listed)):
+                return sorted(found, key=lambda checkpoint: -checkpoint.number)
 
     def best(self) -> Checkpoint | None:
         """The earliest with the highest evaluation return."""
@@ -127,7 +138,7 @@ class Checkpoints:
         with self._saving(path):
             # Orbax gives dots and slashes in keys a meaning, and users' keys may hold them.
             numbered = {str(index): array for index, array in enumerate(arrays.values())}
-            with files.on_disk(path / "arrays", writes=True) as local:
+            with folders.on_disk(path / "arrays", writes=True) as local:
                 (_write_in_child if jax.process_index() else _write)(local, numbered)
             checksums = {name: _checksum(array) for name, array in arrays.items()}
             files.write_json(path / _MANIFEST, {**manifest, "checksums": checksums})
@@ -142,15 +153,14 @@ class Checkpoints:
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
         """Keeps a damaged checkpoint for inspection, where no later save or load will meet it."""
-        target = self.folder / f"damaged-{checkpoint.path.name}"
-        files.remove_folder(target)
-        files.move_folder(checkpoint.path, target)
+        target = folders.unused_name(self.folder / f"damaged-{checkpoint.path.name}")
+        folders.move(checkpoint.path, target)
 
     def remove_debris(self) -> None:
         """Deletes unfinished checkpoints, and chunks that no checkpoint needs."""
-        for path in self._folders():
-            if not (path / _MANIFEST).exists():
-                files.remove_folder(path)
+        for checkpoint in self._folders():
+            if not checkpoint.exists():
+                folders.remove_own(checkpoint.path, _OWN_ENTRIES)
         needed = [Chunk(*chunk) for _, manifest in self._readable() for chunk in manifest["chunks"]]
         chunks.drop_unneeded(self.replay_folder, needed)
 
@@ -165,16 +175,16 @@ class Checkpoints:
                 f"cannot save {path}: {_first_line(error)}. Earlier checkpoints are intact"
             ) from error
 
-    def _folders(self) -> list[Path]:
-        paths = self.folder.glob("*-*")
-        return [path for path in paths if path.name.replace("-", "", 1).isdecimal()]
+    def _folders(self) -> list[Checkpoint]:
+        return list(map(Checkpoint, folders.named(self.folder, _FOLDER_NAME)))
 
     def _readable(self) -> Iterator[tuple[Checkpoint, dict[str, Any]]]:
         for checkpoint in self.all():
             try:
                 yield checkpoint, checkpoint.manifest()
             except UserError as error:
-                log.warning("Passing over a damaged checkpoint: %s", error)
+                if checkpoint.exists():
+                    log.warning("Passing over a damaged checkpoint: %s", error)
 
 
 def _write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
@@ -185,13 +195,19 @@ def _write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 def _write_in_child(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Orbax silently drops the arrays of any host but the first, so others use a process apart."""
     code = f"import pickle, sys, {__name__} as m; m._write(*pickle.load(sys.stdin.buffer))"
-    child = subprocess.run(
-        [sys.executable, "-c", code],
-        input=pickle.dumps((path, arrays)),
-        stderr=subprocess.PIPE,
-        env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
-        start_new_session=True,
-    )
+    # A scheduler signals every process of a job, and this one has to finish the save. It inherits
+    # the mask, which unlike a handler also covers its start.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", code],
+            input=pickle.dumps((path, arrays)),
+            stderr=subprocess.PIPE,
+            env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if child.returncode:
         last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise OSError(last_line or f"its writer ended with status {child.returncode}")

@@ -16,7 +16,7 @@ from jaxwm.errors import UserError
 from jaxwm.machine import describe_bytes, memory_limit
 from jaxwm.reporting.console import duration
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.training import forecast, memory, run_folder
+from jaxwm.training import forecast, memory, provenance, run_folder
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices
@@ -30,7 +30,7 @@ _TICKS_PER_ROUND = 4
 def machine() -> dict[str, str]:
     """Versions, devices, the renderer and its speed, and room."""
     return {
-        **run_folder.versions(),
+        **provenance.versions(),
         "devices": Devices().describe(),
         "renderer": _renderer(),
         "memory limit": describe_bytes(memory_limit()),

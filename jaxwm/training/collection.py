@@ -1,16 +1,14 @@
 """Makes a dataset: of random actions, or from a policy that is trained for the purpose."""
 
-import contextlib
 import dataclasses
 import logging
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxwm import files, settings
+from jaxwm import folders, settings
 from jaxwm.data import rows
 from jaxwm.data.config import DatasetConfig, Quality
 from jaxwm.data.formats import native
@@ -93,7 +91,7 @@ class Collection:
     def write(self, out: Path, folder: Path) -> None:
         """Writes the dataset to `out`, whole or not at all. Random actions ignore `folder`."""
         env = dataclasses.replace(self._behaviour.env, count=1)
-        with Pool(env) as pool, staged(out) as partial:
+        with Pool(env) as pool, folders.staged(out) as partial:
             native.write_header(partial, pool.spec, self._behaviour.env)
             trained = self._choose(pool, self._behaviour, folder)
             logged = episodes(pool, self._behaviour, self._quality, self._count, trained)
@@ -107,17 +105,6 @@ class Collection:
         if self._quality.startswith("medium"):
             return Trained(run, _medium(run, _at_random(pool, config)))
         return Trained(run, Checkpoints(run).all()[0])
-
-
-@contextlib.contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A folder that becomes `out` if the block ends well."""
-    beside = out.parent if files.is_local(out) else None
-    if beside:
-        beside.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f"{out.name}-", beside) as scratch:
-        yield (partial := Path(scratch) / "dataset")
-        files.move_folder(partial, out)
 
 
 def episodes(

@@ -2,10 +2,12 @@
 
 import dataclasses
 import fnmatch
+import logging
+import os
 from collections.abc import Callable, Mapping, Set
 from typing import Annotated, Any, Literal, Self
 
-from jaxwm import settings
+from jaxwm import files, settings
 from jaxwm.agents.base import AgentConfig
 from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.agents.schedule import Budget, ScheduleConfig
@@ -15,12 +17,23 @@ from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
-from jaxwm.settings import Count, Natural, Range
+from jaxwm.settings import (
+    Batch,
+    Count,
+    Environments,
+    Natural,
+    Range,
+    Updates,
+)
+from jaxwm.training import earlier_defaults
+
+log = logging.getLogger(__name__)
 
 Context = Literal["offline", "policy", "random", "mismatched"]
 
 # A default may depend on another, as a decay does on a period that follows the action repeat.
 _DEFAULTS_DEPTH = 3
+_PATH_KEYS = ("dataset.path", "dataset.behaviour", "warm_start.path", "env.distraction.clips")
 _SELECTION_KEYS = ("dataset.subsample", "dataset.span", "dataset.holdout")
 _TASK_KEYS = (
     "dataset.tasks",
@@ -39,9 +52,9 @@ class EvaluationConfig:
     """How the policy is scored, without exploration, during training."""
 
     # Episodes in an evaluation. For meta-RL, in each task.
-    episodes: Count = 10
+    episodes: Batch = 10
     # Environments that run them side by side.
-    envs: Count = 1
+    envs: Environments = 1
     # Cuts off an episode after this many simulator steps.
     max_steps: Count = 100_000
     # For meta-RL, where contexts come from. The first gives `eval/return`, on held-out tasks.
@@ -62,7 +75,7 @@ class ReportConfig:
     # Evaluation episodes shown beside the model's predictions. 0 turns these pictures off.
     episodes: Natural = 5
     # Observations that the model sees before it predicts open loop.
-    context: Count = 5
+    context: Batch = 5
     # Decisions after which the plan video makes its plan. Short episodes lower it.
     plan_step: Natural = 120
     # Also saves every frame of the evaluation video as a PNG file.
@@ -109,6 +122,15 @@ class WarmStartConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class Source:
+    """Where `load_config` found a config."""
+
+    location: str = ""  # A preset or a file.
+    variant: str = ""
+    code: dict[str, bytes] = dataclasses.field(default_factory=dict)  # The user's own files.
+
+
+@dataclasses.dataclass(frozen=True)
 class Config:
     """What a config file's `get_config` returns."""
 
@@ -120,7 +142,7 @@ class Config:
     # The budget, in simulator steps summed over environments.
     steps: Natural = 1_000_000
     # Updates on the dataset alone, before any of those steps.
-    updates: Natural = 0
+    updates: Updates = 0
     # Simulator steps, or offline updates, between evaluations.
     eval_every: Count = 100_000
     # The same between checkpoints.
@@ -141,11 +163,17 @@ class Config:
     report: ReportConfig = ReportConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
 
-    # These two serve `override`. They are not settings.
+    # The rest are not settings. These three serve `override`.
     _defaults: Callable[["Config"], Mapping[str, Any]] | None = dataclasses.field(
         default=None, compare=False, repr=False
     )
     _chosen: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    _resolved: tuple[tuple[str, Any], ...] = dataclasses.field(
+        default=(), compare=False, repr=False
+    )
+    source: Source = dataclasses.field(default=Source(), compare=False, repr=False)
+    # See `earlier_defaults`.
+    revision: int = dataclasses.field(default=earlier_defaults.REVISION, compare=False, repr=False)
 
     def variant(self, name: str, variants: Mapping[str, Mapping[str, Any]]) -> Self:
         """With the changes of the named variant, or of none if the name is empty."""
@@ -155,6 +183,8 @@ class Config:
 
     def with_defaults(self, defaults: Callable[["Config"], Mapping[str, Any]]) -> Self:
         """Applies `defaults(config)`, by dotted key, now and after every `override`."""
+        if self._resolved:
+            return self._unresolved().with_defaults(defaults).resolved()
         config = dataclasses.replace(self, _defaults=defaults, _chosen=frozenset())
         return config._following(set())
 
@@ -164,9 +194,66 @@ class Config:
 
     def preset(self, changes: Mapping[str, Any]) -> Self:
         """Like `override`, but a key that turns out to do nothing is let pass."""
+        if self._resolved:
+            return self._unresolved().preset(changes).resolved()
         current, before = settings.flatten(self), self._defaults(self) if self._defaults else {}
         fixed = {key for key, value in before.items() if current[key] != value}
         return settings.override(self, changes)._following(fixed | self._chosen | changes.keys())
+
+    def resolved(self) -> Self:
+        """With a value for each key that is none and left to the task, such as `env.camera`."""
+        config = self._unresolved()
+        current = settings.flatten(config)
+        usual = {"env.camera": config.env.camera_id} | config.agent.defaults_for(config.env)
+        changes = {key: value for key, value in usual.items() if current[key] is None}
+        return dataclasses.replace(
+            settings.override(config, changes), _resolved=(*changes.items(),)
+        )
+
+    def _unresolved(self) -> Self:
+        """So that those keys can follow another task."""
+        current = settings.flatten(self)
+        untouched = [key for key, value in self._resolved if current.get(key) == value]
+        return dataclasses.replace(settings.override(self, dict.fromkeys(untouched)), _resolved=())
+
+    def checked(self) -> Self:
+        """Resolved, once every type and range holds and no section contradicts another."""
+        typed = settings.override(self, settings.flatten(self))
+        return settings.checked(typed.resolved())
+
+    def continuing(self, stored: "Config", spec: Spec) -> Self:
+        """For going on with the run that `stored` describes, under the defaults that it had."""
+        config = self.under_defaults_of(stored, spec, settings.flatten(stored).keys())
+        old, new = settings.flatten(stored), settings.flatten(config)
+        # A key that the run began with is no mistake now, even if it does nothing.
+        changed = frozenset(key for key in config._chosen if old.get(key, ...) != new.get(key))
+        return dataclasses.replace(config, _chosen=changed)
+
+    def under_defaults_of(self, stored: "Config", spec: Spec, keys: Set[str]) -> Self:
+        """With the `stored` values of the `keys` whose defaults have changed, unless set here."""
+        old, new = settings.flatten(stored), settings.flatten(self)
+        kept = {
+            key: old[key]
+            for key in sorted((keys & old.keys() & new.keys()) - self._chosen)
+            if old[key] != new[key] and earlier_defaults.has_changed(key, stored.revision)
+        }
+        if not kept:
+            return self
+        unused = self.agent.unused(spec)
+        if told := [k for k in kept if not any(fnmatch.fnmatch(k, x) for x in unused)]:
+            listed = ", ".join(f"{key}={kept[key]}" for key in told)
+            log.info("Keeping the defaults of an earlier release: %s.", listed)
+        return dataclasses.replace(settings.override(self, kept), revision=stored.revision)
+
+    def places(self) -> dict[str, Any]:
+        """The keys that hold paths, each in the one spelling of its place."""
+        current = settings.flatten(self)
+        places: dict[str, Any] = {k: files.place_of(current[k]) for k in _PATH_KEYS if current[k]}
+        if not os.path.isfile(self.dataset.behaviour.rpartition(":")[0] or self.dataset.behaviour):
+            places.pop("dataset.behaviour", None)  # A preset.
+        if parts := self.warm_start.parts:
+            places["warm_start.parts"] = {k: files.place_of(str(x)) for k, x in parts.items()}
+        return places
 
     def _following(self, fixed: Set[str]) -> Self:
         config = self
@@ -217,6 +304,8 @@ class Config:
                 unused["evaluation.policies"] = "evaluation.contexts lacks policy"
         if not self.env.renders_observations:
             unused["env.image_size"] = "the agent sees no frames that jaxwm renders"
+        if self.env.family == "factory":
+            unused["env.observation"] = "a factory is taken as it comes"
         if not self.steps:
             unused |= dict.fromkeys(_COLLECTION_KEYS + self.agent.online_keys, "steps is 0")
         if not self.dataset.is_given:
@@ -240,20 +329,14 @@ class Config:
                 section = section.setdefault(parent, {})
             section[name] = value
         kind = type(self.agent)
-        return {"agent_class": f"{kind.__module__}:{kind.__qualname__}", **nested}
+        reference = f"{kind.__module__}:{kind.__qualname__}"
+        return {"agent_class": reference, "defaults": self.revision, **nested}
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> Self:
-        """The inverse of `to_json`. A key that is newer than the file gets its default."""
-        try:
-            kind = import_object(content["agent_class"])
-        except UserError as error:
-            raise UserError(
-                f"{error}. Put the folder of the agent's module on PYTHONPATH"
-            ) from error
-        if not (isinstance(kind, type) and issubclass(kind, AgentConfig)):
-            raise UserError(f"{content['agent_class']} is not an AgentConfig")
-        config, stored = cls(kind()), {}
+    def from_json(cls, content: Mapping[str, Any], known_agent: type | None = None) -> Self:
+        """The inverse of `to_json`. A key that is newer than the file keeps the old behaviour."""
+        kind = _agent_class(content["agent_class"], known_agent)
+        config, stored = cls(kind(), revision=earlier_defaults.revision_of(content)), {}
         for key in settings.flatten(config):
             *parents, name = key.split(".")
             section = content
@@ -261,4 +344,26 @@ class Config:
                 section = section.get(parent, {})
             if name in section:
                 stored[key] = section[name]
+            elif key in earlier_defaults.WHEN_ABSENT:
+                stored[key] = earlier_defaults.WHEN_ABSENT[key]
         return settings.override(config, stored)
+
+
+def _agent_class(reference: str, known: type | None) -> Any:
+    """A file's module has other leading parts from another folder, and is still the same."""
+    module, _, name = reference.partition(":")
+    stem = module.rpartition(".")[2]
+    if known and (stem, name) == (known.__module__.rpartition(".")[2], known.__qualname__):
+        return known
+    try:
+        kind = import_object(reference)
+    except UserError as error:
+        if module == "__main__" or "<locals>" in name:
+            raise UserError(
+                f"{name} was defined in a script, a notebook or a function. Move it to a module, "
+                "and put MODULE:CLASS under 'agent_class' in the stored JSON file"
+            ) from error
+        raise UserError(f"{error}. Put the folder of the agent's module on PYTHONPATH") from error
+    if not (isinstance(kind, type) and issubclass(kind, AgentConfig)):
+        raise UserError(f"{reference} is not an AgentConfig")
+    return kind

@@ -13,10 +13,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxwm import configs, settings
+from jaxwm import configs
 from jaxwm.errors import UserError, summarise, unknown
 from jaxwm.imports import make_importable
-from jaxwm.training.config import Config
+from jaxwm.training import own_code
+from jaxwm.training.config import Config, Source
 
 # Goes before the name of a config file that would otherwise hide another module.
 _ALIAS = "_config_"
@@ -44,7 +45,7 @@ def load_config(
         config = module.get_config(variant) if variant else module.get_config()
     except UserError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"cannot load {location}: {summarise(error)}") from error
     if not isinstance(config, Config):
         raise UserError(f"get_config in {location} returned {type(config).__name__}, not a Config")
@@ -53,7 +54,9 @@ def load_config(
             f"{location} defines an agent, but shares its name with a module; rename it"
         )
     name = config.name or f"{Path(location).stem}-{variant or 'default'}"
-    return settings.checked(dataclasses.replace(config, name=name).override(overrides or {}))
+    code = own_code.of_modules([module]) if location.endswith(".py") else {}
+    config = dataclasses.replace(config, name=name, source=Source(location, variant, code))
+    return config.override(overrides or {}).checked()
 
 
 def preset_names() -> list[str]:

@@ -1,11 +1,13 @@
 """Where arrays live and programs run: state is replicated, and batches are sharded."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -14,6 +16,8 @@ from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
 from jaxwm.maths.spreading import AXIS
 from jaxwm.training.hosts import Hosts
+
+log = logging.getLogger(__name__)
 
 _MAX_CACHE_BYTES = 2 * 2**30
 
@@ -201,3 +205,20 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(Path(home) / "jaxwm"))
         jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def use_cpu() -> None:
+    """Leaves the accelerators to a job that is training. JAX must not have looked for them yet."""
+    jax.config.update("jax_platforms", "cpu")
+
+
+def use_cpu_if_taken() -> None:
+    """Shares a GPU with a job that is training, and leaves it a TPU, which serves one process."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        jax.devices()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        log.warning("Using the CPU, since the accelerator cannot be had: %s", cause)
+        use_cpu()
+        jax.extend.backend.clear_backends()

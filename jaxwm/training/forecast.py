@@ -13,6 +13,7 @@ from jaxwm.agents.schedule import UPDATE, Job, Phase
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows, blank
 from jaxwm.data.tasks import TaskLogs
+from jaxwm.training import memory
 from jaxwm.training.config import Config
 from jaxwm.training.run import Run
 from jaxwm.training.updates import each_draw
@@ -82,6 +83,8 @@ def _seconds_to_act(run: Run, count: int, explore: bool) -> float:
     policy = run.agent.policy(run.devices.for_acting(run.learner.state))
     observations = [blank(run.replay.layout).observation] * count
     arguments = (policy, run.actor.initial_carry(count), observations, [0] * count, [0] * count)
+    compiled = run.actor.lower(policy, run.replay.layout, count, explore=explore).compile()
+    memory.require_room_for_program(compiled, "a decision")
     run.actor.act(*arguments, explore=explore)
     return _timed(lambda: run.actor.act(*arguments, explore=explore))
 
@@ -98,6 +101,7 @@ def _seconds_each(run: Run, phase: Phase, job: Job) -> float:
     # The call uses up its state.
     state = run.devices.replicate(jax.tree.map(np.array, learner.state))
     compiled = learner.program(phase, job).lower(state, *inputs).compile()
+    memory.require_room_for_program(compiled, f"the job {job.name!r}")
 
     def call() -> Any:
         nonlocal state

@@ -15,7 +15,7 @@ from jaxwm.agents.base import Agent
 from jaxwm.agents.schedule import UPDATE, Job, Phase
 from jaxwm.data.draws import Sources
 from jaxwm.errors import UserError
-from jaxwm.training import seeds
+from jaxwm.training import memory, seeds
 from jaxwm.training.batches import Batches
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices, shapes_on
@@ -37,7 +37,7 @@ class Learner:
         self.state: Any = None
         self.ledger, self.batches = Ledger(devices), Batches(config, sources, devices)
         self._config, self.sources, self._devices = config, sources, devices
-        self._init = devices.compile_init(agent.init)
+        self._agent, self._init = agent, devices.compile_init(agent.init)
         self._programs: dict[str, Any] = {}
         self._queued: collections.deque[Any] = collections.deque()  # A result of each call.
 
@@ -51,6 +51,7 @@ class Learner:
         # Each threefry draw compiles to a loop of its own, which for all of a model's layers takes
         # longer than compiling the update. This generator is one instruction.
         key = jax.random.key(seeds.derive(self._config.seed, Purpose.INITIAL_STATE), impl="rbg")
+        memory.require_room_for_state(jax.eval_shape(self._agent.init, key), self._devices.runs)
         self.state = self._devices.replicate(jax.device_get(self._init(key)))
 
     def stride(self, phase: Phase) -> int:

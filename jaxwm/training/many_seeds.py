@@ -4,12 +4,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxwm import files, settings
+from jaxwm import files
 from jaxwm.errors import UserError
 from jaxwm.training import run_folder
 from jaxwm.training.config import Config
 from jaxwm.training.together import train_together
 from jaxwm.training.train import starting, train_on
+
+MAX_SEEDS = 1024
 
 
 def train_seeds(
@@ -20,9 +22,11 @@ def train_seeds(
     These are `workdir/seed<seed>`, or each seed's default folder. Several hosts divide the seeds.
     If a seed fails the others go on, and its error is raised at the end, as `train` would raise it.
     """
+    if len(seeds) > MAX_SEEDS:
+        raise UserError(f"at most {MAX_SEEDS:,} seeds train together, not {len(seeds):,}")
     if not seeds or len(set(seeds)) < len(seeds):
         raise UserError(f"seeds must be one or more different numbers, not {list(seeds)}")
-    configs = {seed: settings.checked(config.override({"seed": seed})) for seed in seeds}
+    configs = {seed: config.override({"seed": seed}).checked() for seed in seeds}
     folders = {
         seed: files.as_path(workdir) / f"seed{seed}" if workdir else run_folder.default_folder(own)
         for seed, own in configs.items()

@@ -1,4 +1,4 @@
-"""Refuses a run that would be killed hours later for lack of memory."""
+"""Refuses a run that would be killed for lack of memory, from shapes and before allocating."""
 
 import resource
 import sys
@@ -11,9 +11,14 @@ from jaxwm.data.draws import Sources
 from jaxwm.data.rows import Layout, row_bytes
 from jaxwm.errors import UserError
 from jaxwm.machine import GIB, describe_bytes
+from jaxwm.training import trees
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices
 
+# A worker process with MuJoCo and its renderer, and one with little more than NumPy.
+_MUJOCO_WORKER_BYTES, _PLAIN_WORKER_BYTES = 150 * 2**20, 40 * 2**20
+# The host copies the state to place it on the devices, and to save it.
+_STATE_COPIES = 2
 # The rest of a device's memory is left to the state and the compiled programs.
 _COPY_SHARE = 0.5
 
@@ -48,19 +53,67 @@ def replay_capacity(
             "window for each environment"
         )
     capacity = max(count, *rollouts, config.replay.capacity * bool(others))
-    require_room(capacity, row_bytes(layout), devices.runs * len(devices.hosts.held(count)) / count)
+    copies = devices.runs * len(devices.hosts.held(count)) / count
+    require_room(capacity, row_bytes(layout), copies, _worker_bytes(config, devices))
     return capacity
 
 
-def require_room(capacity: int, per_row: int, copies: float = 1) -> None:
+def require_room(capacity: int, per_row: int, copies: float = 1, worker_bytes: int = 0) -> None:
     """Checks that full replays fit. A process holds one for each seed, or its share of one."""
-    if (needed := capacity * per_row * copies) > machine.room():
+    room = max(machine.room() - worker_bytes, 0)
+    if (needed := capacity * per_row * copies) > room:
         times = f", {copies:.3g} times" * (copies != 1)
+        workers = f", its workers {describe_bytes(worker_bytes)}" * bool(worker_bytes)
         raise UserError(
             f"the replay needs {needed / GIB:,.1f} GiB ({capacity:,} rows of {per_row:,} bytes"
-            f"{times}) and the process about 1 GiB, but the memory limit is {machine.memory_limit() / GIB:,.1f} "
-            f"GiB; set replay.capacity to at most {int(machine.room() // (per_row * copies))}"
+            f"{times}){workers} and the process about 1 GiB, but the memory limit is "
+            f"{describe_bytes(machine.memory_limit())}; set replay.capacity to at most "
+            f"{int(room // (per_row * copies))}"
         )
+
+
+def require_room_for_workers(config: Config, devices: Devices) -> None:
+    """Checks the environments' processes, before any of them starts."""
+    advice = "lower env.count, evaluation.envs or the number of seeds"
+    _require(_worker_bytes(config, devices), "the environments' workers need about", advice)
+
+
+def require_room_for_state(shapes: Any, runs: int) -> None:
+    """Checks the agent's state, which has these shapes in each of `runs`."""
+    sizes = {name: x.size * x.dtype.itemsize for name, x in trees.flatten(shapes).items()}
+    if sizes:
+        advice = f"shrink its largest array, {max(sizes, key=sizes.__getitem__)}"
+        _require(sum(sizes.values()) * _STATE_COPIES * runs, "the agent's state needs", advice)
+
+
+def require_room_for_batches(phases: Sequence[Phase], sources: Sources, runs: int) -> None:
+    """Checks one batch of each job."""
+    for job in (job for phase in phases for job in phase.jobs):
+        size = sum(map(sources.batch_bytes, job.listed_draws))
+        advice = "lower schedule.batch_size or schedule.batch_length, or that job's own size"
+        _require(size * runs, f"a batch of the job {job.name!r} needs", advice)
+
+
+def require_room_for_program(compiled: Any, name: str) -> None:
+    """Checks a program for the CPU, whose sizes may each be modest and their product not."""
+    _require(of_program(compiled), f"{name} needs", "lower its batch, its layers or its candidates")
+
+
+def _require(size: int, subject: str, advice: str) -> None:
+    if size > machine.room():
+        raise UserError(
+            f"{subject} {describe_bytes(size)} of memory, and there is room for "
+            f"{describe_bytes(machine.room())}; {advice}"
+        )
+
+
+def _worker_bytes(config: Config, devices: Devices) -> int:
+    env, hosts = config.env, devices.hosts
+    count = len(hosts.own(env.count)) if env.uses_workers or config.schedule.overlap else 0
+    if hosts.is_leader and config.evaluation_env.uses_workers:
+        count += config.evaluation.envs
+    is_heavy = env.family == "dmc" or env.renders_observations
+    return count * devices.runs * (_MUJOCO_WORKER_BYTES if is_heavy else _PLAIN_WORKER_BYTES)
 
 
 def keeps_copy_on_devices(config: Config, sources: Sources, devices: Devices) -> bool:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from jaxwm import files
+from jaxwm import files, folders
 from jaxwm.agents.base import EMBEDDING, Adapter
 from jaxwm.data.context import read_context
 from jaxwm.envs.spec import CLEAN_IMAGE
 from jaxwm.errors import UserError
-from jaxwm.training import run_folder, trees
+from jaxwm.training import provenance, run_folder, trees
 from jaxwm.training.actor import Actor
 from jaxwm.training.datasets import SPLIT_FILE
 from jaxwm.training.devices import jit
@@ -92,14 +92,18 @@ def load_policy(path: str | os.PathLike[str], step: int | str | None = None) -> 
 
 def export(run: Path, out: Path, step: int | str | None = None) -> int:
     """Writes the weights that act, and their description, to a new folder. Returns their step."""
-    files.require_empty(out)
+    folders.require_empty(out)
     weights = read_weights(run, step)
     agent = weights.config.agent.build(weights.spec)
     names = agent.policy(trees.names(jax.eval_shape(agent.init, jax.random.key(0))))
     arrays = jax.tree.leaves(weights.restore(agent, agent.policy))
-    files.write_arrays(out / EXPORT_WEIGHTS, dict(zip(jax.tree.leaves(names), arrays, strict=True)))
-    if weights.config.agent.adapts:
-        files.write_json(out / SPLIT_FILE, files.read_json(weights.path / SPLIT_FILE))
-    details = {"step": weights.step, "untrained": weights.untrained}
-    run_folder.write_description(out / EXPORT_DESCRIPTION, weights.config, weights.spec, **details)
+    details = {key: x for key, x in weights.description.items() if key in provenance.KEYS}
+    details |= {"step": weights.step, "untrained": weights.untrained}
+    with folders.staged(out) as partial:
+        named = dict(zip(jax.tree.leaves(names), arrays, strict=True))
+        files.write_arrays(partial / EXPORT_WEIGHTS, named)
+        if weights.config.agent.adapts:
+            files.write_json(partial / SPLIT_FILE, files.read_json(weights.path / SPLIT_FILE))
+        path = partial / EXPORT_DESCRIPTION
+        run_folder.write_description(path, weights.config, weights.spec, **details)
     return weights.step

@@ -16,15 +16,18 @@ class Recorder:
     def __init__(self, folder: Path, evaluator: Evaluator) -> None:
         self._folder, self._evaluator = folder, evaluator
         self._by_task: dict[Task, list[rows.Rows]] = collections.defaultdict(list)
-        if not isinstance(evaluator, TaskEvaluator):
-            native.write_header(folder, evaluator.pool.spec, evaluator.pool.config)
+        self._has_header = False
 
     def add(self, episode: Episode) -> None:
         """Takes a recorded episode."""
         if isinstance(self._evaluator, TaskEvaluator):
             self._by_task[self._evaluator.task_of(episode)].append(episode.rows)
-        else:
-            native.write_episode(self._folder, episode.number, episode.rows)
+            return
+        native.write_episode(self._folder, episode.number, episode.rows)
+        if not self._has_header:  # A failure before this leaves the folder free for another try.
+            pool = self._evaluator.pool
+            native.write_header(self._folder, pool.spec, pool.config)
+            self._has_header = True
 
     def finish(self) -> None:
         """Writes what is left."""

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from jaxwm import files, settings
+from jaxwm import settings
 from jaxwm.envs.pool import Pool
-from jaxwm.reporting import metrics, videos
+from jaxwm.reporting import metrics, pictures, videos
 from jaxwm.reporting.console import ProgressBar, optional
 from jaxwm.reporting.dashboards import (
     WANDB_ID,
@@ -18,11 +18,11 @@ from jaxwm.reporting.dashboards import (
     TensorBoard,
     WeightsAndBiases,
 )
+from jaxwm.reporting.history import History
 from jaxwm.reporting.live import WINDOW_SIZE, LiveView
 from jaxwm.reporting.metrics import Row
 from jaxwm.reporting.outbox import Outbox
 from jaxwm.reporting.page import write_page
-from jaxwm.training import run_folder
 from jaxwm.training.evaluation import Episode, Evaluator
 from jaxwm.training.previews import previews_for, write_episode_video
 from jaxwm.training.profiling import Profile
@@ -52,19 +52,22 @@ class Silence:
 class Reporter(Silence):
     """Starts from the run's checkpoint, and forgets whatever was reported after it."""
 
-    def __init__(self, folder: Path, run: Run, evaluator: Evaluator) -> None:
+    def __init__(
+        self, folder: Path, run: Run, evaluator: Evaluator, require_newest: Callable[[], None]
+    ) -> None:
         super().__init__()
         config, step = run.config, run.step
         self._folder, self._config, report = folder, config, config.report
-        self._require_newest = run_folder.take_over(folder)
+        self._require_newest = require_newest
         self._outbox = Outbox(folder, keeps=(metrics.FILE_NAME, WANDB_ID))
         self._uploaded, local = time.monotonic(), self._outbox.local
         self._metrics = metrics.MetricsFile(local, run.metrics_size)
+        self._history = History(metrics.each_row(local) if report.page else ())
         self._previews = previews_for(evaluator, report, run.example_batch)
         self.episodes_recorded = report.episodes if self._previews else 0
-        for pictures in self._picture_folders():
-            if int(pictures.name) > step:
-                files.remove_folder(pictures)
+        for later in pictures.steps(folder):
+            if later > step:
+                pictures.remove(folder, later)
 
         builders: dict[str, Callable[[], Dashboard]] = {}
         if report.tensorboard:
@@ -96,6 +99,7 @@ class Reporter(Silence):
 
     def write(self, row: Row, step: int) -> None:
         self._metrics.write(row)
+        self._history.add(row)
         self._dashboards.write(row, step)
         if time.monotonic() - self._uploaded > _SECONDS_PER_UPLOAD:
             self._try_to_upload()
@@ -116,29 +120,27 @@ class Reporter(Silence):
 
     def show_evaluation(self, step: int, state: Any, episodes: Sequence[Episode]) -> None:
         """Writes the pictures of an evaluation, and then the page."""
-        pictures = self._outbox.local / "videos" / f"{step:010d}"
+        local, report = self._outbox.local, self._config.report
+        folder = pictures.folder_of(local, step)
         with optional("The pictures"):
-            pictures.mkdir(parents=True, exist_ok=True)
-            for episode in episodes[: self._config.report.videos]:
-                write_episode_video(pictures, episode, self._config.report)
+            folder.mkdir(parents=True, exist_ok=True)
+            for episode in episodes[: report.videos]:
+                write_episode_video(folder, episode, report)
             if self._previews:
-                self._previews.write(pictures, state, episodes[: self.episodes_recorded])
-            for path in sorted(pictures.glob("*.*")):
+                self._previews.write(folder, state, episodes[: self.episodes_recorded])
+            for path in sorted(folder.glob("*.*")):
                 self._dashboards.show(path, step)
-        if self._config.report.page:
+        if report.page:
             with optional("report.html"):
-                write_page(self._outbox.local, settings.flatten(self._config), pictures)
+                write_page(local, self._history, settings.flatten(self._config), folder)
         self._try_to_upload()
         with optional("Removing old pictures"):
-            for old in self._picture_folders()[: -self._config.report.keep]:
-                files.remove_folder(old)
-                files.remove_folder(pictures.with_name(old.name))
+            for old in [x for x in pictures.steps(self._folder) if x <= step][: -report.keep]:
+                pictures.remove(self._folder, old)
+                pictures.remove(local, old)
 
     def _try_to_upload(self) -> None:
         self._uploaded = time.monotonic()
         with optional(f"Copying reports to {self._folder}"):
             self._require_newest()
             self._outbox.send()
-
-    def _picture_folders(self) -> list[Path]:
-        return sorted(path for path in self._folder.glob("videos/*") if path.name.isdecimal())

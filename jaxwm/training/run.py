@@ -71,7 +71,9 @@ class Run:
         layout, held = rows.layout(pool.spec, base.stored_extras(self.agent)), self._held
         ring_size = memory.replay_capacity(config, self.phases, layout, devices) // config.env.count
         self.replay = Replay(layout, ring_size * len(held), len(held), held.start)
-        self.learner = Learner(self.agent, config, Sources(self.replay, self.selection), devices)
+        sources = Sources(self.replay, self.selection)
+        memory.require_room_for_batches(self.phases, sources, devices.runs)
+        self.learner = Learner(self.agent, config, sources, devices)
         self.collector = Collector(pool, self.actor, self.replay, config.seed, self.hosts)
         self._chunks: list[chunks.Chunk] = []  # As of the last save.
         self.milestones: dict[str, Milestones] = collections.defaultdict(Milestones)

@@ -1,22 +1,23 @@
 """Evaluates a saved policy, and writes its results, videos and recordings."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxwm import files, settings
+from jaxwm import files, folders
 from jaxwm.data.tasks import TaskLogs
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
 from jaxwm.reporting import tables
 from jaxwm.reporting.console import optional
-from jaxwm.training import adaptation, datasets, evaluation, run_folder
+from jaxwm.training import adaptation, datasets, evaluation, provenance, repetition, run_folder
 from jaxwm.training.actor import Actor
 from jaxwm.training.config import Config
 from jaxwm.training.devices import use_compilation_cache
@@ -56,21 +57,50 @@ class Request:
 def score(request: Request) -> dict[str, Any]:
     """With no options, repeats the evaluation that training made of the same checkpoint."""
     for folder in filter(None, (request.record, request.out)):
-        files.require_empty(folder)
+        folders.require_empty(folder)
     use_compilation_cache()
     weights = read_weights(request.run, request.step)
     config = _overridden(weights.config, request)
     config.require_effective(weights.spec)
+    provenance.warn_of_other_versions(weights.path, weights.description)
+    with _folder_for_results(weights, request) as out:
+        return _score(weights, config, request, out)
+
+
+@contextlib.contextmanager
+def _folder_for_results(weights: Weights, request: Request) -> Iterator[Path]:
+    """`--out`, or else a folder that no other evaluation has, even one that is running."""
+    if request.out:
+        yield request.out
+        return
+    for number in itertools.count():
+        out = weights.path / "evaluations" / f"{weights.step}-{number}"
+        try:
+            if not out.exists():
+                out.mkdir(parents=True)
+                break
+        except FileExistsError:
+            continue
+        except OSError:  # The scores of a read-only run are still printed.
+            break
+    try:
+        yield out
+    finally:
+        for folder in (out, out.parent) if files.is_local(out) else ():
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # Only if the evaluation has failed before it wrote anything.
+
+
+def _score(weights: Weights, config: Config, request: Request, out: Path) -> dict[str, Any]:
     agent = config.agent.build(weights.spec)
     policy = weights.policy(agent)
-    numbered = (weights.path / "evaluations" / f"{weights.step}-{n}" for n in itertools.count())
-    out = request.out or next(folder for folder in numbered if not folder.exists())
 
     logs, dataset = _task_logs(weights, config, request) if config.agent.adapts else (None, None)
     size = evaluation.video_size(config.env, weights.spec) if request.video else None
     evaluation.warn_of_generated_clips(env := config.evaluation_env)
-    with Pool(env, size) as pool, files.on_disk(out, writes=True) as pictures:
+    with Pool(env, size) as pool, folders.on_disk(out, writes=True) as pictures:
         pool.spec.require_same(weights.spec, f"the policy in {weights.path}")
+        repetition.warn_if_unseeded(pool)
         limit, count = config.evaluation.max_steps, request.episodes or config.evaluation.episodes
         actor = Actor(agent, config.quick_compile)
         plain = Evaluator(pool, actor, config.seed, limit, request.stochastic, size)
@@ -124,6 +154,9 @@ def score(request: Request) -> dict[str, Any]:
 def _task_logs(weights: Weights, config: Config, request: Request) -> tuple[TaskLogs, str]:
     """The dataset that gives the tasks and their contexts, and its path."""
     path = config.dataset.path or str(weights.path / run_folder.DATASET)
+    if "dataset.path" not in request.overrides and not files.as_path(path).exists():
+        # It may be relative to the folder in which training ran.
+        path = weights.description.get("places", {}).get("dataset.path", path)
     if weights.is_export and not config.dataset.path:
         raise UserError("an export holds no tasks to evaluate on; set --config.dataset.path")
     logs = datasets.select(path, config, weights.spec)
@@ -147,7 +180,7 @@ def _overridden(config: Config, request: Request) -> Config:
             continue
         elif key == "env.count" or not _matches(key, _KEYS_READ + agent.acting_keys):
             raise UserError(f"{key} cannot be changed in an evaluation")
-    return settings.checked(config)
+    return config.checked()
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:

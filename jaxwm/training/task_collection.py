@@ -5,12 +5,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from jaxwm import folders
 from jaxwm.data import rows
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.training import collection, policy, run_folder, seeds
+from jaxwm.training import collection, policy, provenance, seeds
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices
 from jaxwm.training.seeds import Purpose
@@ -57,9 +58,9 @@ class TaskCollection(collection.Collection):
 
     def write(self, out: Path, folder: Path) -> None:
         """The dataset also gets each task's policy."""
-        with Pool(self._env) as pool, collection.staged(out) as partial:
+        with Pool(self._env) as pool, folders.staged(out) as partial:
             details: dict[str, Any] = {"tasks": self._vectors, "held_out": self._held_out}
-            details["versions"] = run_folder.versions()
+            details["versions"] = provenance.versions()
             native.write_header(partial, pool.spec, self._env, **details)
             for index, config in enumerate(self._configs):
                 name = native.task_name(index)

@@ -10,26 +10,32 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jax
-
 from jaxwm import files, settings
 from jaxwm.agents.base import phases
-from jaxwm.agents.optimiser import OptimiserConfig
 from jaxwm.data import rows
 from jaxwm.data.formats import native
 from jaxwm.data.tasks import TaskLogs
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.machine import describe_bytes
 from jaxwm.reporting import console, dashboards
 from jaxwm.reporting.live import WINDOW_SIZE
-from jaxwm.training import adaptation, collection, datasets, forecast, memory, run_folder
+from jaxwm.training import (
+    adaptation,
+    collection,
+    datasets,
+    locks,
+    memory,
+    repetition,
+    resuming,
+    run_folder,
+)
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config import Config
 from jaxwm.training.devices import Devices, run_cpu_calls_in_place, use_compilation_cache
-from jaxwm.training.evaluation import Evaluator, video_size, warn_of_generated_clips
+from jaxwm.training.evaluation import Evaluator, video_size
 from jaxwm.training.hosts import Hosts
+from jaxwm.training.introduction import introduce
 from jaxwm.training.loop import Loop
 from jaxwm.training.reporter import Reporter, Silence
 from jaxwm.training.run import Run
@@ -38,8 +44,6 @@ from jaxwm.training.signals import StopRequest
 from jaxwm.training.task_collection import TaskCollection
 
 log = logging.getLogger(__name__)
-
-_LONG_RUN_SECONDS = 3 * 3600
 
 
 def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
@@ -52,7 +56,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path
         RunError: if a save fails, learning diverges or a host is lost.
         Interrupted: after saving on SIGINT or SIGTERM.
     """
-    config = settings.checked(config)
+    config = config.checked()
     folder = files.as_path(workdir) if workdir else run_folder.default_folder(config)
     with starting(config) as (devices, stop):
         train_on(devices, stop, config, folder)
@@ -81,14 +85,17 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
         if config.report.wandb_project and hosts.is_leader:
             dashboards.require_wandb()
         # A new folder is made only once every check has passed.
-        lock = functools.cache(lambda: stack.enter_context(run_folder.locked(folder)))
+        lock = functools.cache(lambda: stack.enter_context(locks.locked(folder)))
+        take_over = functools.cache(lambda: locks.take_over(folder))
         run_folder.require_reachable(folder)
         if hosts.is_leader and (folder / run_folder.CONFIG_FILE).exists():
             lock()
-        run_folder.require_resumable(folder, config)
+        config, stored_spec = resuming.settle(folder, config)
         _require_agreement(hosts, config, checkpoints)
+        memory.require_room_for_workers(config, devices)
         pool = stack.enter_context(_training_pool(config, devices))
-        run_folder.require_resumable(folder, config, pool.spec)
+        if stored_spec:
+            pool.spec.require_same(stored_spec, f"the run in {folder}")
         agent = config.agent.build(pool.spec)
         config.require_effective(pool.spec)
         # Refusals must come before the run spends time on collecting a dataset.
@@ -99,7 +106,8 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
             hosts.meet()
             if hosts.is_leader:
                 lock()
-                run_folder.write_description(folder / run_folder.CONFIG_FILE, config, pool.spec)
+                take_over()
+                run_folder.describe_run(folder, config, pool.spec)
                 checkpoints.remove_debris()
             hosts.meet()
             run_folder.require_shared(folder)
@@ -121,20 +129,22 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
             log.info("%s has finished at step %d. Raise %s to go on.", folder, run.step, budget)
             return
         evaluator = stack.enter_context(_evaluator(run)) if hosts.is_leader else None
-        _introduce(run, folder)
+        introduce(run, folder)
         importing.result()
 
         claim_folder()
         if evaluator and isinstance(run.selection, TaskLogs):
             datasets.save_split(folder, run.selection)
         run.collector.rebuild_episodes()
-        reporting = (
-            Reporter(folder, run, evaluator) if evaluator else contextlib.nullcontext(Silence())
-        )
-        with reporting as reporter, Saver(checkpoints, hosts, config.keep_checkpoints) as saver:
+        reporter = Silence()
+        if evaluator:
+            reporter = stack.enter_context(Reporter(folder, run, evaluator, take_over()))
+        with Saver(checkpoints, hosts, config.keep_checkpoints) as saver:
             Loop(run, evaluator, reporter, saver, stop).finish()
-        seconds = console.duration(run.stopwatch.seconds)
-        log.info("Finished in %s. See %s", seconds, folder / ("report.html" * config.report.page))
+    if not run.learner.counters.done:
+        log.warning("The run has ended without a single update.")
+    seconds = console.duration(run.stopwatch.seconds)
+    log.info("Finished in %s. See %s", seconds, folder / ("report.html" * config.report.page))
 
 
 def _import_for_later() -> None:
@@ -176,6 +186,7 @@ def _evaluator(run: Run) -> Iterator[Evaluator]:
     size = video_size(config.env, run.pool.spec) if config.report.videos else None
     with Pool(config.evaluation_env, size) as pool:
         pool.while_waiting = run.devices.give_way
+        repetition.warn_if_unseeded(pool)
         plain = Evaluator(
             pool, run.actor, config.seed, config.evaluation.max_steps, video_size=size
         )
@@ -193,7 +204,7 @@ def _own_dataset(
     """Collects the dataset that `dataset.collect` asks for, unless the folder has it already."""
     quality, out = config.dataset.collect, folder / run_folder.DATASET
     if quality and not devices.hosts.gather((out / native.HEADER).exists())[0]:
-        behaviour = settings.checked(collection.behaviour_for(config, spec))
+        behaviour = collection.behaviour_for(config, spec).checked()
         kind = TaskCollection if config.agent.adapts else collection.Collection
         source = kind(behaviour, config.dataset)
         log.info("There is no dataset.path, so the run collects %s data into %s.", quality, out)
@@ -204,36 +215,3 @@ def _own_dataset(
             source.write(out, folder / run_folder.BEHAVIOUR)
         devices.hosts.meet()
     return str(out)
-
-
-def _introduce(run: Run, folder: Path) -> None:
-    config, env = run.config, run.config.env
-    log.info("Run folder: %s", folder)
-    log.info("Environment: %d x %s, action repeat %d", env.count, env.name, env.action_repeat)
-    warn_of_generated_clips(env)
-    for name, description in run.pool.spec.describe().items():
-        log.info("  %s: %s", name, description)
-    size = sum(leaf.size for leaf in jax.tree.leaves(run.agent.policy(run.learner.state)))
-    kind = type(config.agent).__name__.removesuffix("Config")
-    log.info("Agent: %s, acting with %s parameters", kind, f"{size:,}")
-    if run.learner.batches.are_on_devices:
-        size_of_copy = describe_bytes(run.learner.sources.stored_bytes)
-        log.info("Batches are gathered on the devices, from a copy of %s on each.", size_of_copy)
-    elif not run.devices.is_cpu and config.replay.on_device is None:
-        log.info("The replay is too large for the devices, so the host sends every batch.")
-    updates = max(run.learner.counters.updates, config.updates - 1)
-    for prefix, section in settings.sections(config):
-        if isinstance(section, OptimiserConfig) and section.has_stopped(updates):
-            log.warning("The learning rate decays to zero too soon; raise %sdecay_updates.", prefix)
-    if is_resuming := run.env_steps or run.learner.counters.done:
-        log.info("Resuming at step %d of %d.", run.step, config.steps or config.updates)
-    log.info("Compiling, or reading the compilation cache...")
-    if run.devices.is_cpu and run.devices.is_alone and not is_resuming:
-        pace = forecast.measure(run)
-        seconds = pace.total(config, forecast.episode_steps(config))
-        log.info(
-            "On this CPU an update takes %.3g s and a decision %.3g s: about %s, plus simulation.",
-            *(pace.update, pace.act, console.duration(seconds)),
-        )
-        if seconds > _LONG_RUN_SECONDS:
-            log.info("The :cpu variant, as in --config configs/planet.py:cpu, learns in minutes.")

@@ -4,12 +4,13 @@ import collections
 import logging
 from typing import Any
 
+from jaxwm import files
 from jaxwm.agents.base import AgentConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
-from jaxwm.training import trees
+from jaxwm.training import run_folder, trees
 from jaxwm.training.config import Config
-from jaxwm.training.weights import Weights, read_weights
+from jaxwm.training.weights import Weights, description_path, read_weights
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,17 @@ def load(state: Any, config: Config, spec: Spec) -> tuple[Any, list[str]]:
         state, names = _take(state, source, components, config, spec)
         loaded = (loaded | names) - (names & set(source.untrained))
     return state, sorted(loaded)
+
+
+def under_defaults_of_sources(config: Config) -> Config:
+    """Weights from an earlier release bring the defaults that gave them their meaning."""
+    for path in dict(config.warm_start.sources()):
+        stored, spec, _ = run_folder.read_description(description_path(files.as_path(path)))
+        keys = {key for group in stored.agent.weight_settings(spec).values() for key in group}
+        if stored.env.name == config.env.name:
+            keys.add("env.camera")
+        config = config.under_defaults_of(stored, spec, keys)
+    return config
 
 
 def _take(

@@ -7,7 +7,7 @@ import pytest
 import jaxwm
 from jaxwm import UserError
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.training import run_folder
+from jaxwm.training import locks
 from jaxwm.training.checkpoints import Checkpoints
 from tests.helpers import (
     QUIET,
@@ -76,7 +76,7 @@ def test_another_agent_and_a_folder_of_other_things_are_refused(run):
 
 
 def test_a_second_writer_is_locked_out(run):
-    with run_folder.locked(run), pytest.raises(UserError, match="another process"):
+    with locks.locked(run), pytest.raises(UserError, match="another process"):
         jaxwm.train(small(steps=180), run)
 
 

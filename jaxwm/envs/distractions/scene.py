@@ -23,7 +23,7 @@ class Scene:
 
     def __init__(self, physics: Any, env: EnvConfig) -> None:
         self._mujoco, self._physics = importlib.import_module("mujoco"), physics
-        self._config, self._camera_id = env.distraction, env.camera
+        self._config, self._camera_id = env.distraction, env.camera_id
         self._scale, model = LEVELS[self._config.difficulty].scale, physics.model
         original = model.mat_rgba[:, :3]
         self._colour_limits = [np.clip(original + x, 0, 1) for x in (-self._scale, self._scale)]

@@ -1,0 +1,225 @@
+"""Reads the runs of a figure, and sorts them into panels and lines.
+
+No run is joined with a different one, or left out, without a message.
+"""
+
+import collections
+import dataclasses
+import fnmatch
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxwm import files, folders
+from jaxwm.errors import UserError, unknown
+from jaxwm.reporting import metrics
+
+log = logging.getLogger(__name__)
+
+# Runs that differ only in these are seeds of one experiment.
+_INCIDENTAL = (
+    "seed", "steps", "log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "device",
+    "report.*", "evaluation.envs", "evaluation.episodes", "env.workers", "env.timeout",
+    "env.repeatable", "replay.on_device", "quick_compile", "format_version", "defaults",
+    "versions.*", "git_commit", "config_code", "earlier", "places.*", "spec.*",
+)  # fmt: skip
+_IMAGE_KEYS = ("*.crop", "*.padding", "*.keep_edges")
+# With `env.name`, these say which task it is.
+_TASK_KEYS = ("env.options.*", "env.task_vector")
+# These change what a return means, so they are shown even between configs of different names.
+_SCORING_KEYS = ("env.time_limit", "env.distraction.difficulty", "evaluation.max_steps")
+# A folder of runs may hold one for each seed.
+_MAX_DEPTH = 2
+
+
+@dataclasses.dataclass
+class Curve:
+    """One run's metric."""
+
+    folder: Path
+    seed: int | None
+    code: Sequence[str]  # Fingerprints of the user's own agent.
+    settings: dict[str, Any]
+    places: dict[str, str]  # What each setting that is a path names.
+    points: dict[str, np.ndarray]  # By counter, [P].
+    y: np.ndarray
+    collects: bool
+    x: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+
+
+# By the line's label and then by the panel's task, the seeds.
+Groups = dict[str, dict[str, list[Curve]]]
+
+
+def read(paths: Sequence[Path], metric: str, column: str) -> tuple[list[Curve], str]:
+    """The curves of the runs at or inside `paths`, and the counter that they are drawn against."""
+    names, left_out = set[str](), dict[Path, str]()
+    curves = [_curve(run, metric, names) for run in _runs(paths, left_out)]
+    if column == "env_steps" and not any(curve.collects for curve in curves):
+        column = "updates"  # Runs that collect nothing have only their updates to go by.
+    for curve in curves:
+        curve.x = curve.points[column]
+        if not len(curve.y):
+            left_out[curve.folder] = f"has no {metric}"
+        elif column == "env_steps" and not curve.collects:
+            left_out[curve.folder] = "took no steps, so it needs --x updates"
+    kept = [curve for curve in curves if curve.folder not in left_out]
+    if not curves:
+        raise UserError(f"{paths[0]} is not a run folder: it has no {metrics.FILE_NAME}")
+    if not kept and metric not in names:
+        raise unknown("metric", metric, names) if names else UserError("no run has logged anything")
+    for folder, reason in left_out.items():
+        log.warning("%s %s, and is left out.", folder, reason)
+    if not kept:
+        raise UserError("no run is left to plot")
+    return kept, column
+
+
+def group(curves: Sequence[Curve]) -> Groups:
+    """Settings that differ only between tasks are taken for the tasks' defaults."""
+    _respell_paths(curves)
+    tasks = _tasks(curves)
+    groups: Groups = collections.defaultdict(dict)
+    for curve, task, label in zip(curves, tasks, _labels(curves, tasks), strict=True):
+        groups[label].setdefault(task, []).append(curve)
+    for label, by_task in groups.items():
+        for seeds in by_task.values():
+            _warn_of_unlike_seeds(seeds)
+        keys = _varying([curve for seeds in by_task.values() for curve in seeds])
+        if others := [key for key in keys if key != "env.name" and not _matches(key, _TASK_KEYS)]:
+            log.info("Over its tasks, %r joins runs that differ in %s.", label, ", ".join(others))
+    return groups
+
+
+def _runs(paths: Sequence[Path], left_out: dict[Path, str]) -> list[Path]:
+    by_place: dict[str, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} does not exist")
+        by_place |= {files.place_of(run): run for run in _runs_in(path, _MAX_DEPTH, left_out)}
+    return list(by_place.values())
+
+
+def _runs_in(path: Path, depth: int, left_out: dict[Path, str]) -> list[Path]:
+    if (path / "config.json").is_file():
+        if (path / metrics.FILE_NAME).is_file():
+            return [path]
+        left_out[path] = "has logged nothing"
+        return []
+    inside = [child for child in folders.children(path) if child.is_dir()] if depth else []
+    reasons: dict[Path, str] = {}
+    runs = [run for child in inside for run in _runs_in(child, depth - 1, reasons)]
+    left_out |= reasons if runs else {path: "is not a run folder"}
+    return runs
+
+
+def _curve(folder: Path, metric: str, names: set[str]) -> Curve:
+    """Keeps one metric of each row, and adds the others' `names`."""
+    content, rows, collects = files.read_json(folder / "config.json"), [], False
+    for row in metrics.each_row(folder):
+        names.update(row)
+        collects = collects or bool(row["env_steps"])
+        if metric in row:
+            rows.append([row[name] for name in (*metrics.COUNTERS, metric)])
+    table = np.array(rows, float).reshape(-1, len(metrics.COUNTERS) + 1)
+    is_finite = np.isfinite(table).all(1)
+    if not is_finite.all():
+        log.warning("%s: left out %d values that are not finite.", folder, (~is_finite).sum())
+    *counters, y = table[is_finite].T
+    settings = _settings(folder, content)
+    code, places = settings.pop("agent_code", ()), dict(_flatten(content.get("places", {})))
+    points = dict(zip(metrics.COUNTERS, counters, strict=True))
+    return Curve(folder, content.get("seed"), code, settings, places, points, y, collects)
+
+
+def _settings(folder: Path, content: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(_flatten(content))
+    if not {"name", "env.name"} <= flat.keys():
+        raise UserError(f"{folder / 'config.json'} is incomplete: it has no name or env.name")
+    has_images = any(entry["kind"] == "image" for entry in flat.get("spec.entries", ()))
+    ignored = _INCIDENTAL + (() if has_images else _IMAGE_KEYS)
+    return {
+        key: value
+        for key, value in flat.items()
+        if _matches(key, _TASK_KEYS) or not _matches(key, ignored)
+    }
+
+
+def _respell_paths(curves: Sequence[Curve]) -> None:
+    """Gives each place one spelling: as it was typed, unless that also names another place."""
+    paths = [(x, key, place) for x in curves for key, place in x.places.items()]
+    typed = {place: curve.settings[key] for curve, key, place in paths}
+    uses = collections.Counter(typed.values())
+    for curve, key, place in paths:
+        curve.settings[key] = typed[place] if uses[typed[place]] == 1 else place
+
+
+def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in content.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _tasks(curves: Sequence[Curve]) -> list[str]:
+    """Each run's `env.name`, and the options that tell tasks of that name apart."""
+    varied = _varying_within(curves, [curve.settings["env.name"] for curve in curves])
+    return [
+        _named(curve, curve.settings["env.name"], (x for x in keys if _matches(x, _TASK_KEYS)))
+        for curve, keys in zip(curves, varied, strict=True)
+    ]
+
+
+def _labels(curves: Sequence[Curve], tasks: Sequence[str]) -> list[str]:
+    """Each run's config name, and the settings that tell runs of that name apart."""
+    names = [curve.settings["name"] or "run" for curve in curves]
+    shown: dict[str, set[str]] = collections.defaultdict(set)
+    by_both = _varying_within(curves, list(zip(names, tasks, strict=True)))
+    by_name, by_task = _varying_within(curves, names), _varying_within(curves, tasks)
+    for name, of_both, of_name, of_task in zip(names, by_both, by_name, by_task, strict=True):
+        shown[name].update(of_both, {"env.observation"} & set(of_name))
+        shown[name].update(set(_SCORING_KEYS) & set(of_task))
+    pairs = zip(curves, names, strict=True)
+    return [_named(curve, name, sorted(shown[name])) for curve, name in pairs]
+
+
+def _named(curve: Curve, name: str, keys: Iterable[str]) -> str:
+    return ", ".join([name, *(f"{key}={curve.settings.get(key)}" for key in keys)])
+
+
+def _varying_within(curves: Sequence[Curve], kinds: Sequence[Any]) -> list[list[str]]:
+    """For each curve, the keys that vary among the curves of its kind."""
+    members = collections.defaultdict(list)
+    for curve, kind in zip(curves, kinds, strict=True):
+        members[kind].append(curve)
+    varied = {kind: _varying(own) for kind, own in members.items()}
+    return [varied[kind] for kind in kinds]
+
+
+def _varying(curves: Sequence[Curve]) -> list[str]:
+    """A key that a run lacks is newer than the run, unless it is an entry of a dict."""
+    varied = []
+    for key in sorted({key for curve in curves for key in curve.settings}):
+        is_entry = key.startswith(("env.options.", "warm_start.parts."))
+        values = [curve.settings.get(key) for curve in curves if is_entry or key in curve.settings]
+        if any(value != values[0] for value in values):
+            varied.append(key)
+    return varied
+
+
+def _warn_of_unlike_seeds(seeds: Sequence[Curve]) -> None:
+    first, by_seed = seeds[0], dict[int | None, Curve]()
+    for curve in seeds:
+        if (twin := by_seed.setdefault(curve.seed, curve)) is not curve:
+            log.warning("%s and %s have one seed, and count as two.", twin.folder, curve.folder)
+        if curve.code and first.code and curve.code != first.code:
+            message = "%s and %s share a line, but their agent's code differs."
+            log.warning(message, first.folder, curve.folder)
+
+
+def _matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatch(key, pattern) for pattern in patterns)

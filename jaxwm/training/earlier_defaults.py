@@ -1,0 +1,42 @@
+"""The defaults that have changed between releases. A run keeps those that it began with.
+
+`config.json` has the `defaults` revision of its run. When a release changes a default, of a
+dataclass or of a preset, raise `REVISION` and list the key under the new number.
+"""
+
+import fnmatch
+from collections.abc import Mapping
+from typing import Any
+
+REVISION = 2
+
+# By revision, patterns for the keys whose defaults it changed.
+_CHANGED = {
+    2: (
+        "env.camera",
+        "agent.inputs.crop",
+        "agent.inputs.padding",
+        "agent.view.crop",
+        "agent.view.padding",
+        "agent.*.keep_edges",
+    ),
+}
+
+# New keys whose default is not what jaxwm did before it had them, with the values that are.
+WHEN_ABSENT = {
+    "agent.inputs.padding": 0,
+    "agent.inputs.keep_edges": False,
+    "agent.encoder.keep_edges": False,
+    "agent.model.coder.keep_edges": False,
+}
+
+
+def revision_of(description: Mapping[str, Any]) -> int:
+    """Of a `config.json` or a `policy.json`."""
+    return description.get("defaults", 1)
+
+
+def has_changed(key: str, since: int) -> bool:
+    """Whether the key's default has changed after revision `since`."""
+    patterns = (x for revision, own in _CHANGED.items() if revision > since for x in own)
+    return any(fnmatch.fnmatch(key, pattern) for pattern in patterns)

@@ -1,0 +1,118 @@
+"""What a run says as it starts: what it will do, how long that takes, and what looks wasted."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import jax
+
+from jaxwm import settings
+from jaxwm.agents.actor_critic import ActorConfig
+from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.agents.schedule import UPDATE
+from jaxwm.errors import UserError
+from jaxwm.machine import describe_bytes
+from jaxwm.reporting import console
+from jaxwm.training import forecast, provenance
+from jaxwm.training.config import Config
+from jaxwm.training.config_files import load_config
+from jaxwm.training.evaluation import warn_of_generated_clips
+from jaxwm.training.run import Run
+
+log = logging.getLogger(__name__)
+
+_LONG_RUN_SECONDS = 3 * 3600
+
+
+def introduce(run: Run, folder: Path) -> None:
+    """On a CPU it also compiles and times the programs of a new run."""
+    config = run.config
+    log.info("Run folder: %s", folder)
+    _describe_environment(run)
+    _describe_agent(run)
+    provenance.warn_if_unloadable(config)
+    if reason := why_it_cannot_learn(run):
+        log.warning("This run will not learn: %s.", reason)
+    updates = max(run.learner.counters.updates, config.updates - 1)
+    for prefix, section in settings.sections(config):
+        if isinstance(section, OptimiserConfig) and section.has_stopped(updates):
+            log.warning("The learning rate decays to zero too soon; raise %sdecay_updates.", prefix)
+    if is_resuming := run.env_steps or run.learner.counters.done:
+        log.info("Resuming at step %d of %d.", run.step, config.steps or config.updates)
+    log.info("Compiling, or reading the compilation cache...")
+    if run.devices.is_cpu and run.devices.is_alone and not is_resuming:
+        _forecast(run)
+
+
+def why_it_cannot_learn(run: Run) -> str | None:
+    """What keeps the policy as it starts, with the key to change."""
+    config, env = run.config, run.config.env
+    jobs = [(phase, job) for phase in run.phases for job in phase.jobs if job.name == UPDATE]
+    tick = env.count * env.action_repeat
+    last_tick = -(-config.steps // tick) * tick
+    updates = sum(job.due(last_tick if phase.collects else phase.length) for phase, job in jobs)
+    if jobs and not updates:
+        _, job = jobs[-1]
+        first = max(-(-job.start // job.every), 1) * job.every
+        key = "schedule.random_steps" if job.start > job.every else "schedule.every"
+        return (
+            f"steps is {config.steps}, and the first update falls due at step {first}. "
+            f"Raise steps, or lower {key}"
+        )
+    # Every decision may be an episode of its own, with a row for its reset.
+    most_rows = 2 * last_tick // tick
+    if run.windows and not run.dataset and run.windows.length > most_rows:
+        return (
+            f"no environment collects a whole sequence of {run.windows.length} rows. Raise steps, "
+            "or lower schedule.batch_length or env.count"
+        )
+    for prefix, section in settings.sections(config):
+        if isinstance(section, ActorConfig) and jobs and section.delay >= updates:
+            return f"its actor waits for {section.delay} updates of {updates}. Lower {prefix}delay"
+    rates = {k: x for k, x in settings.flatten(config).items() if k.endswith(".learning_rate")}
+    if rates and not any(rates.values()):
+        return f"every learning rate is 0. Raise {min(rates)}"
+    return None
+
+
+def advice_for_a_long_run(config: Config) -> str:
+    """The config's `cpu` variant, if it has one and this is not it."""
+    location, variant = config.source.location, config.source.variant
+    if location and variant not in ("cpu", "debug"):
+        with contextlib.suppress(UserError):
+            load_config(f"{location}:cpu")
+            return f"--config {location}:cpu is a smaller variant, made for a CPU."
+    budget = "steps" if config.steps else "updates"
+    return f"To finish sooner, lower {budget} or schedule.batch_size, or use a GPU or TPU."
+
+
+def _describe_environment(run: Run) -> None:
+    env, spec = run.config.env, run.pool.spec
+    log.info("Environment: %d x %s, action repeat %d", env.count, env.name, env.action_repeat)
+    warn_of_generated_clips(env)
+    for name, description in spec.describe(run.config.agent.describe_image).items():
+        log.info("  %s: %s", name, description)
+    for key in spec.left_out:
+        log.info("  observation %r: left out, since it is text", key)
+
+
+def _describe_agent(run: Run) -> None:
+    size = sum(leaf.size for leaf in jax.tree.leaves(run.agent.policy(run.learner.state)))
+    kind = type(run.config.agent).__name__.removesuffix("Config")
+    log.info("Agent: %s, acting with %s parameters", kind, f"{size:,}")
+    if run.learner.batches.are_on_devices:
+        size_of_copy = describe_bytes(run.learner.sources.stored_bytes)
+        log.info("Batches are gathered on the devices, from a copy of %s on each.", size_of_copy)
+    elif not run.devices.is_cpu and run.config.replay.on_device is None:
+        log.info("The replay is too large for the devices, so the host sends every batch.")
+
+
+def _forecast(run: Run) -> None:
+    pace = forecast.measure(run)
+    seconds = pace.total(run.config, forecast.episode_steps(run.config))
+    log.info(
+        "On this CPU an update takes %.3g s and a decision %.3g s: about %s, plus simulation.",
+        *(pace.update, pace.act, console.duration(seconds)),
+    )
+    if seconds > _LONG_RUN_SECONDS:
+        log.info("%s", advice_for_a_long_run(run.config))
