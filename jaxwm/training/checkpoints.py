@@ -6,9 +6,11 @@ is what a killed save left behind.
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -80,7 +82,7 @@ class Checkpoint:
         except RunError:
             raise
         except Exception as error:  # Orbax and tensorstore raise many kinds.
-            raise UserError(f"cannot read {self.path}: {_first_line(error)}") from error
+            raise UserError(f"cannot read {self.path}: {_cause(error)}") from error
         if wrong := [name for name, array in arrays.items() if _checksum(array) != checksums[name]]:
             raise UserError(f"{self.path} is damaged: {wrong[0]!r} fails its checksum")
         return arrays
@@ -172,7 +174,7 @@ class Checkpoints:
             with contextlib.suppress(OSError, RunError):
                 self.remove_debris()
             raise RunError(
-                f"cannot save {path}: {_first_line(error)}. Earlier checkpoints are intact"
+                f"cannot save {path}: {_cause(error)}. Earlier checkpoints are intact"
             ) from error
 
     def _folders(self) -> list[Checkpoint]:
@@ -217,6 +219,7 @@ def _write_in_child(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 def _checkpointer() -> Iterator[Any]:
     import orbax.checkpoint as ocp  # It takes seconds to import, and exports do not need it.
 
+    _hide_repeated_errors()
     # By default it would wait for every host.
     alone = ocp.options.MultiprocessingOptions(
         primary_host=jax.process_index(), active_processes={jax.process_index()}
@@ -227,9 +230,28 @@ def _checkpointer() -> Iterator[Any]:
             yield checkpointer
 
 
+@functools.cache
+def _hide_repeated_errors() -> None:
+    """A failed save raises its error, but also prints a traceback for each thread and array."""
+    logging.getLogger("absl").addFilter(
+        lambda record: "_SignalingThread" not in record.getMessage()
+    )
+    report = sys.unraisablehook
+
+    def report_others(unraisable: Any) -> None:
+        # The other arrays' writes end after orbax has stopped waiting for them.
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = report_others
+
+
 def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.tobytes())
 
 
-def _first_line(error: Exception) -> str:
+def _cause(error: Exception) -> str:
+    """Tensorstore's messages run to several paths and source files before they give it."""
+    if code := re.search(r"os_error_code='([0-9]+)'", str(error)):
+        return os.strerror(int(code[1]))
     return str(error).partition("\n")[0].partition(" [source locations")[0][:300]

@@ -304,8 +304,11 @@ class Config:
                 unused["evaluation.policies"] = "evaluation.contexts lacks policy"
         if not self.env.renders_observations:
             unused["env.image_size"] = "the agent sees no frames that jaxwm renders"
-        if self.env.family == "factory":
-            unused["env.observation"] = "a factory is taken as it comes"
+        shown = "pixels" if spec.images else "state"
+        if self.env.family == "factory" and self.env.observation != shown:
+            unused["env.observation"] = (
+                f"a factory is taken as it comes, and this one shows {shown}"
+            )
         if not self.steps:
             unused |= dict.fromkeys(_COLLECTION_KEYS + self.agent.online_keys, "steps is 0")
         if not self.dataset.is_given:

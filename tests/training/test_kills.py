@@ -95,11 +95,12 @@ def test_a_run_survives_being_killed_in_the_middle_of_a_save(unbroken, tmp_path)
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_a_full_disk_ends_the_run_and_loses_no_checkpoint(unbroken, tmp_path):
     """A limit on the size of files stands in: first weights no longer fit, and then nothing."""
-    for size, message in ((12_000, "error: cannot save"), (1, "error: ")):
+    for size, message in ((12_000, "File too large. Earlier checkpoints are"), (1, "error: ")):
         with training(tmp_path) as process:
             wait_for_a_save(tmp_path, process)
             resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (size, size))
             output = process.communicate()[0]
         assert process.returncode == 1 and message in output, output
+        assert "Traceback" not in output
         assert Checkpoints(tmp_path).all()[0].arrays()
     assert_same_run(finish(tmp_path), unbroken)
