@@ -157,7 +157,11 @@ class Dataset:
                 f"{self.path} was recorded with action repeat {repeat}, but env.action_repeat is "
                 f"{env.action_repeat}"
             )
-        if others := [f"env.{key}={x}" for key, x in known.items() if getattr(env, key) != x]:
+        camera = known.pop("camera", None)
+        others = [f"env.{key}={x}" for key, x in known.items() if getattr(env, key) != x]
+        if env.renders_observations and camera not in (None, env.camera_id):
+            others.append(f"env.camera={camera}")
+        if others:
             log.warning("%s was recorded with %s.", self.path, ", ".join(others))
 
     def _refuse_unused_keys(self) -> None:

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -86,3 +88,23 @@ def test_pickles_cut_files_and_other_folders_are_refused(folder):
         Dataset(folder, SKIPPING).summary()
     with pytest.raises(UserError, match="not a dataset"):
         Dataset(folder / "elsewhere")
+
+
+@pytest.mark.parametrize(
+    ("recorded", "env", "warning"),
+    [
+        (0, EnvConfig("dmc/walker-walk"), ""),
+        (2, EnvConfig("dmc/quadruped-walk"), ""),
+        (0, EnvConfig("dmc/quadruped-walk", "state"), ""),
+        (0, EnvConfig("dmc/quadruped-walk"), "was recorded with env.camera=0."),
+    ],
+)
+def test_the_camera_is_stored_and_compared_as_a_number(folder, monkeypatch, recorded, env, warning):
+    native.write_header(folder, SPEC, env)
+    header = json.loads((folder / native.HEADER).read_text())
+    assert header["camera"] == (2 if "quadruped" in env.name else 0)
+    (folder / native.HEADER).write_text(json.dumps(header | {"camera": recorded}))
+    said = []
+    monkeypatch.setattr("jaxwm.data.dataset.log.warning", lambda text, *x: said.append(text % x))
+    next(Dataset(folder).blocks(SPEC, env))
+    assert said == ([f"{folder} {warning}"] if warning else [])

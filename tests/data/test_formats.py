@@ -9,6 +9,7 @@ import tracemalloc
 import warnings
 from pathlib import Path
 
+import gymnasium
 import h5py
 import numpy as np
 import pytest
@@ -230,11 +231,25 @@ def test_a_reset_after_a_terminal_is_not_taken_for_its_outcome(tmp_path):
     assert found["observation/state"][3] == [0, 2]
 
 
-def test_a_terminal_observation_with_a_row_of_its_own_is_no_further_step(tmp_path):
-    ends = {"terminals": [0, 1, 1, 0, 0], "episode_terminals": [0, 0, 1, 0, 1]}
-    found = load(hdf5(tmp_path, next_observations=None, timeouts=None, **ends))
-    assert found["observation/state"] == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1]]
-    assert found["is_terminal"] == [0, 0, 1, 0, 0] and not any(found["is_unseen"])
+def test_of_two_flagged_rows_both_are_steps_and_only_the_last_is_terminal(tmp_path):
+    cart = gymnasium.make("CartPole-v1")
+    seen, fell = [cart.reset(seed=0)[0]], False
+    while not fell:
+        observation, _, fell, *_ = cart.step(1)
+        seen.append(observation)
+    count = len(seen) - 1
+    table = {
+        "observations": seen[:-1] * 2,
+        "actions": np.ones(2 * count),
+        "rewards": np.ones(2 * count),
+        "terminals": np.tile(np.arange(count) >= count - 2, 2),
+        "episode_terminals": np.tile(np.arange(count) == count - 1, 2),
+    }
+    spec = read_spec(cart.observation_space, cart.action_space, None)
+    found = load(hdf5(tmp_path, table), spec)
+    assert found["reward"] == [0, *[1] * count] * 2
+    assert found["is_terminal"] == found["is_unseen"] == [*[0] * count, 1] * 2
+    np.testing.assert_array_equal(found["observation/state"][:count], seen[:-1])
 
 
 @settings(max_examples=40)

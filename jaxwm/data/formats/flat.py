@@ -72,10 +72,11 @@ def _endings(
     marks = {key: recording.flags(path, key, table[key], count) for key in keys}
     is_terminal, is_end = marks["terminals"], np.logical_or.reduce(list(marks.values()))
     if "episode_terminals" in marks:
-        # Some writers store the terminal observation as one more row, and flag both rows.
-        has_own_row = is_terminal & ~marks["episode_terminals"] & np.roll(is_terminal, -1)
-        has_own_row &= np.roll(marks["episode_terminals"], -1)
-        is_terminal, is_end = is_terminal & ~np.roll(has_own_row, 1), is_end & ~has_own_row
+        # AgileRL's files also flag the row before a terminal step. Play goes on after that row.
+        is_final = is_terminal & marks["episode_terminals"]
+        is_early = is_terminal & ~is_final & np.append(is_final[1:], False)
+        is_terminal = is_terminal & ~is_early
+        is_end &= ~is_early
     if limit:
         if used := [key for key in keys[1:] if (marks[key] & ~marks["terminals"])[:-1].any()]:
             raise UserError(f"dataset.episode_length would do nothing: {path} has {used[0]!r}")

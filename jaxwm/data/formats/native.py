@@ -27,7 +27,8 @@ def write_header(folder: Path, spec: Spec, env: EnvConfig, **details: Any) -> No
     """Starts a dataset."""
     header = {"env": env.name, "spec": dataclasses.asdict(spec), **details}
     header["distraction"] = {"difficulty": env.distraction.difficulty, "split": env.split}
-    files.write_json(folder / HEADER, header | {key: getattr(env, key) for key in _SCENE_KEYS})
+    scene = {key: getattr(env, key) for key in _SCENE_KEYS}
+    files.write_json(folder / HEADER, header | scene | {"camera": env.camera_id})
 
 
 def write_episode(folder: Path, number: int, episode: Rows) -> None:
