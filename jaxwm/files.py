@@ -9,13 +9,9 @@ import json
 import os
 import re
 import traceback
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, cast
-
-import numpy as np
 
 from jaxwm.errors import NewerFormatError, RunError, UserError
 
@@ -95,22 +91,6 @@ def read_json(path: Path) -> dict[str, Any]:
             f"{FORMAT_VERSION}; upgrade jaxwm"
         )
     return content
-
-
-def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    """Writes an npz archive. Its checksums let `read_arrays` notice damage."""
-    with replacing(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
-
-
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Reads a whole npz archive, with pickles refused."""
-    try:
-        opened = path.open("rb") if is_local(path) else io.BytesIO(_read(path))
-        with opened as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
 
 
 def _read(path: Path) -> bytes:

@@ -4,9 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxwm import files, folders
+from jaxwm import folders
+from jaxwm.data import recording, stored
+from jaxwm.data.limits import Budget
 from jaxwm.data.replay import Replay
-from jaxwm.data.rows import Rows
+from jaxwm.data.rows import Layout, Rows
+from jaxwm.errors import UserError
 
 # Bounds the copy that saving or loading holds beside the replay.
 _MAX_CHUNK_BYTES = 64 * 2**20
@@ -46,7 +49,7 @@ def read(replay: Replay, chunk: Chunk) -> Rows:
 
 def write(folder: Path, chunk: Chunk, rows: Rows) -> None:
     """Stores a chunk's rows."""
-    files.write_arrays(folder / chunk.file_name, rows.named())
+    stored.write_npz(folder / chunk.file_name, rows.named())
 
 
 def load(folder: Path, chunks: Iterable[Chunk], replay: Replay) -> None:
@@ -54,7 +57,22 @@ def load(folder: Path, chunks: Iterable[Chunk], replay: Replay) -> None:
     for chunk in sorted(chunks):
         if 0 <= (stream := chunk.stream - replay.first) < len(replay.written):
             replay.written[stream] = chunk.start
-            replay.extend(stream, Rows.from_named(files.read_arrays(folder / chunk.file_name)))
+            replay.extend(stream, restore(folder, chunk, replay.layout, Budget(copies=1)))
+
+
+def restore(folder: Path, chunk: Chunk, layout: Layout, budget: Budget) -> Rows:
+    """The arrays of `layout` from a chunk's file, [stop - start, ...]."""
+    path = folder / chunk.file_name
+    with stored.npz(path) as arrays:
+        own, _ = recording.select(path, arrays, layout)
+        for name, (shape, dtype) in layout.items():
+            expected = (chunk.stop - chunk.start, *shape)
+            if own[name].shape != expected or own[name].dtype != dtype:
+                raise UserError(
+                    f"{path}: {name!r} is {own[name].dtype} of shape {own[name].shape}, not "
+                    f"{dtype} of shape {expected}"
+                )
+        return Rows.from_named(stored.read(path, own, budget=budget))
 
 
 def drop_unneeded(folder: Path, needed: Iterable[Chunk]) -> None:

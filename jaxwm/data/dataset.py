@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxwm import files
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.fitting import fit
+from jaxwm.data.fitting import fit, observed
 from jaxwm.data.formats import detection
-from jaxwm.data.recording import Recording
+from jaxwm.data.recording import Recording, only, some_of, without_terminals
 from jaxwm.data.rows import TASK, Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
@@ -40,6 +40,8 @@ class Dataset:
         self.held_out = config.held_out_tasks or marked or len(self.tasks) // 2
         self._refuse_unused_keys()
         self.faults: list[str] = []
+        self._left_out: set[str] = set()
+        self._clipped = 0
         self._returns: list[np.ndarray] = []
         self._counts = dict.fromkeys(("usable_steps", "dropped_rows", "terminated"), 0)
 
@@ -61,13 +63,15 @@ class Dataset:
         if env:
             self._compare(env)
         is_scaled = config.actions == "scaled" if config.actions else contents.has_scaled_actions
-        for recording in self._recordings():
+        for recording in self._recordings(None if contents.spec else spec):
             # An episode whose only step was dropped has nothing to learn from.
-            rows = _only(recording.rows, ~(recording.rows.is_first & recording.rows.is_last))
+            rows = only(recording.rows, ~(recording.rows.is_first & recording.rows.is_last))
             if not len(rows.reward):
                 continue
             if not contents.spec:
-                rows = fit(recording._replace(rows=rows), spec, is_scaled, config.clip_actions)
+                clips = config.clip_actions or (recording.is_unclipped and is_scaled)
+                rows, clipped = fit(recording._replace(rows=rows), spec, is_scaled, clips)
+                self._clipped += clipped
             if by_task:
                 rows = rows._replace(extras={TASK: np.full_like(rows.reward, recording.task)})
             yield rows
@@ -91,32 +95,47 @@ class Dataset:
             "mean_return": float(returns.mean()),
             "min_return": float(returns.min()),
             "max_return": float(returns.max()),
+            **{f"left_out_{kind}": names for kind, names in self._unread().items()},
         }
 
     def describe(self) -> str:
         """One line about what has been read."""
         returns, counts = np.concatenate(self._returns), self._counts
-        return (
+        line = (
             f"{self.path} ({self._contents.format}), {counts['usable_steps']:,} steps in "
             f"{len(returns):,} episodes of mean return {returns.mean():.1f}; "
             f"{counts['dropped_rows']:,} rows dropped and {len(self.faults)} episodes skipped"
         )
+        if self._clipped:
+            line += f"; {self._clipped:,} actions clipped"
+        for kind, names in self._unread().items():
+            line += f"; {kind} left out: {', '.join(names)}"
+        return line
 
-    def _recordings(self) -> Iterator[Recording]:
+    def _unread(self) -> dict[str, list[str]]:
+        unread = {"keys": sorted(self._left_out), "files": self._contents.strays}
+        return {kind: some_of(names) for kind, names in unread.items() if names}
+
+    def _recordings(self, spec: Spec | None = None) -> Iterator[Recording]:
+        """With a `spec`, only the observations that it needs are kept and checked."""
         for read in self._contents.parts:
             try:
                 recording = read()
             except UserError as error:
                 self._fault(str(error))
                 continue
+            if spec:
+                recording = observed(recording, spec)
+            self._left_out.update(recording.left_out)
             rows = self._finite_episodes(recording)
             if self._config.terminals_are_timeouts:
-                rows = _without_terminals(rows)
+                rows = without_terminals(rows)
             if len(rows.reward):
                 self._count(rows)
                 yield recording._replace(rows=rows)
         if not self._counts["usable_steps"]:
-            raise UserError(f"{self.path} holds no usable episode")
+            cause = f"; the first fault: {self.faults[0]}" if self.faults else ""
+            raise UserError(f"{self.path} holds no usable episode{cause}")
 
     def _fault(self, message: str) -> None:
         if not self._config.skip_faulty:
@@ -134,7 +153,7 @@ class Dataset:
                     if episodes[row] not in faulty:
                         self._fault(f"{recording.place(row)}: {key!r} is not finite in float32")
                         faulty.add(episodes[row])
-        return _only(rows, ~np.isin(episodes, list(faulty)))
+        return only(rows, ~np.isin(episodes, list(faulty)))
 
     def _count(self, rows: Rows) -> None:
         reward = rows.reward.astype(np.float64) + rows.extras.get("dropped_reward", 0)
@@ -167,26 +186,12 @@ class Dataset:
     def _refuse_unused_keys(self) -> None:
         config, kind = self._config, self._contents.format
         unused = {
-            "episode_length": config.episode_length
-            and not kind.startswith(("D4RL", "PTGOOD", "pickled", "CORRO")),
+            "episode_length": config.episode_length and not self._contents.takes_episode_length,
             "actions": config.actions and self._contents.spec,
             "clip_actions": config.clip_actions and self._contents.spec,
         }
         for key in filter(unused.get, unused):
             raise UserError(f"dataset.{key} would do nothing: {self.path} has the format {kind}")
-
-
-def _only(rows: Rows, is_kept: np.ndarray) -> Rows:
-    return rows if is_kept.all() else rows.map(lambda x: x[is_kept])
-
-
-def _without_terminals(rows: Rows) -> Rows:
-    """Every ending as a time limit, where a step with no next observation is of no use."""
-    is_lost, extras = np.roll(rows.is_unseen, -1), dict(rows.extras)
-    extras["dropped"] = extras.get("dropped", 0) + is_lost
-    extras["dropped_reward"] = extras.get("dropped_reward", 0) + is_lost * np.roll(rows.reward, -1)
-    ends = {"is_last": rows.is_last | is_lost, "is_terminal": np.zeros_like(is_lost)}
-    return _only(rows._replace(**ends, extras=extras), ~rows.is_unseen)
 
 
 def _count_jumps(rows: Rows) -> int:
@@ -195,5 +200,9 @@ def _count_jumps(rows: Rows) -> int:
     is_step = ~(rows.is_first | rows.is_unseen)[1:]
     if not vectors or not is_step.any():
         return 0
-    distances = np.abs(np.diff(np.concatenate(vectors, 1), axis=0)).max(1)[is_step]
+    distances = np.zeros(len(is_step))
+    for vector in vectors:
+        moves = np.diff(vector, axis=0)
+        distances = np.maximum(distances, np.abs(moves, out=moves).max(1))
+    distances = distances[is_step]
     return int((distances > _JUMP_FACTOR * np.quantile(distances, 0.95)).sum())

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxwm.data.recording import Recording
+from jaxwm.data.recording import Recording, spelt
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import ActionSpec, Entry, Spec
 from jaxwm.errors import UserError
@@ -13,43 +13,69 @@ from jaxwm.errors import UserError
 _ACTION_TOLERANCE = 1e-3
 
 
-def fit(recording: Recording, spec: Spec, has_scaled_actions: bool, clip_actions: bool) -> Rows:
-    """Rows in the layout of `spec`. Whatever does not match it is refused by key."""
-    rows = recording.rows
+def observed(recording: Recording, spec: Spec) -> Recording:
+    """The recording without the observations that the environment does not show."""
+    arrays = recording.rows.observation
+    used = set(_sources(recording, spec))
+    rows = recording.rows._replace(observation={k: x for k, x in arrays.items() if k in used})
+    unused = (key for key in arrays if key not in used)
+    return recording._replace(rows=rows, left_out=(*recording.left_out, *unused))
+
+
+def fit(
+    recording: Recording, spec: Spec, has_scaled_actions: bool, clip_actions: bool
+) -> tuple[Rows, int]:
+    """Rows in the layout of `spec`, and how many actions were clipped. A misfit is named by key."""
+    rows, keys = recording.rows, _sources(recording, spec)
+    arrays = [rows.observation[key] for key in keys]
+    if len(keys) < len(spec.entries):
+        keys, arrays = keys * len(spec.entries), _split(arrays[0], spec)
     try:
-        observation = {
-            entry.key: _converted(entry, *found)
-            for entry, found in zip(spec.entries, _matched(rows.observation, spec), strict=True)
-        }
+        found = zip(spec.entries, keys, arrays, strict=True)
+        observation = {entry.key: _converted(entry, key, x) for entry, key, x in found}
     except UserError as error:
-        raise UserError(f"{recording.source} does not fit the environment: {error}") from error
-    action = np.zeros((len(rows.action), spec.action.size), np.float32)
+        raise _misfit(recording, error) from error
     try:
         taken = rows.action[~rows.is_first].reshape(-1, rows.action[0].size)
-        action[~rows.is_first] = actions(taken, spec.action, has_scaled_actions, clip_actions)
+        scaled = _scaled(taken, spec.action, has_scaled_actions, clip_actions)
     except UserError as error:
         raise UserError(f"{recording.source}: {recording.action_key!r} {error}") from error
-    return Rows(observation, action, rows.reward.astype(np.float32), *rows[3:-1], {})
+    action = np.zeros((len(rows.action), spec.action.size), np.float32)
+    action[~rows.is_first] = np.clip(scaled, -1, 1)
+    clipped = int((np.abs(scaled) > 1 + _ACTION_TOLERANCE).any(1).sum())
+    return Rows(observation, action, rows.reward.astype(np.float32), *rows[3:-1], {}), clipped
 
 
-def _matched(arrays: dict[str, np.ndarray], spec: Spec) -> list[tuple[str, np.ndarray]]:
-    """For each entry, the file's key and array: by name, or else by the one size that fits."""
-    if all(entry.key in arrays for entry in spec.entries):
-        return [(entry.key, arrays[entry.key]) for entry in spec.entries]
-    sizes = {entry.key: math.prod(entry.source_shape) for entry in spec.entries}
-    if len(spec.entries) == 1 and len(arrays) == 1:
-        return list(arrays.items())
-    fitting = [(key, x) for key, x in arrays.items() if x[0].size == sum(sizes.values())]
-    if len(fitting) == 1 and len(spec.entries) == 1:
+def _sources(recording: Recording, spec: Spec) -> list[str]:
+    """The file's key for each entry by name, or else the one key whose size fits them all."""
+    arrays, keys = recording.rows.observation, [entry.key for entry in spec.entries]
+    spellings = spelt(recording.source, arrays, keys)
+    if len(spellings) == len(keys):
+        return list(spellings.values())
+    for key in set(keys) & set(recording.left_out) - set(spellings):
+        raise _misfit(recording, f"{key!r} does not hold numbers for each row")
+    if len(keys) == 1 and len(arrays) == 1:
+        return list(arrays)
+    size = sum(math.prod(entry.source_shape) for entry in spec.entries)
+    fitting = [key for key, x in arrays.items() if math.prod(x.shape[1:]) == size]
+    is_flat = all(entry.kind == "vector" for entry in spec.entries)
+    if len(fitting) == 1 and (len(keys) == 1 or is_flat):
         return fitting
-    if len(fitting) == 1 and all(entry.kind == "vector" for entry in spec.entries):
-        # A flat vector follows the environment's own order of keys, which need not be sorted.
-        (key, flat), order = fitting[0], spec.own_order
-        parts = np.split(flat.reshape(len(flat), -1), np.cumsum([sizes[k] for k in order])[:-1], 1)
-        return [(key, parts[order.index(entry.key)]) for entry in spec.entries]
     held = ", ".join(f"{key!r} {x.shape[1:]}" for key, x in arrays.items())
     needed = ", ".join(f"{entry.key!r} {entry.source_shape}" for entry in spec.entries)
-    raise UserError(f"it holds {held}, and the environment observes {needed}")
+    raise _misfit(recording, f"it holds {held}, and the environment observes {needed}")
+
+
+def _split(flat: np.ndarray, spec: Spec) -> list[np.ndarray]:
+    """[N, D] as each entry's part. It follows the environment's own order, which is not sorted."""
+    sizes = {entry.key: math.prod(entry.source_shape) for entry in spec.entries}
+    edges = np.cumsum([sizes[key] for key in spec.own_order])[:-1]
+    parts = np.split(flat.reshape(len(flat), -1), edges, 1)
+    return [parts[spec.own_order.index(entry.key)] for entry in spec.entries]
+
+
+def _misfit(recording: Recording, cause: object) -> UserError:
+    return UserError(f"{recording.source} does not fit the environment: {cause}")
 
 
 def _converted(entry: Entry, key: str, values: np.ndarray) -> np.ndarray:
@@ -66,6 +92,10 @@ def _converted(entry: Entry, key: str, values: np.ndarray) -> np.ndarray:
 
 def actions(values: np.ndarray, spec: ActionSpec, is_scaled: bool, clip: bool) -> np.ndarray:
     """[N, any] to [N, size]. An error's message lacks its subject."""
+    return np.clip(_scaled(values, spec, is_scaled, clip), -1, 1)
+
+
+def _scaled(values: np.ndarray, spec: ActionSpec, is_scaled: bool, clip: bool) -> np.ndarray:
     size = values.shape[1]
     if choices := spec.choices:
         if size == len(choices.counts) and not (is_scaled and size == spec.size):
@@ -86,4 +116,4 @@ def actions(values: np.ndarray, spec: ActionSpec, is_scaled: bool, clip: bool) -
             f"reaches {largest:.3g} times the bounds; check dataset.actions, or set "
             "dataset.clip_actions=true if the environment clipped them"
         )
-    return np.clip(scaled, -1, 1)
+    return scaled

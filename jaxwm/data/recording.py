@@ -1,12 +1,22 @@
 """Episodes as a file holds them: already aligned as rows, but still in the file's own units."""
 
+import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
+from jaxwm.data.limits import Declared
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MAX_NAMED = 12
 
 
 class Task(NamedTuple):
@@ -25,6 +35,8 @@ class Recording(NamedTuple):
     reward_key: str = "rewards"
     first_episode: int | None = None  # The number in `source` of the first, if it holds several.
     task: int = 0
+    left_out: tuple[str, ...] = ()  # The keys of the file that were not read.
+    is_unclipped: bool = False  # Its writer stores actions before it clips them.
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The observations, actions and rewards, under the file's names."""
@@ -40,16 +52,90 @@ class Recording(NamedTuple):
         )
 
 
+Part = Callable[[], Recording]
+
+
 class Contents(NamedTuple):
     """What a reader finds. Each part is read on demand, and may fail alone."""
 
     format: str
-    parts: Iterable[Callable[[], Recording]]
+    parts: Iterable[Part]
     has_scaled_actions: bool = False  # In [-1, 1] or one-hot, and not in the environment's units.
     settings: Mapping[str, Any] = {}  # What the file knows of the `env` section.
     spec: Any = None
     tasks: Sequence[Task] = ()
     held_out: int | None = None  # How many of the last tasks were meant to be.
+    strays: Sequence[str] = ()  # The files and folders beside the data that are not read.
+    takes_episode_length: bool = False
+
+
+def parts_of(paths: Iterable[Path], parts: Callable[[Path], Iterator[Part]]) -> Iterator[Part]:
+    """The parts of each file. A file that cannot be divided is one part, which fails."""
+    for path in paths:
+        try:
+            yield from parts(path)
+        except UserError as error:
+            yield functools.partial(_fail, error)
+
+
+def _fail(error: UserError) -> NoReturn:
+    raise error
+
+
+def strays(found: Iterable[Path], used: Iterable[Path]) -> list[str]:
+    """The names of the visible entries that are not used."""
+    return sorted({x.name for x in set(found) - set(used) if not x.name.startswith(".")})
+
+
+def some_of(names: Iterable[str]) -> list[str]:
+    """The first few names, and a count of the others."""
+    listed = list(names)
+    rest = len(listed) - _MAX_NAMED
+    return [*listed[:_MAX_NAMED], f"and {rest:,} more"] if rest > 1 else listed
+
+
+def unknown_format(source: object, held: Iterable[str]) -> UserError:
+    """The error for something that no reader recognises, with the keys or files that it holds."""
+    names = ", ".join(some_of(map(repr, held)))
+    holds = f": it holds {names}" if names else ""
+    return UserError(f"{source} has an unknown format{holds}. docs/datasets.md lists those known")
+
+
+def warn_of_no_rewards(path: Path, key: str) -> None:
+    """For a format in which they are optional."""
+    log.warning("%s lacks %r. They are taken as 0, which suits only imitation.", path, key)
+
+
+def require_within(source: object, steps: int, limit: int | None) -> None:
+    """Refuses an episode that outlasts the stated time limit."""
+    if limit and steps > limit:
+        raise UserError(f"{source} has {steps} steps, more than dataset.episode_length ({limit})")
+
+
+def select(
+    source: object, arrays: Mapping[str, T], keys: Iterable[str], optional: Iterable[str] = ()
+) -> tuple[dict[str, T], tuple[str, ...]]:
+    """The arrays that have these keys in any letter case, and the keys of all the others."""
+    required = list(keys)
+    spellings = spelt(source, arrays, [*required, *optional])
+    require(source, spellings, *required)
+    others = tuple(str(key) for key in arrays if key not in spellings.values())
+    return {key: arrays[own] for key, own in spellings.items()}, others
+
+
+def spelt(source: object, held: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
+    """How `held` spells each of the `keys` that it has: exactly, or else in another case."""
+    held, keys = list(held), list(keys)
+    spellings = {}
+    for key in keys:
+        alike = [x for x in held if str(x).lower() == key.lower() and x not in keys]
+        if key in held:
+            spellings[key] = key
+        elif len(alike) > 1:
+            raise UserError(f"{source}: both {alike[0]!r} and {alike[1]!r} could be {key!r}")
+        elif alike:
+            spellings[key] = alike[0]
+    return spellings
 
 
 def require(source: object, arrays: Mapping[str, Any], *keys: str) -> None:
@@ -58,27 +144,32 @@ def require(source: object, arrays: Mapping[str, Any], *keys: str) -> None:
         raise UserError(f"{source}: {missing[0]!r} is missing")
 
 
+def holds_numbers(array: Declared) -> bool:
+    """Whether it has rows, and at least one number in each."""
+    return array.dtype.kind in "biuf" and bool(array.shape) and 0 not in array.shape[1:]
+
+
+def rows_in(source: object, key: str, array: Declared, count: int | None = None) -> int:
+    """The length of an array of numbers, which must be `count` if that is given."""
+    if not holds_numbers(array):
+        raise UserError(f"{source}: {key!r} is not an array of numbers")
+    if count is not None and array.shape[0] != count:
+        raise UserError(f"{source}: {key!r} has {array.shape[0]} rows, and should have {count}")
+    return array.shape[0]
+
+
 def numbers(source: object, key: str, values: Any, count: int | None = None) -> np.ndarray:
     """`values` as an array of numbers, with `count` rows if that is given."""
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise UserError(f"{source}: the rows of {key!r} differ in size") from None
-    except OSError as error:
-        raise UserError(f"cannot read {key!r} of {source}: {error}") from error
-    if array.dtype.kind not in "biuf" or not array.ndim:
-        raise UserError(f"{source}: {key!r} is not an array of numbers")
-    if count is not None and len(array) != count:
-        raise UserError(f"{source}: {key!r} has {len(array)} rows, and should have {count}")
+    array = _array(source, key, values)
+    rows_in(source, key, array, count)
     return array
 
 
-def part(source: object, key: str, values: Any, span: slice) -> np.ndarray:
-    """Some rows of an array, which may still be in an HDF5 file."""
+def _array(source: object, key: str, values: Any) -> np.ndarray:
     try:
-        return numbers(source, key, values[span])
-    except OSError as error:
-        raise UserError(f"cannot read {key!r} of {source}: {error}") from error
+        return np.asarray(values)
+    except ValueError:
+        raise UserError(f"{source}: the rows of {key!r} differ in size") from None
 
 
 def scalars(source: object, key: str, values: Any, count: int | None = None) -> np.ndarray:
@@ -89,7 +180,7 @@ def scalars(source: object, key: str, values: Any, count: int | None = None) -> 
     return array.reshape(-1)
 
 
-def flags(source: object, key: str, values: Any, count: int) -> np.ndarray:
+def flags(source: object, key: str, values: Any, count: int | None = None) -> np.ndarray:
     """Booleans, or zeros and ones, as bool [N]."""
     array = scalars(source, key, values, count)
     if not ((array == 0) | (array == 1)).all():
@@ -112,13 +203,16 @@ def episode(
     """One episode from T + 1 observations, and the T actions and rewards between them."""
     action = numbers(source, "actions", actions)
     count = len(action) + 1
-    observation = {key: numbers(source, key, x, count) for key, x in flattened(observations)}
+    arrays = {key: _array(source, key, x) for key, x in flattened(observations)}
+    text = tuple(key for key, x in arrays.items() if x.dtype.kind in "US")
+    observation = {k: numbers(source, k, x, count) for k, x in arrays.items() if k not in text}
+    if not observation:
+        raise UserError(f"{source} holds no observation but text")
     reward = scalars(source, "rewards", rewards, count - 1)
     action, reward = (np.insert(x, 0, 0, axis=0) for x in (action, reward))
     is_last = np.arange(count) == count - 1
-    return Recording(
-        source, stream(observation, action, reward, is_last[::-1], is_last & terminated)
-    )
+    rows = stream(observation, action, reward, is_last[::-1], is_last & terminated)
+    return Recording(source, rows, left_out=text)
 
 
 def stream(
@@ -138,3 +232,18 @@ def stream(
     return Rows(
         observation, action, reward, *ends, np.zeros_like(is_first), np.ones_like(is_first), {}
     )
+
+
+def only(rows: Rows, is_kept: np.ndarray) -> Rows:
+    """The rows, [N, ...], that a mask, [N], keeps."""
+    return rows if is_kept.all() else rows.map(lambda x: x[is_kept])
+
+
+def without_terminals(rows: Rows) -> Rows:
+    """Every ending as a time limit, where a step with no next observation is of no use."""
+    is_lost, extras = np.roll(rows.is_unseen, -1), dict(rows.extras)
+    lost_reward = np.where(is_lost, np.roll(rows.reward, -1), 0)
+    extras["dropped"] = extras.get("dropped", 0) + is_lost
+    extras["dropped_reward"] = extras.get("dropped_reward", 0) + lost_reward
+    ends = {"is_last": rows.is_last | is_lost, "is_terminal": np.zeros_like(is_lost)}
+    return only(rows._replace(**ends, extras=extras), ~rows.is_unseen)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxwm import folders, settings
 from jaxwm.data import rows
 from jaxwm.data.config import DatasetConfig, Quality
-from jaxwm.data.formats import native
+from jaxwm.data.formats import native, run_replay
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
@@ -148,5 +148,5 @@ def _replayed(run: Path, checkpoint: Checkpoint) -> Iterator[rows.Rows]:
     """Every episode that the replay held at a checkpoint. One that was cut off is truncated."""
     if min(chunk.start for chunk in checkpoint.chunks()):
         log.warning("The replay of %s has lost its first episodes; raise replay.capacity.", run)
-    for read in native.replay_streams(Checkpoints(run).replay_folder, checkpoint.chunks()):
+    for read in run_replay.streams(run, checkpoint.chunks()):
         yield from (x for x in rows.split_episodes(read().rows) if len(x.reward) > 1)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxwm import files, folders
 from jaxwm.agents.base import EMBEDDING, Adapter
+from jaxwm.data import stored
 from jaxwm.data.context import read_context
 from jaxwm.envs.spec import CLEAN_IMAGE
 from jaxwm.errors import UserError
@@ -101,7 +102,7 @@ def export(run: Path, out: Path, step: int | str | None = None) -> int:
     details |= {"step": weights.step, "untrained": weights.untrained}
     with folders.staged(out) as partial:
         named = dict(zip(jax.tree.leaves(names), arrays, strict=True))
-        files.write_arrays(partial / EXPORT_WEIGHTS, named)
+        stored.write_npz(partial / EXPORT_WEIGHTS, named)
         if weights.config.agent.adapts:
             files.write_json(partial / SPLIT_FILE, files.read_json(weights.path / SPLIT_FILE))
         path = partial / EXPORT_DESCRIPTION

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxwm import files, folders
 from jaxwm.agents.base import Agent
+from jaxwm.data import stored
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import NewerFormatError, RunError, UserError
 from jaxwm.training import provenance, run_folder, trees
@@ -77,7 +78,7 @@ def read_weights(path: str | os.PathLike[str], step: int | str | None = None) ->
             raise UserError(f"{described} is incomplete: it has no 'step'")
         if step is not None and str(step) != str(held):
             raise UserError(f"{folder} is an export, which holds only step {held}")
-        arrays = files.read_arrays(folder / EXPORT_WEIGHTS)
+        arrays = stored.read_npz(folder / EXPORT_WEIGHTS)
     else:
         held, arrays, untrained = _read_checkpoint(Checkpoints(folder), step)
     return Weights(folder, config, spec, content, held, arrays, untrained, is_export)

@@ -361,7 +361,7 @@ def test_damaged_compressed_data_is_refused_by_key(tmp_path, write, key):
 
 def test_arrays_that_do_not_line_up_are_refused(tmp_path):
     shard = hdf5(tmp_path, exorl_rows(EPISODES[0]) | {"step_type": [0, 1, 2]})
-    with pytest.raises(UserError, match="has 4 rows, and 'step_type' has 3"):
+    with pytest.raises(UserError, match="'step_type' has 3 rows, and should have 4"):
         load(shard)
     shard.unlink()
     (last,) = write_chunks(tmp_path).glob("*-aa-00-5.npz")

@@ -1,97 +1,176 @@
-"""Tells a dataset's format from its layout and contents, or failing that from its suffix."""
+"""Finds a dataset's files, and hands them to the reader of their format."""
 
+import collections
+import contextlib
 import glob
-from collections.abc import Iterator, Sequence
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import h5py
 
 from jaxwm import files
+from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.formats import dreamer, flat, minari, native, pickled, task_folders
+from jaxwm.data.formats import (
+    demonstrations,
+    dreamer,
+    flat,
+    minari,
+    native,
+    pickled,
+    robomimic,
+    run_replay,
+    task_folders,
+)
 from jaxwm.data.recording import Contents
 from jaxwm.errors import UserError
 
 _SIGNATURES = {b"\x89HDF": "HDF5", b"PK": "npz", b"\x80": "pickle"}
 # In a folder, these are data even if they are too damaged to be recognised.
 _DATA_SUFFIXES = {".npz": "npz", ".h5": "HDF5", ".hdf5": "HDF5", ".pkl": "pickle"}
+# What an editor, a backup or a broken transfer leaves beside a file, such as `a.npz.bak`.
+_COPY_NAME = re.compile(r".*\.(npz|h5|hdf5|pkl)(~|\.(bak|old|orig|tmp|part|partial))", re.I)
+
+_Reader = Callable[[Sequence[Path], DatasetConfig], Contents]
+# Keys that only one format has, as a pattern for any of a file's top-level keys.
+_READERS: dict[str, dict[str, _Reader]] = {
+    "npz": {
+        "action|reward": dreamer.read_npz,
+        "episode_starts": demonstrations.read_stable_baselines,
+        "acts": demonstrations.read_imitation,
+    },
+    "HDF5": {
+        "step_type": dreamer.read_shards,
+        "episode_0": minari.refuse_lone_table,
+        r"data/demo_\d+": robomimic.read,
+        "terminals|next_observations|timeouts": flat.read_hdf5,
+    },
+    "pickle": {},
+}
 
 
 def read(path: Path, config: DatasetConfig, horizon: int | None) -> Contents:
     """Opens a file, a folder or a glob pattern. `horizon` is that of a family of tasks."""
     if (path / native.HEADER).is_file():
         return native.read_dataset(path)
-    if (path / "config.json").is_file() and (path / "metrics.jsonl").is_file():
-        return native.read_run(path)
+    if run := run_replay.find(path):
+        return run_replay.read(run)
     if not files.is_local(path):
         raise UserError(f"{path} is no jaxwm dataset or run; copy other formats to a local disk")
     if folders := task_folders.find(path):
-        return task_folders.read(folders, config.episode_length or horizon)
+        return task_folders.read(path, folders, config.episode_length or horizon)
     for folder in (path / "data", path, path.parent if path.name == minari.TABLE else path):
         if minari.is_in(folder):
             return minari.read(folder)
-    kind, paths = _data_files(path)
-    if kind == "npz" and (paths[0].parent / native.HEADER).is_file():
+    found = _entries(path)
+    reader, paths = _choose(path, found, config)
+    if reader is dreamer.read_npz and (paths[0].parent / native.HEADER).is_file():
         if len({path.parent for path in paths}) > 1:
             raise UserError(f"{path} matches episodes of several jaxwm datasets; name one")
-        return native.read_dataset(paths[0].parent, paths)
-    if kind == "npz":
-        return dreamer.read_npz(paths)
-    if kind == "pickle":
-        return pickled.read(paths, config)
-    if kind == "JSON":
-        return flat.read_json(paths[0], config)
-    with _open(paths[0]) as file:
-        is_shard = "step_type" in file
-    return Contents(
-        "V-D4RL HDF5" if is_shard else "D4RL HDF5", _hdf5(paths, is_shard, config), is_shard
-    )
+        contents = native.read_dataset(paths[0].parent, paths)
+    else:
+        contents = reader(paths, config)
+    return contents._replace(strays=[*contents.strays, *recording.strays(found, paths)])
 
 
-def _data_files(path: Path) -> tuple[str, list[Path]]:
+def _entries(path: Path) -> list[Path]:
+    """What a path names or holds, in order."""
     if path.is_file():
-        return _kind(path) or "JSON", [path]
+        return [path]
     folder = path / "buffer" if (path / "buffer").is_dir() else path
-    found = folder.iterdir() if folder.is_dir() else map(Path, glob.glob(str(path)))
-    visible = sorted((p for p in found if p.is_file() and p.name[0] != "."), key=files.by_number)
-    kinds = {p: kind for p in visible if (kind := _kind(p))}
-    if not kinds and len(visible) == 1 and visible[0].suffix.lower() == ".json":
-        return "JSON", visible
-    if not kinds:
-        exists = visible or path.exists()
-        cause = "it has no npz, HDF5, pickle or lone JSON file" if exists else "it does not exist"
-        raise UserError(f"{path} is not a dataset: {cause}")
-    examples = {kind: p.name for p, kind in reversed(kinds.items())}
-    if len(examples) > 1:
-        mixed = " and ".join(f"{kind} ({name})" for kind, name in sorted(examples.items()))
-        raise UserError(f"{path} mixes {mixed}; name one, or use a glob pattern")
-    return next(iter(examples)), list(kinds)
+    found = list(folder.iterdir() if folder.is_dir() else map(Path, glob.glob(str(path))))
+    if not found and not path.exists():
+        raise UserError(f"{path} is not a dataset: it does not exist")
+    return sorted((x for x in found if not x.name.startswith(".")), key=files.by_number)
+
+
+def _choose(path: Path, found: list[Path], config: DatasetConfig) -> tuple[_Reader, list[Path]]:
+    """The one format among the files, and those that have it."""
+    is_named = found == [path]
+    candidates = [
+        x for x in found if x.is_file() and (is_named or not _COPY_NAME.fullmatch(x.name))
+    ]
+    kinds = {x: kind for x in candidates if (kind := _kind(x))}
+    by_reader: dict[_Reader, list[Path]] = collections.defaultdict(list)
+    keys: dict[Path, list[str]] = {}
+    damaged: dict[Path, UserError] = {}
+    for file, kind in kinds.items():
+        try:
+            keys[file] = _keys(file, kind)
+        except UserError as error:
+            damaged[file] = error
+            continue
+        if reader := _reader(kind, keys[file]):
+            by_reader[reader].append(file)
+    pickles = [file for file, kind in kinds.items() if kind == "pickle"]
+    # Beside other data, a pickle that may not be opened is most likely a run's settings.
+    if pickles and (config.allow_pickle or not (by_reader or damaged)):
+        by_reader[pickled.read] = pickles
+    if len(by_reader) > 1:
+        mixed = sorted(f"{kinds[own[0]]} ({own[0].name})" for own in by_reader.values())
+        raise UserError(f"{path} mixes {' and '.join(mixed)}; name one, or use a glob pattern")
+    for reader, own in by_reader.items():
+        # A damaged file among them is a faulty part of the dataset, and no stray.
+        chosen = {*own, *(file for file in damaged if kinds[file] == kinds[own[0]])}
+        return reader, [file for file in found if file in chosen]
+    for cause in damaged.values():
+        raise cause
+    texts = [x for x in candidates if x.suffix.lower() == ".json" or (is_named and _is_json(x))]
+    if len(texts) == 1:
+        return flat.read_json, texts
+    for file, held in keys.items():
+        raise recording.unknown_format(file, held)
+    raise recording.unknown_format(path, [] if is_named else [x.name for x in found])
 
 
 def _kind(path: Path) -> str | None:
-    with path.open("rb") as file:
-        head = file.read(4)
-    by_content = (kind for signature, kind in _SIGNATURES.items() if head.startswith(signature))
-    return next(by_content, _DATA_SUFFIXES.get(path.suffix.lower()))
+    """The container, from the first bytes or else from the suffix."""
+    head = _head(path)
+    by_suffix = _DATA_SUFFIXES.get(path.suffix.lower())
+    kind = next((x for signature, x in _SIGNATURES.items() if head.startswith(signature)), None)
+    if kind == "npz" and not by_suffix and not _holds_only_arrays(path):
+        return None  # Spreadsheets, backups and PyTorch's files are zip archives too.
+    return kind or by_suffix
 
 
-def _hdf5(paths: Sequence[Path], is_shard: bool, config: DatasetConfig) -> Iterator[Any]:
-    for path in paths:
-        with _open(path) as file:
-            if "episode_0" in file:
-                raise UserError(f"{path} is Minari's, and needs the {minari.METADATA} beside it")
-            if is_shard != ("step_type" in file):
-                raise UserError(f"only one of {paths[0]} and {path} has 'step_type'; name one")
-            yield from (
-                dreamer.shard_episodes(path, file)
-                if is_shard
-                else flat.pieces(path, file, config.episode_length)
-            )
+def _head(path: Path) -> bytes:
+    with stored.reading(path), path.open("rb") as file:
+        return file.read(256)
 
 
-def _open(path: Path) -> h5py.File:
-    try:
-        return h5py.File(path, "r", locking=False)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+def _is_json(path: Path) -> bool:
+    """Whether a bracket opens it, after any byte order mark and white space."""
+    return _head(path).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[")
+
+
+def _holds_only_arrays(path: Path) -> bool:
+    with contextlib.suppress(UserError):
+        return all(name.endswith(".npy") for name in _members(path))
+    return False
+
+
+def _members(path: Path) -> list[str]:
+    with stored.reading(path), zipfile.ZipFile(path) as archive:
+        return archive.namelist()
+
+
+def _keys(path: Path, kind: str) -> list[str]:
+    if kind == "npz":
+        return [name.removesuffix(".npy") for name in _members(path)]
+    return list(_hdf5_keys(path)) if kind == "HDF5" else []
+
+
+def _hdf5_keys(path: Path) -> Iterator[str]:
+    """The top-level keys, and those in robomimic's one group."""
+    with stored.open_hdf5(path) as file, stored.reading(path):
+        for key in file:
+            yield str(key)
+            if str(key).lower() == "data" and hasattr(file[key], "keys"):
+                yield from (f"{key}/{name}" for name in file[key])
+
+
+def _reader(kind: str, keys: list[str]) -> _Reader | None:
+    for pattern, reader in _READERS[kind].items():
+        if any(re.fullmatch(pattern, key, re.IGNORECASE) for key in keys):
+            return reader
+    return None

@@ -6,70 +6,97 @@ Row t holds an observation, the action taken there, and its reward.
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from jaxwm.data import recording
+from jaxwm.data import limits, recording, stored
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.recording import Contents, Recording
+from jaxwm.data.recording import Contents, Part, Recording
 from jaxwm.data.rows import Rows
+from jaxwm.data.stored import Stored
 from jaxwm.errors import UserError
 
-# A table is converted in pieces of about this many rows, so that it is never in memory twice.
+# A table is converted in pieces of about this size, so that it is never in memory twice.
 _ROWS_PER_PIECE = 2**16
+_BYTES_PER_PIECE = 2**26
 # Parsing takes several times a file's size in memory.
 _MAX_JSON_BYTES = 2**30
 _NEXT = "next_observations"
+_KEYS = ("observations", "actions", "rewards", "terminals")
+_MARKS = ("terminals", "timeouts", "episode_terminals")
+_OPTIONAL_KEYS = (_NEXT, "timeouts", "episode_terminals")
 
 
-def read_json(path: Path, config: DatasetConfig) -> Contents:
-    """One object of nested lists."""
+def read_hdf5(paths: Sequence[Path], config: DatasetConfig) -> Contents:
+    """Files of one table each."""
+
+    def parts(path: Path) -> Iterator[Part]:
+        with stored.open_hdf5(path) as file:
+            arrays = stored.hdf5(path, file)
+            table, left_out = recording.select(path, arrays, _KEYS, _OPTIONAL_KEYS)
+            yield from pieces(path, table, config.episode_length, left_out)
+
+    return Contents("D4RL HDF5", recording.parts_of(paths, parts), takes_episode_length=True)
+
+
+def read_json(paths: Sequence[Path], config: DatasetConfig) -> Contents:
+    """One file, with one object of nested lists."""
+    (path,) = paths
     if path.stat().st_size > _MAX_JSON_BYTES:
         raise UserError(f"{path} is over 1 GiB, the limit for JSON; store the same keys as HDF5")
-    try:
-        table = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"cannot read {path} as JSON: {error}") from error
-    if not isinstance(table, dict):
+    limits.Budget().claim_file(path)
+    with stored.reading(f"{path} as JSON"):
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
         raise UserError(f"{path} must hold one JSON object, with keys such as 'observations'")
-    keys = ("observations", "actions", "rewards", "terminals", "timeouts", _NEXT)
-    arrays = {key: recording.numbers(path, key, table[key]) for key in keys if key in table}
-    return Contents("PTGOOD JSON", pieces(path, arrays, config.episode_length))
+    if not recording.spelt(path, content, _KEYS):
+        raise recording.unknown_format(path, content)
+    lists, left_out = recording.select(path, content, _KEYS, _OPTIONAL_KEYS)
+    table = {key: Stored.of(recording.numbers(path, key, x)) for key, x in lists.items()}
+    parts = pieces(path, table, config.episode_length, left_out)
+    return Contents("PTGOOD JSON", parts, takes_episode_length=True)
 
 
-def pieces(path: Path, table: Mapping[str, Any], limit: int | None) -> Iterator[Any]:
-    """Readers of consecutive runs of whole episodes. `table` may be an open HDF5 file."""
-    recording.require(path, table, "observations", "actions", "rewards", "terminals")
-    count = len(recording.scalars(path, "rewards", table["rewards"]))
-    for key in ("observations", "actions", _NEXT):
-        shape = getattr(table.get(key), "shape", None) or (None,)
-        if key in table and shape[0] != count:
-            raise UserError(f"{path}: {key!r} has shape {shape}, but 'rewards' has {count} rows")
+def pieces(
+    path: Path, table: Mapping[str, Stored], limit: int | None, left_out: tuple[str, ...] = ()
+) -> Iterator[Part]:
+    """Readers of consecutive runs of whole episodes."""
+    count = recording.rows_in(path, "rewards", table["rewards"])
+    steps = {key: x for key, x in table.items() if key not in _MARKS}
+    for key, array in steps.items():
+        if recording.rows_in(path, key, array) != count:
+            raise UserError(
+                f"{path}: {key!r} has shape {array.shape}, but 'rewards' has {count} rows"
+            )
     if _NEXT in table and table[_NEXT].shape != table["observations"].shape:
         raise UserError(f"{path}: {_NEXT!r} and 'observations' differ in shape")
     if not count:
         return
     is_terminal, is_end = _endings(path, table, count, limit)
+    row_bytes = sum(map(limits.size_of, steps.values())) // count
+    size = max(1, min(_ROWS_PER_PIECE, _BYTES_PER_PIECE // row_bytes))
     stops = np.flatnonzero(is_end) + 1
-    cuts = np.unique(
-        stops[np.searchsorted(stops, [*range(_ROWS_PER_PIECE, count, _ROWS_PER_PIECE), count])]
-    )
-    for start, stop in itertools.pairwise([0, *cuts]):
-        ends = is_terminal[start:stop], is_end[start:stop]
-        yield functools.partial(
-            _piece, path, table, slice(start, stop), *ends, int(is_end[:start].sum())
-        )
+    cuts = np.unique(stops[np.searchsorted(stops, np.append(np.arange(size, count, size), count))])
+
+    def read(start: int, stop: int) -> Recording:
+        span = slice(start, stop)
+        rows = _rows(path, stored.read(path, steps, span), is_terminal[span], is_end[span])
+        first = int(np.searchsorted(stops, start, side="right"))
+        return Recording(str(path), rows, first_episode=first, left_out=left_out)
+
+    for start, stop in itertools.pairwise([0, *cuts.tolist()]):
+        yield functools.partial(read, start, stop)
 
 
 def _endings(
-    path: Path, table: Mapping[str, Any], count: int, limit: int | None
+    path: Path, table: Mapping[str, Stored], count: int, limit: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The steps that terminate, and the rows after which another episode begins, both [N]."""
-    keys = [key for key in ("terminals", "timeouts", "episode_terminals") if key in table]
-    marks = {key: recording.flags(path, key, table[key], count) for key in keys}
+    keys = [key for key in _MARKS if key in table]
+    values = stored.read(path, {key: table[key] for key in keys})
+    marks = {key: recording.flags(path, key, x, count) for key, x in values.items()}
     is_terminal, is_end = marks["terminals"], np.logical_or.reduce(list(marks.values()))
     if "episode_terminals" in marks:
         # AgileRL's files also flag the row before a terminal step. Play goes on after that row.
@@ -107,15 +134,14 @@ def are_same(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return ~differs.any(tuple(range(1, differs.ndim)))
 
 
-def _piece(
-    path: Path, table: Any, span: slice, is_terminal: np.ndarray, is_end: np.ndarray, first: int
-) -> Recording:
-    def read(key: str) -> np.ndarray:
-        return recording.part(path, key, table[key], span)
-
-    observation, action, reward = read("observations"), read("actions"), read("rewards").reshape(-1)
+def _rows(
+    path: Path, table: Mapping[str, np.ndarray], is_terminal: np.ndarray, is_end: np.ndarray
+) -> Rows:
+    """The steps of whole episodes, [N, ...], as rows."""
+    observation, action = table["observations"], table["actions"]
+    rewards = recording.scalars(path, "rewards", table["rewards"])
     if _NEXT in table:
-        following = read(_NEXT)
+        following = table[_NEXT]
         is_chained = np.append(are_same(following[:-1], observation[1:]), False)
         is_end, is_kept = is_end | ~is_chained, np.ones_like(is_end)
         # D4RL's own converter puts the next episode's first observation after a terminal step.
@@ -134,12 +160,11 @@ def _piece(
     is_start = np.roll(is_end, 1)
     steps, is_outcome = np.nonzero(np.stack([is_start, is_kept], 1))
     is_first = is_outcome == 0
-    seen, action, reward = following[steps], action[steps], reward[steps].astype(np.float64)
+    seen, action, reward = following[steps], action[steps], rewards[steps].astype(np.float64)
     seen[is_first], action[is_first], reward[is_first] = observation[is_start], 0, 0
     is_last = np.roll(is_first, -1)
     lost = np.zeros((2, len(steps)))
-    lost[:, is_last] = ~is_kept[is_end], np.where(is_kept, 0, read("rewards").reshape(-1))[is_end]
+    lost[:, is_last] = ~is_kept[is_end], np.where(is_kept, 0, rewards)[is_end]
     flags = is_first, is_last, is_terminal[steps] & ~is_first, is_unseen[steps] & ~is_first
     extras = dict(zip(("dropped", "dropped_reward"), lost, strict=True))
-    rows = Rows({"observations": seen}, action, reward, *flags, np.ones_like(is_first), extras)
-    return Recording(str(path), rows, first_episode=first)
+    return Rows({"observations": seen}, action, reward, *flags, np.ones_like(is_first), extras)

@@ -1,17 +1,16 @@
-"""jaxwm's own: `dataset.json` beside an npz file per episode or per task, or a run's replay."""
+"""jaxwm's own: `dataset.json` beside an npz file per episode or per task."""
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxwm import files
-from jaxwm.data import recording, rows
-from jaxwm.data.chunks import Chunk
+from jaxwm import files, folders
+from jaxwm.data import recording, rows, stored
 from jaxwm.data.recording import Contents, Recording, Task
 from jaxwm.data.rows import Layout, Rows
 from jaxwm.envs.config import EnvConfig
@@ -47,75 +46,59 @@ def task_name(number: int) -> str:
 
 
 def _write(path: Path, episodes: Rows) -> None:
-    files.write_arrays(path, {k: x for k, x in episodes.named().items() if k != "is_unseen"})
+    stored.write_npz(path, {k: x for k, x in episodes.named().items() if k != "is_unseen"})
 
 
-def read_dataset(folder: Path, paths: Iterable[Path] | None = None) -> Contents:
+def read_dataset(folder: Path, paths: Sequence[Path] = ()) -> Contents:
     """A folder that `write_header` started, or some of its files."""
     header = files.read_json(folder / HEADER)
     recording.require(folder / HEADER, header, "env", "action_repeat")
-    spec = _spec(folder / HEADER, header)
-    contents = Contents("jaxwm", (), True, _settings({**header, "name": header["env"]}), spec)
-    read = functools.partial(_episodes, rows.layout(spec))
+    contents = described(folder / HEADER, header, {**header, "name": header["env"]})
+    read = functools.partial(_episodes, rows.layout(contents.spec))
+    held = paths or [x for x in folders.children(folder) if x.name not in (HEADER, POLICIES)]
     if "tasks" not in header:
-        paths = sorted(paths or folder.glob("episode-*.npz"), key=files.by_number)
-        return contents._replace(parts=[functools.partial(read, path) for path in paths])
+        episodes = (x for x in held if re.fullmatch(r"episode-.*\.npz", x.name, re.IGNORECASE))
+        used = sorted(paths or episodes, key=files.by_number)
+        parts = [functools.partial(read, path) for path in used]
+        return contents._replace(parts=parts, strays=recording.strays(held, used))
     vectors = recording.numbers(folder / HEADER, "tasks", header["tasks"])
     tasks = [Task(task_name(i), tuple(np.ravel(x).tolist())) for i, x in enumerate(vectors)]
-    if paths:
-        names = {path.stem for path in paths}
-        tasks = [task for task in tasks if task.name in names]
-    parts = [functools.partial(read, folder / f"{x.name}.npz", i) for i, x in enumerate(tasks)]
     held_out = None if paths else header.get("held_out")
-    return contents._replace(format="jaxwm tasks", parts=parts, tasks=tasks, held_out=held_out)
-
-
-def read_run(folder: Path) -> Contents:
-    """The replay of a run folder, as its newest checkpoint has it."""
-    description = files.read_json(folder / "config.json")
-    recording.require(folder / "config.json", description, "env")
-    manifests = folder.glob("checkpoints/[0-9]*-*/manifest.json")
-    newest = max(manifests, key=lambda path: files.by_number(path.parent)[::-1], default=None)
-    if newest is None:
-        raise UserError(f"{folder} has no checkpoint yet")
-    recording.require(newest, manifest := files.read_json(newest), "chunks")
-    streams = replay_streams(folder / "replay", map(Chunk._make, manifest["chunks"]))
-    spec = _spec(folder / "config.json", description)
-    return Contents("jaxwm run", list(streams), True, _settings(description["env"]), spec)
-
-
-def replay_streams(folder: Path, chunks: Iterable[Chunk]) -> Iterator[functools.partial[Recording]]:
-    """A reader for each environment's saved rows."""
-    for _, own in itertools.groupby(sorted(chunks), lambda chunk: chunk.stream):
-        yield functools.partial(_stream, [folder / chunk.file_name for chunk in own])
-
-
-def _stream(paths: list[Path]) -> Recording:
-    held = rows.concatenate([Rows.from_named(files.read_arrays(path)) for path in paths])
-    whole = recording.stream(
-        held.observation, held.action, held.reward, held.is_first, held.is_terminal
-    )
-    return Recording(
-        str(paths[0].parent), whole._replace(is_unseen=held.is_unseen), "action", "reward", 0
+    if held_out is not None and not (isinstance(held_out, int) and held_out >= 0):
+        raise UserError(f"{folder / HEADER}: 'held_out' is not a number of tasks")
+    by_name = {path.name.lower(): path for path in held}
+    if paths:
+        tasks = [task for task in tasks if f"{task.name}.npz" in by_name]
+    used = [by_name.get(f"{task.name}.npz", folder / f"{task.name}.npz") for task in tasks]
+    return contents._replace(
+        format="jaxwm tasks",
+        parts=[functools.partial(read, path, number) for number, path in enumerate(used)],
+        tasks=tasks,
+        held_out=held_out,
+        strays=recording.strays(held, used),
     )
 
 
-def _spec(path: Path, content: dict[str, Any]) -> Spec:
+def described(path: Path, content: dict[str, Any], env: dict[str, Any]) -> Contents:
+    """Contents with no parts yet: the spec in a header or a run's config, and `env`'s settings."""
     try:
-        return Spec.from_json(content["spec"])
-    except (KeyError, TypeError) as error:
+        spec = Spec.from_json(content["spec"])
+        # These use every field, so one of the wrong type fails here.
+        spec.describe()
+        rows.row_bytes(rows.layout(spec))
+        known = {key: env[key] for key in ("name", "distraction", *_SCENE_KEYS) if key in env}
+        known["distraction"] = dict(known.get("distraction", {}))
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UserError(f"{path} is incomplete: {error}") from error
-
-
-def _settings(env: dict[str, Any]) -> dict[str, Any]:
-    known = {key: env[key] for key in ("name", "distraction", *_SCENE_KEYS) if key in env}
-    return {key: tuple(x) if isinstance(x, list) else x for key, x in known.items()}
+    settings = {key: tuple(x) if isinstance(x, list) else x for key, x in known.items()}
+    return Contents("jaxwm", (), True, settings, spec)
 
 
 def _episodes(layout: Layout, path: Path, task: int | None = None) -> Recording:
     """One episode, or all those of a `task`."""
-    arrays = files.read_arrays(path)
-    recording.require(path, arrays, *(name for name in layout if name != "is_unseen"))
+    with stored.npz(path) as held:
+        own, left_out = recording.select(path, held, (x for x in layout if x != "is_unseen"))
+        arrays = stored.read(path, own)
     length = arrays["reward"].size
     arrays["is_unseen"] = np.zeros(length, bool)
     for name, (shape, dtype) in layout.items():
@@ -136,4 +119,5 @@ def _episodes(layout: Layout, path: Path, task: int | None = None) -> Recording:
         raise UserError(f"{path}: 'action' and 'reward' lead to their row, so row 0 must be zero")
     if np.abs(episode.action).max() > 1:
         raise UserError(f"{path}: 'action' must be scaled to [-1, 1]")
-    return Recording(str(path), episode, "action", "reward", None if task is None else 0, task or 0)
+    first = None if task is None else 0
+    return Recording(str(path), episode, "action", "reward", first, task or 0, left_out)

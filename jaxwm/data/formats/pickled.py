@@ -1,7 +1,6 @@
 """The pickled lists of episodes that youngwoon/robot-learning records."""
 
 import functools
-import logging
 import pickle
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
@@ -11,10 +10,9 @@ import numpy as np
 
 from jaxwm.data import recording
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.recording import Contents, Recording
+from jaxwm.data.limits import Budget
+from jaxwm.data.recording import Contents, Part, Recording
 from jaxwm.errors import UserError, summarise
-
-log = logging.getLogger(__name__)
 
 
 def read(paths: Sequence[Path], config: DatasetConfig) -> Contents:
@@ -29,30 +27,29 @@ def read(paths: Sequence[Path], config: DatasetConfig) -> Contents:
             f"{paths[0]}: 'dones' does not tell a time limit from a termination; set "
             "dataset.episode_length to the limit in decisions"
         )
-    return Contents("pickled episodes", _parts(paths, config.episode_length))
+    parts = recording.parts_of(paths, functools.partial(_parts, limit=config.episode_length))
+    return Contents("pickled episodes", parts, takes_episode_length=True)
 
 
-def _parts(paths: Sequence[Path], limit: int) -> Iterator[Any]:
-    for path in paths:
-        try:
-            content = pickle.loads(path.read_bytes())
-        except Exception as error:
-            raise UserError(f"cannot read {path}: {summarise(error)}") from error
-        episodes = content if isinstance(content, list) else [content]
-        if any(isinstance(x, Mapping) and "rewards" not in x for x in episodes):
-            log.warning(
-                "%s lacks 'rewards'. They are taken as 0, which suits only imitation.", path
-            )
-        for number, episode in enumerate(episodes):
-            yield functools.partial(_episode, f"{path}, episode {number}", episode, limit)
+def _parts(path: Path, limit: int) -> Iterator[Part]:
+    Budget().claim_file(path)
+    try:
+        content = pickle.loads(path.read_bytes())
+    except Exception as error:
+        raise UserError(f"cannot read {path}: {summarise(error)}") from error
+    episodes = content if isinstance(content, list) else [content]
+    if any(isinstance(x, Mapping) and not recording.spelt(path, x, ["rewards"]) for x in episodes):
+        recording.warn_of_no_rewards(path, "rewards")
+    for number, episode in enumerate(episodes):
+        yield functools.partial(_episode, f"{path}, episode {number}", episode, limit)
 
 
 def _episode(source: str, episode: Any, limit: int) -> Recording:
     if not isinstance(episode, Mapping):
         raise UserError(f"{source} is a {type(episode).__name__}, and not a dict")
-    recording.require(source, episode, "obs", "actions")
+    episode, others = recording.select(source, episode, ("obs", "actions"), ("rewards", "dones"))
     for key in ("obs", "actions"):
-        if not isinstance(episode[key], Sized):
+        if not _has_steps(episode[key]):
             raise UserError(f"{source}: {key!r} is not a list of steps")
     actions, count = _columns(source, "actions", episode["actions"]), len(episode["actions"])
     if len(actions) != 1:
@@ -61,8 +58,7 @@ def _episode(source: str, episode: Any, limit: int) -> Recording:
         raise UserError(
             f"{source}: 'obs' has {len(episode['obs'])} rows, and should have {count + 1}"
         )
-    if count > limit:
-        raise UserError(f"{source} has {count} steps, more than dataset.episode_length ({limit})")
+    recording.require_within(source, count, limit)
     *early, is_done = recording.flags(
         source, "dones", episode.get("dones", np.arange(count) == count - 1), count
     )
@@ -70,7 +66,12 @@ def _episode(source: str, episode: Any, limit: int) -> Recording:
         raise UserError(f"{source}: 'dones' marks more than one episode")
     observations, (action,) = _columns(source, "obs", episode["obs"]), actions.values()
     rewards = episode.get("rewards", np.zeros(count))
-    return recording.episode(source, observations, action, rewards, is_done and count < limit)
+    found = recording.episode(source, observations, action, rewards, is_done and count < limit)
+    return found._replace(left_out=found.left_out + others)
+
+
+def _has_steps(steps: Any) -> bool:
+    return steps.ndim > 0 if isinstance(steps, np.ndarray) else isinstance(steps, Sized)
 
 
 def _columns(source: str, key: str, steps: Any) -> dict[str, list[Any]]:

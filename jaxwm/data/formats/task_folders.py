@@ -9,18 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from jaxwm import files
-from jaxwm.data import recording, rows
+from jaxwm.data import recording, rows, stored
 from jaxwm.data.formats import flat
 from jaxwm.data.recording import Contents, Recording, Task
+from jaxwm.data.stored import Stored
 from jaxwm.errors import UserError
 
 FORMAT = "CORRO task folders"
 _FILES = {
-    "observations": "obs",
-    "next_observations": "next_obs",
-    "actions": "actions",
-    "rewards": "rewards",
-    "terminals": "terminals",
+    "observations": "obs.npy",
+    "next_observations": "next_obs.npy",
+    "actions": "actions.npy",
+    "rewards": "rewards.npy",
+    "terminals": "terminals.npy",
 }
 
 
@@ -33,20 +34,24 @@ def find(path: Path) -> list[Path]:
     return sorted((x for x in matches if _is_task(x.resolve())), key=files.by_number)
 
 
-def read(folders: Sequence[Path], horizon: int | None) -> Contents:
-    """`horizon` is the time limit in decisions, if it is known."""
+def read(path: Path, folders: Sequence[Path], horizon: int | None) -> Contents:
+    """The `folders` found at `path`. `horizon` is the time limit in decisions, if it is known."""
     parts = [functools.partial(_log, x, index, horizon) for index, x in enumerate(folders)]
     tasks = [_task(folder.resolve()) for folder in folders]
-    return Contents(FORMAT, parts, True, {"action_repeat": 1}, tasks=tasks)
+    parent = folders[0].parent
+    beside = parent.iterdir() if parent in (path, path / "data") else ()
+    strays = recording.strays(beside, folders)
+    contents = Contents(FORMAT, parts, True, {"action_repeat": 1}, tasks=tasks, strays=strays)
+    return contents._replace(takes_episode_length=True)
 
 
 def _is_task(path: Path) -> bool:
-    return path.is_dir() and bool(re.match(r"(seed_\d+_)?goal_", path.name))
+    return path.is_dir() and bool(re.match(r"(seed_\d+_)?goal_", path.name.lower()))
 
 
 def _task(folder: Path) -> Task:
     try:
-        vector = tuple(map(float, folder.name.rpartition("goal_")[2].split("_")))
+        vector = tuple(map(float, folder.name.lower().rpartition("goal_")[2].split("_")))
     except ValueError:
         vector = (np.nan,)
     if not np.isfinite(vector).all():
@@ -55,14 +60,20 @@ def _task(folder: Path) -> Task:
 
 
 def _log(folder: Path, task: int, horizon: int | None) -> Recording:
-    table = {key: _array(folder / f"{name}.npy") for key, name in _FILES.items()}
+    held = {path.name: path for path in folder.iterdir() if not path.name.startswith(".")}
+    paths, others = recording.select(folder, held, _FILES.values())
+    values = stored.read(folder, {name: stored.npy(path) for name, path in paths.items()})
+    table = {key: recording.numbers(folder, name, values[name]) for key, name in _FILES.items()}
     length = len(table["observations"])
     if table["observations"].ndim == 3:  # [steps, episodes, ...]
         horizon = horizon or length
+        for key, name in _FILES.items():
+            if table[key].shape[:2] != table["observations"].shape[:2] or not length:
+                raise UserError(f"{folder}: {name} has shape {table[key].shape}, unlike obs.npy")
         table = {k: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]) for k, x in table.items()}
     count = len(table["observations"])
     for key, name in _FILES.items():
-        recording.numbers(folder, f"{name}.npy", table[key], count)
+        recording.numbers(folder, name, table[key], count)
     now, then = table["observations"], table["next_observations"]
     if now.shape != then.shape or not count:
         raise UserError(f"{folder}: obs.npy has shape {now.shape}, and next_obs.npy {then.shape}")
@@ -74,12 +85,6 @@ def _log(folder: Path, task: int, horizon: int | None) -> Recording:
     # Where play goes on after a flag, flags mean "on the goal", and nothing terminates.
     plays_on = (is_flagged & ~is_break & ~is_timeout).any()
     table |= {"terminals": is_flagged & ~is_timeout & ~plays_on, "timeouts": is_break | is_timeout}
-    pieces = [piece().rows for piece in flat.pieces(folder, table, None)]
-    return Recording(str(folder), rows.concatenate(pieces), first_episode=0, task=task)
-
-
-def _array(path: Path) -> np.ndarray:
-    try:
-        return recording.numbers(path.parent, path.name, np.load(path, allow_pickle=False))
-    except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+    parts = flat.pieces(folder, {key: Stored.of(x) for key, x in table.items()}, None)
+    joined = rows.concatenate([read_part().rows for read_part in parts])
+    return Recording(str(folder), joined, first_episode=0, task=task, left_out=others)

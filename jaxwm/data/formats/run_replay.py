@@ -1,0 +1,98 @@
+"""The replay of a jaxwm run, which may still be training."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from jaxwm import files, folders
+from jaxwm.data import chunks, recording, rows, stored
+from jaxwm.data.chunks import Chunk
+from jaxwm.data.formats import native
+from jaxwm.data.limits import Budget
+from jaxwm.data.recording import Contents, Part, Recording
+from jaxwm.data.rows import Layout
+from jaxwm.errors import RunError, UserError
+
+T = TypeVar("T")
+
+_DESCRIPTION = "config.json"
+_MAX_ATTEMPTS = 10
+
+
+def find(path: Path) -> Path | None:
+    """The run folder that `path` is, or whose replay folder it is."""
+    for run in (path, path.parent) if path.name == "replay" else (path,):
+        is_described = (run / _DESCRIPTION).is_file()
+        if is_described and any((run / x).exists() for x in ("metrics.jsonl", "checkpoints")):
+            return run
+    return None
+
+
+def read(run: Path) -> Contents:
+    """Each environment's rows, as the checkpoint that is newest at its turn has them."""
+    contents = _described(run)
+    layout = rows.layout(contents.spec)
+
+    def read_stream(number: int, manifest: Path) -> Recording:
+        own = [chunk for chunk in _chunks_in(manifest) if chunk.stream == number]
+        if not own:
+            raise UserError(f"{manifest} names no rows of environment {number}")
+        return _stream(run, own, layout)
+
+    numbers = sorted({chunk.stream for chunk in _by_newest(run, _chunks_in)})
+    parts = [functools.partial(_by_newest, run, functools.partial(read_stream, x)) for x in numbers]
+    return contents._replace(format="jaxwm run", parts=parts)
+
+
+def streams(run: Path, saved: Iterable[Chunk]) -> Iterator[Part]:
+    """A reader for each environment's rows among the chunks of one checkpoint."""
+    layout = rows.layout(_described(run).spec)
+    for _, own in itertools.groupby(sorted(saved), lambda chunk: chunk.stream):
+        yield functools.partial(_stream, run, list(own), layout)
+
+
+def _described(run: Path) -> Contents:
+    description = files.read_json(run / _DESCRIPTION)
+    recording.require(run / _DESCRIPTION, description, "env")
+    return native.described(run / _DESCRIPTION, description, description["env"])
+
+
+def _by_newest(run: Path, read_by: Callable[[Path], T]) -> T:
+    """Reads by the newest manifest. A live run deletes older ones, and then their chunks."""
+    for _ in range(_MAX_ATTEMPTS):
+        manifest = _newest_manifest(run)
+        try:
+            return read_by(manifest)
+        except UserError:
+            if manifest.exists():
+                raise
+    raise RunError(f"{run} deletes its checkpoints sooner than they can be read; stop it first")
+
+
+def _newest_manifest(run: Path) -> Path:
+    # A live run may finish one checkpoint and delete another while they are looked at.
+    for _ in range(2):
+        listed = folders.named(run / "checkpoints", r"[0-9]{10,}-[0-9]+")
+        for checkpoint in sorted(listed, key=lambda x: -int(x.name.partition("-")[2])):
+            if (manifest := checkpoint / "manifest.json").exists():
+                return manifest
+    raise UserError(f"{run} has no checkpoint yet")
+
+
+def _chunks_in(manifest: Path) -> list[Chunk]:
+    content = files.read_json(manifest)
+    recording.require(manifest, content, "chunks")
+    with stored.reading(manifest):
+        return sorted(Chunk(*map(operator.index, chunk)) for chunk in content["chunks"])
+
+
+def _stream(run: Path, own: list[Chunk], layout: Layout) -> Recording:
+    folder, budget = run / "replay", Budget()
+    held = rows.concatenate([chunks.restore(folder, chunk, layout, budget) for chunk in own])
+    whole = recording.stream(
+        held.observation, held.action, held.reward, held.is_first, held.is_terminal
+    )
+    return Recording(str(folder), whole._replace(is_unseen=held.is_unseen), "action", "reward", 0)

@@ -1,0 +1,153 @@
+"""Arrays in npz, npy and HDF5 files: their shapes at once, and their values within the limits."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+
+from jaxwm import files
+from jaxwm.data import limits
+from jaxwm.data.limits import Budget
+from jaxwm.errors import RunError, UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """An array whose values have not been read yet."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    values: Callable[[], Any]  # Gives something that NumPy's indices apply to.
+    file_bytes: int | None = None  # The size of the file, if the values have to be in it.
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Self:
+        """An array that is in memory already, or mapped into it."""
+        return cls(array.shape, array.dtype, lambda: array)
+
+
+def read(
+    source: object,
+    arrays: Mapping[str, Stored],
+    span: slice | None = None,
+    budget: Budget | None = None,
+) -> dict[str, np.ndarray]:
+    """The values of `arrays`, or the rows in `span`. Nothing is read unless all of it fits."""
+    require_within_limits(source, arrays, span, budget)
+    values = {}
+    for key, array in arrays.items():
+        with reading(f"{key!r} of {source}"):
+            values[key] = np.asarray(array.values()[span or ()])
+    return values
+
+
+def require_within_limits(
+    source: object,
+    arrays: Mapping[str, Stored],
+    span: slice | None = None,
+    budget: Budget | None = None,
+) -> None:
+    """Refuses what `read` could not hold, from the declared shapes alone."""
+    for key, array in arrays.items():
+        if array.file_bytes is not None:
+            limits.require_plausible(source, key, array, array.file_bytes)
+    if span:
+        rows = span.stop - span.start
+        arrays = {k: dataclasses.replace(x, shape=(rows, *x.shape[1:])) for k, x in arrays.items()}
+    (budget or Budget()).claim(source, arrays)
+
+
+@contextlib.contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Names the source of an error. On damaged bytes, parsers raise nearly every kind."""
+    try:
+        yield
+    except (UserError, RunError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise UserError(f"cannot read {source}: {cause}") from error
+
+
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Writes an archive whole or not at all. Its checksums let readers notice damage."""
+    with files.replacing(path) as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """A whole archive, whose arrays are used as they are."""
+    with npz(path) as arrays:
+        return read(path, arrays, budget=Budget(copies=1))
+
+
+@contextlib.contextmanager
+def npz(path: Path) -> Iterator[dict[str, Stored]]:
+    """The arrays of an archive. Those that hold pickles are listed, but cannot be read."""
+    with contextlib.ExitStack() as stack:
+        with reading(path):
+            with files.reaching(path):
+                file = path.open("rb") if files.is_local(path) else io.BytesIO(path.read_bytes())
+            size = stack.enter_context(file).seek(0, io.SEEK_END)
+            archive = zipfile.ZipFile(file)
+            names = [name for name in archive.namelist() if name.endswith(".npy")]
+            arrays = {name.removesuffix(".npy"): _member(archive, name, size) for name in names}
+        yield arrays
+
+
+def npy(path: Path) -> Stored:
+    """One array. Mapping it fails if the file is shorter than its header declares."""
+    with reading(path):
+        return Stored.of(np.lib.format.open_memmap(path, "c"))  # Writes stay in memory.
+
+
+def open_hdf5(path: Path) -> h5py.File:
+    """Without a lock, which network file systems often lack."""
+    with reading(path):
+        return h5py.File(path, "r", locking=False)
+
+
+def hdf5(source: object, group: h5py.Group, name: str = ".") -> dict[str, Stored]:
+    """The arrays at any depth under `name` in a group, by their paths from there."""
+    with reading(source):
+        return dict(_datasets(group[name], ""))
+
+
+def _member(archive: zipfile.ZipFile, name: str, file_bytes: int) -> Stored:
+    with archive.open(name) as member:
+        if np.lib.format.read_magic(member) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(member)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{name} declares the shape {shape}")
+    return Stored(shape, dtype, functools.partial(_member_values, archive, name), file_bytes)
+
+
+def _member_values(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as member:
+        array = np.lib.format.read_array(member, allow_pickle=False)
+        if member.read(1):  # The checksum is compared only at the end.
+            raise ValueError("it holds more than its header declares")
+    return array
+
+
+def _datasets(group: h5py.Group, prefix: str) -> Iterator[tuple[str, Stored]]:
+    for name, child in group.items():
+        if isinstance(child, h5py.Group):
+            yield from _datasets(child, f"{prefix}{name}/")
+        elif isinstance(child, h5py.Dataset):
+            yield f"{prefix}{name}", _dataset(child)
+
+
+def _dataset(dataset: h5py.Dataset) -> Stored:
+    is_elsewhere = dataset.is_virtual or dataset.external
+    file_bytes = None if is_elsewhere else h5py.h5i.get_file_id(dataset.id).get_filesize()
+    return Stored(dataset.shape or (), dataset.dtype, lambda: dataset, file_bytes)
