@@ -20,7 +20,8 @@ find_python() {
 }
 
 find_device() {
-  if nvidia-smi -L 2>/dev/null | grep -q GPU; then
+  # No pipe: under pipefail it would fail whenever its reader ended first.
+  if [[ $(nvidia-smi -L 2>/dev/null) = *"GPU "[0-9]*"(UUID: "* ]]; then
     echo cuda
   # TPUs are PCI devices with Google's vendor id, and appear as /dev/accel* or through VFIO.
   elif { [ -e /dev/accel0 ] || [ -e /dev/vfio/0 ]; } && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; then
@@ -49,7 +50,7 @@ is_current && exit 0
 mkdir -p "$venv"
 if command -v flock >/dev/null; then
   exec 9>"$venv/setup.lock"
-  flock 9
+  flock 9 || echo "warning: $venv cannot be locked, so let no other job install there now" >&2
   is_current && exit 0
 fi
 

@@ -3,11 +3,17 @@
 set -uo pipefail
 
 is_out_of_time=
-if ((${SLURM_JOB_NUM_NODES:-1} > 1 || ${SLURM_NTASKS:-1} > 1 || ${SLURM_NTASKS_PER_NODE:-1} > 1)); then
-  # Some versions of srun do not inherit --cpus-per-task. JAX picks a task's GPU by its place among
-  # all of the node's, so none may be hidden. The first task to exit must not end the others' save.
-  srun --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
-    ${SLURM_GPUS_PER_TASK:+--gpu-bind=none} "$@" --distributed &
+tasks_here=${SLURM_NTASKS_PER_NODE:-$((${SLURM_NTASKS_PER_GPU:-0} * ${SLURM_GPUS_ON_NODE:-1}))}
+if ((${SLURM_JOB_NUM_NODES:-1} > 1 || ${SLURM_NTASKS:-1} > 1 || tasks_here > 1)); then
+  # Locks may not reach between nodes, so the tasks must find everything installed.
+  if [[ $1 = */launch/train.sh ]]; then "${1%/*}/setup.sh" || exit; fi
+  # The first task to exit must not end the others' save.
+  options=(--kill-on-bad-exit=0)
+  # Some versions of srun do not inherit this.
+  [ -z "${SLURM_CPUS_PER_TASK:-}" ] || options+=("--cpus-per-task=$SLURM_CPUS_PER_TASK")
+  # Binding hides a node's other GPUs, which NCCL reaches directly. The trainer divides them itself.
+  [ -z "${SLURM_JOB_GPUS:-}" ] || options+=(--gpu-bind=none)
+  srun "${options[@]}" "$@" --distributed &
   trainer=$!
   # srun answers SIGTERM by killing its tasks. scancel signals the tasks, and not this script.
   trap 'is_out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1

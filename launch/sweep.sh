@@ -12,8 +12,9 @@ while [ $# -gt 0 ] && [ "$1" != -- ]; do
     --dry-run) dry_run=1 ;;
     --tasks=* | --seeds=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
     --tasks | --seeds)
-      [[ ${2:-} =~ [^,\ ] && $2 != -* ]] || fail "$1 needs a list, as in $usage"
-      read -ra "${1#--}" <<<"${2//,/ }"
+      [[ ${2:-} =~ [^,[:space:]] && $2 != -* ]] || fail "$1 needs a list, as in $usage"
+      # read stops at the end of a line, so every separator becomes a space.
+      read -ra "${1#--}" <<<"${2//[,[:space:]]/ }"
       shift
       ;;
     *) fail "unknown option $1; use $usage" ;;

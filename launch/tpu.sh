@@ -120,6 +120,8 @@ choose_route
 if [[ $command = setup || $command = resume ]]; then
   git -C "$root" rev-parse 2>/dev/null || fail "git picks the files to copy, and $root is not a clone"
 fi
+# This comes before any request, since a TPU is billed from its start.
+if is_queued && [[ -z $dry_run && $command != delete ]]; then offer_key; fi
 
 case $command in
   create)

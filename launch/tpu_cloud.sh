@@ -102,6 +102,22 @@ revive() {
   fi
 }
 
+# gcloud refuses to reach several hosts while ssh-agent holds keys and its own is not among them.
+offer_key() {
+  local key=$HOME/.ssh/google_compute_engine held fingerprint status=0
+  held=$(ssh-add -l 2>/dev/null) || status=$?
+  # 1 is an agent without keys, and more is no agent.
+  [ "$status" -le 1 ] || return 0
+  if [ ! -e "$key" ]; then
+    echo "Making $key, as gcloud would." >&2
+    (umask 077 && mkdir -p "${key%/*}")
+    ssh-keygen -q -t rsa -f "$key" || fail "gcloud needs a key; run ssh-keygen -t rsa -f $key"
+  fi
+  read -r _ fingerprint _ <<<"$(ssh-keygen -lf "$key")"
+  [[ -z $fingerprint || $held != *"$fingerprint"* ]] || return 0
+  ssh-add "$key" || fail "gcloud needs its key in ssh-agent; run ssh-add $key"
+}
+
 copy_to_hosts() {
   if is_queued; then
     compute tpus tpu-vm scp "$1" "$name:" --zone="$zone" --worker=all

@@ -12,6 +12,14 @@ case $2 in
 esac
 read -r state later <states
 
+if [[ " $* " = *" --worker=all "* ]] && held=$(ssh-add -l); then
+  key=$HOME/.ssh/google_compute_engine
+  if [[ ! -e $key || $held != *"$(<"$key")"* ]]; then
+    echo "ERROR: the agent lacks gcloud's key" >&2
+    exit 1
+  fi
+fi
+
 case $1 in
   "${FAILING:-}") exit 1 ;;
   list)

@@ -99,7 +99,7 @@ def test_a_job_waits_for_the_save_and_requeues_only_if_time_stopped_it(
     [
         ("JOB_NUM_NODES=2", []),
         ("NTASKS_PER_NODE=2 CPUS_PER_TASK=8", ["--cpus-per-task=8"]),
-        ("NTASKS=2 GPUS_PER_TASK=1", ["--gpu-bind=none"]),
+        ("NTASKS=2 JOB_GPUS=0,1", ["--gpu-bind=none"]),
     ],
 )
 def test_several_tasks_train_together_under_srun(calls, monkeypatch, variables, options):
@@ -141,6 +141,15 @@ def test_a_sweep_runs_each_task_and_seed_and_goes_on_after_a_failure(calls, monk
     assert calls() == expected == list(map(shlex.split, printed.splitlines()))
     assert result.returncode == 1
     assert result.stderr == "failed: dmc/a seed 4\nfailed: gym/B-v1 seed 4\n"
+
+
+@pytest.mark.parametrize("gap", ["\n", "\r\n", "\t", " ,\n\n", "\f"])
+def test_a_sweeps_lists_may_have_any_separators(calls, gap):
+    lists = "--tasks", f"{gap}a{gap}b{gap}", f"--seeds=0{gap}1{gap}2"
+    assert launch("sweep.sh", "--dry-run", *lists, "--", "train").stdout.splitlines() == [
+        f"train --config.env.name={task} --config.seed={seed} " for task in "ab" for seed in "012"
+    ]
+    assert "needs a list" in launch("sweep.sh", "--tasks", gap, "--", "train").stderr
 
 
 def test_a_command_with_seeds_of_its_own_runs_once_for_each_task(calls):

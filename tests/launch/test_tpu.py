@@ -86,6 +86,8 @@ def cloud(tmp_path, monkeypatch):
         "gcloud": Path(__file__).with_name("gcloud.sh").read_text(),
         "sleep": f"#!/bin/sh\nexec {shutil.which('sleep')} 0.02",
     }
+    for name in ("ssh-add", "ssh-keygen"):
+        texts[name] = Path(__file__).with_name("ssh.sh").read_text()
     for name, text in texts.items():
         (programs / name).write_text(text)
         (programs / name).chmod(0o755)
@@ -98,6 +100,7 @@ def cloud(tmp_path, monkeypatch):
     for name in ("calls", "states"):
         (tmp_path / name).touch()
     monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("CLOUD", str(tmp_path))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     yield cloud
@@ -200,6 +203,23 @@ def test_a_restarted_vm_is_not_taken_for_a_finished_or_live_run(cloud):
     cloud("resume", "box", "--", "--workdir=gs://b/new")
     assert cloud.changes() == [["instances", "start", "box", "--zone=z"]]
     assert cloud.finish() == [["--workdir=gs://b/new"]]
+
+
+@pytest.mark.parametrize("has_key", [False, True])
+def test_gclouds_key_joins_the_agents_others_before_a_pod_is_billed(cloud, monkeypatch, has_key):
+    agent, key = cloud.folder / "agent", cloud.folder / ".ssh/google_compute_engine"
+    agent.write_text("256 SHA256:other user@home (ED25519)\n")
+    if has_key:
+        key.parent.mkdir()
+        key.write_text("SHA256:old")
+    monkeypatch.setenv("FAILING", "passphrase")
+    assert f"run ssh-add {key}" in cloud(*SLICE, "create", "box", status=2).stderr
+    assert not cloud.calls()
+    monkeypatch.delenv("FAILING")
+    cloud(*SLICE, "create", "box")
+    cloud("setup", "box")
+    held = [line.split()[1] for line in agent.read_text().splitlines()]
+    assert held == ["SHA256:other", "SHA256:old" if has_key else "SHA256:made"]
 
 
 def test_a_failed_call_is_not_taken_for_a_missing_tpu(cloud, monkeypatch):
