@@ -1,4 +1,4 @@
-"""The memory that this process may use."""
+"""This process's share of its machine: memory and GPUs."""
 
 import os
 import re
@@ -29,6 +29,29 @@ def tasks_on_this_node() -> int:
     by_node = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
     node = int(os.environ.get("SLURM_NODEID", 0))
     return by_node[node] if node < len(by_node) else 1
+
+
+def own_gpus() -> list[int]:
+    """This task's GPUs, as places among those that CUDA shows it. An empty list means all."""
+    if chosen := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return [int(gpu) for gpu in chosen.split(",")]
+    tasks = 1 if _has_bound_gpus() else tasks_on_this_node()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = len(visible.split(",")) if visible else int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    if tasks == 1:
+        return list(range(count))
+    task = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ.get("SLURM_LOCALID", 0))
+    if not count:
+        return [task]
+    first = task * count // tasks
+    return list(range(first, first + max(count // tasks, 1)))
+
+
+def _has_bound_gpus() -> bool:
+    """Whether Slurm shows this task only its own GPUs, as after `--gpus-per-task`."""
+    binding = re.search(r"gpu:(?:verbose,)?(\w+)", os.environ.get("SLURMD_TRES_BIND", ""))
+    # "closest" gives the same GPUs to all tasks of a socket.
+    return binding is not None and binding[1] not in ("none", "closest", "verbose")
 
 
 def _shared_limit(root: Path) -> int:

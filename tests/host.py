@@ -28,15 +28,18 @@ def free_address():
 
 @contextlib.contextmanager
 def cluster():
-    """Yields `call(function, *arguments)`, which returns each host's result or error."""
-    address, connections = free_address(), []
+    """Yields `call(function, *arguments)`, which returns each host's result or error.
+
+    A host that exits instead gives its status.
+    """
+    address, connections, processes = free_address(), [], []
     with contextlib.ExitStack() as stack:
         for index in range(2):
             ours, theirs = socket.socketpair()
             code = f"from tests.host import serve; serve({address!r}, {index}, {theirs.fileno()})"
             with theirs:
                 process = subprocess.Popen([sys.executable, "-c", code], pass_fds=[theirs.fileno()])
-            stack.enter_context(process)
+            processes.append(stack.enter_context(process))
             stack.callback(process.kill)
             connections.append(stack.enter_context(Connection(ours.detach())))
 
@@ -44,9 +47,16 @@ def cluster():
             for connection in connections:
                 connection.send((function, arguments))
             assert all(connection.poll(SECONDS) for connection in connections), "a host hangs"
-            return [connection.recv() for connection in connections]
+            return list(map(_outcome, connections, processes))
 
         yield call
+
+
+def _outcome(connection, process):
+    try:
+        return connection.recv()
+    except EOFError:
+        return process.wait()
 
 
 def serve(address, index, descriptor):
@@ -64,6 +74,7 @@ def serve(address, index, descriptor):
 def prepare():
     jax.config.update("jax_num_cpu_devices", 2)
     messages.SILENT_SECONDS = 4
+    messages._AHEAD_SECONDS = 3
     # Gloo would listen wherever the machine's name points.
     gloo = _jax.make_gloo_tcp_collectives
     _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")

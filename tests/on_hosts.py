@@ -1,6 +1,8 @@
 """What the tests of several hosts run in each process."""
 
 import contextlib
+import threading
+import time
 from unittest import mock
 
 import jax
@@ -11,6 +13,7 @@ import jaxwm
 from jaxwm.training import train as training
 from jaxwm.training.devices import Devices
 from jaxwm.training.hosts import Hosts
+from jaxwm.training.learner import Learner
 from tests import bucket, helpers
 
 
@@ -75,9 +78,35 @@ def count_exchanges(name, changes, folder):
     return spy.call_count
 
 
-def fail_alone():
-    """Host 1 fails, and host 0 never comes to hear of it."""
+def fail_before_an_update(name, changes, folder):
+    """Host 1 fails between an exchange and the compiled call that host 0 goes on to make."""
     if jax.process_index():
-        alone = Hosts(jax.devices(), "unanswered")
-        with mock.patch("jaxwm.training.hosts._FAILURE_SECONDS", 0.5), alone.failing_together():
-            raise jaxwm.RunError("out of memory")
+        mock.patch.object(Learner, "_queue", side_effect=jaxwm.UserError("a bad disk")).start()
+    train(name, changes, folder)
+
+
+def fail_behind_a_queued_call():
+    """On an accelerator the call returns at once, so host 0 reaches the next exchange."""
+    hosts = Hosts(jax.devices())
+    with hosts.failing_together():
+        if jax.process_index():
+            raise jaxwm.UserError("a bad disk")
+        with hosts.calling():
+            pass
+
+
+def fail_unheard():
+    """Host 0, which holds the store, fails. Host 1 waits for ever in something uncounted."""
+    hosts = Hosts(jax.devices())
+    with mock.patch("jaxwm.training.hosts._FAILURE_SECONDS", 0.5), hosts.failing_together():
+        if jax.process_index():
+            threading.Event().wait()
+        raise jaxwm.UserError("a bad disk")
+
+
+def fail_within_a_call():
+    """Both do, as when an agent cannot be traced, and host 0 takes longer."""
+    hosts = Hosts(jax.devices())
+    with hosts.failing_together(), hosts.calling():
+        time.sleep(own([1.5, 0]))
+        raise jaxwm.UserError("a bad shape")

@@ -15,7 +15,7 @@ from jaxwm.data.replay import Picks
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
 from jaxwm.maths.spreading import AXIS
-from jaxwm.training.hosts import Hosts
+from jaxwm.training.hosts import Hosts, equal_shares
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Devices:
     runs = runs_per_device = 1
 
     def __init__(self, devices: Sequence[Any] | None = None) -> None:
-        self._devices = sorted(devices or jax.devices(), key=lambda device: device.process_index)
+        self._devices = equal_shares(devices or jax.devices())
         self.local = [x for x in self._devices if x.process_index == jax.process_index()]
         self.hosts = Hosts(self._devices)
         self.count = len(self._devices)

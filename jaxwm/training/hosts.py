@@ -4,6 +4,7 @@ All hosts must make the same exchanges and compiled calls in the same order. So 
 stop its own host at once: it travels with the next exchange, and then all stop at the same place.
 """
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxwm import machine
 from jaxwm.errors import Interrupted, LostHostError, RunError, UserError, summarise
 from jaxwm.training import messages
 
@@ -21,7 +23,7 @@ T = TypeVar("T")
 
 # Where there is nothing else to exchange, as between updates, hosts meet after this many checks.
 _CHECKS_APART = 16
-# How long a host that has failed waits to tell the others. They may be stuck in a sum with it.
+# How long a host that has failed waits for others that may only be busy, as with compiling.
 _FAILURE_SECONDS = 300
 
 
@@ -36,6 +38,9 @@ def join(
         options["cluster_detection_method"] = "deactivate"
         if coordinator.startswith(("127.", "localhost:")):
             options["coordinator_bind_address"] = coordinator
+    else:
+        # JAX would take the one GPU whose number is the task's, whatever the task was given.
+        options["local_device_ids"] = machine.own_gpus()
     try:
         jax.distributed.initialize(coordinator, count, index, **options)
     except ValueError as error:
@@ -43,6 +48,17 @@ def join(
             f"JAX found no Cloud TPU, Slurm or Open MPI cluster ({error}); name the hosts with "
             "--coordinator, --hosts and --host-index"
         ) from error
+
+
+def equal_shares(devices: Sequence[Any]) -> list[Any]:
+    """The devices in order of process, and as many from each, since hosts split a batch evenly."""
+    by_process = collections.defaultdict(list)
+    for device in devices:
+        by_process[device.process_index].append(device)
+    share = min(map(len, by_process.values()))
+    if idle := len(devices) - share * len(by_process):
+        log.warning("One host has only %d of the devices, so %d others stay idle.", share, idle)
+    return [device for process in sorted(by_process) for device in by_process[process][:share]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,9 +137,16 @@ class Hosts:
         if self._agreed_stop:
             raise self._agreed_stop
 
+    def calling(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a compiled call that cannot end unless every host makes it."""
+        return self._channel.calling() if self._channel else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """An error in the block, on any host, is raised on all of them."""
+        """An error in the block, on any host, is raised on all of them.
+
+        If it leaves another host waiting in a compiled call, it ends every process instead.
+        """
         try:
             yield
             self.meet()
@@ -132,7 +155,7 @@ class Hosts:
             if self.count > 1 and is_news:
                 self._known_to_all = error
                 told = self._for_others(error)
-                gravest = _gravest(self._exchange(_Failure(told), _FAILURE_SECONDS))
+                gravest = _gravest(self._exchange(_Failure(told)))
                 if gravest and type(gravest) is not type(told):
                     self._known_to_all = gravest
                     raise gravest from error
@@ -145,14 +168,22 @@ class Hosts:
             return type(error)(f"host {self.index}: {error}")
         return RunError(f"host {self.index} failed with {summarise(error)}")
 
-    def _exchange(self, value: Any, seconds: float | None = None) -> list[Any]:
+    def _exchange(self, value: Any) -> list[Any]:
         assert self._channel
+        has_failed = isinstance(value, _Failure)
+        message = value, self._own_stop, self._channel.calls
         try:
-            received = self._channel.exchange((value, self._own_stop), seconds)
+            received = self._channel.exchange(message, _FAILURE_SECONDS if has_failed else None)
+        except TimeoutError:
+            self._channel.end_all(str(value.error))
         except LostHostError:
-            if isinstance(value, _Failure):
+            if has_failed:
                 log.warning("This host had failed: %s", value.error)
             raise
+        values, stops, calls = zip(*received, strict=True)
+        if (failure := _gravest(values)) and len(set(calls)) > 1:
+            # A queued call will never end, and a save would wait for it.
+            self._channel.end_all(str(failure))
         self._checks = 0
-        self._agreed_stop = next((stop for _, stop in received if stop), None)
-        return [value for value, _ in received]
+        self._agreed_stop = next(filter(None, stops), None)
+        return list(values)

@@ -137,7 +137,9 @@ class Learner:
 
     def _queue(self, phase: Phase, job: Job, batches: Any, seed: int, call: range) -> Outcomes:
         counters = np.array([seed, call.start, len(call)], np.uint32)
-        self.state, outcomes = self.program(phase, job, len(call))(self.state, batches, counters)
+        program = self.program(phase, job, len(call))
+        with self._devices.hosts.calling():
+            self.state, outcomes = program(self.state, batches, counters)
         self.ledger.add(_name(phase, job), outcomes)
         self._queued.append(outcomes.is_applied)
         if len(self._queued) > _MAX_QUEUED_CALLS:

@@ -7,10 +7,14 @@ import atexit
 import contextlib
 import functools
 import itertools
+import json
+import os
 import pickle
+import sys
 import threading
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import jax
 from jax._src import distributed
@@ -20,7 +24,14 @@ from jaxwm.errors import LostHostError
 # A host may take any time to answer, as long as its pulse goes on. JAX aborts after 100 s without.
 SILENT_SECONDS = 60.0
 _PULSE_SECONDS = 1
+# A host that is a call ahead may yet fail in that call too, and then answer.
+_AHEAD_SECONDS = 10.0
 _PULSES = "jaxwm/pulse"
+_ENDINGS = "jaxwm/ending"
+_HOW_TO_RESUME = "The last checkpoint is intact: start all hosts again with the same command."
+
+_channels: dict[str, "Channel"] = {}
+_ending = threading.Lock()
 
 
 class Channel:
@@ -30,10 +41,34 @@ class Channel:
         self._name, self._rounds = name, itertools.count()
         self._store: Any = distributed.global_state.client
         self._process, self._processes = jax.process_index(), jax.process_count()
+        #: The compiled calls across hosts that this channel's thread has made, or is making.
+        self.calls = 0
         _start_pulse(self._store, self._process)
 
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Counts a call from its start, since it may never return. One that raises was not made."""
+        self.calls += 1
+        try:
+            yield
+        except Exception:
+            self.calls -= 1
+            raise
+
+    def end_all(self, cause: str) -> NoReturn:
+        """Ends every process with this message, even one that waits in a compiled call."""
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Then the others have gone.
+            self._store.key_value_set(f"{_ENDINGS}/{self._process}", cause, allow_overwrite=True)
+        _end(cause)
+
     def exchange(self, value: Any, seconds: float | None = None) -> list[Any]:
-        """Every process's value. Raises `LostHostError` if one falls silent, or after `seconds`."""
+        """Every process's value.
+
+        Raises:
+            LostHostError: if a process falls silent.
+            TimeoutError: if `seconds` are given, after them. It comes sooner if a process has
+                begun a compiled call that this one has not made.
+        """
         number, message = next(self._rounds), pickle.dumps(value)
         deadline = None if seconds is None else time.monotonic() + seconds
         try:
@@ -57,6 +92,7 @@ class Channel:
 
     def _await(self, key: str, deadline: float | None) -> bytes:
         first_seen: dict[tuple[str, str], float] = {}
+        last_level = time.monotonic()  # When no process was ahead of this one.
         while True:
             try:
                 return self._store.blocking_key_value_get_bytes(key, 1000 * _PULSE_SECONDS)
@@ -64,9 +100,12 @@ class Channel:
                 if "DEADLINE_EXCEEDED" not in str(error):
                     raise
             now = time.monotonic()
-            if deadline is not None and now > deadline:
-                raise _lost("the others did not answer in time")
             pulses = self._store.key_value_dir_get(_PULSES)
+            calls = [json.loads(pulse)["calls"].get(self._name, 0) for _, pulse in pulses]
+            if max(calls, default=0) <= self.calls:
+                last_level = now
+            if deadline is not None and now > min(deadline, last_level + _AHEAD_SECONDS):
+                raise TimeoutError
             first_seen = {pulse: first_seen.get(pulse, now) for pulse in pulses}
             for (name, _), since in first_seen.items():
                 if now - since > SILENT_SECONDS:
@@ -77,10 +116,11 @@ class Channel:
         return f"jaxwm/{self._name}/{number}"
 
 
-@functools.cache
 def channel(name: str) -> Channel:
     """The process's one channel of this name. Each thread that exchanges needs its own."""
-    return Channel(name)
+    if name not in _channels:
+        _channels[name] = Channel(name)
+    return _channels[name]
 
 
 @functools.cache
@@ -90,7 +130,11 @@ def _start_pulse(store: Any, process: int) -> None:
     def beat() -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # An exchange will report it.
             for count in itertools.count():
-                store.key_value_set(f"{_PULSES}/{process}", str(count), allow_overwrite=True)
+                calls = {name: each.calls for name, each in _channels.copy().items()}
+                pulse = json.dumps({"count": count, "calls": calls})
+                store.key_value_set(f"{_PULSES}/{process}", pulse, allow_overwrite=True)
+                for _, cause in store.key_value_dir_get(_ENDINGS):
+                    _end(cause)
                 if has_ended.wait(_PULSE_SECONDS):
                     return
 
@@ -101,8 +145,13 @@ def _start_pulse(store: Any, process: int) -> None:
     atexit.register(has_ended.set)
 
 
+def _end(cause: str) -> NoReturn:
+    """No exception can reach a thread that waits for a device, so the process exits."""
+    _ending.acquire()  # A second thread waits here, and the message appears once.
+    print(f"error: {cause}\n{_HOW_TO_RESUME}", file=sys.stderr, flush=True)
+    time.sleep(3 * _PULSE_SECONDS)  # The store goes with host 0, and all must first read the cause.
+    os._exit(1)
+
+
 def _lost(cause: str) -> LostHostError:
-    return LostHostError(
-        "contact with another host is lost. The last checkpoint is intact: start all hosts again "
-        f"with the same command. ({cause})"
-    )
+    return LostHostError(f"contact with another host is lost. {_HOW_TO_RESUME} ({cause})")

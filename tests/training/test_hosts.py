@@ -15,9 +15,8 @@ import pytest
 import jaxwm
 from jaxwm import files
 from jaxwm.agents.base import phases
-from jaxwm.errors import LostHostError
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.training import run_folder, scoring
+from jaxwm.training import hosts, run_folder, scoring
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.updates import run_updates
 from tests import bucket, helpers, host, on_hosts
@@ -114,9 +113,21 @@ def test_a_tick_takes_one_exchange_and_its_updates_none(on_both, tmp_path):
     assert np.subtract(long, short).tolist() == [50 + 5] * 2  # The ticks, and their resets.
 
 
-def test_a_host_that_has_failed_does_not_wait_for_ever(on_both):
-    _, result = on_both(on_hosts.fail_alone)
-    assert isinstance(result, LostHostError) and "did not answer in time" in str(result)
+@pytest.mark.parametrize(
+    ("failure", "failed"),
+    [("fail_before_an_update", 1), ("fail_behind_a_queued_call", 1), ("fail_unheard", 0)],
+)
+def test_a_failure_that_strands_a_host_ends_both_with_the_error(failure, failed, tmp_path, capfd):
+    arguments = (Q_AGENT, PAIR, tmp_path) if failure == "fail_before_an_update" else ()
+    start = time.monotonic()
+    with host.cluster() as call:
+        assert call(getattr(on_hosts, failure), *arguments) == [1, 1]
+    assert capfd.readouterr().err.count(f"error: host {failed}: a bad disk\n") == 2
+    assert time.monotonic() - start < hosts._FAILURE_SECONDS
+
+
+def test_a_call_that_fails_on_both_hosts_strands_neither(on_both):
+    assert list(map(str, on_both(on_hosts.fail_within_a_call))) == ["a bad shape"] * 2
 
 
 def test_the_result_evaluates_on_one_device(run, tmp_path):
