@@ -144,7 +144,8 @@ class Environment:
     def _error(self, call: str, error: BaseException) -> UserError:
         place = f"step {self._steps}" if call == "step" else call
         cause = error if isinstance(error, UserError) else summarise(error)
-        advice = advice_for(error) if isinstance(error, Exception) else ""
+        is_for_frames = call == "render" or self._config.renders_observations
+        advice = advice_for(error, is_for_frames) if isinstance(error, Exception) else ""
         return UserError(f"{self._name}, {place}: {cause}{advice}")
 
 

@@ -21,7 +21,8 @@ class Pool:
         self.count = len(self.numbers)
         self.while_waiting: Callable[[], None] = lambda: None
         renders = config.renders_observations or video_size is not None
-        rendering.choose_backend(required=renders and config.family == "dmc")
+        #: What MuJoCo draws with, if it can.
+        self.renderer = rendering.choose_backend(required=renders and config.family == "dmc")
         self._local: dict[int, Environment] = {}
         self._workers: dict[int, Worker] = {}
         with contextlib.ExitStack() as stack:
@@ -30,6 +31,7 @@ class Pool:
                     self._workers[index] = Worker(config, index, video_size)
                     stack.callback(self._workers[index].close)
                 else:
+                    rendering.direct_dm_control()
                     self._local[index] = Environment(config, index, video_size)
                     stack.callback(self._local[index].close)
             for index in self.numbers:

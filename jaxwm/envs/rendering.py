@@ -1,72 +1,144 @@
-"""Chooses MuJoCo's OpenGL back end.
+"""Chooses MuJoCo's OpenGL back end, and the GPU that it draws on.
 
 MuJoCo fixes its back end on first import, and a bad one can crash the process, so each candidate
-is tried in a process of its own.
+is tried in a process of its own. The choice is left in environment variables, for the workers.
 """
 
 import functools
+import importlib
+import json
 import logging
 import os
 import subprocess
 import sys
+from typing import NamedTuple
 
+from jaxwm import machine
+from jaxwm.envs import gl_probe
 from jaxwm.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _DISABLED = "disable"
 _BACKENDS = ("cgl", "glfw") if sys.platform == "darwin" else ("egl", "osmesa", "glfw")
-_ADVICE = (
+# MuJoCo reads this as a CUDA device, and dm_control as a place in EGL's own list.
+_DEVICE = "MUJOCO_EGL_DEVICE_ID"
+_DEVICE_FOR_DM_CONTROL = "JAXWM_EGL_INDEX"
+_SOFTWARE = ("llvmpipe", "softpipe", "swrast")
+_INSTALL = (
     "On Debian or Ubuntu: apt-get install libegl1 libgl1-mesa-dri (for egl) or libosmesa6 "
-    "(for osmesa). env.observation=state needs neither."
+    "(for osmesa)."
 )
-_PROBE = """
-import mujoco
-context = mujoco.GLContext(8, 8)
-context.make_current()
-mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 100).free()
-context.free()
-"""
+_ADVICE = f"{_INSTALL} Most tasks need neither with env.observation=state."
 
 
-def choose_backend(*, required: bool) -> None:
+class Renderer(NamedTuple):
+    """A back end that works."""
+
+    backend: str
+    gpu: str | None  # What MuJoCo was asked for. By default it takes the first that CUDA shows.
+    name: str
+    egl_index: int | None = None
+
+    @property
+    def is_software(self) -> bool:
+        """Whether it draws on the CPU."""
+        return self.name.startswith(_SOFTWARE)
+
+    def __str__(self) -> str:
+        if self.is_software:
+            return f"{self.name}, on the CPU through {self.backend}"
+        device = "" if self.egl_index is None else f" device {self.egl_index}"
+        return f"{self.name}, through {self.backend}{device}"
+
+
+def choose_backend(*, required: bool) -> Renderer | None:
     """Leaves a working back end in `MUJOCO_GL`, or turns rendering off if it is not required."""
     chosen = os.environ.get("MUJOCO_GL")
-    candidates = (chosen,) if chosen else _BACKENDS
-    backend = next((name for name in candidates if _works(name)), None)
-    if backend is None and required:
-        if chosen and chosen != _DISABLED:
+    renderer = _first_working((chosen,) if chosen else _BACKENDS)
+    if renderer:
+        _adopt(renderer)
+        if required and renderer.is_software and os.environ.get("CUDA_VISIBLE_DEVICES"):
+            _warn_of_software(renderer)
+        return renderer
+    if chosen and chosen != _DISABLED:
+        setting = f"MUJOCO_GL={chosen}"
+        if required:
             raise UserError(
-                f"MUJOCO_GL={chosen} cannot render here; unset it, or choose from "
+                f"{setting} cannot render here; unset it, or choose from "
                 f"{', '.join(_BACKENDS)}. {_ADVICE}"
             )
+        log.warning("%s cannot render here, so MuJoCo's rendering is off.", setting)
+    if required:
         raise UserError(f"no OpenGL back end is available to render with. {_ADVICE}")
-    if backend is None and chosen and chosen != _DISABLED:
-        log.warning("MUJOCO_GL=%s cannot render here, so MuJoCo's rendering is off.", chosen)
-    os.environ["MUJOCO_GL"] = backend or _DISABLED
-    if required and backend == "egl":
-        _warn_of_shared_gpu()
+    os.environ["MUJOCO_GL"] = _DISABLED
+    return None
 
 
-def advice_for(error: Exception) -> str:
+def direct_dm_control() -> None:
+    """Makes dm_control draw on MuJoCo's device. It picks one when it is first imported."""
+    index, gpu = os.environ.get(_DEVICE_FOR_DM_CONTROL), os.environ.get(_DEVICE)
+    if index is None or index == (gpu or "0"):
+        return
+    os.environ[_DEVICE] = index
+    importlib.import_module("dm_control._render")
+    _set(_DEVICE, gpu)
+
+
+def advice_for(error: Exception, is_for_frames: bool) -> str:
     """What to add to an environment's own error, if it may come from the lack of a back end."""
-    is_about_gl = os.environ.get("MUJOCO_GL") == _DISABLED and "GL" in str(error)
-    return f". No OpenGL back end works here. {_ADVICE}" if is_about_gl else ""
+    if os.environ.get("MUJOCO_GL") != _DISABLED or "GL" not in str(error):
+        return ""
+    lack = "no back end works here, or MUJOCO_GL turns it off"
+    if is_for_frames:
+        return f". Its frames need OpenGL, and {lack}. {_ADVICE}"
+    return f". This environment needs OpenGL itself, whatever it observes, and {lack}. {_INSTALL}"
+
+
+def _first_working(backends: tuple[str, ...]) -> Renderer | None:
+    gpus = [os.environ.get(_DEVICE)]
+    own = next(iter(machine.own_gpus()), 0)
+    if own and _DEVICE not in os.environ:
+        gpus.insert(0, str(own))  # EGL may not list it, as without NVIDIA's graphics libraries.
+    for backend in backends:
+        for gpu in gpus if backend == "egl" else gpus[-1:]:
+            if renderer := _probe(backend, gpu):
+                return renderer
+    return None
+
+
+def _adopt(renderer: Renderer) -> None:
+    os.environ["MUJOCO_GL"] = renderer.backend
+    _set(_DEVICE, renderer.gpu)
+    _set(_DEVICE_FOR_DM_CONTROL, renderer.egl_index)
+
+
+def _set(variable: str, value: str | int | None) -> None:
+    if value is None:
+        os.environ.pop(variable, None)
+    else:
+        os.environ[variable] = str(value)
 
 
 @functools.cache
-def _warn_of_shared_gpu() -> None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") and "MUJOCO_EGL_DEVICE_ID" not in os.environ:
-        log.warning(
-            "EGL numbers GPUs apart from CUDA_VISIBLE_DEVICES, so this job may render on another "
-            "job's GPU. Set MUJOCO_EGL_DEVICE_ID to choose one."
-        )
+def _warn_of_software(renderer: Renderer) -> None:
+    log.warning(
+        "This job has a GPU, but draws its frames with %s. NVIDIA's EGL library (libnvidia-gl) "
+        "would draw them on the GPU.",
+        renderer,
+    )
 
 
 @functools.cache
-def _works(backend: str) -> bool:
+def _probe(backend: str, gpu: str | None) -> Renderer | None:
     if backend == _DISABLED:
-        return False
-    environment = {**os.environ, "MUJOCO_GL": backend}
-    probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True)
-    return probe.returncode == 0
+        return None
+    environment = {**os.environ, "MUJOCO_GL": backend, **({_DEVICE: gpu} if gpu else {})}
+    # -P keeps the script's neighbours from hiding modules of the same name.
+    command = [sys.executable, "-P", gl_probe.__file__]
+    probe = subprocess.run(command, env=environment, capture_output=True)
+    if probe.returncode:
+        return None
+    # A driver may print lines of its own.
+    report = next(line for line in probe.stdout.splitlines() if line.startswith(b'{"name"'))
+    return Renderer(backend, gpu, **json.loads(report))

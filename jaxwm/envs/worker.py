@@ -5,22 +5,36 @@ main script again, nor inherit the parent's devices and GL context.
 """
 
 import contextlib
+import logging
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
+from jaxwm.envs import rendering
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import Environment
-from jaxwm.errors import UserError
+from jaxwm.errors import UserError, summarise
+
+log = logging.getLogger(__name__)
 
 # Importing a simulator on a cold disk may take far longer than any step.
 _MIN_SETUP_SECONDS = 120.0
 _CLOSE_SECONDS = 5.0
+_POLL_SECONDS = 1.0
+_UNSENDABLE = "env.options must hold only plain values and what a worker can import"
+
+
+class _Fault(NamedTuple):
+    """An answer in place of a result. The parent adds the environment's name and the call."""
+
+    cause: str
 
 
 class Worker:
@@ -28,7 +42,8 @@ class Worker:
 
     def __init__(self, config: EnvConfig, index: int, video_size: int | None) -> None:
         self._name, self._timeout = f"environment {index} ({config.name})", config.timeout
-        self._call: str | None = None
+        self._call: str | None = "setup"
+        setup = self._pickled(config, index, video_size)
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -43,29 +58,26 @@ class Worker:
                 start_new_session=True,
             )
         self._connection = Connection(ours.detach())
-        self.send("setup", config, index, video_size)
+        self._send(setup)
 
     def send(self, method: str, *arguments: Any) -> None:
         """Starts a call without waiting for it."""
         self._call = method
-        try:
-            self._connection.send((method, arguments))
-        except OSError:
-            raise self._death() from None
+        self._send(self._pickled(*arguments))
 
     def receive(self) -> Any:
         """Waits for the result of the last call."""
-        timeout = max(self._timeout, _MIN_SETUP_SECONDS if self._call == "setup" else 0)
         try:
-            if not self._connection.poll(timeout):
-                self._connection.close()  # A late answer would pass for that of the next call.
-                raise UserError(
-                    f"{self._name} hung in {self._call}: no answer within {timeout:g} s "
-                    "(env.timeout)"
-                )
-            result = self._connection.recv()
+            self._await_answer()
+            answer = self._connection.recv_bytes()
         except (EOFError, OSError):
             raise self._death() from None
+        try:
+            result = pickle.loads(answer)
+        except Exception as error:
+            result = _Fault(f"its result cannot be read outside its worker: {summarise(error)}")
+        if isinstance(result, _Fault):
+            result = UserError(f"{self._name}, {self._call}: {result.cause}")
         self._call = None
         if isinstance(result, UserError):
             raise result
@@ -82,6 +94,35 @@ class Worker:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
 
+    def _pickled(self, *arguments: Any) -> bytes:
+        try:
+            return pickle.dumps((self._call, arguments))
+        except Exception as error:
+            raise UserError(
+                f"{self._name}, {self._call}: {_UNSENDABLE}: {summarise(error)}"
+            ) from error
+
+    def _send(self, request: bytes) -> None:
+        try:
+            self._connection.send_bytes(request)
+        except OSError:
+            raise self._death() from None
+
+    def _await_answer(self) -> None:
+        """Polls in short spells, since one of more than 24 days would overflow."""
+        timeout = max(self._timeout, _MIN_SETUP_SECONDS if self._call == "setup" else 0)
+        deadline = time.monotonic() + timeout
+        while not self._connection.poll(min(timeout, _POLL_SECONDS)):
+            # A process that the environment has forked keeps a dead worker's connection open.
+            if self._process.poll() is not None:
+                raise self._death()
+            if time.monotonic() >= deadline:
+                self._connection.close()  # A late answer would pass for that of the next call.
+                raise UserError(
+                    f"{self._name} hung in {self._call}: no answer within {timeout:g} s "
+                    "(env.timeout)"
+                )
+
     def _death(self) -> UserError:
         if self._connection.closed:
             return UserError(f"{self._name} hung earlier, and cannot be used again")
@@ -89,8 +130,16 @@ class Worker:
             status = self._process.wait(_CLOSE_SECONDS)
         except subprocess.TimeoutExpired:
             return UserError(f"{self._name} closed its connection in {self._call}")
-        cause = f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
-        return UserError(f"{self._name} died in {self._call} with {cause}")
+        return UserError(f"{self._name} died in {self._call} with {_describe_status(status)}")
+
+
+def _describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exit status {status}"
+    if status == -signal.SIGKILL:
+        return "signal SIGKILL, which the system sends when memory runs out"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"signal {names.get(-status, -status)}"
 
 
 def serve(descriptor: int) -> None:
@@ -100,19 +149,48 @@ def serve(descriptor: int) -> None:
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.set_inheritable(descriptor, False)
-    connection, env = Connection(descriptor), None
-    try:
+    connection, server = Connection(descriptor), _Server()
+    with contextlib.suppress(EOFError, OSError):
         while True:
-            method, arguments = connection.recv()
-            try:
-                if env is None:
-                    env, method, arguments = Environment(*arguments), "spec", ()
-                connection.send(getattr(env, method)(*arguments))
-            except UserError as error:
-                connection.send(error)
-    except (EOFError, OSError):
-        if env is not None:
-            env.close()
+            connection.send_bytes(server.answer(connection.recv_bytes()))
+    server.close()
+
+
+class _Server:
+    """Turns each request into an answer, whatever the environment does."""
+
+    def __init__(self) -> None:
+        self._env: Environment | None = None
+
+    def answer(self, request: bytes) -> bytes:
+        try:
+            method, arguments = pickle.loads(request)
+        except Exception as error:
+            return pickle.dumps(_Fault(f"{_UNSENDABLE}: {summarise(error)}"))
+        result = self._result(method, arguments)
+        try:
+            return pickle.dumps(result)
+        except Exception as error:
+            return pickle.dumps(_Fault(f"its result cannot be pickled: {summarise(error)}"))
+
+    def close(self) -> None:
+        try:
+            if self._env:
+                self._env.close()
+        except UserError as error:
+            log.warning("%s", error)
+
+    def _result(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            if self._env:
+                return getattr(self._env, method)(*arguments)
+            rendering.direct_dm_control()
+            self._env = Environment(*arguments)
+            return self._env.spec()
+        except UserError as error:
+            return error
+        except BaseException as error:  # Signals are ignored here, so even an interrupt is a fault.
+            return _Fault(summarise(error))
 
 
 def _die_with_parent() -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import shutil
 import tempfile
 import time
@@ -149,4 +148,4 @@ def _renderer() -> str:
             rate = _TIMED_FRAMES / (time.perf_counter() - start)
     except UserError as error:
         return str(error)
-    return f"{os.environ['MUJOCO_GL']}, {rate:,.0f} frames/s on cartpole at 64x64"
+    return f"{pool.renderer}: {rate:,.0f} frames/s on cartpole at 64x64"

@@ -89,6 +89,8 @@ def advice_for_a_long_run(config: Config) -> str:
 def _describe_environment(run: Run) -> None:
     env, spec = run.config.env, run.pool.spec
     log.info("Environment: %d x %s, action repeat %d", env.count, env.name, env.action_repeat)
+    if env.renders_observations and run.pool.renderer:
+        log.info("  MuJoCo's renderer: %s", run.pool.renderer)
     warn_of_generated_clips(env)
     for name, description in spec.describe(run.config.agent.describe_image).items():
         log.info("  %s: %s", name, description)

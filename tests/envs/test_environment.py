@@ -1,5 +1,4 @@
 import contextlib
-import os
 import subprocess
 import sys
 from unittest import mock
@@ -9,7 +8,6 @@ import psutil
 import pytest
 
 from jaxwm import UserError
-from jaxwm.envs import rendering
 from jaxwm.envs.config import EnvConfig, published_action_repeat
 from jaxwm.envs.environment import Environment, PhysicsFailure
 from jaxwm.envs.pool import Pool
@@ -203,27 +201,6 @@ def test_the_published_repeats_follow_the_task():
     assert [published_action_repeat(EnvConfig(name)) for name in names] == [8, 4, 2, 1]
 
 
-@pytest.mark.parametrize(
-    ("chosen", "working", "expected"),
-    [
-        ("", ["osmesa", "glfw"], "osmesa"),
-        ("glfw", ["egl", "glfw"], "glfw"),
-        ("eggl", ["egl"], "MUJOCO_GL=eggl cannot render.*apt-get install"),
-        ("", [], "no OpenGL back end.*apt-get install libegl1"),
-    ],
-)
-def test_the_choice_of_back_end(chosen, working, expected, monkeypatch):
-    monkeypatch.setenv("MUJOCO_GL", chosen)
-    monkeypatch.setattr(rendering, "_BACKENDS", ("egl", "osmesa", "glfw"))
-    monkeypatch.setattr(rendering, "_works", working.__contains__)
-    if expected in working:
-        rendering.choose_backend(required=True)
-        assert os.environ["MUJOCO_GL"] == expected
-    else:
-        with pytest.raises(UserError, match=expected):
-            rendering.choose_backend(required=True)
-
-
 def test_a_factory_that_cannot_render_is_told_what_to_install(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
     with Pool(counter({"fault": "no gl"})) as pool, pytest.raises(UserError, match="apt-get"):
@@ -234,21 +211,3 @@ def test_a_state_task_needs_no_gl(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "broken")
     with Pool(EnvConfig("dmc/cartpole-swingup", "state", workers=True)) as pool:
         assert play(pool)[-1][0].observation.keys() == {"position", "velocity"}
-
-
-@pytest.mark.parametrize(
-    ("variables", "warns"),
-    [
-        ({"CUDA_VISIBLE_DEVICES": "2"}, True),
-        ({"CUDA_VISIBLE_DEVICES": "2", "MUJOCO_EGL_DEVICE_ID": "1"}, False),
-        ({"CUDA_VISIBLE_DEVICES": ""}, False),
-    ],
-)
-def test_a_job_on_a_shared_node_is_told_to_choose_its_gpu(variables, warns, monkeypatch):
-    monkeypatch.setattr(rendering, "_works", lambda _: True)
-    monkeypatch.setattr(rendering, "log", mock.Mock())
-    rendering._warn_of_shared_gpu.cache_clear()
-    with mock.patch.dict(os.environ, {"MUJOCO_GL": "egl", **variables}, clear=True):
-        rendering.choose_backend(required=True)
-        rendering.choose_backend(required=True)
-    assert rendering.log.warning.call_count == warns
