@@ -27,6 +27,13 @@ CHANGES = {
     "ppo": {"env.name": "gym/CartPole-v1", "env.count": 2, "env.workers": False},
     "td3": {"updates": 30, "dataset.collect": "random"},
 }
+# Runs whose defaults depend on the environment.
+OTHER_TASKS = {
+    "sac-factory": {"env.name": "tests.toys:Flash"},
+    "rad-factory": {"env.name": "tests.toys:Flash"},
+    "planet-gymnasium": {"env.name": "gym/InvertedPendulum-v5", "env.workers": True, "steps": 240},
+    "planet-quadruped": {"env.name": "dmc/quadruped-walk", "steps": 240},
+}
 BRIEF = QUIET | {"report.page": False, "keep_checkpoints": 1}
 DECISIONS = 4
 
@@ -34,6 +41,9 @@ DECISIONS = 4
 def commands():
     for name in PRESETS:
         yield name, ["train", f"--config={name}:debug", *flags(BRIEF | CHANGES.get(name, {}))]
+    for name, changes in OTHER_TASKS.items():
+        preset = name.partition("-")[0]
+        yield name, ["train", f"--config={preset}:debug", *flags(BRIEF | changes)]
     yield "custom_agent", ["train", "--config=examples/custom_agent.py", *flags(SMALL | BRIEF)]
 
 

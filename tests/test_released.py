@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import jaxwm
+from jaxwm import settings
+from jaxwm.cli import arguments
 from jaxwm.main import main
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.training import trees
+from jaxwm.training import resuming, trees
 from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.config_files import preset_names
 from jaxwm.training.loop import Loop
@@ -64,10 +66,13 @@ def test_the_command_that_made_a_run_resumes_all_of_it(agent, tmp_path, monkeypa
     with mock.patch.object(Loop, "finish", noting):
         assert main([*json.loads((agent / "command.json").read_text()), f"--workdir={run}"]) == 0
     assert f"Resuming at step {stored.step} " in (output := capsys.readouterr()).out
-    assert all("backgrounds are generated" in line for line in output.err.splitlines())
+    # The first release let the aim of Gymnasium's camera depend on a process's first episode.
+    expected = "are generated| went from " + "|did not repeat" * (agent.name == "planet-gymnasium")
+    assert all(re.search(expected, line) for line in output.err.splitlines())
     np.testing.assert_equal(resumed, state)
 
     config, now = read_weights(run).config, read_metrics(run)
+    assert config == read_weights(agent / "run").config
     assert now[: len(metrics)] == metrics and now[-1]["updates"] > metrics[-1]["updates"]
     assert pending.keys() <= {name for row in now[len(metrics) :] for name in row}
     assert read_weights(run).step == (config.steps or config.updates)
@@ -75,6 +80,24 @@ def test_the_command_that_made_a_run_resumes_all_of_it(agent, tmp_path, monkeypa
         # A small ring has since overwritten its oldest rows.
         assert not len(before.reward) or (after.action == before.action[-1]).all(-1).any()
         assert len(after.reward) >= len(before.reward)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "old", "new"),
+    [
+        ("sac-factory", "agent.inputs.crop", 0.84, 1),
+        ("rad-factory", "agent.view.crop", 32 / 36, 1),
+        ("planet-gymnasium", "agent.model.coder.keep_edges", False, True),
+        ("planet-quadruped", "env.camera", 0, 2),
+    ],
+)
+def test_a_changed_default_is_for_new_runs_and_not_for_old_weights(name, key, old, new, tmp_path):
+    agent = FIXTURES / "release-0.1.0/agents" / name
+    options = arguments.parse(json.loads((agent / "command.json").read_text()))
+    config = jaxwm.load_config(options.config, options.overrides)
+    warm = config.override({"warm_start.path": agent / "export"})
+    cases = [(tmp_path, config), (agent / "run", config), (tmp_path, warm)]
+    assert [settings.flatten(resuming.settle(*case)[0])[key] for case in cases] == [new, old, old]
 
 
 @pytest.mark.parametrize("preset", in_releases("configs/*.py"))

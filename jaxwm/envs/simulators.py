@@ -219,6 +219,10 @@ def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env
             raise
         known = (f"gym/{id}" for id in (*gymnasium.registry, *tasks.TASKS))
         raise unknown("env.name", config.name, known) from None
+    if render_size and hasattr(env.unwrapped, "mujoco_renderer"):
+        # The camera aims at whatever the first frame shows, which must not depend on the episode.
+        env.reset(seed=0)
+        env.render()
     return robotics.Kitchen(env) if name == "FrankaKitchen-v1" else env
 
 
