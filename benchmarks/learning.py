@@ -42,6 +42,9 @@ HOPPER = {"env.name": "gym/Hopper-v5", "eval_every": 200_000, "checkpoint_every"
 OFFLINE = {"steps": 0, "updates": 20_000, "eval_every": 5000, "checkpoint_every": 5000}
 # With cartpole-swingup, the six of PlaNet's paper.
 PLANET_TASKS = ("reacher-easy", "cheetah-run", "finger-spin", "ball_in_cup-catch", "walker-walk")
+BOARD = {"env.name": "board:Board", "evaluation.episodes": 100}
+BOARDS = {"blank": BOARD, "cluttered": BOARD | {"env.options.clutter": 0.1}}
+BOARD_STEPS = {"dqn": 2000, "ppo": 8192, "planet": 8000}
 BENCHMARKS = {
     "planet-cartpole-state": Benchmark("planet:cpu", {"env.observation": "state"}),
     **{
@@ -56,6 +59,11 @@ BENCHMARKS = {
     **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("sac", "td3", "ddpg")},
     **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("cql", "iql")},
     "dqn-grid": Benchmark("dqn:cpu"),
+    **{
+        f"{agent}-{kind}-board": Benchmark(f"{agent}:cpu", board | {"steps": steps})
+        for agent, steps in BOARD_STEPS.items()
+        for kind, board in BOARDS.items()
+    },
     "sac-cartpole": Benchmark("sac:cpu", CARTPOLE),
     "sac-inverted-pendulum": Benchmark("sac:cpu", INVERTED),
     "ppo-cartpole": Benchmark("ppo:cpu"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from pathlib import PurePosixPath
 from unittest import mock
 from urllib.parse import quote, unquote
 
@@ -21,12 +22,20 @@ class Store(fsspec.AbstractFileSystem):
     def names(self):
         return sorted(unquote(path.name) for path in self.root.iterdir())
 
+    def add_placeholders(self):
+        """An empty object `folder/` for every folder, as the Cloud console and gcsfuse make."""
+        for name in self.names():
+            for folder in PurePosixPath(name).parents[:-2]:
+                (self.root / quote(f"{folder}/", safe="")).touch()
+
     def ls(self, path, detail=True, **_):
         path, entries = self._strip_protocol(path), {}
         for name in self.names():
             if name.startswith(f"{path}/") or name == path:
                 shown = "/".join(name.split("/")[: path.count("/") + 2])
                 kind = "file" if shown == name else "directory"
+                if name == f"{path}/":  # As gcsfs lists a folder's placeholder.
+                    shown, kind = path, "directory"
                 entries[shown] = {"name": shown, "type": kind, "size": 0}
         if not entries:
             raise FileNotFoundError(path)

@@ -13,6 +13,7 @@ import hypothesis
 import jax
 import pytest
 
+from jaxwm.reporting.console import show_messages
 from jaxwm.training.devices import QUICK_OPTIONS, run_cpu_calls_in_place
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +35,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each would compile the pac
 jax.config.update("jax_platforms", PLATFORM)
 jax.config.update("jax_num_cpu_devices", 4)
 run_cpu_calls_in_place()
+show_messages()
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")

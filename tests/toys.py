@@ -255,3 +255,10 @@ class Sides(gymnasium.Env):
         side = action[0] / 2 if self.action_space.shape else 2 * action - 1
         reward = self._sign * (side + 1)
         return np.full(1, self._steps / 4, np.float32), reward, False, self._steps == 4, {}
+
+
+class Unseeded(Echo):
+    """Ignores the seed of a reset, as Meta-World does."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()

@@ -62,9 +62,9 @@ class InputConfig(CropConfig):
 
     def weight_settings(self, spec: Spec) -> dict[str, Any]:
         """The settings that weights depend on."""
-        keys = ["normalise"] * bool(spec.vectors) + ["frames", "crop", "keep_edges"] * bool(
-            spec.images
-        )
+        keys = ["normalise"] if spec.vectors else []
+        if spec.images:
+            keys += ["frames", "crop", "keep_edges"]
         return {f"agent.inputs.{key}": getattr(self, key) for key in keys}
 
 

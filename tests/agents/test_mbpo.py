@@ -140,7 +140,8 @@ def test_a_warm_start_skips_only_what_came_whole_and_trained(
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
     spec, theirs = make_spec((2,), 1), jaxwm.load_config("ptgood:debug")
-    source = Weights(Path("source"), theirs, spec, 0, trees.flatten(blank(theirs)), untrained)
+    arrays = trees.flatten(blank(theirs))
+    source = Weights(Path("source"), theirs, spec, {}, 0, arrays, untrained, is_export=False)
     monkeypatch.setattr(warm_start, "read_weights", lambda _: source)
     ours = theirs.override({"warm_start.path": "x", "warm_start.components": components} | changes)
     if skipped is None:

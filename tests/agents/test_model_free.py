@@ -182,9 +182,10 @@ def test_acting_stacks_the_same_frames_as_training():
         chex.assert_trees_all_equal(inputs.transitions(batch).now, raw)
 
 
-def test_frames_are_always_scaled_and_cropped_at_random_only_if_asked():
+@pytest.mark.parametrize("window", [{"crop": 0.84}, {"padding": 2}], ids=str)
+def test_frames_are_always_scaled_and_moved_at_random_only_if_asked(window):
     for is_random in (True, False):
-        inputs = Inputs(InputConfig(random_crop=is_random), MIXED)
+        inputs = Inputs(InputConfig(random_crop=is_random, **window), MIXED)
         trunk, raw = inputs.init_trunk(KEY)[0], inputs.transitions(random_rows(MIXED, 4, 4)).now
         centre, trained = (inputs.encode(trunk, {}, raw, key).maps[0] for key in (None, KEY))
         assert np.array_equal(centre, trained) != is_random
@@ -195,7 +196,8 @@ def test_frames_are_always_scaled_and_cropped_at_random_only_if_asked():
 
 
 def test_the_published_encoder_has_its_published_size():
-    inputs = Inputs(InputConfig(), make_spec((100, 100, 3)))
+    config = jaxwm.load_config("sac", {"env.name": "dmc/cheetah-run", "env.observation": "pixels"})
+    inputs = Inputs(config.agent.inputs, make_spec((100, 100, 3)))
     assert jax.eval_shape(inputs.init_trunk, KEY)[1].maps[0].shape == (1, 35, 35, 32)
 
 

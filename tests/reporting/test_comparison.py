@@ -1,5 +1,6 @@
 import csv
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -102,6 +103,46 @@ def test_mistakes_are_named(make_run):
         comparison.plot([run], run / "a.png", "eval/retrun", "steps", 1)
     with pytest.raises(UserError, match=r"must end in \.png or \.pdf"):
         table([run], out="a.jpg")
-    (run / "metrics.jsonl").write_text("{}\n")
-    with pytest.raises(UserError, match=r"metrics\.jsonl, line 1"):
-        table([run])
+
+
+def test_a_damaged_line_and_a_folder_that_is_no_run_are_left_out_with_a_warning(make_run, capsys):
+    run = make_run([(10, 1), (20, 2)])
+    clean, path = table([run]), run / "metrics.jsonl"
+    path.write_text('{"env_st\n' + path.read_text())
+    (run.parent / "notes").mkdir()
+    assert table([run, run.parent / "notes"]) == clean
+    warnings = capsys.readouterr().err
+    assert "left out 1 lines" in warnings and "notes is not a run folder" in warnings
+
+
+def test_a_folder_of_seeds_stands_for_its_runs(make_run, tmp_path):
+    runs = [make_run([(1, seed)], seed=seed) for seed in range(3)]
+    assert table([tmp_path]) == table(runs) == [["one", "a", 1, 1, *[mock.ANY] * 2, 3]]
+
+
+def test_a_users_table_and_picture_are_never_replaced_but_jaxwms_own_are(make_run):
+    run = make_run([(1, 1)])
+    for name in ("results.csv", "photo.png"):
+        (run / name).write_text("mine")
+    for _ in range(2):
+        points = comparison.plot([run], run / "results.png", "eval/return", "steps", 1)
+        assert points.name == "results-points.csv"
+    with pytest.raises(UserError, match="jaxwm did not draw it"):
+        table([run], out="photo.png")
+    assert (run / "results.csv").read_text() == (run / "photo.png").read_text() == "mine"
+
+
+def test_tasks_that_differ_in_their_options_are_told_apart(make_run):
+    runs = [make_run([(1, 1)], env={"name": "one", "options": x}) for x in ({}, {"mass": 2})]
+    assert [row[0] for row in table(runs)[:2]] == [f"one, env.options.mass={x}" for x in (2, None)]
+
+
+def test_the_panel_of_all_tasks_says_what_it_covers(make_run, capsys):
+    tasks = {"one": "a", "two": "a", "three": "b"}
+    runs = [make_run([(1, 1)], name, task) for task, name in tasks.items()]
+    with mock.patch("matplotlib.figure.Figure.savefig", autospec=True) as saving:
+        table(runs)
+    legend = saving.call_args.args[0].axes[3].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["a (n=2, 2 of 3 tasks)"]
+    warnings = capsys.readouterr().err
+    assert "'a' has no run of three" in warnings and "'b' has no run of one or two" in warnings

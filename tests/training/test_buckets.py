@@ -83,6 +83,14 @@ class TestResuming:
         with failing("wb", "events."):
             assert_same_run(jaxwm.train(small(), RUN), local)
 
+    def test_placeholders_for_folders_are_ignored(self, local, store):
+        with stopping_at(50), pytest.raises(jaxwm.Interrupted):
+            jaxwm.train(small(), RUN)
+        store.add_placeholders()
+        assert_same_run(jaxwm.train(small(), RUN), local)
+        (store.root / "lab%2Fpolicy%2F").touch()
+        assert main(["export", RUN, "gs://lab/policy"]) == 0
+
     def test_a_damaged_checkpoint_is_set_aside(self, local, store):
         folder = jaxwm.train(small(), RUN)
         (Checkpoints(folder).all()[0].path / "manifest.json").write_text("{")
@@ -140,9 +148,9 @@ def test_a_bucket_that_refuses_access_is_named():
 
 
 def test_a_listing_that_fails_is_told_in_one_line(capsys):
-    with mock.patch.object(bucket.Store, "find", side_effect=Exception("503: try again")):
+    with mock.patch.object(bucket.Store, "ls", side_effect=Exception("503: try again")):
         assert main(["--config", "sac:debug", "--workdir", RUN]) == 1
-    assert capsys.readouterr().err.endswith("error: cannot reach the bucket: 503: try again\n")
+    assert capsys.readouterr().err.endswith(f"error: cannot reach {RUN}: 503: try again\n")
 
 
 def test_other_faults_keep_their_traceback():
