@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxwm.data.recording import Recording, spelt
+from jaxwm.data.recording import Recording, some_of, spelt
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import ActionSpec, Entry, Spec
 from jaxwm.errors import UserError
@@ -52,8 +52,6 @@ def _sources(recording: Recording, spec: Spec) -> list[str]:
     spellings = spelt(recording.source, arrays, keys)
     if len(spellings) == len(keys):
         return list(spellings.values())
-    for key in set(keys) & set(recording.left_out) - set(spellings):
-        raise _misfit(recording, f"{key!r} does not hold numbers for each row")
     if len(keys) == 1 and len(arrays) == 1:
         return list(arrays)
     size = sum(math.prod(entry.source_shape) for entry in spec.entries)
@@ -63,6 +61,8 @@ def _sources(recording: Recording, spec: Spec) -> list[str]:
         return fitting
     held = ", ".join(f"{key!r} {x.shape[1:]}" for key, x in arrays.items())
     needed = ", ".join(f"{entry.key!r} {entry.source_shape}" for entry in spec.entries)
+    if recording.left_out:
+        held += f" (and, left out, {', '.join(some_of(recording.left_out))})"
     raise _misfit(recording, f"it holds {held}, and the environment observes {needed}")
 
 

@@ -6,7 +6,6 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
-import warnings
 from pathlib import Path
 
 import gymnasium
@@ -18,174 +17,40 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxwm import UserError
-from jaxwm.data import rows
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.formats import flat
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spaces import read_spec
+from tests.data.samples import (
+    EPISODES,
+    EXPECTED,
+    OBSERVATIONS,
+    PICKLES,
+    TABLE,
+    WITHOUT_OUTCOMES,
+    dreamer_rows,
+    exorl_rows,
+    hdf5,
+    load,
+    options_for,
+    write_chunks,
+    write_corro,
+    write_d4rl,
+    write_dreamer,
+    write_exorl,
+    write_imitation,
+    write_json,
+    write_look_alike,
+    write_minari,
+    write_mixed_precision,
+    write_native,
+    write_pickle,
+    write_robomimic,
+    write_shard,
+)
 from tests.helpers import FIXTURES, make_spec, stored_replay
-
-OBSERVATIONS, ACTIONS = spaces.Box(-np.inf, np.inf, (2,), np.float64), spaces.Box(0, 4, (1,))
-SPEC = read_spec(OBSERVATIONS, ACTIONS, None)
-# The first is cut off by a time limit of three, and the second terminates.
-EPISODES = [
-    {
-        "seen": [[0, 0], [0, 1], [0, 2], [0, 3]],
-        "did": [[0], [1], [4]],
-        "got": [1, 2, 3],
-        "fell": False,
-    },
-    {"seen": [[1, 0], [1, 1], [1, 2]], "did": [[3], [2]], "got": [4, 5], "fell": True},
-]
-EXPECTED = {
-    "observation/state": [[0, 0], [0, 1], [0, 2], [0, 3], [1, 0], [1, 1], [1, 2]],
-    "action": [[0], [-1], [-0.5], [1], [0], [0.5], [0]],
-    "reward": [0, 1, 2, 3, 0, 4, 5],
-    "is_first": [1, 0, 0, 0, 1, 0, 0],
-    "is_last": [0, 0, 0, 1, 0, 0, 1],
-    "is_terminal": [0, 0, 0, 0, 0, 0, 1],
-    "is_unseen": [0] * 7,
-}
-TABLE = {
-    "observations": [x for e in EPISODES for x in e["seen"][:-1]],
-    "next_observations": [x for e in EPISODES for x in e["seen"][1:]],
-    "actions": [x for e in EPISODES for x in e["did"]],
-    "rewards": [x for e in EPISODES for x in e["got"]],
-    "terminals": [0, 0, 0, 0, 1],
-    "timeouts": [0, 0, 1, 0, 0],
-}
-PICKLES = {"allow_pickle": True, "episode_length": 3}
-
-
-def load(path, spec=SPEC, **options):
-    blocks = Dataset(path, DatasetConfig(**options)).blocks(spec)
-    return {name: x.tolist() for name, x in rows.concatenate(list(blocks)).named().items()}
-
-
-def hdf5(folder, table=TABLE, name="data.bin", **changes):
-    with h5py.File(folder / name, "w") as file:
-        for key, values in (table | changes).items():
-            if values is not None:
-                file[key] = np.asarray(values, np.float32)
-        if "step_type" not in table:
-            file["metadata/algorithm"] = "SAC"
-    return folder / name
-
-
-def dreamer_rows(episode):
-    count = len(episode["seen"])
-    return {
-        "vector": np.array(episode["seen"], np.float32),
-        "action": np.array([[2], *episode["did"]]) / 2 - 1,
-        "reward": np.array([0, *episode["got"]], np.float32),
-        "is_first": np.arange(count) == 0,
-        "is_terminal": (np.arange(count) == count - 1) & episode["fell"],
-    }
-
-
-def exorl_rows(episode):
-    x = dreamer_rows(episode)
-    columns = {"reward": x["reward"][:, None], "discount": 1.0 - x["is_terminal"][:, None]}
-    return {
-        "observation": x["vector"],
-        "action": x["action"],
-        "physics": x["vector"] + 7,
-        **columns,
-    }
-
-
-def write_d4rl(folder):
-    return hdf5(folder, rewards=np.reshape(TABLE["rewards"], (5, 1)))
-
-
-def write_mixed_precision(folder):
-    (folder / "metadata.json").write_text("{}")
-    with h5py.File(hdf5(folder, observations=None), "a") as file:
-        file["observations"] = np.array(TABLE["observations"]) * (1 + 1e-12)
-    return folder
-
-
-def write_look_alike(folder):
-    return hdf5(folder, timeouts=None, episode_terminals=[0, 0, 1, 0, 1])
-
-
-def write_json(folder):
-    table = {key: x for key, x in TABLE.items() if key != "timeouts"}
-    text = json.dumps(table | {"terminals": [[bool(x)] for x in TABLE["terminals"]]}, indent=1)
-    (folder / "data.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    return folder / "data.txt"
-
-
-def write_dreamer(folder):
-    for number, episode in enumerate(EPISODES):
-        np.savez_compressed(folder / f"20220101T00000{number}-abc-3.npz", **dreamer_rows(episode))
-    (folder / "._20220101T000000-abc-3.npz").write_text("from a Mac")
-    (folder / "README").write_text("notes")
-    return folder
-
-
-def write_exorl(folder):
-    (folder / "buffer").mkdir()
-    for number, episode in zip((2, 10), EPISODES, strict=True):
-        np.savez(folder / f"buffer/episode_{number}_3.npz", **exorl_rows(episode))
-    return folder
-
-
-def write_shard(folder):
-    parts = list(map(exorl_rows, EPISODES))
-    table = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-    remarks = {"version": 1, "notes/seeds": [3]}
-    hdf5(folder, table | remarks | {"step_type": [0, 1, 1, 2, 0, 1, 2]}, "shard_1.hdf5")
-    return folder
-
-
-def write_chunks(folder):
-    parts = list(map(dreamer_rows, EPISODES))
-    stream = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-    stream["action"] = np.roll(stream["action"], -1, 0)
-    # The first chunk was also saved while it was open, and the last has unused room.
-    spans = {"2T2-zz-aa-2": [0, 1], "2T2-zz-00-1": [0], "2T1-aa-00-5": [2, 3, 4, 5, 6, 0, 1]}
-    for name, span in spans.items():
-        np.savez(folder / f"2024010{name}.npz", **{key: x[span] for key, x in stream.items()})
-    return folder
-
-
-def write_pickle(folder):
-    episodes = [
-        {
-            "obs": [{"ob": np.array(x)} for x in e["seen"]],
-            "actions": [{"ac": np.array(x)} if e["fell"] else x for x in e["did"]],
-            "rewards": e["got"],
-            "dones": [False] * (len(e["got"]) - 1) + [True],
-        }
-        for e in EPISODES
-    ]
-    (folder / "a_1.pkl").write_bytes(pickle.dumps(episodes[:1]))
-    (folder / "a_2.pkl").write_bytes(pickle.dumps(episodes[1]))
-    return folder / "a_*.pkl"
-
-
-def write_minari(folder):
-    minari = pytest.importorskip("minari")
-    buffers = [
-        minari.data_collector.EpisodeBuffer(
-            observations=np.array(e["seen"], float),
-            actions=np.array(e["did"], np.float32),
-            rewards=e["got"],
-            terminations=[False] * (len(e["got"]) - 1) + [e["fell"]],
-            truncations=[False] * (len(e["got"]) - 1) + [True],
-            infos={},
-        )
-        for e in EPISODES
-    ]
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setenv("MINARI_DATASETS_PATH", str(folder))
-        minari.create_dataset_from_buffers(
-            "toy-v0", buffers, observation_space=OBSERVATIONS, action_space=ACTIONS
-        )
-    return folder / "toy-v0"
 
 
 @pytest.mark.parametrize(
@@ -193,10 +58,11 @@ def write_minari(folder):
     [
         *(write_d4rl, write_look_alike, write_json, write_dreamer, write_exorl),
         *(write_shard, write_chunks, write_pickle, write_minari, write_mixed_precision),
+        *(write_imitation, write_robomimic, write_corro, write_native),
     ],
 )
 def test_every_format_gives_the_same_rows_and_counts(tmp_path, write):
-    path, options = write(tmp_path), PICKLES if write is write_pickle else {}
+    path, options = write(tmp_path), options_for(write)
     assert load(path, **options) == EXPECTED
     counts = {"episodes": 2, "steps": 5, "terminated": 1, "dropped_rows": 0, "mean_return": 7.5}
     assert Dataset(path, DatasetConfig(**options)).summary().items() >= counts.items()
@@ -211,9 +77,7 @@ def test_without_next_observations_a_timeout_is_dropped_and_a_terminal_is_unseen
 ):
     path = hdf5(tmp_path, next_observations=None, **changes)
     found = load(path, **options)
-    assert found["observation/state"] == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1], [1, 1]]
-    assert found["reward"] == [0, 1, 2, 0, 4, 5] and found["is_last"] == [0, 0, 1, 0, 0, 1]
-    assert found["is_terminal"] == found["is_unseen"] == [0, 0, 0, 0, 0, 1]
+    assert found == WITHOUT_OUTCOMES
     counts = {"steps": 5, "usable_steps": 4, "dropped_rows": 1, "mean_return": 7.5}
     assert Dataset(path, DatasetConfig(**options)).summary().items() >= counts.items()
 

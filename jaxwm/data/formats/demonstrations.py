@@ -28,20 +28,24 @@ _IMITATION_KEYS = ("obs", "acts", "indices", "terminal", "rews")
 
 def read_stable_baselines(paths: Sequence[Path], config: DatasetConfig) -> Contents:
     """The files of `generate_expert_traj`: a row a step, without an episode's last observation."""
-    limit = config.episode_length or _likely_limit(paths, _baselines_lengths)
+    limit = _time_limit(paths, config, _baselines_lengths)
     parts = recording.parts_of(paths, functools.partial(_baselines_parts, limit=limit))
     return Contents("stable-baselines npz", parts, takes_episode_length=True)
 
 
 def read_imitation(paths: Sequence[Path], config: DatasetConfig) -> Contents:
     """Trajectories of T + 1 observations and T actions. Their pickled `infos` are never read."""
-    limit = config.episode_length or _likely_limit(paths, _imitation_lengths)
+    limit = _time_limit(paths, config, _imitation_lengths)
     parts = recording.parts_of(paths, functools.partial(_imitation_parts, limit=limit))
     return Contents("imitation npz", parts, takes_episode_length=True)
 
 
-def _likely_limit(paths: Sequence[Path], measure: Callable[[Path], np.ndarray]) -> int | None:
-    """The longest episode's length, unless it stands alone above others."""
+def _time_limit(
+    paths: Sequence[Path], config: DatasetConfig, measure: Callable[[Path], np.ndarray]
+) -> int | None:
+    """As stated, or else the longest episode's length, unless that stands alone above others."""
+    if config.episode_length or config.terminals_are_timeouts:
+        return config.episode_length
     lengths: list[int] = []
     for path in paths:
         with contextlib.suppress(UserError):  # Its turn to be read will report it.

@@ -11,16 +11,17 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxwm.data import limits, recording, stored
+from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
+from jaxwm.data.limits import Budget
 from jaxwm.data.recording import Contents, Part, Recording
 from jaxwm.data.rows import Rows
 from jaxwm.data.stored import Stored
 from jaxwm.errors import UserError
 
-# A table is converted in pieces of about this size, so that it is never in memory twice.
+# A table is converted in pieces of about this many rows, so that it is never in memory twice.
+# A run's checksum of its dataset depends on where the pieces end.
 _ROWS_PER_PIECE = 2**16
-_BYTES_PER_PIECE = 2**26
 # Parsing takes several times a file's size in memory.
 _MAX_JSON_BYTES = 2**30
 _NEXT = "next_observations"
@@ -46,7 +47,7 @@ def read_json(paths: Sequence[Path], config: DatasetConfig) -> Contents:
     (path,) = paths
     if path.stat().st_size > _MAX_JSON_BYTES:
         raise UserError(f"{path} is over 1 GiB, the limit for JSON; store the same keys as HDF5")
-    limits.Budget().claim_file(path)
+    Budget().claim_file(path)
     with stored.reading(f"{path} as JSON"):
         content = json.loads(path.read_bytes())
     if not isinstance(content, dict):
@@ -75,10 +76,9 @@ def pieces(
     if not count:
         return
     is_terminal, is_end = _endings(path, table, count, limit)
-    row_bytes = sum(map(limits.size_of, steps.values())) // count
-    size = max(1, min(_ROWS_PER_PIECE, _BYTES_PER_PIECE // row_bytes))
     stops = np.flatnonzero(is_end) + 1
-    cuts = np.unique(stops[np.searchsorted(stops, np.append(np.arange(size, count, size), count))])
+    wanted = np.append(np.arange(_ROWS_PER_PIECE, count, _ROWS_PER_PIECE), count)
+    cuts = np.unique(stops[np.searchsorted(stops, wanted)])
 
     def read(start: int, stop: int) -> Recording:
         span = slice(start, stop)
