@@ -40,7 +40,7 @@ def own_gpus() -> list[int]:
     count = len(visible.split(",")) if visible else int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
     if tasks == 1:
         return list(range(count))
-    task = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ.get("SLURM_LOCALID", 0))
+    task = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ.get("SLURM_LOCALID", "0"))
     if not count:
         return [task]
     first = task * count // tasks
