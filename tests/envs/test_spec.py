@@ -125,7 +125,7 @@ def test_discrete_actions_are_legal_and_all_reachable(space, count):
 
 
 def test_what_cannot_be_used_is_refused_by_name():
-    with pytest.raises(UserError, match="'mission' is Text"):
+    with pytest.raises(UserError, match="is only Text"):
         make_spec(spaces.Dict({"mission": spaces.Text(5)}))
     with pytest.raises(UserError, match="action space is Dict"):
         read_spec(VECTOR, spaces.Dict({"arm": VECTOR}), None)

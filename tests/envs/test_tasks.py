@@ -39,7 +39,7 @@ def test_each_rule_agrees_with_its_simulator(name, size, ends):
     predicted = terminations.find(tasks.termination(config))({"state": states})
     assert states.shape[1] == size and predicted.any() == ends
     assert predicted.tolist() == [step.is_terminal for step in steps]
-    assert ("success" in step.infos[0]) == tasks.find(config).needs_robotics
+    assert ("success" in step.infos[0]) == config.task.startswith(("Adroit", "Franka"))
 
 
 def test_a_large_negative_or_missing_value_ends_a_hopper():

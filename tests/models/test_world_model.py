@@ -8,6 +8,7 @@ import optax
 import pytest
 from gymnasium import spaces
 
+import jaxwm
 from jaxwm.models.layers import Style
 from jaxwm.models.observation import CoderConfig, Decoder, Encoder
 from jaxwm.models.world_model import WorldModel, WorldModelConfig
@@ -18,7 +19,8 @@ CODER = CoderConfig(embedding=12, depth=2, hidden=(8,))
 
 
 def test_the_defaults_have_the_papers_parameter_counts():
-    shapes = jax.eval_shape(WorldModel(WorldModelConfig(), make_spec((64, 64, 3), 6)).init, KEY)
+    config = jaxwm.load_config("planet").agent.model
+    shapes = jax.eval_shape(WorldModel(config, make_spec((64, 64, 3), 6)).init, KEY)
     counts = {name: sum(x.size for x in jax.tree.leaves(tree)) for name, tree in shapes.items()}
     # PyTorch's GRU has a second set of 600 biases, which gives the usual 557,920.
     assert counts == {"encoder": 690_144, "decoder": 3_795_555, "rssm": 557_320, "reward": 86_601}

@@ -134,11 +134,11 @@ def test_an_environment_that_draws_from_global_generators_keeps_them_to_itself(t
 
 
 def test_the_memory_check_counts_every_seeds_replay(tmp_path):
-    room = 4000  # 60 rows of 24 bytes fit twice.
+    config, room = CONFIG.override({"replay.capacity": 20_000}), 10**6  # Rows of 24 bytes.
     with mock.patch.object(machine, "room", lambda: room):
-        jaxwm.train(CONFIG, tmp_path / "one")
+        jaxwm.train(config, tmp_path / "one")
         with pytest.raises(jaxwm.UserError, match="4 times"):
-            jaxwm.train_seeds(CONFIG, range(4), tmp_path / "four")
+            jaxwm.train_seeds(config, range(4), tmp_path / "four")
 
 
 def test_the_command_names_each_seed_and_uses_its_default_folder(tmp_path, monkeypatch, capsys):
