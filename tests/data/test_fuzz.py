@@ -121,7 +121,8 @@ def damage(path, rng):
 
 def read_all(path, config, spec):
     with contextlib.suppress(UserError):
-        json.dumps(Dataset(path, config).summary(), allow_nan=False)
+        summary = Dataset(path, config).summary()
+        assert np.isfinite(summary["mean_return"]) and json.dumps(summary)
     with contextlib.suppress(UserError):
         dataset = Dataset(path, config)
         for block in dataset.blocks(spec, EnvConfig("gym/Toy-v0")):
