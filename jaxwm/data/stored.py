@@ -111,7 +111,8 @@ def npy(path: Path) -> Stored:
 def open_hdf5(path: Path) -> h5py.File:
     """Without a lock, which network file systems often lack."""
     with reading(path):
-        return h5py.File(path, "r", locking=False)
+        # Each open array has a cache of this size, and rows are read once, in order.
+        return h5py.File(path, "r", locking=False, rdcc_nbytes=2**20)
 
 
 def hdf5(source: object, group: h5py.Group, name: str = ".") -> dict[str, Stored]:
