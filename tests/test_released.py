@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxwm
-from jaxwm import settings
+from jaxwm import files, settings
 from jaxwm.cli import arguments
 from jaxwm.main import main
 from jaxwm.reporting.metrics import read_metrics
@@ -80,6 +80,15 @@ def test_the_command_that_made_a_run_resumes_all_of_it(agent, tmp_path, monkeypa
         # A small ring has since overwritten its oldest rows.
         assert not len(before.reward) or (after.action == before.action[-1]).all(-1).any()
         assert len(after.reward) >= len(before.reward)
+
+
+def test_a_dataset_that_is_now_read_otherwise_does_not_end_an_old_run(tmp_path, capsys):
+    agent = FIXTURES / "release-0.1.0/agents/bc"
+    run = shutil.copytree(agent / "run", tmp_path / "run")
+    newest = Checkpoints(run).all()[0]
+    files.write_json(newest.path / "manifest.json", newest.manifest() | {"dataset_checksum": 1})
+    assert main([*json.loads((agent / "command.json").read_text()), f"--workdir={run}"]) == 0
+    assert "reads it more correctly" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

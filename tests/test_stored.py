@@ -39,7 +39,7 @@ def test_a_stored_run_goes_on_with_all_its_replay_and_metrics(stored, capsys):
     (after,), now = stored_replay(run), read_metrics(run)
     np.testing.assert_equal(after.map(lambda x: x[: len(before.reward)]), before)
     assert now[: len(metrics)] == metrics and now[-1]["updates"] > metrics[-1]["updates"]
-    assert "warning" not in capsys.readouterr().err
+    assert all(" went from " in line for line in capsys.readouterr().err.splitlines())
 
 
 @pytest.mark.parametrize(

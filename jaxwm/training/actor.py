@@ -19,6 +19,14 @@ from jaxwm.training.devices import Devices, jit, shapes_on
 _ACTION = " action"
 
 
+def program_inputs(
+    carry: Any, observations: Sequence[Observation], seeds: Sequence[int], decisions: Sequence[int]
+) -> tuple[Any, Observation, np.ndarray]:
+    """What one of an actor's `programs` takes beside the policy, each [N, ...]."""
+    stacked = {key: np.array([o[key] for o in observations]) for key in observations[0]}
+    return carry, stacked, np.array([seeds, decisions], np.uint32).T
+
+
 class Actor:
     """A decision's key depends only on its episode's seed and its number in the episode."""
 
@@ -59,9 +67,8 @@ class Actor:
 
         The carry stays on the devices. The rest comes in one transfer, after `meanwhile` has run.
         """
-        stacked = {key: np.array([o[key] for o in observations]) for key in observations[0]}
-        counters = np.array([seeds, decisions], np.uint32).T
-        packed, carry = self.programs[explore](policy, (carry, stacked, counters))
+        inputs = program_inputs(carry, observations, seeds, decisions)
+        packed, carry = self.programs[explore](policy, inputs)
         meanwhile()
         extras = packed.fetch()
         return extras.pop(_ACTION), carry, extras

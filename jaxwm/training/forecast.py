@@ -14,6 +14,7 @@ from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows, blank
 from jaxwm.data.tasks import TaskLogs
 from jaxwm.training import memory
+from jaxwm.training.actor import program_inputs
 from jaxwm.training.config import Config
 from jaxwm.training.run import Run
 from jaxwm.training.updates import each_draw
@@ -83,7 +84,8 @@ def _seconds_to_act(run: Run, count: int, explore: bool) -> float:
     policy = run.agent.policy(run.devices.for_acting(run.learner.state))
     observations = [blank(run.replay.layout).observation] * count
     arguments = (policy, run.actor.initial_carry(count), observations, [0] * count, [0] * count)
-    compiled = run.actor.lower(policy, run.replay.layout, count, explore=explore).compile()
+    # With the very arguments of the call, so that it finds this program compiled.
+    compiled = run.actor.programs[explore].lower(policy, program_inputs(*arguments[1:])).compile()
     memory.require_room_for_program(compiled, "a decision")
     run.actor.act(*arguments, explore=explore)
     return _timed(lambda: run.actor.act(*arguments, explore=explore))

@@ -34,6 +34,8 @@ from jaxwm.training.stopwatch import Stopwatch
 log = logging.getLogger(__name__)
 
 _CARRY, _ACTIONS, _DECISION = "carry/", "unfinished_actions/", "decision/"
+# Rises when a reader is corrected, since the same dataset may then give other rows.
+_READERS_REVISION = 2
 
 
 @dataclasses.dataclass
@@ -175,6 +177,7 @@ class Run:
             "untrained": [x.provides for x in unfinished if x.provides],
             "ring_size": self.replay.ring_size,
             "dataset_checksum": self.selection and self.selection.checksum,
+            "dataset_readers": _READERS_REVISION,
             "scores": dataclasses.asdict(self.scores),
             "milestones": {name: dataclasses.asdict(x) for name, x in self.milestones.items()},
             "learner": dataclasses.asdict(self.learner.counters),
@@ -211,10 +214,10 @@ class Run:
             return trees.fill(template, trees.names(template), stored, checkpoint.path)
 
         if self.selection and self.selection.checksum != manifest["dataset_checksum"]:
-            raise UserError(
-                f"{self.dataset} has changed since this run began; restore it, or choose another "
-                "--workdir"
-            )
+            change = f"{self.dataset} has changed since this run began"
+            if manifest.get("dataset_readers") == _READERS_REVISION:
+                raise UserError(f"{change}; restore it, or choose another --workdir")
+            log.warning("%s, or this release reads it more correctly. The run goes on.", change)
         state = tree(weights.STATE, jax.eval_shape(self.agent.init, jax.random.key(0)))
         self.learner.state = self.devices.replicate(state)
         self.learner.ledger.counters = LearnerCounters.from_json(manifest["learner"])

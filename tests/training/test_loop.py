@@ -68,7 +68,9 @@ def test_evaluation_episodes_start_apart_in_any_number_of_environments(tmp_path)
 
 @pytest.mark.parametrize("at", [0, 4], ids=["reset", "step"])
 def test_a_rare_physics_error_truncates_and_is_counted(tmp_path, at):
-    jaxwm.train(counting({"fault": "physics", "at": at, "during": [1]}, steps=40), tmp_path)
+    options = {"fault": "physics", "at": at, "during": [1]}
+    # Otherwise the check of its seeding would use up the evaluation's faulty episode.
+    jaxwm.train(counting(options, steps=40, env__repeatable=False), tmp_path)
     assert last(tmp_path, "faults/physics_errors") == last(tmp_path, "eval/physics_errors") == 1
     (rows,) = stored_replay(tmp_path)
     lengths = rows.observation["count"][rows.is_last, 2].tolist()

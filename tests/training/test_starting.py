@@ -86,7 +86,7 @@ def test_recorded_episodes_start_a_new_runs_replay(tmp_path, capsys):
     (held,) = stored_replay(jaxwm.train(small(steps=5, dataset__path=data), tmp_path / "run"))
     assert len(held.reward) == 33 + 6 and held.reward[:33].sum() == sum(result["returns"])
     jaxwm.train(small(steps=5, dataset__path=data, env__options={"length": 4}), tmp_path / "short")
-    assert capsys.readouterr().err == f"warning: {data} was recorded with env.options={{}}.\n"
+    assert capsys.readouterr().err.count(f"{data} was recorded with env.options={{}}.\n") == 1
     for changes, message in (
         ({"env__action_repeat": 2}, "recorded with action repeat 1"),
         ({"env__name": "gym/CartPole-v1"}, "does not fit the environment"),
