@@ -33,7 +33,7 @@ _THROUGHPUT = ("benchmarks/throughput.py", "--json", "--precision")
 # Python's arguments for each part that is timed. The slowest to compile come last.
 TIMED = {
     "eager_bfloat16": (*_THROUGHPUT, "bfloat16"),
-    "busy": ("benchmarks/busy.py",),
+    "busy": ("-m", "benchmarks.speed.busy"),
     "eager_float32": (*_THROUGHPUT, "float32"),
     "seeds": (*_THROUGHPUT, "bfloat16", "--seeds", "1", "8"),
     "compiled_bfloat16": (*_THROUGHPUT, "bfloat16", "--compile"),

@@ -10,24 +10,29 @@ import argparse
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import hlo
 import jax
 import numpy as np
 from gymnasium.spaces import Box
 from jax.experimental import topologies
 
+# As a script, it would not find the package that it is in.
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 import jaxwm
+from benchmarks.speed import hlo
 from jaxwm.agents.base import phases, stored_extras
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.data import rows
 from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Picks, Replay
 from jaxwm.envs.spaces import read_spec
-from jaxwm.training import device_replay, ledger, memory
-from jaxwm.training.actor import Actor
-from jaxwm.training.devices import Devices, shapes_on
+from jaxwm.inference.actor import Actor
+from jaxwm.parallel import device_replay
+from jaxwm.parallel.devices import Devices, shapes_on
+from jaxwm.training import ledger, memory
 from jaxwm.training.learner import Learner
 
 H100 = """

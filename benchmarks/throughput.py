@@ -13,23 +13,28 @@ import functools
 import json
 import os
 import platform
+import sys
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from timing import Call, compare
-from torch_planet import TorchPlanet
-from workload import TINY, prepared, random_replay, updates
+
+# As a script, it would not find the package that it is in.
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jaxwm
+from benchmarks.baselines.torch_planet import TorchPlanet
+from benchmarks.speed.timing import Call, compare
+from benchmarks.speed.workload import TINY, prepared, random_replay, updates
 from jaxwm.data.replay import Replay
 from jaxwm.envs.spaces import read_spec
 from jaxwm.envs.spec import Spec
-from jaxwm.training.actor import Actor
-from jaxwm.training.devices import Devices, run_cpu_calls_in_place
-from jaxwm.training.lockstep import Lockstep
+from jaxwm.inference.actor import Actor
+from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place
+from jaxwm.parallel.lockstep import Lockstep
 
 ACTIONS = 6
 ROWS = 20_000  # They overflow a CPU's cache.

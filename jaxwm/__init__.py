@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from jaxwm.agents.base import Agent, AgentConfig
     from jaxwm.data.rows import Rows
     from jaxwm.envs.spec import Spec
-    from jaxwm.training.config import Config
-    from jaxwm.training.config_files import load_config
-    from jaxwm.training.many_seeds import train_seeds
-    from jaxwm.training.policy import Policy, load_policy
+    from jaxwm.inference.policy import Policy, load_policy
+    from jaxwm.runs.config import Config
+    from jaxwm.runs.config_files import load_config
     from jaxwm.training.train import train
+    from jaxwm.training.train_seeds import train_seeds
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,14 +38,14 @@ __all__ = [
 _HOMES = {
     "Agent": "agents.base",
     "AgentConfig": "agents.base",
-    "Config": "training.config",
-    "Policy": "training.policy",
+    "Config": "runs.config",
+    "Policy": "inference.policy",
     "Rows": "data.rows",
     "Spec": "envs.spec",
-    "load_config": "training.config_files",
-    "load_policy": "training.policy",
+    "load_config": "runs.config_files",
+    "load_policy": "inference.policy",
     "train": "training.train",
-    "train_seeds": "training.many_seeds",
+    "train_seeds": "training.train_seeds",
 }
 
 

@@ -13,8 +13,8 @@ import hypothesis
 import jax
 import pytest
 
+from jaxwm.parallel.devices import QUICK_OPTIONS, run_cpu_calls_in_place
 from jaxwm.reporting.console import show_messages
-from jaxwm.training.devices import QUICK_OPTIONS, run_cpu_calls_in_place
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,7 +30,7 @@ if PLATFORM == "cuda":  # Tests share the GPU, compare bits, and expect full flo
     jax.config.update("jax_default_matmul_precision", "highest")
 os.environ["XLA_FLAGS"] = " ".join(f"--{k}={str(v).lower()}" for k, v in FLAGS.items())
 # Subprocesses import the toy environments from here.
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")])
+os.environ["PYTHONPATH"] = str(ROOT)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each would compile the package again.
 jax.config.update("jax_platforms", PLATFORM)
 jax.config.update("jax_num_cpu_devices", 4)

@@ -19,11 +19,11 @@ from jaxwm.data import chunks
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Rows, layout
 from jaxwm.envs.spaces import read_spec
+from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.training import run_folder
+from jaxwm.runs import run_folder
+from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.training.batches import Batches
-from jaxwm.training.checkpoints import Checkpoints
-from jaxwm.training.devices import Devices
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures"

@@ -16,7 +16,7 @@ import jax
 from jax._src.lib import _jax
 
 from jaxwm.main import main
-from jaxwm.training import hosts, messages
+from jaxwm.parallel import hosts, messages
 
 SECONDS = 600
 

@@ -4,7 +4,8 @@ import shutil
 
 import jaxwm
 from jaxwm import files, folders
-from jaxwm.training import policy, scoring
+from jaxwm.evaluation import evaluate
+from jaxwm.inference import policy
 from tests.helpers import FIXTURES, QUIET
 
 TINY = QUIET | {
@@ -26,7 +27,7 @@ if __name__ == "__main__":
     folder = FIXTURES / f"format-{files.FORMAT_VERSION}"
     folders.require_empty(folder)
     run = jaxwm.train(jaxwm.load_config("planet:debug", TINY), folder / "run")
-    scoring.score(scoring.Request(run, record=folder / "dataset", out=folder / "result"))
+    evaluate.score(evaluate.Request(run, record=folder / "dataset", out=folder / "result"))
     policy.export(run, folder / "export")
     shutil.rmtree(run / "videos")
     for name in ("report.html", ".lock"):

@@ -14,8 +14,8 @@ import numpy as np
 import jaxwm
 from jaxwm.envs.simulators import make_simulator
 from jaxwm.main import main
+from jaxwm.runs.weights import read_weights
 from jaxwm.training.loop import Loop
-from jaxwm.training.weights import read_weights
 from tests.helpers import FIXTURES, QUIET, ROOT, SMALL, flags
 
 PRESETS = (

@@ -10,9 +10,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 import jaxwm
+from jaxwm.parallel.devices import Devices
+from jaxwm.parallel.hosts import Hosts
 from jaxwm.training import train as training
-from jaxwm.training.devices import Devices
-from jaxwm.training.hosts import Hosts
 from jaxwm.training.learner import Learner
 from tests import bucket, helpers
 
@@ -98,7 +98,7 @@ def fail_behind_a_queued_call():
 def fail_unheard():
     """Host 0, which holds the store, fails. Host 1 waits for ever in something uncounted."""
     hosts = Hosts(jax.devices())
-    with mock.patch("jaxwm.training.hosts._FAILURE_SECONDS", 0.5), hosts.failing_together():
+    with mock.patch("jaxwm.parallel.hosts._FAILURE_SECONDS", 0.5), hosts.failing_together():
         if jax.process_index():
             threading.Event().wait()
         raise jaxwm.UserError("a bad disk")

@@ -4,10 +4,10 @@ import json
 import sys
 from unittest import mock
 
-import accelerator
-import busy
-import compiled
 import pytest
+
+from benchmarks import accelerator, compiled
+from benchmarks.speed import busy
 
 PROGRAM = """
 %sum (a: f32[], b: f32[]) -> f32[] {

@@ -22,14 +22,16 @@ from jaxwm.data.dataset import Dataset
 from jaxwm.data.rows import blank, split_episodes
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import make_simulator
+from jaxwm.evaluation import evaluate
+from jaxwm.inference import policy
+from jaxwm.inference.actor import Actor
+from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.training import datasets, policy, run_folder, scoring, seeds
-from jaxwm.training.actor import Actor
-from jaxwm.training.checkpoints import Checkpoints
-from jaxwm.training.config_files import preset_names
-from jaxwm.training.devices import Devices
+from jaxwm.reporting.stopwatch import Stopwatch
+from jaxwm.runs import datasets, random_streams, run_folder
+from jaxwm.runs.checkpoints import Checkpoints
+from jaxwm.runs.config_files import preset_names
 from jaxwm.training.run import Run
-from jaxwm.training.stopwatch import Stopwatch
 from jaxwm.training.updates import each_draw, run_updates
 from tests import helpers
 from tests.helpers import QUIET, assert_same_run, outcome, random_rows, stopping_at
@@ -155,7 +157,7 @@ def first_context(run):
     """The task of an evaluation's first episode, and its context as a user would pass it."""
     logs = datasets.select(run.folder / run_folder.DATASET, run.config, run.spec)
     tasks = np.tile(logs.splits["held_out"], run.config.evaluation.episodes)
-    rng = seeds.generator(run.config.seed, seeds.Purpose.CONTEXT)
+    rng = random_streams.generator(run.config.seed, random_streams.Purpose.CONTEXT)
     steps = logs.contexts(tasks, 1, rng).map(lambda x: x[0])
     now, then = steps.observation["state"].swapaxes(0, 1)
     parts = now, steps.action[:, 1], steps.reward[:, 1], then, steps.is_terminal[:, 1]
@@ -163,8 +165,8 @@ def first_context(run):
 
 
 def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
-    result = scoring.score(
-        scoring.Request(run.folder, record=tmp_path / "data", out=tmp_path / "a")
+    result = evaluate.score(
+        evaluate.Request(run.folder, record=tmp_path / "data", out=tmp_path / "a")
     )
     assert result["mean_return"] == read_metrics(run.folder)[-1]["eval/return"]
 

@@ -15,7 +15,7 @@ import jaxwm
 from jaxwm import UserError, machine, settings, suggestions
 from jaxwm.cli import arguments
 from jaxwm.main import main
-from jaxwm.training.config_files import preset_names
+from jaxwm.runs.config_files import preset_names
 from tests.helpers import command
 
 SAC = "--config sac:debug --config."

@@ -14,11 +14,11 @@ from jaxwm import files, settings
 from jaxwm.cli import arguments
 from jaxwm.main import main
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.training import resuming, trees
-from jaxwm.training.checkpoints import Checkpoints
-from jaxwm.training.config_files import preset_names
+from jaxwm.runs import named_arrays, resuming
+from jaxwm.runs.checkpoints import Checkpoints
+from jaxwm.runs.config_files import preset_names
+from jaxwm.runs.weights import STATE, read_weights, under
 from jaxwm.training.loop import Loop
-from jaxwm.training.weights import STATE, read_weights, under
 from tests.helpers import FIXTURES, QUIET, ROOT, SMALL, flags, run_command, stored_replay
 
 RELEASES = sorted(FIXTURES.glob("release-*"))
@@ -60,7 +60,7 @@ def test_the_command_that_made_a_run_resumes_all_of_it(agent, tmp_path, monkeypa
     state, pending = under(STATE, stored.arrays()), stored.manifest()["learner"]["moments"]
 
     def noting(loop):
-        resumed.update(trees.flatten(jax.tree.map(np.array, loop._run.learner.state)))
+        resumed.update(named_arrays.flatten(jax.tree.map(np.array, loop._run.learner.state)))
         finish(loop)
 
     with mock.patch.object(Loop, "finish", noting):

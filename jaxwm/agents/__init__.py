@@ -1,1 +1,1 @@
-"""One algorithm a file."""
+"""The agent interface, and one module or package for each algorithm."""

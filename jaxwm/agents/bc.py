@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxwm.agents.base import Arrays, Metrics
-from jaxwm.agents.learned import Learned
-from jaxwm.agents.model_free import ModelFree, ModelFreeConfig
-from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.agents.parts.model_free import ModelFree, ModelFreeConfig
+from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.train_state import Learned
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxwm.agents.base import Metrics
-from jaxwm.agents.inputs import Transitions
-from jaxwm.agents.learned import Learned
-from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.train_state import Learned
 from jaxwm.agents.sac import SoftActorCritic, SoftConfig
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Critics, Features, Network

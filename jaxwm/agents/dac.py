@@ -6,12 +6,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.actor_critic import ActorCritic, continuous_size
 from jaxwm.agents.base import Arrays, Metrics
-from jaxwm.agents.discriminator import Discriminator, DiscriminatorConfig
-from jaxwm.agents.inputs import Transitions
-from jaxwm.agents.learned import Learned
-from jaxwm.agents.off_policy import OffPolicy
+from jaxwm.agents.parts.critics import ActorCritic, continuous_size
+from jaxwm.agents.parts.discriminator import Discriminator, DiscriminatorConfig
+from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.parts.off_policy import OffPolicy
+from jaxwm.agents.parts.train_state import Learned
 from jaxwm.agents.sac import SACConfig, SoftActorCritic
 from jaxwm.agents.schedule import Budget
 from jaxwm.agents.td3 import TD3Config, TwinDelayed

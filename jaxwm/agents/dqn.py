@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxwm.agents.actor_critic import ActorCriticConfig, Regression
 from jaxwm.agents.base import Arrays, Metrics
-from jaxwm.agents.inputs import Transitions
-from jaxwm.agents.learned import Learned
-from jaxwm.agents.off_policy import OffPolicy, OffPolicyConfig
+from jaxwm.agents.parts.critics import ActorCriticConfig, Regression
+from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
+from jaxwm.agents.parts.train_state import Learned
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import draw_each

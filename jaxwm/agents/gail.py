@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.agents.base import Arrays, Metrics
-from jaxwm.agents.discriminator import Discriminator, DiscriminatorConfig
-from jaxwm.agents.learned import Learned
+from jaxwm.agents.parts.discriminator import Discriminator, DiscriminatorConfig
+from jaxwm.agents.parts.train_state import Learned
 from jaxwm.agents.ppo import PPO, PPOConfig
 from jaxwm.agents.schedule import Budget, Job
 from jaxwm.data.draws import Draw

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.actor_critic import QFunctions, continuous_size
 from jaxwm.agents.base import Metrics
-from jaxwm.agents.inputs import Transitions
-from jaxwm.agents.learned import Learned
-from jaxwm.agents.off_policy import OffPolicy, OffPolicyConfig
+from jaxwm.agents.parts.critics import QFunctions, continuous_size
+from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
+from jaxwm.agents.parts.train_state import Learned
 from jaxwm.agents.sac import SoftConfig, SquashedActor
 from jaxwm.envs.spec import Spec
 from jaxwm.maths.reductions import masked_mean

@@ -10,7 +10,7 @@ import optax
 from jax.lax import stop_gradient
 
 from jaxwm.agents.base import AgentConfig, Arrays, Prediction
-from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.data.rows import Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec

@@ -29,7 +29,7 @@ def train(options: Namespace) -> None:
 
 
 def _join_hosts(options: Namespace) -> None:
-    from jaxwm.training import hosts
+    from jaxwm.parallel import hosts
 
     named = options.coordinator, options.hosts, options.host_index
     if named == (None, None, None):
@@ -47,8 +47,8 @@ def _join_hosts(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     """`jaxwm evaluate`."""
-    from jaxwm.training import devices
-    from jaxwm.training.scoring import Request, score
+    from jaxwm.evaluation.evaluate import Request, score
+    from jaxwm.parallel import devices
 
     show_messages()
     devices.use_cpu_if_taken()
@@ -60,7 +60,8 @@ def evaluate(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """`jaxwm export`."""
-    from jaxwm.training import devices, policy
+    from jaxwm.inference import policy
+    from jaxwm.parallel import devices
 
     devices.use_cpu()
     show_messages()
@@ -99,8 +100,9 @@ def dataset_collect(options: Namespace) -> None:
     """`jaxwm dataset collect`."""
     from jaxwm.data.config import DatasetConfig
     from jaxwm.data.dataset import Dataset
-    from jaxwm.training import collection, run_folder
-    from jaxwm.training.task_collection import TaskCollection
+    from jaxwm.runs import run_folder
+    from jaxwm.training import dataset_maker
+    from jaxwm.training.task_dataset_maker import TaskCollection
     from jaxwm.training.train import starting, train_on
 
     show_messages()
@@ -114,13 +116,13 @@ def dataset_collect(options: Namespace) -> None:
     if options.workdir and options.quality == "random":
         raise UserError("--workdir would do nothing: random actions need no training")
     config = jaxwm.load_config(options.config, options.overrides)
-    collection.require_effective(options.overrides, options.quality)
+    dataset_maker.require_effective(options.overrides, options.quality)
     if config.agent.adapts:
         raise UserError("--config names the agent that collects, such as sac:cpu or dqn:cpu")
-    behaviour = collection.behaviour(config, options.quality)
+    behaviour = dataset_maker.behaviour(config, options.quality)
     counts = {"tasks": options.tasks, "held_out_tasks": options.held_out} if options.tasks else {}
     wanted = DatasetConfig(collect=options.quality, episodes=options.episodes or 10, **counts)
-    source = (TaskCollection if options.tasks else collection.Collection)(behaviour, wanted)
+    source = (TaskCollection if options.tasks else dataset_maker.Collection)(behaviour, wanted)
     default = run_folder.default_folder(behaviour)
     workdir = options.workdir or default.with_name(default.name + "-tasks" * bool(options.tasks))
     if source.needs_training:
@@ -132,16 +134,16 @@ def dataset_collect(options: Namespace) -> None:
 
 def doctor(options: Namespace) -> None:
     """`jaxwm doctor`."""
-    from jaxwm.training import checkup
+    from jaxwm.training import doctor
 
     if options.overrides and not options.config:
         raise UserError("--config.KEY=VALUE needs --config")
     show_messages()
     config = options.config and jaxwm.load_config(options.config, options.overrides)
-    _print(checkup.machine())
+    _print(doctor.machine())
     if config:
         print(f"\nDry run of {options.config}...", flush=True)
-        _print(checkup.dry_run(config))
+        _print(doctor.dry_run(config))
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""The loop, collection, evaluation, checkpoints and devices."""
+"""The loop that collects and learns, and the commands that are built on it."""

@@ -16,11 +16,12 @@ from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.replay import Picks, Replay
 from jaxwm.data.rows import Rows, blank
 from jaxwm.errors import RunError
-from jaxwm.training import memory, seeds
-from jaxwm.training.config import Config
-from jaxwm.training.device_replay import DeviceReplay
-from jaxwm.training.devices import Devices
-from jaxwm.training.seeds import Purpose
+from jaxwm.parallel.device_replay import DeviceReplay
+from jaxwm.parallel.devices import Devices
+from jaxwm.runs import random_streams
+from jaxwm.runs.config import Config
+from jaxwm.runs.random_streams import Purpose
+from jaxwm.training import memory
 from jaxwm.training.updates import each_draw
 
 # Gathering a batch of frames takes longer than an accelerator's update, so two are under way.
@@ -90,7 +91,7 @@ class Batches:
 
     def _pick(self, draw: Draw, seed: int, updates: range) -> Picks:
         devices, hosts = self._devices, self._devices.hosts
-        generator = functools.partial(seeds.generator, seed, Purpose.BATCH)
+        generator = functools.partial(random_streams.generator, seed, Purpose.BATCH)
         if not self._is_from_shards(draw):
             return devices.own_part(self._sources.pick(draw, list(map(generator, updates))))
         # Each host draws its part of the batch from its shard. They take turns at the remainder.

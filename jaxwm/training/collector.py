@@ -13,12 +13,12 @@ from jaxwm.data.replay import Replay
 from jaxwm.envs.environment import PhysicsFailure, Step
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
-from jaxwm.training import seeds
-from jaxwm.training.actor import Actor, RandomActor
-from jaxwm.training.episodes import Tally, count_failure, require_finite
-from jaxwm.training.hosts import Hosts
-from jaxwm.training.seeds import Purpose
-from jaxwm.training.stopwatch import Stopwatch
+from jaxwm.evaluation.episodes import Tally, count_failure
+from jaxwm.inference.actor import Actor, RandomActor, require_finite
+from jaxwm.parallel.hosts import Hosts
+from jaxwm.reporting.stopwatch import Stopwatch
+from jaxwm.runs import random_streams
+from jaxwm.runs.random_streams import Purpose
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +152,9 @@ class Collector:
     def _start_episodes(self) -> list[Tally]:
         counters = self.counters
         while episode_seeds := {
-            index: seeds.derive(self._seed, Purpose.TRAINING_EPISODE, index, counters.resets[index])
+            index: random_streams.derive(
+                self._seed, Purpose.TRAINING_EPISODE, index, counters.resets[index]
+            )
             for index, tally in enumerate(counters.tallies)
             if tally is None
         }:

@@ -13,9 +13,9 @@ from jaxwm.agents.schedule import UPDATE, Job, Phase
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows, blank
 from jaxwm.data.tasks import TaskLogs
+from jaxwm.inference.actor import program_inputs
+from jaxwm.runs.config import Config
 from jaxwm.training import memory
-from jaxwm.training.actor import program_inputs
-from jaxwm.training.config import Config
 from jaxwm.training.run import Run
 from jaxwm.training.updates import each_draw
 

@@ -7,16 +7,17 @@ from pathlib import Path
 import jax
 
 from jaxwm import settings
-from jaxwm.agents.actor_critic import ActorConfig
-from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.agents.parts.critics import ActorConfig
+from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.errors import UserError
+from jaxwm.evaluation.evaluator import warn_of_generated_clips
 from jaxwm.machine import describe_bytes
 from jaxwm.reporting import console
-from jaxwm.training import forecast, provenance
-from jaxwm.training.config import Config
-from jaxwm.training.config_files import load_config
-from jaxwm.training.evaluation import warn_of_generated_clips
+from jaxwm.runs import provenance
+from jaxwm.runs.config import Config
+from jaxwm.runs.config_files import load_config
+from jaxwm.training import forecast
 from jaxwm.training.run import Run
 
 log = logging.getLogger(__name__)

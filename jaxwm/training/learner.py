@@ -15,13 +15,14 @@ from jaxwm.agents.base import Agent
 from jaxwm.agents.schedule import UPDATE, Job, Phase
 from jaxwm.data.draws import Sources
 from jaxwm.errors import UserError
-from jaxwm.training import memory, seeds
+from jaxwm.parallel.devices import Devices, shapes_on
+from jaxwm.reporting.stopwatch import Stopwatch
+from jaxwm.runs import random_streams
+from jaxwm.runs.config import Config
+from jaxwm.runs.random_streams import Purpose
+from jaxwm.training import memory
 from jaxwm.training.batches import Batches
-from jaxwm.training.config import Config
-from jaxwm.training.devices import Devices, shapes_on
 from jaxwm.training.ledger import LearnerCounters, Ledger
-from jaxwm.training.seeds import Purpose
-from jaxwm.training.stopwatch import Stopwatch
 from jaxwm.training.updates import Outcomes, run_updates
 
 _BYTES_PER_CALL = 32 * 2**20
@@ -50,7 +51,9 @@ class Learner:
         """Gives the agent a fresh state."""
         # Each threefry draw compiles to a loop of its own, which for all of a model's layers takes
         # longer than compiling the update. This generator is one instruction.
-        key = jax.random.key(seeds.derive(self._config.seed, Purpose.INITIAL_STATE), impl="rbg")
+        key = jax.random.key(
+            random_streams.derive(self._config.seed, Purpose.INITIAL_STATE), impl="rbg"
+        )
         memory.require_room_for_state(jax.eval_shape(self._agent.init, key), self._devices.runs)
         self.state = self._devices.replicate(jax.device_get(self._init(key)))
 
@@ -165,4 +168,4 @@ def _name(phase: Phase, job: Job) -> str:
 
 @functools.cache
 def _job_seed(seed: int, name: str) -> int:
-    return seeds.derive(seed, Purpose.UPDATE, zlib.crc32(name.encode()))
+    return random_streams.derive(seed, Purpose.UPDATE, zlib.crc32(name.encode()))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.errors import RunError
-from jaxwm.training.devices import Devices
+from jaxwm.parallel.devices import Devices
 from jaxwm.training.updates import Outcomes
 
 log = logging.getLogger(__name__)

@@ -7,13 +7,13 @@ from typing import Any
 
 from jaxwm.agents.schedule import Phase
 from jaxwm.errors import Interrupted, UserError
+from jaxwm.evaluation.evaluator import Evaluator, summarise
+from jaxwm.evaluation.model_metrics import Assessment
 from jaxwm.reporting.metrics import PHASE_MARK
-from jaxwm.training import evaluation, seeds
-from jaxwm.training.assessment import Assessment
-from jaxwm.training.evaluation import Evaluator
+from jaxwm.runs import random_streams
+from jaxwm.runs.saver import Saver
 from jaxwm.training.reporter import Reporter, Silence
 from jaxwm.training.run import Run
-from jaxwm.training.saver import Saver
 from jaxwm.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -155,7 +155,7 @@ class Loop:
             own = {f"{phase.name}{PHASE_MARK}{name}": value for name, value in learned.items()}
             self._write(own | {"phase_step": run.position(phase)})
 
-    @seeds.global_generators_preserved()
+    @random_streams.global_generators_preserved()
     def _evaluate(self, phase: Phase) -> float:
         """Returns the mean return. The other hosts join the leader's checks until it has one."""
         run, evaluator, reporter = self._run, self._evaluator, self._reporter
@@ -171,7 +171,7 @@ class Loop:
             recorded = count if self._assessment else reporter.episodes_recorded
             ended = evaluator.run(self._acting(), count, recorded, self._config.report.videos)
             episodes = sorted(ended, key=lambda episode: episode.number)
-            row = evaluation.summarise([episode.tally for episode in episodes], self._config.env)
+            row = summarise([episode.tally for episode in episodes], self._config.env)
             row |= evaluator.further_scores(self._acting(), count, episodes)
             if self._assessment:
                 row |= self._assessment.of(state, episodes)

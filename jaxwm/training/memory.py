@@ -11,9 +11,9 @@ from jaxwm.data.draws import Sources
 from jaxwm.data.rows import Layout, row_bytes
 from jaxwm.errors import UserError
 from jaxwm.machine import GIB, describe_bytes
-from jaxwm.training import trees
-from jaxwm.training.config import Config
-from jaxwm.training.devices import Devices
+from jaxwm.parallel.devices import Devices
+from jaxwm.runs import named_arrays
+from jaxwm.runs.config import Config
 
 # A worker process with MuJoCo and its renderer, and one with little more than NumPy.
 _MUJOCO_WORKER_BYTES, _PLAIN_WORKER_BYTES = 150 * 2**20, 40 * 2**20
@@ -80,7 +80,7 @@ def require_room_for_workers(config: Config, devices: Devices) -> None:
 
 def require_room_for_state(shapes: Any, runs: int) -> None:
     """Checks the agent's state, which has these shapes in each of `runs`."""
-    sizes = {name: x.size * x.dtype.itemsize for name, x in trees.flatten(shapes).items()}
+    sizes = {name: x.size * x.dtype.itemsize for name, x in named_arrays.flatten(shapes).items()}
     if sizes:
         advice = f"shrink its largest array, {max(sizes, key=sizes.__getitem__)}"
         _require(sum(sizes.values()) * _STATE_COPIES * runs, "the agent's state needs", advice)

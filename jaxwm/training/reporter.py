@@ -9,6 +9,8 @@ from typing import Any, Self
 
 from jaxwm import settings
 from jaxwm.envs.pool import Pool
+from jaxwm.evaluation.evaluator import Episode, Evaluator
+from jaxwm.evaluation.previews import previews_for, write_episode_video
 from jaxwm.reporting import metrics, pictures, videos
 from jaxwm.reporting.console import ProgressBar, optional
 from jaxwm.reporting.dashboards import (
@@ -23,9 +25,7 @@ from jaxwm.reporting.live import WINDOW_SIZE, LiveView
 from jaxwm.reporting.metrics import Row
 from jaxwm.reporting.outbox import Outbox
 from jaxwm.reporting.page import write_page
-from jaxwm.training.evaluation import Episode, Evaluator
-from jaxwm.training.previews import previews_for, write_episode_video
-from jaxwm.training.profiling import Profile
+from jaxwm.reporting.profiling import Profile
 from jaxwm.training.run import Run
 
 _SECONDS_PER_UPLOAD = 60

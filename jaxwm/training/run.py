@@ -19,17 +19,18 @@ from jaxwm.data.replay import Replay
 from jaxwm.data.selection import Selection
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.training import datasets, memory, seeds, trees, warm_start, weights
-from jaxwm.training.actor import Actor
-from jaxwm.training.checkpoints import Checkpoint, Checkpoints
+from jaxwm.inference.actor import Actor
+from jaxwm.parallel.devices import Devices
+from jaxwm.reporting.stopwatch import Stopwatch
+from jaxwm.runs import datasets, named_arrays, random_streams, warm_start, weights
+from jaxwm.runs.checkpoints import Checkpoint, Checkpoints
+from jaxwm.runs.config import Config
+from jaxwm.runs.random_streams import Purpose
+from jaxwm.runs.saver import Saver, Snapshot
+from jaxwm.training import memory
 from jaxwm.training.collector import Collector, Decision
-from jaxwm.training.config import Config
-from jaxwm.training.devices import Devices
 from jaxwm.training.learner import Learner
 from jaxwm.training.ledger import LearnerCounters
-from jaxwm.training.saver import Saver, Snapshot
-from jaxwm.training.seeds import Purpose
-from jaxwm.training.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +120,7 @@ class Run:
         draw, sources = self.windows, self.learner.sources
         if not (draw and sources.can_draw(draw)):
             return None
-        rng = seeds.generator(self.config.seed, Purpose.REPORT, self.step)
+        rng = random_streams.generator(self.config.seed, Purpose.REPORT, self.step)
         return sources.draw(draw, [rng]).map(lambda x: x[0])
 
     def position(self, phase: Phase) -> int:
@@ -211,7 +212,9 @@ class Run:
     ) -> None:
         def tree(prefix: str, template: Any) -> Any:
             stored = weights.under(prefix, arrays)
-            return trees.fill(template, trees.names(template), stored, checkpoint.path)
+            return named_arrays.fill(
+                template, named_arrays.names(template), stored, checkpoint.path
+            )
 
         if self.selection and self.selection.checksum != manifest["dataset_checksum"]:
             change = f"{self.dataset} has changed since this run began"
@@ -277,4 +280,6 @@ class Run:
 
 def _copied(prefix: str, tree: Any) -> dict[str, np.ndarray]:
     """A tree's arrays by name. On a CPU, `device_get` alone would share the device's memory."""
-    return {prefix + name: np.array(x) for name, x in trees.flatten(jax.device_get(tree)).items()}
+    return {
+        prefix + name: np.array(x) for name, x in named_arrays.flatten(jax.device_get(tree)).items()
+    }

@@ -18,30 +18,23 @@ from jaxwm.data.tasks import TaskLogs
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
+from jaxwm.evaluation import seed_check, task_evaluator
+from jaxwm.evaluation.evaluator import Evaluator, video_size
+from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place, use_compilation_cache
+from jaxwm.parallel.hosts import Hosts
 from jaxwm.reporting import console, dashboards
 from jaxwm.reporting.live import WINDOW_SIZE
-from jaxwm.training import (
-    adaptation,
-    collection,
-    datasets,
-    locks,
-    memory,
-    repetition,
-    resuming,
-    run_folder,
-)
-from jaxwm.training.checkpoints import Checkpoints
-from jaxwm.training.config import Config
-from jaxwm.training.devices import Devices, run_cpu_calls_in_place, use_compilation_cache
-from jaxwm.training.evaluation import Evaluator, video_size
-from jaxwm.training.hosts import Hosts
+from jaxwm.runs import datasets, locks, resuming, run_folder
+from jaxwm.runs.checkpoints import Checkpoints
+from jaxwm.runs.config import Config
+from jaxwm.runs.saver import Saver
+from jaxwm.training import dataset_maker, memory
 from jaxwm.training.introduction import introduce
 from jaxwm.training.loop import Loop
 from jaxwm.training.reporter import Reporter, Silence
 from jaxwm.training.run import Run
-from jaxwm.training.saver import Saver
 from jaxwm.training.signals import StopRequest
-from jaxwm.training.task_collection import TaskCollection
+from jaxwm.training.task_dataset_maker import TaskCollection
 
 log = logging.getLogger(__name__)
 
@@ -186,11 +179,11 @@ def _evaluator(run: Run) -> Iterator[Evaluator]:
     size = video_size(config.env, run.pool.spec) if config.report.videos else None
     with Pool(config.evaluation_env, size) as pool:
         pool.while_waiting = run.devices.give_way
-        repetition.warn_if_unseeded(pool)
+        seed_check.warn_if_unseeded(pool)
         plain = Evaluator(
             pool, run.actor, config.seed, config.evaluation.max_steps, video_size=size
         )
-        yield adaptation.for_config(plain, config, run.selection, run.dataset)
+        yield task_evaluator.for_config(plain, config, run.selection, run.dataset)
 
 
 def _own_dataset(
@@ -204,8 +197,8 @@ def _own_dataset(
     """Collects the dataset that `dataset.collect` asks for, unless the folder has it already."""
     quality, out = config.dataset.collect, folder / run_folder.DATASET
     if quality and not devices.hosts.gather((out / native.HEADER).exists())[0]:
-        behaviour = collection.behaviour_for(config, spec).checked()
-        kind = TaskCollection if config.agent.adapts else collection.Collection
+        behaviour = dataset_maker.behaviour_for(config, spec).checked()
+        kind = TaskCollection if config.agent.adapts else dataset_maker.Collection
         source = kind(behaviour, config.dataset)
         log.info("There is no dataset.path, so the run collects %s data into %s.", quality, out)
         claim_folder()

@@ -13,7 +13,7 @@ from jaxwm.data.formats import native
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import Environment
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.training.weights import read_weights
+from jaxwm.runs.weights import read_weights
 from tests.helpers import QUIET, stopping_at
 
 pytestmark = pytest.mark.usefixtures("without_pages")

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from scipy.special import expit
 
 import jaxwm
-from jaxwm.agents import discriminator
 from jaxwm.agents.base import Sometimes, stored_extras
 from jaxwm.agents.dac import with_absorbing_states
-from jaxwm.agents.inputs import InputConfig, Inputs, Transitions
+from jaxwm.agents.parts import discriminator
+from jaxwm.agents.parts.inputs import InputConfig, Inputs, Transitions
 from jaxwm.agents.sac import SoftActorCritic
 from jaxwm.models.heads import Features, Join
 from tests.helpers import make_spec, random_rows

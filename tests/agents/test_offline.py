@@ -10,8 +10,8 @@ from scipy import integrate, stats
 import jaxwm
 from jaxwm import UserError
 from jaxwm.agents.cql import conservative_gap
-from jaxwm.agents.inputs import Transitions
-from jaxwm.agents.learned import Learned
+from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.parts.train_state import Learned
 from jaxwm.envs.spaces import read_spec
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.models.heads import Features

@@ -13,7 +13,7 @@ from tests.helpers import make_spec, random_rows
 
 torch = pytest.importorskip("torch", reason="the oracle needs the bench extra")
 
-from torch_planet import TorchPlanet, from_jaxwm  # noqa: E402
+from benchmarks.baselines.torch_planet import TorchPlanet, from_jaxwm  # noqa: E402
 
 SPEC = make_spec((64, 64, 3), 6)
 NARROW = {

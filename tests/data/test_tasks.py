@@ -14,7 +14,7 @@ from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.recording import Task
 from jaxwm.data.replay import Replay
 from jaxwm.data.tasks import TaskLogs
-from jaxwm.training import datasets
+from jaxwm.runs import datasets
 from tests.helpers import make_spec
 
 SPEC = make_spec((2,), 2)

@@ -17,8 +17,9 @@ import jaxwm
 from jaxwm import machine
 from jaxwm.agents.base import phases
 from jaxwm.data import rows
-from jaxwm.training import hosts, memory
-from jaxwm.training.devices import Devices
+from jaxwm.parallel import hosts
+from jaxwm.parallel.devices import Devices
+from jaxwm.training import memory
 from tests.helpers import ROOT, make_spec
 
 GIB = 2**30

@@ -1,17 +1,17 @@
 """The forms that accelerators get compute what the plain ones do."""
 
 import chex
-import hlo
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxwm
+from benchmarks.speed import hlo
 from jaxwm.maths import mixed, recurrence
 from jaxwm.maths.platforms import is_for_cpu
-from jaxwm.training.devices import Devices
-from jaxwm.training.lockstep import Lockstep
+from jaxwm.parallel.devices import Devices
+from jaxwm.parallel.lockstep import Lockstep
 from tests.helpers import make_spec, random_rows, some_devices
 
 KEY = jax.random.key(0)

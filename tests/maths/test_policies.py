@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
-from jaxwm.agents.optimiser import OptimiserConfig
+from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.maths import images, returns
 from jaxwm.maths.distributions import Categoricals, Gaussian
 from jaxwm.maths.reductions import masked_mean, standardised

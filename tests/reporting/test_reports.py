@@ -11,11 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import jaxwm
 from jaxwm.agents.base import Prediction
+from jaxwm.evaluation.previews import Previews
 from jaxwm.reporting import console, dashboards, videos
 from jaxwm.reporting.live import LiveView
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.training.checkpoints import Checkpoints
-from jaxwm.training.previews import Previews
+from jaxwm.runs.checkpoints import Checkpoints
 from tests.helpers import small
 
 NAME = "<script>alert('&')</script>"

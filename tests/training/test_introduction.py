@@ -9,8 +9,9 @@ from examples.custom_agent import QConfig
 from jaxwm import UserError
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
-from jaxwm.training import introduction, repetition
-from jaxwm.training.devices import Devices
+from jaxwm.evaluation import seed_check
+from jaxwm.parallel.devices import Devices
+from jaxwm.training import introduction
 from jaxwm.training.run import Run
 from tests.helpers import make_spec, small
 
@@ -61,7 +62,7 @@ def test_the_summary_shows_what_the_networks_see(source, env, shape, seen):
 @pytest.mark.parametrize("name", ["tests.toys:Unseeded", "tests.toys:Echo", "dmc/cartpole-swingup"])
 def test_an_environment_that_ignores_its_seed_gives_a_warning(name, capsys):
     with Pool(EnvConfig(name, "state")) as pool:
-        repetition.warn_if_unseeded(pool)
+        seed_check.warn_if_unseeded(pool)
     assert ("evaluation will not repeat" in capsys.readouterr().err) == ("Unseeded" in name)
 
 

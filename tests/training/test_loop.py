@@ -7,10 +7,10 @@ import pytest
 
 import jaxwm
 from jaxwm import RunError, UserError
+from jaxwm.evaluation import evaluate
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.training import scoring
-from jaxwm.training.checkpoints import Checkpoints
-from jaxwm.training.saver import Saver
+from jaxwm.runs.checkpoints import Checkpoints
+from jaxwm.runs.saver import Saver
 from tests.helpers import (
     Q_AGENT,
     SMALL,
@@ -60,7 +60,7 @@ def test_evaluation_episodes_start_apart_in_any_number_of_environments(tmp_path)
     starts = []
     for envs in (1, 4, 10):
         record = tmp_path / str(envs)
-        scoring.score(scoring.Request(run, {"evaluation.envs": envs}, 10, record=record))
+        evaluate.score(evaluate.Request(run, {"evaluation.envs": envs}, 10, record=record))
         paths = sorted(record.glob("*.npz"))
         starts.append([np.load(path)["observation/count"][0, 0] for path in paths])
     assert starts[0] == starts[1] == starts[2] and len(set(starts[0])) == 10

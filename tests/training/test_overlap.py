@@ -11,8 +11,8 @@ import pytest
 
 import jaxwm
 from jaxwm.envs.worker import Worker
+from jaxwm.reporting.stopwatch import Stopwatch
 from jaxwm.training.ledger import Ledger
-from jaxwm.training.stopwatch import Stopwatch
 from tests.helpers import QUIET, assert_same_run, outcome, small, stopping_at, stored_replay
 
 pytestmark = pytest.mark.usefixtures("without_pages")

@@ -6,10 +6,11 @@ import pytest
 import jaxwm
 from jaxwm import UserError, machine
 from jaxwm.data import rows
+from jaxwm.evaluation import evaluate
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.training import memory, scoring
+from jaxwm.runs.weights import read_weights
+from jaxwm.training import memory
 from jaxwm.training.forecast import Pace
-from jaxwm.training.weights import read_weights
 from tests.helpers import FIXTURES, QUIET, make_spec, small, stored_replay
 
 pytestmark = pytest.mark.usefixtures("without_pages")
@@ -82,7 +83,7 @@ def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, source, changes, me
 
 def test_recorded_episodes_start_a_new_runs_replay(tmp_path, capsys):
     source, data = jaxwm.train(small(steps=20), tmp_path / "source"), tmp_path / "data"
-    result = scoring.score(scoring.Request(source, episodes=3, record=data))
+    result = evaluate.score(evaluate.Request(source, episodes=3, record=data))
     (held,) = stored_replay(jaxwm.train(small(steps=5, dataset__path=data), tmp_path / "run"))
     assert len(held.reward) == 33 + 6 and held.reward[:33].sum() == sum(result["returns"])
     jaxwm.train(small(steps=5, dataset__path=data, env__options={"length": 4}), tmp_path / "short")

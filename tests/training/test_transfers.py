@@ -15,12 +15,12 @@ import jaxwm
 from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Picks, Replay
 from jaxwm.data.rows import layout
+from jaxwm.parallel.device_replay import DeviceReplay
+from jaxwm.parallel.devices import Devices
+from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.training import memory
 from jaxwm.training.batches import Batches
-from jaxwm.training.checkpoints import Checkpoints
 from jaxwm.training.collector import Collector
-from jaxwm.training.device_replay import DeviceReplay
-from jaxwm.training.devices import Devices
 from jaxwm.training.learner import Learner
 from tests import helpers
 from tests.helpers import QUIET, assert_same_run, make_spec, random_rows, small, some_devices
@@ -165,7 +165,7 @@ def test_training_goes_on_while_a_checkpoint_of_an_earlier_moment_is_written(tmp
 
 
 def test_a_backlog_too_large_to_copy_is_saved_too(tmp_path):
-    with mock.patch("jaxwm.training.saver._MAX_COPIED_BYTES", 700):
+    with mock.patch("jaxwm.runs.saver._MAX_COPIED_BYTES", 700):
         jaxwm.train(small(env__count=2, env__workers=False, checkpoint_every=50), tmp_path)
     assert [len(rows.reward) for rows in helpers.stored_replay(tmp_path)] == [30, 30]
 
@@ -200,7 +200,7 @@ def test_the_copy_equals_the_replay_through_wraps_and_episodes_that_are_cut_shor
 
 
 def test_a_long_backlog_reaches_the_copy_in_pieces(monkeypatch):
-    monkeypatch.setattr("jaxwm.training.device_replay._MAX_BYTES_PER_WRITE", 1500)
+    monkeypatch.setattr("jaxwm.parallel.device_replay._MAX_BYTES_PER_WRITE", 1500)
     replay = Replay(layout(SPEC), 40, 1)
     replay.extend(0, random_rows(SPEC, 37))
     picks = Picks.of(np.arange(40).reshape(1, 20, 2))

@@ -1,0 +1,1 @@
+"""Measurements of speed and of returns. Their figures are in `results`."""

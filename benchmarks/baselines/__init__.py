@@ -1,0 +1,1 @@
+"""The same models in PyTorch, to be timed and compared with."""

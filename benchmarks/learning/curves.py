@@ -1,0 +1,163 @@
+"""Trains each learning benchmark over seeds, and writes its curves to `benchmarks/results`.
+
+    python -m benchmarks.learning.curves [NAME ...] [--seeds 0 1 2] [--runs DIR]
+        [--pendulum-file PATH]
+
+Finished runs are skipped and stopped ones resumed. A return is that of the final checkpoint.
+"""
+
+import argparse
+import csv
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import jaxwm
+from jaxwm.envs.pool import Pool
+from jaxwm.evaluation import evaluate
+from jaxwm.evaluation.evaluator import Evaluator
+from jaxwm.inference.actor import RandomActor
+from jaxwm.reporting.metrics import axis_of, read_metrics
+
+RESULTS = Path(__file__).parents[1] / "results"
+DEMONSTRATIONS = 10
+# Demonstrations start from other states than any evaluation does.
+DEMONSTRATION_SEED_OFFSET = 1000
+
+
+class Benchmark(NamedTuple):
+    """A config with some keys changed."""
+
+    source: str
+    overrides: Mapping[str, Any] = {}
+    expert: str | None = None  # The benchmark whose policy, of the same seed, is imitated.
+    seeds: tuple[int, ...] = (0, 1, 2)
+
+
+CARTPOLE = {"env.name": "dmc/cartpole-swingup"}
+EASY = {"env.distraction.difficulty": "easy"}
+INVERTED = {"env.name": "gym/InvertedPendulum-v5"}
+HOPPER = {"env.name": "gym/Hopper-v5", "eval_every": 200_000, "checkpoint_every": 200_000}
+OFFLINE = {"steps": 0, "updates": 20_000, "eval_every": 5000, "checkpoint_every": 5000}
+# With cartpole-swingup, the six of PlaNet's paper.
+PLANET_TASKS = ("reacher-easy", "cheetah-run", "finger-spin", "ball_in_cup-catch", "walker-walk")
+BOARD = {"env.name": "benchmarks.learning.board:Board", "evaluation.episodes": 100}
+BOARDS = {"blank": BOARD, "cluttered": BOARD | {"env.options.clutter": 0.1}}
+BOARD_STEPS = {"dqn": 2000, "ppo": 8192, "planet": 8000}
+BENCHMARKS = {
+    "planet-cartpole-state": Benchmark("planet:cpu", {"env.observation": "state"}),
+    **{
+        f"planet-{task}": Benchmark(
+            "planet:cpu", {"env.name": f"dmc/{task}", "env.observation": "state"}, seeds=(0,)
+        )
+        for task in PLANET_TASKS
+    },
+    "planet-cartpole-pixels": Benchmark("planet:cpu"),
+    **{f"{x}-cartpole": Benchmark(f"{x}:cpu", CARTPOLE, seeds=(0,)) for x in ("core", "rad")},
+    "core-cartpole-easy": Benchmark("core:cpu", CARTPOLE | EASY, seeds=(0,)),
+    **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("sac", "td3", "ddpg")},
+    **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("cql", "iql")},
+    "dqn-grid": Benchmark("dqn:cpu"),
+    **{
+        f"{agent}-{kind}-board": Benchmark(f"{agent}:cpu", board | {"steps": steps})
+        for agent, steps in BOARD_STEPS.items()
+        for kind, board in BOARDS.items()
+    },
+    "sac-cartpole": Benchmark("sac:cpu", CARTPOLE),
+    "sac-inverted-pendulum": Benchmark("sac:cpu", INVERTED),
+    "ppo-cartpole": Benchmark("ppo:cpu"),
+    "ppo-hopper": Benchmark("ppo:cpu", HOPPER | {"steps": 1_000_000}, seeds=(0,)),
+    **{f"{x}-pendulum": Benchmark(f"{x}:cpu", {}, "sac-pendulum") for x in ("bc", "gail", "dac")},
+    "dac-inverted-pendulum": Benchmark("dac:cpu", INVERTED, "sac-inverted-pendulum"),
+    "mbpo-pendulum": Benchmark("mbpo:cpu", {"eval_every": 500}),
+    "sac-pendulum-short": Benchmark("sac:cpu", {"steps": 4000, "eval_every": 500}),
+    "mbpo-pendulum-offline": Benchmark("mbpo:cpu", OFFLINE),
+}
+
+
+def train(name: str, seed: int, options: argparse.Namespace) -> Path:
+    """One seed's run folder, after the expert's and its demonstrations if it needs them."""
+    benchmark, data = BENCHMARKS[name], {}
+    if benchmark.expert:
+        expert = train(benchmark.expert, seed, options)
+        data["dataset.path"] = recorded = expert / "demonstrations"
+        if not (recorded / f"episode-{DEMONSTRATIONS - 1:06d}.npz").exists():
+            other = {"seed": seed + DEMONSTRATION_SEED_OFFSET}
+            evaluate.score(evaluate.Request(expert, other, DEMONSTRATIONS, record=recorded))
+    elif benchmark.overrides.get("updates"):
+        data["dataset.path"] = options.pendulum_file
+    config = jaxwm.load_config(benchmark.source, {**benchmark.overrides, **data, "seed": seed})
+    return jaxwm.train(config, options.runs / f"{name}-seed{seed}")
+
+
+def final_return(folder: Path) -> float:
+    """Of a finished run."""
+    return read_metrics(folder)[-1]["eval/return"]
+
+
+def random_return(name: str, seed: int) -> float:
+    """Of uniformly random actions, in the episodes on which that seed's run is evaluated."""
+    config = jaxwm.load_config(BENCHMARKS[name].source, BENCHMARKS[name].overrides)
+    with Pool(config.env) as pool:
+        evaluator = Evaluator(pool, RandomActor(pool.spec), seed, config.evaluation.max_steps)
+        episodes = evaluator.run(None, config.evaluation.episodes)
+        return float(np.mean([episode.tally.reward for episode in episodes]))
+
+
+def write_table(name: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Writes `benchmarks/results/NAME.csv`."""
+    RESULTS.mkdir(exist_ok=True)
+    with (RESULTS / f"{name}.csv").open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([header, *rows])
+
+
+def write_curves(name: str, folders: Mapping[int, Path]) -> None:
+    """Every evaluation of every seed."""
+    points = []
+    for seed, folder in folders.items():
+        rows = read_metrics(folder)
+        step, _ = axis_of(rows)
+        evaluations = (row for row in rows if "eval/return" in row)
+        points += [
+            (x[step], round(x["eval/return"], 2), seed, round(x["seconds"])) for x in evaluations
+        ]
+    write_table(name, ("step", "reward", "seed", "seconds"), points)
+
+
+def run(name: str, options: argparse.Namespace) -> str:
+    """Trains one benchmark, writes its curves, and returns its line of the summary."""
+    seeds = options.seeds or BENCHMARKS[name].seeds
+    folders = {seed: train(name, seed, options) for seed in seeds}
+    write_curves(name, folders)
+    finals = np.array([final_return(folder) for folder in folders.values()])
+    line = f"{name}: mean {finals.mean():.1f} over seeds {list(seeds)}: {finals.round(1)}"
+    if expert := BENCHMARKS[name].expert:
+        low = np.array([random_return(expert, seed) for seed in seeds])
+        high = np.array([final_return(train(expert, seed, options)) for seed in seeds])
+        scores = (finals - low) / (high - low)
+        line += f"; score {scores.mean():.3f}: {scores.round(3)}, with random at {low.mean():.0f}"
+    return line
+
+
+def main() -> None:
+    """Runs the named benchmarks, or all that have their data."""
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    add("--seeds", type=int, nargs="+", help="default: 0 1 2, or 0 alone for the long ones")
+    add("--runs", type=Path, default=Path("runs/benchmarks"), help="for run folders")
+    add("--pendulum-file", type=Path, metavar="PATH", help="AgileRL's pendulum_random_v1.1.0.h5")
+    options = parser.parse_args()
+    if unknown := set(options.names) - BENCHMARKS.keys():
+        parser.error(f"unknown benchmark {min(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    lacking = set() if options.pendulum_file else {"mbpo-pendulum-offline"}
+    if lacking & set(options.names):
+        parser.error("mbpo-pendulum-offline needs --pendulum-file")
+    names = options.names or [name for name in BENCHMARKS if name not in lacking]
+    print(*[run(name, options) for name in names], sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Times whole runs of PlaNet, for `speed.py`: waiting for data, starting, and learning."""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+from unittest import mock
+
+import jaxwm
+from jaxwm.reporting.metrics import read_metrics
+from jaxwm.training.batches import Batches
+
+QUIET = {"evaluation.episodes": 1, "report.episodes": 0, "report.page": False}
+RUNS: dict[str, tuple[str, dict[str, Any]]] = {
+    "cpu_state": ("planet:cpu", {"env.observation": "state", "steps": 10_000}),
+    "cpu_pixels": ("planet:cpu", {"steps": 10_000}),
+    # One phase of 5 updates where the paper has 100, which can only raise the share.
+    "paper": (
+        "planet",
+        {"steps": 5020, "schedule.every": 20, "schedule.updates": 5, "evaluation.max_steps": 4},
+    ),
+}
+
+
+def waiting() -> dict[str, float]:
+    """The share of a run's update phases in which nothing computes, since a batch is not ready."""
+    result = {}
+    for name, (source, overrides) in RUNS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            rows = read_metrics(jaxwm.train(jaxwm.load_config(source, overrides | QUIET), folder))
+        data, update = (sum(row.get(f"time/{x}", 0) for row in rows) for x in ("data", "update"))
+        result[f"waiting_{name}"] = round(data / (data + update), 4)
+    return result
+
+
+def starting(repeats: int) -> dict[str, float]:
+    """Seconds from launching a new run to its first update, with an empty cache and then again."""
+    result = {}
+    for name in RUNS:
+        with tempfile.TemporaryDirectory() as cache:
+            first, *later = (_launch(name, cache) for _ in range(1 + repeats))
+        result[f"first_start_{name}"] = round(first, 1)
+        result[f"second_start_{name}"] = round(statistics.median(later), 1)
+    return result
+
+
+def learning() -> dict[str, float]:
+    """Seconds from a launch with an empty cache to an evaluation of 700 on cartpole from state."""
+    return {f"seconds_to_700_seed{seed}": round(_until_return(700, seed), 1) for seed in range(3)}
+
+
+def _until_return(target: float, seed: int) -> float:
+    flags = ["--config.env.observation=state", "--config.eval_every=5000", f"--config.seed={seed}"]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "jaxwm", "train", "--config=planet:cpu", *flags]
+        start, environment = time.time(), os.environ | {"XDG_CACHE_HOME": folder}
+        with subprocess.Popen(
+            [*command, f"--workdir={folder}/run"],
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as run:
+            for line in run.stdout or ():
+                found = re.search(r"evaluation return ([\d.]+)", line)
+                if found and float(found[1]) >= target:
+                    run.kill()
+                    return time.time() - start
+    raise RuntimeError(f"seed {seed} ended without a return of {target}")
+
+
+def _launch(name: str, cache: str) -> float:
+    start, environment = time.time(), os.environ | {"XDG_CACHE_HOME": cache}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", __name__, name, folder]
+        output = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+    return float(output.split()[-1]) - start
+
+
+def _stop_at_first_update(name: str, folder: str) -> None:
+    """Prints the time at which the random episodes are in and the update is ready to be called."""
+
+    def fetch(*_: Any) -> None:
+        print(time.time())
+        sys.exit()
+
+    with mock.patch.object(Batches, "of", fetch):
+        jaxwm.train(jaxwm.load_config(*RUNS[name]), folder)
+
+
+if __name__ == "__main__":
+    _stop_at_first_update(*sys.argv[1:])

@@ -1,0 +1,82 @@
+"""jaxwm's side of a speed comparison: a replay of noise, and the calls that training makes."""
+
+import numpy as np
+
+import jaxwm
+from benchmarks.speed.timing import Call
+from jaxwm.agents.base import Agent, phases
+from jaxwm.agents.schedule import UPDATE
+from jaxwm.data.draws import Sources
+from jaxwm.data.replay import Replay
+from jaxwm.data.rows import blank, layout
+from jaxwm.envs.spec import Spec
+from jaxwm.parallel.devices import Devices
+from jaxwm.reporting.stopwatch import Stopwatch
+from jaxwm.training.learner import Learner
+
+# For a rehearsal: every layer of PlaNet, at sizes that say nothing about speed.
+TINY = {
+    "schedule.batch_size": 2,
+    "schedule.batch_length": 2,
+    "agent.model.belief": 8,
+    "agent.model.hidden": 8,
+    "agent.model.head": (8,),
+    "agent.model.coder.depth": 2,
+    "agent.model.coder.embedding": 64,
+    "agent.planner.horizon": 2,
+    "agent.planner.iterations": 2,
+    "agent.planner.candidates": 8,
+    "agent.planner.elites": 2,
+}
+
+
+def random_replay(spec: Spec, rows: int) -> Replay:
+    """One long episode of noise, which costs as much to learn from as anything else."""
+    rng, replay = np.random.default_rng(0), Replay(layout(spec), rows, 1)
+    frames = {e.key: rng.integers(256, size=(rows, *e.shape), dtype=np.uint8) for e in spec.images}
+    vectors = {e.key: rng.normal(size=(rows, *e.shape)) for e in spec.vectors}
+    episode = blank(replay.layout, rows)._replace(
+        observation=frames | vectors,
+        action=rng.uniform(-1, 1, (rows, spec.action.size)),
+        reward=rng.random(rows),
+        is_first=np.arange(rows) == 0,
+    )
+    replay.extend(0, episode)
+    return replay
+
+
+def prepared(
+    config: jaxwm.Config, spec: Spec, replay: Replay, devices: Devices
+) -> tuple[Agent, Learner]:
+    """The config's agent, and a learner with a fresh state."""
+    agent = config.agent.build(spec)
+    learner = Learner(agent, config, Sources(replay), devices)
+    learner.initialise()
+    return agent, learner
+
+
+def updates(
+    config: jaxwm.Config,
+    spec: Spec,
+    replay: Replay,
+    devices: Devices,
+    calls: int,
+    job: str = UPDATE,
+) -> Call:
+    """Runs a job of the last phase `calls` times, drawing included, and waits for the result."""
+    agent, learner = prepared(config, spec, replay, devices)
+    phase = phases(agent, config.budget())[-1]
+    chosen = {x.name: x for x in phase.jobs}[job]
+    # A job that stops early would skip the rest of what is due, so it gets one call at a time.
+    rounds = [1] * calls if chosen.stops_early else [calls]
+
+    def call() -> None:
+        for count in rounds:
+            due = learner.counters.done.get(f"{phase.name}/{job}", 0) + count
+            if not list(learner.catch_up(phase, chosen, due, Stopwatch())):
+                raise RuntimeError(f"the replay is too small for a batch of {job}")
+        learner.ledger.fetch()
+        if learner.counters.skipped:
+            raise RuntimeError(f"{job} was not finite, so it did not do its usual work")
+
+    return call

@@ -1,0 +1,244 @@
+"""Model-based policy optimisation (Janner et al. 2019): SAC on real steps and imagined ones.
+
+With a dataset, it first fits its model and pretrains offline, as MOPO does (Yu et al. 2020).
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxwm.agents.base import AgentConfig, Arrays, Metrics
+from jaxwm.agents.mbpo.dynamics import Dynamics, DynamicsConfig, Examples
+from jaxwm.agents.mbpo.imagination import ImaginationConfig, Imagined, imagine, joined_steps
+from jaxwm.agents.parts.critics import continuous_size
+from jaxwm.agents.parts.inputs import InputConfig, Inputs
+from jaxwm.agents.parts.model_free import network_settings
+from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.sac import SoftActorCritic, SoftConfig
+from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
+from jaxwm.data.draws import Draw
+from jaxwm.data.rows import Rows
+from jaxwm.envs import terminations
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError, summarise
+from jaxwm.models.heads import Features
+from jaxwm.settings import NonNegative
+
+# The real sources of steps, by their names in `agent.mix`.
+SOURCES: dict[str, Any] = {"offline": "dataset", "online": "replay"}
+
+
+@dataclasses.dataclass(frozen=True)
+class MixConfig:
+    """The proportions of a batch. A source that a phase lacks leaves its part to the others."""
+
+    # Steps from the dataset.
+    offline: NonNegative = 0.05
+    # Steps that the run has collected.
+    online: NonNegative = 0.05
+    # Imagined steps.
+    model: NonNegative = 0.95
+
+    def sizes(self, total: int, real: tuple[str, ...]) -> dict[str, int]:
+        """The steps from the model and each of the `real` sources, which add up to `total`."""
+        shares = {name: getattr(self, name) for name in (*real, "model")}
+        if not any(shares.values()):
+            raise UserError(f"agent.mix gives no share to any of {', '.join(shares)}")
+        edges = np.round(np.cumsum([0, *shares.values()]) * total / sum(shares.values()))
+        return {name: int(size) for name, size in zip(shares, np.diff(edges), strict=True) if size}
+
+
+@dataclasses.dataclass(frozen=True)
+class MBPOConfig(SoftConfig, AgentConfig):
+    """SAC's settings, and the model's."""
+
+    # When an imagined state is terminal: a name from the table, or `module:function`. By default,
+    # the task's entry in the table.
+    termination: str | None = None
+    model: DynamicsConfig = DynamicsConfig()
+    imagination: ImaginationConfig = ImaginationConfig()
+    mix: MixConfig = MixConfig()
+
+    keeps_dataset = True
+    acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision",)
+    exploring_keys: ClassVar[tuple[str, ...]] = ()
+    online_keys: ClassVar[tuple[str, ...]] = ("agent.mix.online", "agent.model.refit_period")
+    offline_keys = ("agent.mix.offline",)
+
+    def build(self, spec: Spec) -> "MBPO":
+        return MBPO(self, spec)
+
+    def unused(self, spec: Spec) -> dict[str, str]:
+        return {
+            "schedule.batch_length": "this agent learns from steps",
+            "agent.critic.trunk_target_rate": "there are no images",
+            "dataset.holdout": "the model has its own, agent.model.holdout",
+        }
+
+    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
+        plain = {"agent.squash": True, "agent.inputs.normalise": False}
+        networks = {name: own | plain for name, own in network_settings(self).items()}
+        return networks | {"model": {"agent.model.activation": self.model.activation}}
+
+
+class MBPO:
+    """A state is all the observation's vectors, joined in the order of their keys."""
+
+    def __init__(self, config: MBPOConfig, spec: Spec) -> None:
+        if spec.images:
+            raise UserError(
+                f"MBPO models vectors, and cannot read the image {spec.images[0].key!r}; set "
+                "env.observation=state, or use PlaNet"
+            )
+        self.config, self.spec, self._inputs = config, spec, Inputs(InputConfig(), spec)
+        self.sizes = sum(entry.shape[0] for entry in spec.entries), continuous_size(spec, "MBPO")
+        self.sac = SoftActorCritic(config, spec.action.size)
+        self.dynamics = Dynamics(config.model, *self.sizes, config.precision)
+
+    def init(self, key: jax.Array) -> Learned:
+        sac_key, model_key = jax.random.split(key)
+        state = self.sac.init(Learned.empty({}), Features(jnp.zeros((1, self.sizes[0]))), sac_key)
+        imagined = Imagined.empty(self.config.imagination, *self.sizes)
+        return self.dynamics.init(state, model_key).holding(scratch={"imagined": imagined})
+
+    def phases(self, budget: Budget) -> list[Phase]:
+        """With a dataset, a fit of the model and `updates` of pretraining. Then `steps` online."""
+        self._require_termination()
+        return [*self.offline_phases(budget), self.online_phase(budget)]
+
+    def offline_phases(self, budget: Budget) -> list[Phase]:
+        """Those that need only the dataset."""
+        if not budget.has_dataset:
+            return []
+        fit, fill = self._fit_job(("offline",)), self.imagine_job("offline")
+        phases = [
+            Phase("model", [fit], self.config.model.epochs, evaluates=False, provides="model"),
+            Phase("imagination", [fill], 1, evaluates=False),
+        ]
+        if budget.updates:
+            again = dataclasses.replace(fill, every=self.config.imagination.period)
+            jobs = [self._update_job(budget, ("offline",)), again]
+            phases.append(Phase("offline", jobs, budget.updates, provides="critic"))
+        return phases
+
+    def online_phase(self, budget: Budget) -> Phase:
+        """Collecting. The model is judged on each new step before it is fitted to it."""
+        config, schedule = self.config, budget.schedule
+        real = ("offline", "online") if budget.has_dataset else ("online",)
+        start, period = schedule.random_steps, config.model.refit_period
+        if not budget.has_dataset:  # Nothing may be imagined before the first fit.
+            start = max(-(-start // period), 1) * period
+        later = functools.partial(dataclasses.replace, start=start)
+        jobs = [
+            budget.on_rollouts("assess", self._assess_collected, period, 2),
+            later(self._fit_job(real), every=period, count=config.model.epochs),
+            later(self.imagine_job("online"), every=config.imagination.period),
+            later(self._update_job(budget, real), every=schedule.every, count=schedule.updates),
+        ]
+        return Phase("online", jobs, budget.steps, collects=True)
+
+    def imagine_job(self, source: str) -> Job:
+        """One round of imagination, from the states of a real source."""
+        draw = Draw("steps", self.config.imagination.starts, source=SOURCES[source])
+        return Job("imagine", self.imagine, draw)
+
+    def fit_model(self, state: Learned, batch: Any, key: jax.Array) -> tuple[Learned, Metrics]:
+        """One epoch, on equally many steps from each real source."""
+
+        def examples(part: str) -> Examples:
+            parts = [self.examples(rows) for name, rows in batch.items() if name.endswith(part)]
+            return joined_steps(*parts)
+
+        return self.dynamics.epoch(state, examples("pool"), examples("holdout"), key)
+
+    def imagine(self, state: Learned, batch: Rows, key: jax.Array) -> tuple[Learned, Metrics]:
+        """Adds rollouts from the states of `batch` to the buffer."""
+        policy = functools.partial(self.sample_action, state.params["actor"])
+        parts = self.config.imagination, self.dynamics, state, policy, self.terminates
+        steps, metrics = imagine(*parts, self._inputs.transitions(batch).now.vector, key)
+        imagined = state.scratch["imagined"].extended(steps)
+        return state.holding(scratch={"imagined": imagined}), metrics
+
+    def update(
+        self, state: Learned, batch: Mapping[str, Rows], key: jax.Array, imagined: int = 0
+    ) -> tuple[Learned, Metrics]:
+        """SAC's update, on the real steps of `batch` and a number of `imagined` ones."""
+        sample_key, key = jax.random.split(key)
+        real = map(self._inputs.transitions, batch.values())
+        steps = joined_steps(state.scratch["imagined"].sample(imagined, sample_key), *real)
+        state, metrics, _ = self.sac.update(state, steps, steps.then, key)
+        return state.counted(), metrics
+
+    def assess(self, state: Learned, batch: Rows) -> Metrics:
+        """How well the model predicts some real steps, [B, 2, ...]."""
+        return self.dynamics.assess(state, self.examples(batch))
+
+    def policy(self, state: Learned) -> Any:
+        return state.part("actor")
+
+    def initial_carry(self, count: int) -> Any:
+        return ()
+
+    def act(
+        self, policy: Learned, carry: Any, observation: Arrays, key: jax.Array, explore: bool
+    ) -> tuple[jax.Array, Any, Arrays]:
+        features, _ = self._inputs.observe((), observation)
+        return self.sac.decide(policy.params["actor"], features, key, explore), carry, {}
+
+    def sample_action(self, actor: Any, states: jax.Array, key: jax.Array) -> jax.Array:
+        """[N, S] to [N, A]."""
+        policy = self.sac.distribution(actor, Features(states))
+        return jnp.tanh(policy.sample(jax.random.normal(key, policy.mean.shape)))
+
+    def terminates(self, states: jax.Array) -> jax.Array:
+        """[N, S] to bool [N]."""
+        edges = np.cumsum([entry.shape[0] for entry in self.spec.entries])[:-1]
+        keys = [entry.key for entry in self.spec.entries]
+        observation = dict(zip(keys, jnp.split(states, edges, -1), strict=True))
+        return jnp.asarray(terminations.find(self.config.termination)(observation))
+
+    def examples(self, batch: Rows) -> Examples:
+        """What the model should predict of some real steps, [B, 2, ...]."""
+        return Examples.of(self._inputs.transitions(batch), batch.is_unseen[:, -1])
+
+    def _assess_collected(
+        self, state: Learned, batch: Rows, _: jax.Array
+    ) -> tuple[Learned, Metrics]:
+        return state, {f"collected/{name}": x for name, x in self.assess(state, batch).items()}
+
+    def _fit_job(self, real: tuple[str, ...]) -> Job:
+        model, draws = self.config.model, dict[str, Draw]()
+        size = -(-model.epoch_batches * model.batch_size // len(real))
+        for name in real:
+            pool = Draw("steps", size, source=SOURCES[name], share=(model.holdout, 1))
+            held = dataclasses.replace(
+                pool, kind="survey", size=model.holdout_size, share=(0, model.holdout)
+            )
+            draws |= {f"{name} pool": pool, f"{name} holdout": held}
+        return Job("fit", self.fit_model, draws, stops_early=True)
+
+    def _update_job(self, budget: Budget, real: tuple[str, ...]) -> Job:
+        sizes = self.config.mix.sizes(budget.schedule.batch_size, real)
+        update = functools.partial(self.update, imagined=sizes.pop("model", 0))
+        return Job(
+            UPDATE, update, {k: Draw("steps", n, source=SOURCES[k]) for k, n in sizes.items()}
+        )
+
+    def _require_termination(self) -> None:
+        name = self.config.termination
+        try:
+            result = jax.eval_shape(self.terminates, jnp.zeros((3, self.sizes[0])))
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"agent.termination {name!r} fails: {summarise(error)}") from error
+        if (result.shape, result.dtype) != ((3,), bool):
+            raise UserError(
+                f"agent.termination {name!r} must give one bool for each state, and for 3 states "
+                f"gives {result.dtype} {result.shape}"
+            )

@@ -1,0 +1,212 @@
+"""MBPO's model of one step: an ensemble over the change of state and the reward."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxwm.agents.base import Metrics
+from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.schedule import DONE
+from jaxwm.errors import UserError
+from jaxwm.maths.branching import branch
+from jaxwm.maths.distributions import Gaussian
+from jaxwm.maths.normaliser import Normaliser
+from jaxwm.maths.reductions import masked_mean
+from jaxwm.models import ensemble
+from jaxwm.models.heads import Network
+from jaxwm.models.layers import Activation, Precision
+from jaxwm.settings import (
+    Batch,
+    Count,
+    Fraction,
+    Layers,
+    NonNegative,
+    Period,
+    Several,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class DynamicsConfig:
+    """The `agent.model` section."""
+
+    # Networks in the ensemble.
+    members: Several = 7
+    # Those with the least error on the holdout, which alone imagine.
+    elites: Several = 5
+    # Hidden layers of each.
+    hidden: Layers = (200, 200, 200, 200)
+    # The activation of each hidden layer.
+    activation: Activation = "elu"
+    # Steps in each member's minibatch.
+    batch_size: Batch = 512
+    # Minibatches in an epoch. They share a pool of as many steps as one member uses.
+    epoch_batches: Batch = 64
+    # The most epochs in one fit.
+    epochs: Period = 500
+    # A fit ends after this many epochs in a row in which no member has improved.
+    patience: Period = 5
+    # The share by which a member's holdout error must fall to count as improved.
+    improvement: Fraction = 0.01
+    # The share of all real steps, offline and online, that is never trained on.
+    holdout: Fraction = 0.1
+    # The most of those that an epoch is judged on, from each source.
+    holdout_size: Batch = 5000
+    # Simulator steps between fits while collecting.
+    refit_period: Count = 1000
+    # The weight of half the squared parameters in the loss.
+    weight_decay: NonNegative = 1e-5
+    optimiser: OptimiserConfig = OptimiserConfig(1e-3)
+
+    def check(self) -> None:
+        """Refuses elites and a holdout that cannot be had."""
+        if self.elites > self.members:
+            raise UserError(f"agent.model.elites ({self.elites}) exceeds agent.model.members")
+        if not 0.01 <= self.holdout <= 0.5:
+            raise UserError(f"agent.model.holdout must be from 0.01 to 0.5, not {self.holdout}")
+
+
+class Examples(NamedTuple):
+    """What the ensemble is fitted to."""
+
+    inputs: jax.Array  # [B, S + A].
+    targets: jax.Array  # [B, S + 1]: the change of state, and the reward.
+    known: jax.Array  # [B, S + 1]: zero for padding, and for a state that was not recorded.
+
+    @classmethod
+    def of(cls, steps: Transitions, is_unseen: jax.Array) -> "Examples":
+        """From real steps. `is_unseen`, [B], marks those whose next state is missing."""
+        change = steps.then.vector - steps.now.vector
+        known = jnp.c_[jnp.broadcast_to(~is_unseen[:, None], change.shape), jnp.ones(len(change))]
+        inputs = jnp.c_[steps.now.vector, steps.action]
+        return cls(inputs, jnp.c_[change, steps.reward], known * steps.weight[:, None])
+
+
+class Fit(NamedTuple):
+    """A fit under way."""
+
+    best: Any  # Each member's parameters at its least holdout error.
+    errors: jax.Array  # Those errors, [M].
+    epochs: jax.Array
+    stalled: jax.Array  # Epochs since any member improved.
+
+
+class Dynamics:
+    """Owns the name `model`. Its inputs are scaled as they were in its first fit, for good."""
+
+    def __init__(
+        self,
+        config: DynamicsConfig,
+        state_size: int,
+        action_size: int,
+        precision: Precision = "float32",
+    ) -> None:
+        self.config, self._input_size = config, state_size + action_size
+        module = ensemble.GaussianEnsemble(
+            config.hidden, state_size + 1, config.activation, precision
+        )
+        self._network = Network(module)
+
+    def init(self, state: Learned, key: jax.Array) -> Learned:
+        """Adds the ensemble, its scaler and its elites."""
+        config, zero = self.config, jnp.zeros((), jnp.int32)
+        params = self._network.init(key, jnp.zeros((config.members, 1, self._input_size)))
+        return state.adding(config.optimiser, model=params).holding(
+            normalisers={"model": Normaliser.create((self._input_size,))},
+            findings={"model": jnp.arange(config.elites)},
+            scratch={"model": Fit(params, jnp.zeros(config.members), zero, zero)},
+        )
+
+    def predict(self, state: Learned, inputs: jax.Array, members: Any = None) -> Gaussian:
+        """What `members`, [M], or all, expect of `inputs`, [B, S + A] or [M, B, S + A]."""
+        params = state.params["model"]
+        params = params if members is None else ensemble.members(params, members)
+        scaled = state.normalisers["model"].normalise_varying(inputs)
+        for_each = jnp.broadcast_to(scaled, (len(params["low"]), *scaled.shape[-2:]))
+        return self._network(params, for_each)
+
+    def sample(self, state: Learned, inputs: jax.Array, key: jax.Array) -> jax.Array:
+        """A sample, [B, S + 1], for each of `inputs`, [B, S + A], from a random elite.
+
+        The rows are dealt out among the elites, so each costs one network and not all of them.
+        """
+        elites, count = state.findings["model"], len(inputs)
+        order_key, noise_key = jax.random.split(key)
+        order = jax.random.permutation(order_key, count + -count % len(elites))
+        dealt = self.predict(state, inputs[order.reshape(len(elites), -1) % count], elites)
+        noise = jax.random.normal(noise_key, dealt.mean.shape)
+        samples = dealt.sample(noise).reshape(len(order), -1)
+        return jnp.zeros_like(samples).at[order].set(samples, unique_indices=True)[:count]
+
+    def epoch(
+        self, state: Learned, pool: Examples, holdout: Examples, key: jax.Array
+    ) -> tuple[Learned, Metrics]:
+        """One epoch of a fit. The last restores each member's best weights."""
+        config, fit, scaler = self.config, state.scratch["model"], state.normalisers["model"]
+        is_first = scaler.rows == 0
+        scaler = scaler.update(pool.inputs, (pool.known[:, -1] > 0) & is_first)
+        state = state.holding(normalisers={"model": scaler})
+        # Untrained weights are never the best, however little the first epochs gain on them.
+        before = branch(
+            (fit.epochs == 0) & ~is_first,
+            lambda: self._errors(state, holdout),
+            lambda: jnp.full_like(fit.errors, jnp.inf),
+        )
+        start = fit._replace(best=state.params["model"], errors=before)
+        fit = optax.tree.where(fit.epochs == 0, start, fit)
+
+        def step(trained: Learned, rows: jax.Array) -> tuple[Learned, jax.Array]:
+            batch = jax.tree.map(lambda x: x[rows], pool)
+            loss, gradient = jax.value_and_grad(self.loss)(trained.params["model"], scaler, batch)
+            return trained.stepped_apart(config.optimiser, model=gradient), loss
+
+        shape = config.epoch_batches, config.members, config.batch_size
+        state, losses = state.scan(step, jax.random.randint(key, shape, 0, len(pool.inputs)))
+
+        errors = self._errors(state, holdout)
+        improved = errors < (1 - config.improvement) * fit.errors
+        best, least = jax.vmap(optax.tree.where)(improved, (state.params["model"], errors), fit[:2])
+        epochs, stalled = fit.epochs + 1, jnp.where(improved.any(), 0, fit.stalled + 1)
+        is_done = (stalled >= config.patience) | (epochs >= config.epochs)
+        state = state.holding(
+            params={"model": optax.tree.where(is_done, best, state.params["model"])},
+            findings={"model": jnp.argsort(least)[: config.elites]},
+            scratch={"model": Fit(best, least, epochs * ~is_done, stalled * ~is_done)},
+        )
+        metrics = {
+            "loss/model": losses.mean() / config.members,
+            "model/holdout_error": errors.mean(),
+        }
+        return state, metrics | {DONE: is_done}
+
+    def loss(self, params: Any, scaler: Normaliser, batch: Examples) -> jax.Array:
+        """Twice the surprise less a constant, summed over members. `batch` is [M, B, ...]."""
+        predicted = self._network(params, scaler.normalise_varying(batch.inputs))
+        surprise = ensemble.surprise(predicted, batch.targets)
+        decay = self.config.weight_decay / 2 * optax.tree.norm(params, squared=True)
+        bounds = ensemble.bound_penalty(params)
+        return jax.vmap(masked_mean)(surprise, batch.known).sum() + bounds + decay
+
+    def assess(self, state: Learned, examples: Examples) -> Metrics:
+        """The elites' errors, and the disagreement of all members, which penalties use."""
+        mean, std = self.predict(state, examples.inputs, state.findings["model"])
+        of_mean, known = ((mean - examples.targets) ** 2).mean(0), examples.known
+        of_sample = of_mean + (std**2).mean(0)
+        disagreement = ensemble.disagreement(self.predict(state, examples.inputs).mean)
+        return {
+            "state_error": masked_mean(of_mean[:, :-1], known[:, :-1]),
+            "reward_error": masked_mean(of_mean[:, -1], known[:, -1]),
+            "sampled_state_error": masked_mean(of_sample[:, :-1], known[:, :-1]),
+            "sampled_reward_error": masked_mean(of_sample[:, -1], known[:, -1]),
+            "disagreement": masked_mean(disagreement, known[:, -1]),
+        }
+
+    def _errors(self, state: Learned, examples: Examples) -> jax.Array:
+        """Each member's mean squared error, [M]."""
+        errors = (self.predict(state, examples.inputs).mean - examples.targets) ** 2
+        return jax.vmap(masked_mean, (0, None))(errors, examples.known)

@@ -1,0 +1,1 @@
+"""Scores a policy in seeded episodes, and draws what its agent reports."""

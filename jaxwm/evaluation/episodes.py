@@ -1,0 +1,67 @@
+"""An episode under way, and the rule for physics errors. Collection and evaluation share both."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxwm.envs.environment import PhysicsFailure, Step
+from jaxwm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_MAX_FAILURES_IN_A_ROW = 10
+# The names that Meta-World, Gymnasium-Robotics, robot-learning and Adroit use.
+_SUCCESS_KEYS = frozenset(("success", "is_success", "episode_success", "goal_achieved"))
+_MAX_INFO_KEYS = 100
+
+
+@dataclasses.dataclass
+class Tally:
+    """An episode's seed and running totals."""
+
+    seed: int
+    decisions: int = 0
+    simulator_steps: int = 0
+    reward: float = 0.0
+    # Sums of the agent's `*_reward` extras, if it gave them from the first decision on.
+    agent_returns: dict[str, float] = dataclasses.field(default_factory=dict)
+    # Per number in the environment's info: its sum, and the steps that had it.
+    info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    success: bool | None = None
+
+    def add(self, step: Step, extras: Mapping[str, np.ndarray]) -> None:
+        """Counts one decision. `extras` are the agent's, for this environment."""
+        self.decisions += 1
+        self.simulator_steps += step.simulator_steps
+        self.reward += step.reward
+        for name, value in extras.items():
+            if name.endswith("_reward") and (self.decisions == 1 or name in self.agent_returns):
+                self.agent_returns[name] = self.agent_returns.get(name, 0) + float(value)
+        for info in step.infos:
+            for key, number in info.items():
+                if key in _SUCCESS_KEYS:
+                    self.success = self.success or number > 0
+                elif key in self.info or len(self.info) < _MAX_INFO_KEYS:
+                    total, count = self.info.get(key, (0, 0))
+                    self.info[key] = [total + number, count + 1]
+
+    def values(self) -> dict[str, float]:
+        """The episode's metrics. Info is summed, or averaged if its key contains `_mean`."""
+        values = {"return": self.reward, "length": self.simulator_steps}
+        if self.success is not None:
+            values["success"] = int(self.success)
+        for name, total in self.agent_returns.items():
+            values[f"{name.removesuffix('reward')}return"] = total
+        for key, (total, count) in self.info.items():
+            values[f"info/{key}"] = total / count if "_mean" in key else total
+        return values
+
+
+def count_failure(in_a_row: int, failure: PhysicsFailure) -> int:
+    """Counts an episode that physics cut short, and stops the run if that keeps happening."""
+    if in_a_row + 1 >= _MAX_FAILURES_IN_A_ROW:
+        raise UserError(f"physics failed in {in_a_row + 1} episodes in a row: {failure.message}")
+    log.warning("Physics failed, so the episode is truncated: %s", failure.message)
+    return in_a_row + 1

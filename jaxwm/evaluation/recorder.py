@@ -1,0 +1,38 @@
+"""Saves an evaluation's episodes as a dataset."""
+
+import collections
+from pathlib import Path
+
+from jaxwm.data import rows
+from jaxwm.data.formats import native
+from jaxwm.data.recording import Task
+from jaxwm.evaluation.evaluator import Episode, Evaluator
+from jaxwm.evaluation.task_evaluator import TaskEvaluator
+
+
+class Recorder:
+    """Writes each episode as it comes, or those of several tasks by task at the end."""
+
+    def __init__(self, folder: Path, evaluator: Evaluator) -> None:
+        self._folder, self._evaluator = folder, evaluator
+        self._by_task: dict[Task, list[rows.Rows]] = collections.defaultdict(list)
+        self._has_header = False
+
+    def add(self, episode: Episode) -> None:
+        """Takes a recorded episode."""
+        if isinstance(self._evaluator, TaskEvaluator):
+            self._by_task[self._evaluator.task_of(episode)].append(episode.rows)
+            return
+        native.write_episode(self._folder, episode.number, episode.rows)
+        if not self._has_header:  # A failure before this leaves the folder free for another try.
+            pool = self._evaluator.pool
+            native.write_header(self._folder, pool.spec, pool.config)
+            self._has_header = True
+
+    def finish(self) -> None:
+        """Writes what is left."""
+        for number, episodes in enumerate(self._by_task.values()):
+            native.write_task(self._folder, number, rows.concatenate(episodes))
+        if self._by_task:
+            pool, tasks = self._evaluator.pool, [task.vector for task in self._by_task]
+            native.write_header(self._folder, pool.spec, pool.config, tasks=tasks)

@@ -1,0 +1,1 @@
+"""Acts with a policy, and exports it."""

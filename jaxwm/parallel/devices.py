@@ -1,0 +1,224 @@
+"""Where arrays live and programs run: state is replicated, and batches are sharded."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.extend.backend
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxwm.data.replay import Picks
+from jaxwm.data.rows import Rows
+from jaxwm.errors import UserError
+from jaxwm.maths.spreading import AXIS
+from jaxwm.parallel.hosts import Hosts, equal_shares
+
+log = logging.getLogger(__name__)
+
+_MAX_CACHE_BYTES = 2 * 2**30
+
+QUICK_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # These still have an older, quicker code generator.
+    QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+
+
+class Devices:
+    """A one-axis mesh. Learning uses all of it, and acting this host's part."""
+
+    # How many runs share this process, and each of its devices.
+    runs = runs_per_device = 1
+
+    def __init__(self, devices: Sequence[Any] | None = None) -> None:
+        self._devices = equal_shares(devices or jax.devices())
+        self.local = [x for x in self._devices if x.process_index == jax.process_index()]
+        self.hosts = Hosts(self._devices)
+        self.count = len(self._devices)
+        self._mesh, self._local_mesh = Mesh(self._devices, AXIS), Mesh(self.local, AXIS)
+        #: A copy on every device, and a batch of [K, B, ...] divided along B.
+        self.replicated = NamedSharding(self._mesh, PartitionSpec())
+        self.sharded = NamedSharding(self._mesh, PartitionSpec(None, AXIS))
+        #: The same, on this host's devices alone.
+        self.on_this_host = NamedSharding(self._local_mesh, PartitionSpec())
+        self.over_this_host = NamedSharding(self._local_mesh, PartitionSpec(None, AXIS))
+        #: Moves the valid rows of each batch of [K, B, ...] to its front.
+        self.valid_first = jax.jit(_valid_first, out_shardings=self.sharded)
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether there is no accelerator."""
+        return self._devices[0].platform == "cpu"
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether a compiled call waits for no other host or run."""
+        return self.hosts.count == 1
+
+    @property
+    def memory_limit(self) -> int | None:
+        """The bytes that JAX may use on each device. A CPU has no limit of its own."""
+        return (self.local[0].memory_stats() or {}).get("bytes_limit")
+
+    def describe(self) -> str:
+        """For example "4 x TPU v4 (tpu)"."""
+        first, hosts = self._devices[0], f" on {self.hosts.count} hosts" * (self.hosts.count > 1)
+        return f"{len(self._devices)} x {first.device_kind} ({first.platform}){hosts}"
+
+    def require(self, kind: str) -> None:
+        """Refuses to spend days on a CPU when the config asked for an accelerator."""
+        if kind == "accelerator" and self.is_cpu:
+            raise UserError(
+                "device is 'accelerator', but JAX found only a CPU; install the cuda or tpu "
+                "extra, or pass --config.device=any"
+            )
+
+    def replicate(self, tree: Any) -> Any:
+        """Copies a tree, which every host must have, to every device."""
+        return _placed(tree, self.replicated)
+
+    def keep(self, tree: Any) -> Any:
+        """Copies a tree to this host's devices, as acting returns its carry."""
+        return jax.device_put(tree, self.on_this_host)
+
+    def for_acting(self, tree: Any) -> Any:
+        """This host's copies of a replicated tree."""
+        if self.hosts.count == 1:
+            return tree
+        return jax.tree.map(
+            lambda x: jax.make_array_from_single_device_arrays(
+                x.shape, self.on_this_host, [shard.data for shard in x.addressable_shards]
+            ),
+            tree,
+        )
+
+    def one_copy(self, tree: Any) -> Any:
+        """A replicated tree on one device, for programs that are compiled elsewhere."""
+        return jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+    def own_part(self, picks: Picks) -> Picks:
+        """This host's share of [K, B, T] along B, once padding has made the devices divide it."""
+        padded = picks.divisible(self.count)
+        if self.hosts.count == 1:
+            return padded
+        size = padded.slots.shape[1] // self.hosts.count
+        return padded.map(lambda x: x[:, self.hosts.index * size :][:, :size])
+
+    def join(self, own: Rows) -> Rows:
+        """Each host's part of a batch, [K, b, ...], as one that is divided among all devices."""
+        if self.is_cpu and self.count == 1:
+            return own  # A compiled call takes these sooner than `device_put` would.
+        own = jax.device_put(own, self.over_this_host)
+        if self.hosts.count == 1:
+            return own
+
+        def whole(part: jax.Array) -> jax.Array:
+            shape = len(part), self.hosts.count * part.shape[1], *part.shape[2:]
+            shards = [shard.data for shard in part.addressable_shards]
+            return jax.make_array_from_single_device_arrays(shape, self.sharded, shards)
+
+        return own.map(whole)
+
+    def compile_init(self, init: Callable[[jax.Array], Any]) -> Any:
+        """Compiles `init(key)`, which runs once."""
+        return jit(init, quick=True)
+
+    def compile_update(self, update: Callable[..., Any], quick: bool, name: str) -> Any:
+        """Compiles `update(state, ...)`, which uses up that state. Its results are replicated."""
+        traced = _under(self._mesh, update)
+        return jit(traced, quick, donate_argnums=0, out_shardings=self.replicated)
+
+    def compile_act(self, act: Callable[..., Any], quick: bool, name: str) -> Any:
+        """Compiles `act(policy, inputs)`, whose inputs and results are [environments, ...]."""
+
+        def divided(policy: Any, inputs: Any) -> Any:
+            if len(self.local) == 1 or len(jax.tree.leaves(inputs)[0]) % len(self.local):
+                # This lets a planner spread its candidates.
+                return _under(self._local_mesh, act)(policy, inputs)
+            by_env = NamedSharding(self._local_mesh, PartitionSpec(AXIS))
+            return act(policy, jax.lax.with_sharding_constraint(inputs, by_env))
+
+        return jit(divided, quick, out_shardings=self.on_this_host)
+
+    def follow(self, kind: str, progress: Callable[[], tuple[int, int]]) -> None:
+        """Says what kind of run compiles from now on, and how to ask how far it has come."""
+
+    def give_way(self) -> None:
+        """Lets the other runs of this process go on, while this one would only wait."""
+
+
+def shapes_on(sharding: NamedSharding, tree: Any) -> Any:
+    """Stand-ins for the arrays of a tree, from which a program compiles as it does from them."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def _under(mesh: Mesh, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets `function` see the kind and the number of the devices for which it is traced."""
+
+    def on_mesh(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return function(*arguments)
+
+    # Traces and profiles show this name.
+    on_mesh.__name__ = getattr(function, "func", function).__name__
+    return on_mesh
+
+
+def _placed(tree: Any, sharding: NamedSharding) -> Any:
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    # Across hosts, `device_put` would send every array to all of them to compare it.
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+    )
+
+
+def _valid_first(batches: Rows) -> Rows:
+    order = jnp.argsort(~batches.valid[:, :, -1], axis=1, stable=True)
+    return batches.map(lambda x: jax.vmap(lambda rows, order: rows[order])(x, order))
+
+
+def jit(function: Callable[..., Any], quick: bool, **options: Any) -> Any:
+    """`jax.jit`. If `quick`, it compiles several times sooner, to a slower program."""
+    return jax.jit(function, compiler_options=QUICK_OPTIONS if quick else None, **options)
+
+
+def run_cpu_calls_in_place() -> None:
+    """On a CPU, Python and a queued call would only take cores and caches from each other.
+
+    It has no effect once JAX has found its devices, or on any other device.
+    """
+    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has set up JAX's cache already."""
+    is_set_up, is_alone = jax.config.values["jax_compilation_cache_dir"], jax.process_count() == 1
+    if not is_alone and jax.default_backend() == "cpu":
+        # Read back from the cache, such programs can deadlock in their sums over hosts.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif is_alone and not is_set_up:  # Only host 0 writes it, so several need a shared folder.
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        jax.config.update("jax_compilation_cache_dir", str(Path(home) / "jaxwm"))
+        jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def use_cpu() -> None:
+    """Leaves the accelerators to a job that is training. JAX must not have looked for them yet."""
+    jax.config.update("jax_platforms", "cpu")
+
+
+def use_cpu_if_taken() -> None:
+    """Shares a GPU with a job that is training, and leaves it a TPU, which serves one process."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        jax.devices()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        log.warning("Using the CPU, since the accelerator cannot be had: %s", cause)
+        use_cpu()
+        jax.extend.backend.clear_backends()

@@ -1,0 +1,1 @@
+"""What a run is and how it is stored: its config, folder, checkpoints and weights."""

@@ -1,0 +1,378 @@
+"""The whole of a run's settings."""
+
+import dataclasses
+import fnmatch
+import logging
+import os
+from collections.abc import Callable, Mapping, Set
+from typing import Annotated, Any, Literal, Self
+
+from jaxwm import files, settings
+from jaxwm.agents.base import AgentConfig
+from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.schedule import Budget, ScheduleConfig
+from jaxwm.data.config import DatasetConfig
+from jaxwm.data.replay import ReplayConfig
+from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError, unknown
+from jaxwm.imports import import_object
+from jaxwm.runs import earlier_defaults
+from jaxwm.settings import (
+    Batch,
+    Count,
+    Environments,
+    Natural,
+    Range,
+    Updates,
+)
+
+log = logging.getLogger(__name__)
+
+Context = Literal["offline", "policy", "random", "mismatched"]
+
+# A default may depend on another, as a decay does on a period that follows the action repeat.
+_DEFAULTS_DEPTH = 3
+_PATH_KEYS = ("dataset.path", "dataset.behaviour", "warm_start.path", "env.distraction.clips")
+_SELECTION_KEYS = ("dataset.subsample", "dataset.span", "dataset.holdout")
+_TASK_KEYS = (
+    "dataset.tasks",
+    "dataset.held_out_tasks",
+    "evaluation.contexts",
+    "evaluation.policies",
+)
+_COLLECTION_KEYS = (
+    "schedule.random_steps", "schedule.every", "schedule.updates", "schedule.overlap",
+    "report.live",
+)  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationConfig:
+    """How the policy is scored, without exploration, during training."""
+
+    # Episodes in an evaluation. For meta-RL, in each task.
+    episodes: Batch = 10
+    # Environments that run them side by side.
+    envs: Environments = 1
+    # Cuts off an episode after this many simulator steps.
+    max_steps: Count = 100_000
+    # For meta-RL, where contexts come from. The first gives `eval/return`, on held-out tasks.
+    contexts: tuple[Context, ...] = ("offline",)
+    # Run folders or exports, or patterns for them, that gather `policy` contexts.
+    policies: tuple[str, ...] = ()
+
+    def check(self) -> None:
+        """Refuses to evaluate with no context."""
+        if not self.contexts or len(set(self.contexts)) < len(self.contexts):
+            raise UserError("evaluation.contexts must name one or more different kinds")
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportConfig:
+    """What a person looks at. None of it changes what is learned."""
+
+    # Evaluation episodes shown beside the model's predictions. 0 turns these pictures off.
+    episodes: Natural = 5
+    # Observations that the model sees before it predicts open loop.
+    context: Batch = 5
+    # Decisions after which the plan video makes its plan. Short episodes lower it.
+    plan_step: Natural = 120
+    # Also saves every frame of the evaluation video as a PNG file.
+    frames: bool = False
+    # Evaluation episodes that are filmed during training.
+    videos: Natural = 0
+    # Writes the step, return, rewards and info under each frame of an episode's video.
+    captions: bool = True
+    # The newest evaluations whose pictures are kept.
+    keep: Count = 10
+    # Shows the first training environment in a window.
+    live: bool = False
+    # Writes a JAX trace of the last phase's first seconds into the run folder. Also `--profile`.
+    profile: bool = False
+    # Writes report.html after each evaluation.
+    page: bool = True
+    # Writes TensorBoard events.
+    tensorboard: bool = True
+    # Logs to this Weights & Biases project.
+    wandb_project: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStartConfig:
+    """Starts a new run from other weights. A run that has a checkpoint resumes from that."""
+
+    # A run folder or an export.
+    path: str | None = None
+    # The parts to take, such as encoder,rssm. By default, all but the optimiser's state.
+    components: tuple[str, ...] = ()
+    # Further components, each from a run of its own, as in `warm_start.parts.model=runs/first`.
+    parts: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def check(self) -> None:
+        """Refuses components with nowhere to take them from."""
+        if self.components and not self.path:
+            raise UserError("warm_start.components needs warm_start.path")
+
+    def sources(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Each path with its components, where none means all. Later ones win."""
+        whole = [(self.path, self.components)] if self.path else []
+        paths = dict.fromkeys(map(str, self.parts.values()))
+        return whole + [(p, tuple(k for k, x in self.parts.items() if str(x) == p)) for p in paths]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Where `load_config` found a config."""
+
+    location: str = ""  # A preset or a file.
+    variant: str = ""
+    code: dict[str, bytes] = dataclasses.field(default_factory=dict)  # The user's own files.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """What a config file's `get_config` returns."""
+
+    agent: AgentConfig
+    # Names the run folder, and groups runs in plots. By default, the config file and variant.
+    name: str = ""
+    # Everything random in the run derives from this.
+    seed: Annotated[int, Range(0, 2**32 - 1)] = 0
+    # The budget, in simulator steps summed over environments.
+    steps: Natural = 1_000_000
+    # Updates on the dataset alone, before any of those steps.
+    updates: Updates = 0
+    # Simulator steps, or offline updates, between evaluations.
+    eval_every: Count = 100_000
+    # The same between checkpoints.
+    checkpoint_every: Count = 25_000
+    # The newest checkpoints that are kept, beside the best.
+    keep_checkpoints: Count = 2
+    # The same between rows of losses and timings.
+    log_every: Count = 1000
+    # Fails at the start unless JAX runs on this kind of device.
+    device: Literal["any", "accelerator"] = "any"
+    # Compiles several times sooner, to slower programs: for short trials.
+    quick_compile: bool = False
+    env: EnvConfig = EnvConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    replay: ReplayConfig = ReplayConfig()
+    dataset: DatasetConfig = DatasetConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    report: ReportConfig = ReportConfig()
+    warm_start: WarmStartConfig = WarmStartConfig()
+
+    # The rest are not settings. These three serve `override`.
+    _defaults: Callable[["Config"], Mapping[str, Any]] | None = dataclasses.field(
+        default=None, compare=False, repr=False
+    )
+    _chosen: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    _resolved: tuple[tuple[str, Any], ...] = dataclasses.field(
+        default=(), compare=False, repr=False
+    )
+    source: Source = dataclasses.field(default=Source(), compare=False, repr=False)
+    # See `earlier_defaults`.
+    revision: int = dataclasses.field(default=earlier_defaults.REVISION, compare=False, repr=False)
+
+    def variant(self, name: str, variants: Mapping[str, Mapping[str, Any]]) -> Self:
+        """With the changes of the named variant, or of none if the name is empty."""
+        if name and name not in variants:
+            raise unknown("variant", name, variants)
+        return self.preset(variants.get(name, {}))
+
+    def with_defaults(self, defaults: Callable[["Config"], Mapping[str, Any]]) -> Self:
+        """Applies `defaults(config)`, by dotted key, now and after every `override`."""
+        if self._resolved:
+            return self._unresolved().with_defaults(defaults).resolved()
+        config = dataclasses.replace(self, _defaults=defaults, _chosen=frozenset())
+        return config._following(set())
+
+    def override(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with dotted keys changed. Defaults follow, except those that were set by hand."""
+        return dataclasses.replace(self.preset(changes), _chosen=self._chosen | changes.keys())
+
+    def preset(self, changes: Mapping[str, Any]) -> Self:
+        """Like `override`, but a key that turns out to do nothing is let pass."""
+        if self._resolved:
+            return self._unresolved().preset(changes).resolved()
+        current, before = settings.flatten(self), self._defaults(self) if self._defaults else {}
+        fixed = {key for key, value in before.items() if current[key] != value}
+        return settings.override(self, changes)._following(fixed | self._chosen | changes.keys())
+
+    def resolved(self) -> Self:
+        """With a value for each key that is none and left to the task, such as `env.camera`."""
+        config = self._unresolved()
+        current = settings.flatten(config)
+        usual = {"env.camera": config.env.camera_id} | config.agent.defaults_for(config.env)
+        changes = {key: value for key, value in usual.items() if current[key] is None}
+        return dataclasses.replace(
+            settings.override(config, changes), _resolved=(*changes.items(),)
+        )
+
+    def _unresolved(self) -> Self:
+        """So that those keys can follow another task."""
+        current = settings.flatten(self)
+        untouched = [key for key, value in self._resolved if current.get(key) == value]
+        return dataclasses.replace(settings.override(self, dict.fromkeys(untouched)), _resolved=())
+
+    def checked(self) -> Self:
+        """Resolved, once every type and range holds and no section contradicts another."""
+        typed = settings.override(self, settings.flatten(self))
+        return settings.checked(typed.resolved())
+
+    def continuing(self, stored: "Config", spec: Spec) -> Self:
+        """For going on with the run that `stored` describes, under the defaults that it had."""
+        config = self.under_defaults_of(stored, spec, settings.flatten(stored).keys())
+        old, new = settings.flatten(stored), settings.flatten(config)
+        # A key that the run began with is no mistake now, even if it does nothing.
+        changed = frozenset(key for key in config._chosen if old.get(key, ...) != new.get(key))
+        return dataclasses.replace(config, _chosen=changed)
+
+    def under_defaults_of(self, stored: "Config", spec: Spec, keys: Set[str]) -> Self:
+        """With the `stored` values of the `keys` whose defaults have changed, unless set here."""
+        old, new = settings.flatten(stored), settings.flatten(self)
+        kept = {
+            key: old[key]
+            for key in sorted((keys & old.keys() & new.keys()) - self._chosen)
+            if old[key] != new[key] and earlier_defaults.has_changed(key, stored.revision)
+        }
+        if not kept:
+            return self
+        unused = self.agent.unused(spec)
+        if told := [k for k in kept if not any(fnmatch.fnmatch(k, x) for x in unused)]:
+            listed = ", ".join(f"{key}={kept[key]}" for key in told)
+            log.info("Keeping the defaults of an earlier release: %s.", listed)
+        return dataclasses.replace(settings.override(self, kept), revision=stored.revision)
+
+    def places(self) -> dict[str, Any]:
+        """The keys that hold paths, each in the one spelling of its place."""
+        current = settings.flatten(self)
+        places: dict[str, Any] = {k: files.place_of(current[k]) for k in _PATH_KEYS if current[k]}
+        if not os.path.isfile(self.dataset.behaviour.rpartition(":")[0] or self.dataset.behaviour):
+            places.pop("dataset.behaviour", None)  # A preset.
+        if parts := self.warm_start.parts:
+            places["warm_start.parts"] = {k: files.place_of(str(x)) for k, x in parts.items()}
+        return places
+
+    def _following(self, fixed: Set[str]) -> Self:
+        config = self
+        for _ in range(_DEFAULTS_DEPTH):
+            defaults = self._defaults(config) if self._defaults else {}
+            config = settings.override(
+                config, {k: x for k, x in defaults.items() if k not in fixed}
+            )
+        return config
+
+    def check(self) -> None:
+        """Refuses a budget that cannot be spent, and sections that contradict each other."""
+        if self.schedule.overlap and self.env.workers is False:
+            raise UserError("schedule.overlap needs worker processes, and env.workers is false")
+        if self.env.distraction.paired and not self.agent.reads_clean_image:
+            raise UserError("env.distraction.paired would show this agent the clean frame")
+        if not (self.steps or self.updates):
+            raise UserError("steps and updates are both 0, so there is nothing to do")
+        if self.agent.adapts and self.dataset.holdout:
+            raise UserError("meta-RL holds out whole tasks, so dataset.holdout must be 0")
+        if self.updates and not self.dataset.is_given:
+            raise UserError(
+                f"updates is {self.updates}, which needs data: set dataset.path, or dataset.collect"
+            )
+
+    @property
+    def evaluation_env(self) -> EnvConfig:
+        """The environments in which the policy is scored."""
+        return dataclasses.replace(self.env, count=self.evaluation.envs, is_for_evaluation=True)
+
+    def budget(self, *sizes: int) -> Budget:
+        """What the agent may base its phases on, given the sizes of a dataset that it keeps."""
+        common = self.schedule, self.steps, self.updates, self.env.count, self.env.action_repeat
+        return Budget(*common, self.dataset.is_given, *sizes)
+
+    def require_effective(self, spec: Spec) -> None:
+        """Refuses a key that was set by hand and would do nothing."""
+        unused = self.dataset.unused() | self.agent.unused(spec) | self.env.distraction.unused()
+        if not self.agent.keeps_dataset:
+            unused |= dict.fromkeys(
+                _SELECTION_KEYS, "this agent puts the whole dataset in its replay"
+            )
+        if not self.agent.adapts:
+            unused |= dict.fromkeys(_TASK_KEYS, "this agent learns one task")
+        else:
+            unused |= {"env.task_vector": "the dataset has the tasks"}
+            if "policy" not in self.evaluation.contexts:
+                unused["evaluation.policies"] = "evaluation.contexts lacks policy"
+        if not self.env.renders_observations:
+            unused["env.image_size"] = "the agent sees no frames that jaxwm renders"
+        shown = "pixels" if spec.images else "state"
+        if self.env.family == "factory" and self.env.observation != shown:
+            unused["env.observation"] = (
+                f"a factory is taken as it comes, and this one shows {shown}"
+            )
+        if not self.steps:
+            unused |= dict.fromkeys(_COLLECTION_KEYS + self.agent.online_keys, "steps is 0")
+        if not self.dataset.is_given:
+            unused |= dict.fromkeys(self.agent.offline_keys, "there is no dataset")
+        for prefix, section in settings.sections(self):
+            if isinstance(section, OptimiserConfig) and not section.decay_updates:
+                keys = f"{prefix}decay", f"{prefix}final_fraction"
+                unused |= dict.fromkeys(keys, f"{prefix}decay_updates is 0")
+        for key in sorted(self._chosen):
+            for pattern, reason in unused.items():
+                if fnmatch.fnmatch(key, pattern):
+                    raise UserError(f"{key} would do nothing: {reason}")
+
+    def to_json(self) -> dict[str, Any]:
+        """The settings, nested, and the import path of the agent's config class."""
+        nested: dict[str, Any] = {}
+        for key, value in settings.flatten(self).items():
+            *parents, name = key.split(".")
+            section = nested
+            for parent in parents:
+                section = section.setdefault(parent, {})
+            section[name] = value
+        kind = type(self.agent)
+        reference = f"{_stored_module(kind)}:{kind.__qualname__}"
+        return {"agent_class": reference, "defaults": self.revision, **nested}
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any], known_agent: type | None = None) -> Self:
+        """The inverse of `to_json`. A key that is newer than the file keeps the old behaviour."""
+        kind = _agent_class(content["agent_class"], known_agent)
+        config, stored = cls(kind(), revision=earlier_defaults.revision_of(content)), {}
+        for key in settings.flatten(config):
+            *parents, name = key.split(".")
+            section = content
+            for parent in parents:
+                section = section.get(parent, {})
+            if name in section:
+                stored[key] = section[name]
+            elif key in earlier_defaults.WHEN_ABSENT:
+                stored[key] = earlier_defaults.WHEN_ABSENT[key]
+        return settings.override(config, stored)
+
+
+def _stored_module(kind: type) -> str:
+    """The module under which a class is stored. A shipped agent's may have become a package."""
+    parts = kind.__module__.split(".")
+    return ".".join(parts[:3] if parts[:2] == ["jaxwm", "agents"] else parts)
+
+
+def _agent_class(reference: str, known: type | None) -> Any:
+    """A file's module has other leading parts from another folder, and is still the same."""
+    module, _, name = reference.partition(":")
+    stem = module.rpartition(".")[2]
+    if known and (stem, name) == (known.__module__.rpartition(".")[2], known.__qualname__):
+        return known
+    try:
+        kind = import_object(reference)
+    except UserError as error:
+        if module == "__main__" or "<locals>" in name:
+            raise UserError(
+                f"{name} was defined in a script, a notebook or a function. Move it to a module, "
+                "and put MODULE:CLASS under 'agent_class' in the stored JSON file"
+            ) from error
+        raise UserError(f"{error}. Put the folder of the agent's module on PYTHONPATH") from error
+    if not (isinstance(kind, type) and issubclass(kind, AgentConfig)):
+        raise UserError(f"{reference} is not an AgentConfig")
+    return kind

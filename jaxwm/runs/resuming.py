@@ -1,0 +1,96 @@
+"""Decides whether a command may train in a folder, and under which settings."""
+
+import fnmatch
+import logging
+from pathlib import Path
+
+from jaxwm import folders, settings
+from jaxwm.data.formats import native
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.reporting import metrics, page
+from jaxwm.runs import warm_start
+from jaxwm.runs.checkpoints import Checkpoints
+from jaxwm.runs.config import Config
+from jaxwm.runs.datasets import SPLIT_FILE
+from jaxwm.runs.run_folder import BEHAVIOUR, CONFIG_FILE, DATASET, Description, read_description
+from jaxwm.runs.weights import EXPORT_DESCRIPTION
+
+log = logging.getLogger(__name__)
+
+# A run would replace these, or be mistaken for what they belong to.
+_FILES_AT_RISK = (metrics.FILE_NAME, page.FILE_NAME, SPLIT_FILE, EXPORT_DESCRIPTION, native.HEADER)
+
+# These leave what is stored true, so they may change when a run is resumed.
+_FREE_KEYS = (
+    "name", "steps", "updates", "log_every", "eval_every", "checkpoint_every", "keep_checkpoints",
+    "device", "evaluation.*", "report.*", "quick_compile", "env.workers", "env.timeout",
+    "env.repeatable", "agent.*.convolution", "*optimiser.learning_rate", "*optimiser.decay*",
+    "*optimiser.final_fraction", "*optimiser.clip", "replay.on_device",
+)  # fmt: skip
+
+
+def settle(folder: Path, config: Config) -> tuple[Config, Spec | None]:
+    """The settings with which to train in `folder`, and the spec of the run that it holds.
+
+    Refuses a folder that holds anything but an earlier part of this run. Writes nothing.
+    """
+    if not (folder / CONFIG_FILE).exists():
+        _require_unused(folder)
+        return warm_start.under_defaults_of_sources(config), None
+    stored = read_description(folder / CONFIG_FILE, type(config.agent))
+    has_checkpoint = bool(Checkpoints(folder).all())
+    if not has_checkpoint:
+        if _has_saved(folder, stored.config):
+            raise UserError(
+                f"{folder} has results but its checkpoints are gone; delete it to start again, or "
+                "choose another --workdir"
+            )
+        config = warm_start.under_defaults_of_sources(config)
+        if not any((folder / name).exists() for name in (DATASET, BEHAVIOUR)):
+            return config, None
+    has_same_keys = settings.flatten(stored.config).keys() == settings.flatten(config).keys()
+    if not has_same_keys or type(stored.config.agent).__name__ != type(config.agent).__name__:
+        raise UserError(f"{folder} holds a run of another agent; choose another --workdir")
+    config = config.continuing(stored.config, stored.spec)
+    changes = [
+        change
+        for key, change in _changes(stored, config).items()
+        # Before its first checkpoint, only the data that a run has collected ties it down.
+        if has_checkpoint or key.startswith(("env.", "dataset.", "seed"))
+    ]
+    if changes:
+        raise UserError(f"cannot resume {folder}: {'; '.join(changes)}. Choose another --workdir")
+    return config, stored.spec
+
+
+def _require_unused(folder: Path) -> None:
+    """Loose files, such as a scheduler's log, are harmless."""
+    if folder.is_file():
+        raise UserError(f"{folder} is a file; choose another --workdir")
+    for path in folders.children(folder):
+        if path.name in _FILES_AT_RISK or (path.is_dir() and path.name != "lost+found"):
+            raise UserError(
+                f"{folder} holds something else, such as {path.name}; choose another --workdir"
+            )
+
+
+def _changes(stored: Description, config: Config) -> dict[str, str]:
+    """The keys that must not change and have. A path that names the same place has not."""
+    old, new = settings.flatten(stored.config), settings.flatten(config)
+    old_places = stored.content.get("places") or stored.config.places()
+    same_places = {key for key, place in config.places().items() if old_places.get(key) == place}
+    return {
+        key: f"{key} was {old[key]!r} and is now {new[key]!r}"
+        for key in new
+        if old[key] != new[key] and key not in same_places
+        if not any(fnmatch.fnmatch(key, free) for free in _FREE_KEYS)
+    }
+
+
+def _has_saved(folder: Path, config: Config) -> bool:
+    """Whether the metrics go on beyond the step at which the first save fell due."""
+    rows = metrics.each_row(folder) if (folder / metrics.FILE_NAME).exists() else ()
+    first_due = min(config.checkpoint_every, config.eval_every)
+    steps = {row["env_steps" if config.steps else "updates"] for row in rows}
+    return len({step for step in steps if step >= first_due}) > 1

@@ -1,0 +1,117 @@
+"""Starts a new run from the weights of another, which may be of another agent."""
+
+import collections
+import logging
+from typing import Any
+
+from jaxwm import files
+from jaxwm.agents.base import AgentConfig
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError, unknown
+from jaxwm.runs import named_arrays, run_folder
+from jaxwm.runs.config import Config
+from jaxwm.runs.weights import Weights, description_path, read_weights
+
+log = logging.getLogger(__name__)
+
+
+def load(state: Any, config: Config, spec: Spec) -> tuple[Any, list[str]]:
+    """`state` with what the `warm_start` section asks for, and the components that came whole."""
+    loaded = set[str]()
+    for path, components in config.warm_start.sources():
+        source = read_weights(path)
+        state, names = _take(state, source, components, config, spec)
+        loaded = (loaded | names) - (names & set(source.untrained))
+    return state, sorted(loaded)
+
+
+def under_defaults_of_sources(config: Config) -> Config:
+    """Weights from an earlier release bring the defaults that gave them their meaning."""
+    for path in dict(config.warm_start.sources()):
+        stored, spec, _ = run_folder.read_description(description_path(files.as_path(path)))
+        keys = {key for group in stored.agent.weight_settings(spec).values() for key in group}
+        if stored.env.name == config.env.name:
+            keys.add("env.camera")
+        config = config.under_defaults_of(stored, spec, keys)
+    return config
+
+
+def _take(
+    state: Any, source: Weights, components: tuple[str, ...], config: Config, spec: Spec
+) -> tuple[Any, set[str]]:
+    ours = named_arrays.flatten(state)
+    # A slow copy that the source lacks starts equal to the network that it follows.
+    arrays = {name.replace("params/", "targets/", 1): x for name, x in source.arrays.items()}
+    arrays |= source.arrays
+    parts = {name: name.split("/")[:2] for name in ours if _is_weight(name)}
+    offered = {part for name in parts.keys() & arrays.keys() for part in parts[name]}
+    for component in components:
+        if component not in offered:
+            raise unknown(f"component of {source.path}", component, offered)
+    taken = {
+        name: arrays[name]
+        for name in parts.keys() & arrays.keys()
+        if not components or set(parts[name]) & set(components)
+    }
+    if not taken:
+        raise UserError(f"{source.path} shares no weights with this agent")
+    touched = {parts[name][-1] for name in taken}
+    _require_same_settings(source, config, spec, touched)
+    if not components:
+        spec.require_same(source.spec, f"{source.path}, taken whole,")
+        # Weights learned on standardised inputs are wrong without their statistics.
+        if extra := [name for name in source.arrays if name not in ours and _is_weight(name)]:
+            raise UserError(
+                f"this agent has no place for {extra[0]!r} of {source.path}; match its config, "
+                "or choose warm_start.components"
+            )
+    elif any(_scales_inputs(name, source) and name not in taken for name in parts):
+        log.warning("%s saw its inputs through normalisers, which are not taken.", source.path)
+    state = named_arrays.fill(state, named_arrays.names(state), ours | taken, source.path)
+    _describe(source, {name: "/".join(part) for name, part in parts.items()}, taken)
+    return state, touched - {parts[name][-1] for name in parts.keys() - taken.keys()}
+
+
+def _scales_inputs(name: str, source: Weights) -> bool:
+    """Whether it is of a normaliser of observations, and not one that belongs to a network."""
+    group, _, rest = name.partition("/")
+    owner = f"params/{rest.partition('/')[0]}/"
+    is_shared = not any(other.startswith(owner) for other in source.arrays)
+    return group == "normalisers" and name in source.arrays and is_shared
+
+
+def _is_weight(name: str) -> bool:
+    top = name.partition("/")[0]
+    return "optimiser" not in top and top not in ("scratch", "updates")
+
+
+def _require_same_settings(source: Weights, config: Config, spec: Spec, taken: set[str]) -> None:
+    def of(agent: AgentConfig, spec: Spec) -> dict[str, Any]:
+        groups = (x for name, x in agent.weight_settings(spec).items() if name in taken)
+        return {key: value for group in groups for key, value in group.items()}
+
+    theirs, ours = of(source.config.agent, source.spec), of(config.agent, spec)
+    if differences := [
+        f"{key} is {theirs[key]} there and {value} here"
+        for key, value in ours.items()
+        if theirs.get(key, value) != value
+    ]:
+        raise UserError(
+            f"the weights of {source.path} would act differently: {'; '.join(differences)}"
+        )
+
+
+def _describe(source: Weights, groups: dict[str, str], taken: dict[str, Any]) -> None:
+    sizes = collections.Counter[str]()
+    for name, array in sorted(taken.items()):
+        sizes[groups[name]] += array.size
+    fresh = {
+        name if group in sizes else group for name, group in groups.items() if name not in taken
+    }
+    log.info(
+        "Warm start from %s at step %d. Loaded: %s. Fresh: %s.",
+        source.path,
+        source.step,
+        ", ".join(f"{name} ({size:,} values)" for name, size in sizes.items()),
+        ", ".join([*sorted(fresh), "the optimiser"]),
+    )

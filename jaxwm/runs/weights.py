@@ -1,0 +1,130 @@
+"""Reads learned weights from a run folder or an export, for acting or for a warm start."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxwm import files, folders
+from jaxwm.agents.base import Agent
+from jaxwm.data import stored
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import NewerFormatError, RunError, UserError
+from jaxwm.runs import named_arrays, provenance, run_folder
+from jaxwm.runs.checkpoints import Checkpoint, Checkpoints
+from jaxwm.runs.config import Config
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+STATE = "state/"
+EXPORT_DESCRIPTION, EXPORT_WEIGHTS = "policy.json", "weights.npz"
+# How often a live run may delete the checkpoint that is being read.
+_MAX_ATTEMPTS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """Arrays named by their place in the agent's state. An export has only those that act."""
+
+    path: Path
+    config: Config
+    spec: Spec
+    description: Mapping[str, Any]  # All of `config.json` or `policy.json`.
+    step: int
+    arrays: dict[str, np.ndarray]
+    untrained: Sequence[str]  # Components whose phase the run had not finished.
+    is_export: bool
+
+    def restore(self, agent: Agent, select: Callable[[Any], Any]) -> Any:
+        """The part of the agent's state that `select` picks."""
+        state = jax.eval_shape(agent.init, jax.random.key(0))
+        return named_arrays.fill(
+            select(state), select(named_arrays.names(state)), self.arrays, self.path
+        )
+
+    def policy(self, agent: Agent) -> Any:
+        """The part that acts, on the default device."""
+        return jax.device_put(self.restore(agent, agent.policy))
+
+
+def description_path(folder: Path) -> Path:
+    """Of a run folder or an export. If a run was trained over an export, the run is the newer."""
+    of_run, of_export = folder / run_folder.CONFIG_FILE, folder / EXPORT_DESCRIPTION
+    if of_export.is_file() and not (of_run.is_file() and Checkpoints(folder).all()):
+        return of_export
+    if of_run.is_file():
+        return of_run
+    inside = [x for x in folders.children(folder) if (x / run_folder.CONFIG_FILE).exists()]
+    advice = f"; name one of the runs in it, such as {inside[0]}" if inside else ""
+    raise UserError(f"{folder} is neither a run folder nor an export{advice}")
+
+
+def read_weights(path: str | os.PathLike[str], step: int | str | None = None) -> Weights:
+    """Opens a run folder or an export, read-only. The run may be training."""
+    folder = files.as_path(path)
+    described = description_path(folder)
+    config, spec, content = run_folder.read_description(described)
+    provenance.warn_of_edited_agent(folder, content, config)
+    is_export = described.name == EXPORT_DESCRIPTION
+    if is_export:
+        held, untrained = content.get("step"), content.get("untrained", ())
+        if not isinstance(held, int):
+            raise UserError(f"{described} is incomplete: it has no 'step'")
+        if step is not None and str(step) != str(held):
+            raise UserError(f"{folder} is an export, which holds only step {held}")
+        arrays = stored.read_npz(folder / EXPORT_WEIGHTS)
+    else:
+        held, arrays, untrained = _read_checkpoint(Checkpoints(folder), step)
+    return Weights(folder, config, spec, content, held, arrays, untrained, is_export)
+
+
+class _DeletedError(Exception):
+    """A live run has deleted the checkpoint, and so has a newer one."""
+
+
+def _read_checkpoint(
+    checkpoints: Checkpoints, step: int | str | None
+) -> tuple[int, dict[str, np.ndarray], Sequence[str]]:
+    def read(checkpoint: Checkpoint) -> tuple[int, dict[str, np.ndarray], Sequence[str]]:
+        try:
+            untrained = checkpoint.manifest().get("untrained", ())
+            return checkpoint.step, under(STATE, checkpoint.arrays()), untrained
+        except UserError:
+            if checkpoint.exists():
+                raise
+            raise _DeletedError from None
+
+    for _ in range(_MAX_ATTEMPTS):
+        with contextlib.suppress(_DeletedError):
+            return first_whole(checkpoints.choose(step), read)[1]
+    raise RunError(
+        f"{checkpoints.folder.parent} deletes its checkpoints sooner than they can be read; stop "
+        "it, or resume it with a higher keep_checkpoints"
+    )
+
+
+def first_whole(
+    candidates: Sequence[Checkpoint], read: Callable[[Checkpoint], T]
+) -> tuple[Checkpoint, T]:
+    """The first checkpoint that `read` can read, with a warning for each one before it."""
+    for checkpoint in candidates[:-1]:
+        try:
+            return checkpoint, read(checkpoint)
+        except NewerFormatError:
+            raise
+        except UserError as error:
+            log.warning("Falling back to an earlier checkpoint: %s", error)
+    return candidates[-1], read(candidates[-1])
+
+
+def under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays whose names start with `prefix`, named without it."""
+    return {k.removeprefix(prefix): array for k, array in arrays.items() if k.startswith(prefix)}

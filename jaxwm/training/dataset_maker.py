@@ -1,0 +1,152 @@
+"""Makes a dataset: of random actions, or from a policy that is trained for the purpose."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxwm import folders, settings
+from jaxwm.data import rows
+from jaxwm.data.config import DatasetConfig, Quality
+from jaxwm.data.formats import native, run_replay
+from jaxwm.envs.pool import Pool
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.evaluation.evaluator import Evaluator
+from jaxwm.inference.actor import Actor, RandomActor
+from jaxwm.parallel.devices import Devices
+from jaxwm.runs import random_streams
+from jaxwm.runs.checkpoints import Checkpoint, Checkpoints
+from jaxwm.runs.config import Config
+from jaxwm.runs.config_files import load_config
+from jaxwm.runs.random_streams import Purpose
+from jaxwm.runs.weights import read_weights
+from jaxwm.training.signals import StopRequest
+from jaxwm.training.train_together import Trainer
+
+log = logging.getLogger(__name__)
+
+# A medium policy is the first that has come this far from random towards the best (Fu et al. 2020).
+_MEDIUM_SHARE = 1 / 3
+_MEDIUM_CANDIDATES = 20
+_MEDIUM_KEYS = ("keep_checkpoints", "eval_every", "checkpoint_every")
+_RANDOM_KEYS = ("seed", "env.", "evaluation.max_steps")
+
+
+class Trained(NamedTuple):
+    """A behaviour policy."""
+
+    run: Path
+    checkpoint: Checkpoint
+
+
+def require_effective(keys: Iterable[str], quality: Quality) -> None:
+    """Refuses config keys that collecting at this quality would not heed."""
+    for key in keys:
+        if quality == "random" and not key.startswith(_RANDOM_KEYS):
+            raise UserError(f"{key} would do nothing: random actions need no training")
+        if quality.startswith("medium") and key in _MEDIUM_KEYS:
+            raise UserError(f"{key} is fixed by the search for a medium policy")
+
+
+def behaviour(config: Config, quality: Quality) -> Config:
+    """`config`, set to keep the checkpoints among which a medium policy is found."""
+    if not quality.startswith("medium"):
+        return config
+    every = max(config.steps // _MEDIUM_CANDIDATES, 1)
+    kept = dict(zip(_MEDIUM_KEYS, (2 * _MEDIUM_CANDIDATES, every, every), strict=True))
+    return config.preset({"name": f"{config.name}-medium", **kept})
+
+
+def behaviour_for(config: Config, spec: Spec) -> Config:
+    """The config that collects a run's own dataset, on the same task and observations."""
+    dataset, env = config.dataset, settings.flatten(config.env)
+    assert dataset.collect
+    if dataset.collect == "random":
+        return config
+    task = {f"env.{key}": value for key, value in env.items() if key != "count"}
+    try:
+        trained = load_config(dataset.behaviour).preset(task | {"seed": config.seed})
+        trained.agent.build(spec)
+    except UserError as error:
+        raise UserError(f"dataset.behaviour is {dataset.behaviour}: {error}") from error
+    return behaviour(trained, dataset.collect)
+
+
+class Collection:
+    """The dataset that `wanted` asks for, from a run of the config `behaviour`."""
+
+    def __init__(self, behaviour: Config, wanted: DatasetConfig) -> None:
+        assert wanted.collect
+        self._behaviour, self._quality, self._count = behaviour, wanted.collect, wanted.episodes
+        self.needs_training = wanted.collect != "random"
+
+    def train(self, train_on: Trainer, devices: Devices, stop: StopRequest, folder: Path) -> None:
+        """Trains or resumes the behaviour policy in `folder`."""
+        train_on(devices, stop, self._behaviour, folder)
+
+    def write(self, out: Path, folder: Path) -> None:
+        """Writes the dataset to `out`, whole or not at all. Random actions ignore `folder`."""
+        env = dataclasses.replace(self._behaviour.env, count=1)
+        with Pool(env) as pool, folders.staged(out) as partial:
+            native.write_header(partial, pool.spec, self._behaviour.env)
+            trained = self._choose(pool, self._behaviour, folder)
+            logged = episodes(pool, self._behaviour, self._quality, self._count, trained)
+            for number, episode in enumerate(logged):
+                native.write_episode(partial, number, episode)
+
+    def _choose(self, pool: Pool, config: Config, run: Path) -> Trained | None:
+        """The run's medium checkpoint for those qualities, and otherwise its last."""
+        if not self.needs_training:
+            return None
+        if self._quality.startswith("medium"):
+            return Trained(run, _medium(run, _at_random(pool, config)))
+        return Trained(run, Checkpoints(run).all()[0])
+
+
+def episodes(
+    pool: Pool, config: Config, quality: Quality, count: int, trained: Trained | None
+) -> Iterator[rows.Rows]:
+    """Those of a dataset of this quality."""
+    evaluator, policy = _at_random(pool, config), None
+    if trained:
+        if quality.endswith("replay"):
+            yield from _replayed(*trained)
+            return
+        weights = read_weights(trained.run, trained.checkpoint.step)
+        agent = weights.config.agent.build(weights.spec)
+        policy, actor = weights.policy(agent), Actor(agent, weights.config.quick_compile)
+        evaluator = dataclasses.replace(evaluator, actor=actor, explore=quality == "medium")
+    yield from (episode.rows for episode in evaluator.run(policy, count, recorded=count))
+
+
+def _at_random(pool: Pool, config: Config) -> Evaluator:
+    # A dataset's episodes must not start where a learner's evaluations will.
+    seed = random_streams.derive(config.seed, Purpose.DATASET, 0)
+    return Evaluator(pool, RandomActor(pool.spec), seed, config.evaluation.max_steps)
+
+
+def _medium(run: Path, at_random: Evaluator) -> Checkpoint:
+    random = float(np.mean([episode.tally.reward for episode in at_random.run(None, 10)]))
+    returns = [(c, c.manifest()["eval_return"]) for c in reversed(Checkpoints(run).all())]
+    scored = [(checkpoint, score) for checkpoint, score in returns if score is not None]
+    best = max(score for _, score in scored)
+    if best <= random:
+        raise UserError(f"{run} never beat random actions ({random:.1f}), so no policy is medium")
+    checkpoint, score = next(x for x in scored if x[1] >= random + _MEDIUM_SHARE * (best - random))
+    log.info(
+        "The medium policy is that of step %d: %.1f, between %.1f at random and %.1f at best.",
+        *(checkpoint.step, score, random, best),
+    )
+    return checkpoint
+
+
+def _replayed(run: Path, checkpoint: Checkpoint) -> Iterator[rows.Rows]:
+    """Every episode that the replay held at a checkpoint. One that was cut off is truncated."""
+    if min(chunk.start for chunk in checkpoint.chunks()):
+        log.warning("The replay of %s has lost its first episodes; raise replay.capacity.", run)
+    for read in run_replay.streams(run, checkpoint.chunks()):
+        yield from (x for x in rows.split_episodes(read().rows) if len(x.reward) > 1)
