@@ -109,12 +109,13 @@ def _replace(section: Any, path: list[str], value: Any, key: str) -> Any:
         value = _replace(getattr(section, name), rest, value, key)
     else:
         kind: type = type(section)
-        value = _convert(value, _hints(kind)[name], key)
+        value = _convert(value, type_hints(kind)[name], key)
     return dataclasses.replace(section, **{name: value})
 
 
 @functools.cache
-def _hints(kind: type) -> dict[str, Any]:
+def type_hints(kind: type) -> dict[str, Any]:
+    """The declared type of each field of a dataclass, with its annotations."""
     return typing.get_type_hints(kind, include_extras=True)
 
 

@@ -70,7 +70,7 @@ def test_a_real_cap_on_memory_counts(tmp_path):
 def has_unbounded_count(hint):
     if typing.get_origin(hint) is typing.Annotated:
         inner, *notes = typing.get_args(hint)
-        is_bounded = any(note.high <= 10**18 for note in notes)
+        is_bounded = any(note.high <= 10**18 for note in notes if isinstance(note, settings.Range))
         return not is_bounded if inner is int else has_unbounded_count(inner)
     return hint is int or any(map(has_unbounded_count, typing.get_args(hint)))
 

@@ -14,10 +14,7 @@ from jaxwm.agents.parts.train_state import Learned
 from jaxwm.agents.sac import SoftActorCritic, SoftConfig
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Critics, Features, Network
-from jaxwm.settings import (
-    NonNegative,
-    Several,
-)
+from jaxwm.settings import NonNegative, Several
 
 
 @dataclasses.dataclass(frozen=True)

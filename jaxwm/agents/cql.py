@@ -16,10 +16,7 @@ from jaxwm.agents.sac import SoftActorCritic, SoftConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Features
-from jaxwm.settings import (
-    Batch,
-    NonNegative,
-)
+from jaxwm.settings import Batch, NonNegative
 
 
 @dataclasses.dataclass(frozen=True)

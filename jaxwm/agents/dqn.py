@@ -16,10 +16,7 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import draw_each
 from jaxwm.models.heads import Actor, Features, Network
-from jaxwm.settings import (
-    Fraction,
-    Period,
-)
+from jaxwm.settings import Fraction, Period
 
 UNUSED_KEYS = {
     "agent.actor.*": "DQN has no actor",

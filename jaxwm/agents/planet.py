@@ -22,11 +22,7 @@ from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.rssm import Latent
 from jaxwm.models.world_model import WorldModel, WorldModelConfig
 from jaxwm.planning import cem
-from jaxwm.settings import (
-    Fraction,
-    NoneOrSeveral,
-    NonNegative,
-)
+from jaxwm.settings import Fraction, NoneOrSeveral, NonNegative
 
 
 @dataclasses.dataclass(frozen=True)

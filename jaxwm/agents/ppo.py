@@ -21,12 +21,7 @@ from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.reductions import masked_mean, standardised
 from jaxwm.maths.slicing import map_rows
 from jaxwm.models.heads import Actor, Critics, Features, Network, NetworkConfig
-from jaxwm.settings import (
-    Batch,
-    Fraction,
-    NonNegative,
-    Several,
-)
+from jaxwm.settings import Batch, Fraction, NonNegative, Several
 
 _REWARD_LIMIT = 10.0
 

@@ -2,18 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 
 from jaxwm.data.draws import Draw
 from jaxwm.errors import UserError
-from jaxwm.settings import (
-    Batch,
-    Count,
-    Natural,
-    Period,
+from jaxwm.key_rules import (
+    FOR_COLLECTING,
 )
+from jaxwm.settings import Batch, Count, Natural, Period
 
 # The job that the run's `updates` count.
 UPDATE = "update"
@@ -28,11 +26,11 @@ class ScheduleConfig:
     """When the agent learns, and from what: `updates` updates after every `every` steps."""
 
     # Simulator steps of uniformly random actions before the first update.
-    random_steps: Natural = 5000
+    random_steps: Annotated[Natural, FOR_COLLECTING] = 5000
     # Simulator steps between rounds of updates, summed over environments.
-    every: Count = 1000
+    every: Annotated[Count, FOR_COLLECTING] = 1000
     # Updates in a round.
-    updates: Period = 100
+    updates: Annotated[Period, FOR_COLLECTING] = 100
     # Sequences or transitions in a batch, over all devices.
     batch_size: Batch = 50
     # Rows in a sequence.
@@ -41,7 +39,7 @@ class ScheduleConfig:
     updates_per_call: Batch | None = None
     # Makes the updates that are due while the environments take their next step. That step's
     # action then comes from weights that are one tick old.
-    overlap: bool = False
+    overlap: Annotated[bool, FOR_COLLECTING] = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,18 +4,19 @@ import dataclasses
 from typing import Annotated, Literal
 
 from jaxwm.errors import UserError
-from jaxwm.settings import (
-    Batch,
-    Count,
-    Fraction,
-    Range,
+from jaxwm.key_rules import (
+    FOR_META_RL,
+    PATH,
+    Needs,
 )
+from jaxwm.settings import Batch, Count, Fraction, Range
 
 Quality = Literal["random", "medium", "medium-replay", "replay", "expert"]
-READING_KEYS = (
-    "skip_faulty", "allow_pickle", "episode_length", "terminals_are_timeouts", "actions",
-    "clip_actions",
-)  # fmt: skip
+
+_FOR_FILES = Needs("path")
+_FOR_SELECTING = Needs("agent.keeps_dataset", "this agent puts the whole dataset in its replay")
+_FOR_MAKING = Needs("is_collected", "the run collects no dataset")
+_FOR_NEW_EPISODES = Needs("collect", none_of=("medium-replay", "replay"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,35 +24,35 @@ class DatasetConfig:
     """The `dataset` section of a config."""
 
     # Recorded episodes: demonstrations to imitate, or data to learn from. A file, folder or glob.
-    path: str | None = None
+    path: Annotated[str | None, PATH] = None
     # Leaves out faulty episodes and counts them, instead of refusing the dataset.
-    skip_faulty: bool = False
+    skip_faulty: Annotated[bool, _FOR_FILES] = False
     # Reads pickled files. They can run any code, so allow only those that you trust.
-    allow_pickle: bool = False
+    allow_pickle: Annotated[bool, _FOR_FILES] = False
     # The time limit in decisions, for a file that does not mark where it struck.
-    episode_length: Count | None = None
+    episode_length: Annotated[Count | None, _FOR_FILES] = None
     # Takes every ending for a time limit, for a file whose writer did not tell them apart.
-    terminals_are_timeouts: bool = False
+    terminals_are_timeouts: Annotated[bool, _FOR_FILES] = False
     # The units of the file's actions. By default, those that its format uses.
-    actions: Literal["environment", "scaled"] | None = None
+    actions: Annotated[Literal["environment", "scaled"] | None, _FOR_FILES] = None
     # Clips actions that lie outside the environment's bounds, instead of refusing them.
-    clip_actions: bool = False
+    clip_actions: Annotated[bool, _FOR_FILES] = False
     # Keeps one step in this many, from a random offset in each episode.
-    subsample: Count = 1
+    subsample: Annotated[Count, _FOR_SELECTING] = 1
     # Keeps the steps between these two fractions of each episode.
-    span: tuple[Fraction, Fraction] = (0.0, 1.0)
+    span: Annotated[tuple[Fraction, Fraction], _FOR_SELECTING] = (0.0, 1.0)
     # The share of the episodes that BC validates on and never trains on.
-    holdout: Fraction = 0.0
+    holdout: Annotated[Fraction, _FOR_SELECTING] = 0.0
     # Without a path, the run first collects a dataset of this quality.
-    collect: Quality | None = None
+    collect: Annotated[Quality | None, Needs("has_one_source", "dataset.path is set")] = None
     # Episodes in that dataset.
-    episodes: Batch = 10
+    episodes: Annotated[Batch, _FOR_MAKING, _FOR_NEW_EPISODES] = 10
     # The config that is trained to collect it.
-    behaviour: str = "sac:cpu"
+    behaviour: Annotated[str, _FOR_MAKING, Needs("collect", none_of=("random",))] = "sac:cpu"
     # For meta-RL, the tasks that are collected. Each gets a run of that config, and those episodes.
-    tasks: Annotated[int, Range(2, 10**4)] = 40
+    tasks: Annotated[int, Range(2, 10**4), _FOR_MAKING, FOR_META_RL] = 40
     # How many of the last tasks are held out. By default as the dataset says, or else half.
-    held_out_tasks: Count | None = None
+    held_out_tasks: Annotated[Count | None, FOR_META_RL] = None
 
     def check(self) -> None:
         """Refuses an empty span."""
@@ -63,18 +64,12 @@ class DatasetConfig:
         """Whether the run has a dataset."""
         return bool(self.path or self.collect)
 
-    def unused(self) -> dict[str, str]:
-        """The keys that would do nothing, and why."""
-        reading = [f"dataset.{key}" for key in READING_KEYS]
-        collecting = ("dataset.episodes", "dataset.behaviour", "dataset.tasks")
-        if self.path:
-            needless = (*collecting, *(["dataset.collect"] if self.collect else []))
-            return dict.fromkeys(needless, "dataset.path is set")
-        keys = dict.fromkeys(reading, "there is no dataset.path")
-        if self.collect == "random":
-            return keys | {"dataset.behaviour": "random actions need no training"}
-        if self.collect in ("medium-replay", "replay"):
-            return keys | {"dataset.episodes": f"{self.collect} is all that training has seen"}
-        return keys | dict.fromkeys(
-            () if self.collect else collecting, "dataset.collect is not set"
-        )
+    @property
+    def is_collected(self) -> bool:
+        """Whether the run makes its own dataset."""
+        return bool(self.collect and not self.path)
+
+    @property
+    def has_one_source(self) -> bool:
+        """Whether at most one of `path` and `collect` is set."""
+        return not (self.path and self.collect)

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from jaxwm.data.rows import Layout, Rows, row_bytes
+from jaxwm.key_rules import (
+    RESUMABLE,
+)
 from jaxwm.settings import Count
 
 # The slot of a row that is all zeros.
@@ -21,7 +24,7 @@ class ReplayConfig:
     capacity: Count = 1_000_000
     # Keeps a copy of the replay and of the dataset on each device, so that a batch is sent as its
     # indices. By default it does on an accelerator, if they fit in half of a device's memory.
-    on_device: bool | None = None
+    on_device: Annotated[bool | None, RESUMABLE] = None
 
 
 class Picks(NamedTuple):

@@ -8,12 +8,11 @@ from jaxwm.envs import names
 from jaxwm.envs.distractions.config import DistractionConfig, Split
 from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
-from jaxwm.settings import (
-    Count,
-    Environments,
-    NoneOrSeveral,
-    Range,
+from jaxwm.key_rules import (
+    RESUMABLE,
+    Needs,
 )
+from jaxwm.settings import Count, Environments, NoneOrSeveral, Range
 
 # Hafner et al. 2019, appendix A.
 _PUBLISHED_REPEATS = {
@@ -26,6 +25,7 @@ _PUBLISHED_REPEATS = {
 }
 # Camera 0 shows the quadruped as a speck. Dreamer and DrQ-v2 use this one.
 _USUAL_CAMERAS = {"quadruped": 2}
+_IF_RENDERED = Needs("renders_observations", "the agent sees no frames that jaxwm renders")
 
 DOT = "jaxwm.envs.dot:Dot"
 
@@ -45,7 +45,7 @@ class EnvConfig:
     # Environments that collect side by side.
     count: Environments = 1
     # Side of the frames that jaxwm renders.
-    image_size: Annotated[int, Range(8, 1024)] = 64
+    image_size: Annotated[int, Range(8, 1024), _IF_RENDERED] = 64
     # The dm_control camera. By default that of pixel benchmarks: 2 for the quadruped, and else 0.
     camera: NoneOrSeveral | None = None
     # "fast" leaves out dm_control's shadows and reflections, and gives round shapes fewer faces.
@@ -57,14 +57,16 @@ class EnvConfig:
     # Keyword arguments for the factory, `gymnasium.make` or the dm_control task.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Picks one task of a family, such as a goal's position. By default, a fixed random one.
-    task_vector: tuple[float, ...] = ()
+    task_vector: Annotated[
+        tuple[float, ...], Needs("agent.adapts", "the dataset has the tasks", one_of=(False,))
+    ] = ()
     # A process per environment. By default, only when there are several.
-    workers: bool | None = None
+    workers: Annotated[bool | None, RESUMABLE] = None
     # Seconds after which a silent worker counts as hung.
-    timeout: Annotated[float, Range(0.1, 10**9)] = 300.0
+    timeout: Annotated[float, Range(0.1, 10**9), RESUMABLE] = 300.0
     # Lets jaxwm repeat an episode's actions without looking, to rebuild it on resume and for the
     # plan video. By default not for a factory, which may drive hardware.
-    repeatable: bool | None = None
+    repeatable: Annotated[bool | None, RESUMABLE] = None
     distraction: DistractionConfig = DistractionConfig()
 
     # Not a setting: `Config.evaluation_env` sets it.

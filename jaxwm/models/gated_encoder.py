@@ -11,11 +11,7 @@ from jaxwm.errors import UserError
 from jaxwm.models.convolution import Form, choose_form, pad
 from jaxwm.models.heads import Trunk, centre_tap
 from jaxwm.models.layers import Style
-from jaxwm.settings import (
-    Layers,
-    NoneOrSeveral,
-    Width,
-)
+from jaxwm.settings import Layers, NoneOrSeveral, Width
 
 
 @dataclasses.dataclass(frozen=True)

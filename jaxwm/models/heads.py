@@ -15,9 +15,7 @@ import jax.numpy as jnp
 
 from jaxwm.models.convolution import Form, choose_form, pad, pad_to_cover
 from jaxwm.models.layers import Activation, Dense, Precision
-from jaxwm.settings import (
-    Layers,
-)
+from jaxwm.settings import Layers
 
 _PROJECTION = 50
 

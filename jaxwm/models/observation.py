@@ -15,10 +15,7 @@ import numpy as np
 
 from jaxwm.models.convolution import Form, choose_form, pad_to_cover
 from jaxwm.models.layers import MLP, Style, glorot
-from jaxwm.settings import (
-    Layers,
-    Width,
-)
+from jaxwm.settings import Layers, Width
 
 # Each key, with [H, W, C] for an image or [D] for a vector.
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]

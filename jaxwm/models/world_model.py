@@ -14,11 +14,7 @@ from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models import convolution, rssm
 from jaxwm.models.layers import MLP, Activation, Precision, Style
 from jaxwm.models.observation import CoderConfig, Decoder, Encoder
-from jaxwm.settings import (
-    Layers,
-    Range,
-    Width,
-)
+from jaxwm.settings import Layers, Range, Width
 
 Arrays = dict[str, jax.Array]
 

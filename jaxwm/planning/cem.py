@@ -16,12 +16,7 @@ import numpy as np
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import as_gumbel
 from jaxwm.maths.spreading import spread
-from jaxwm.settings import (
-    Batch,
-    NonNegative,
-    Range,
-    Several,
-)
+from jaxwm.settings import Batch, NonNegative, Range, Several
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,11 +10,7 @@ import jax.numpy as jnp
 
 from jaxwm.errors import UserError
 from jaxwm.maths.spreading import spread
-from jaxwm.settings import (
-    Fraction,
-    Range,
-    Several,
-)
+from jaxwm.settings import Fraction, Range, Several
 
 # From states, [N, S], and a key to actions, [N, A].
 Propose = Callable[[jax.Array, jax.Array], jax.Array]

@@ -1,31 +1,30 @@
 """The whole of a run's settings."""
 
 import dataclasses
-import fnmatch
 import logging
 import os
 from collections.abc import Callable, Mapping, Set
 from typing import Annotated, Any, Literal, Self
 
-from jaxwm import files, settings
+from jaxwm import files, key_rules, settings
 from jaxwm.agents.base import AgentConfig
-from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.agents.schedule import Budget, ScheduleConfig
+from jaxwm.aliases import Settings
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.replay import ReplayConfig
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
-from jaxwm.runs import earlier_defaults
-from jaxwm.settings import (
-    Batch,
-    Count,
-    Environments,
-    Natural,
-    Range,
-    Updates,
+from jaxwm.key_rules import (
+    FOR_COLLECTING,
+    FOR_META_RL,
+    PATH,
+    RESUMABLE,
+    Needs,
 )
+from jaxwm.runs import earlier_defaults
+from jaxwm.settings import Batch, Count, Environments, Natural, Range, Updates
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +32,7 @@ Context = Literal["offline", "policy", "random", "mismatched"]
 
 # A default may depend on another, as a decay does on a period that follows the action repeat.
 _DEFAULTS_DEPTH = 3
-_PATH_KEYS = ("dataset.path", "dataset.behaviour", "warm_start.path", "env.distraction.clips")
-_SELECTION_KEYS = ("dataset.subsample", "dataset.span", "dataset.holdout")
-_TASK_KEYS = (
-    "dataset.tasks",
-    "dataset.held_out_tasks",
-    "evaluation.contexts",
-    "evaluation.policies",
-)
-_COLLECTION_KEYS = (
-    "schedule.random_steps", "schedule.every", "schedule.updates", "schedule.overlap",
-    "report.live",
-)  # fmt: skip
+_IF_PLAYED = Needs("plays_policies", "evaluation.contexts lacks policy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +46,14 @@ class EvaluationConfig:
     # Cuts off an episode after this many simulator steps.
     max_steps: Count = 100_000
     # For meta-RL, where contexts come from. The first gives `eval/return`, on held-out tasks.
-    contexts: tuple[Context, ...] = ("offline",)
+    contexts: Annotated[tuple[Context, ...], FOR_META_RL] = ("offline",)
     # Run folders or exports, or patterns for them, that gather `policy` contexts.
-    policies: tuple[str, ...] = ()
+    policies: Annotated[tuple[str, ...], FOR_META_RL, _IF_PLAYED] = ()
+
+    @property
+    def plays_policies(self) -> bool:
+        """Whether other policies gather some of the contexts."""
+        return "policy" in self.contexts
 
     def check(self) -> None:
         """Refuses to evaluate with no context."""
@@ -87,7 +80,7 @@ class ReportConfig:
     # The newest evaluations whose pictures are kept.
     keep: Count = 10
     # Shows the first training environment in a window.
-    live: bool = False
+    live: Annotated[bool, FOR_COLLECTING] = False
     # Writes a JAX trace of the last phase's first seconds into the run folder. Also `--profile`.
     profile: bool = False
     # Writes report.html after each evaluation.
@@ -103,7 +96,7 @@ class WarmStartConfig:
     """Starts a new run from other weights. A run that has a checkpoint resumes from that."""
 
     # A run folder or an export.
-    path: str | None = None
+    path: Annotated[str | None, PATH] = None
     # The parts to take, such as encoder,rssm. By default, all but the optimiser's state.
     components: tuple[str, ...] = ()
     # Further components, each from a run of its own, as in `warm_start.parts.model=runs/first`.
@@ -136,31 +129,31 @@ class Config:
 
     agent: AgentConfig
     # Names the run folder, and groups runs in plots. By default, the config file and variant.
-    name: str = ""
+    name: Annotated[str, RESUMABLE] = ""
     # Everything random in the run derives from this.
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
     # The budget, in simulator steps summed over environments.
-    steps: Natural = 1_000_000
+    steps: Annotated[Natural, RESUMABLE] = 1_000_000
     # Updates on the dataset alone, before any of those steps.
-    updates: Updates = 0
+    updates: Annotated[Updates, RESUMABLE] = 0
     # Simulator steps, or offline updates, between evaluations.
-    eval_every: Count = 100_000
+    eval_every: Annotated[Count, RESUMABLE] = 100_000
     # The same between checkpoints.
-    checkpoint_every: Count = 25_000
+    checkpoint_every: Annotated[Count, RESUMABLE] = 25_000
     # The newest checkpoints that are kept, beside the best.
-    keep_checkpoints: Count = 2
+    keep_checkpoints: Annotated[Count, RESUMABLE] = 2
     # The same between rows of losses and timings.
-    log_every: Count = 1000
+    log_every: Annotated[Count, RESUMABLE] = 1000
     # Fails at the start unless JAX runs on this kind of device.
-    device: Literal["any", "accelerator"] = "any"
+    device: Annotated[Literal["any", "accelerator"], RESUMABLE] = "any"
     # Compiles several times sooner, to slower programs: for short trials.
-    quick_compile: bool = False
+    quick_compile: Annotated[bool, RESUMABLE] = False
     env: EnvConfig = EnvConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     replay: ReplayConfig = ReplayConfig()
     dataset: DatasetConfig = DatasetConfig()
-    evaluation: EvaluationConfig = EvaluationConfig()
-    report: ReportConfig = ReportConfig()
+    evaluation: Annotated[EvaluationConfig, RESUMABLE] = EvaluationConfig()
+    report: Annotated[ReportConfig, RESUMABLE] = ReportConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
 
     # The rest are not settings. These three serve `override`.
@@ -239,18 +232,17 @@ class Config:
         }
         if not kept:
             return self
-        unused = self.agent.unused(spec)
-        if told := [k for k in kept if not any(fnmatch.fnmatch(k, x) for x in unused)]:
+        if told := sorted(kept.keys() - self.unused(spec).keys()):
             listed = ", ".join(f"{key}={kept[key]}" for key in told)
             log.info("Keeping the defaults of an earlier release: %s.", listed)
         return dataclasses.replace(settings.override(self, kept), revision=stored.revision)
 
     def places(self) -> dict[str, Any]:
         """The keys that hold paths, each in the one spelling of its place."""
-        current = settings.flatten(self)
-        places: dict[str, Any] = {k: files.place_of(current[k]) for k in _PATH_KEYS if current[k]}
-        if not os.path.isfile(self.dataset.behaviour.rpartition(":")[0] or self.dataset.behaviour):
-            places.pop("dataset.behaviour", None)  # A preset.
+        paths = key_rules.marked(self, PATH)
+        if os.path.isfile(self.dataset.behaviour.rpartition(":")[0] or self.dataset.behaviour):
+            paths["dataset.behaviour"] = self.dataset.behaviour  # A file, and not a preset.
+        places: Settings = {key: files.place_of(path) for key, path in paths.items() if path}
         if parts := self.warm_start.parts:
             places["warm_start.parts"] = {k: files.place_of(str(x)) for k, x in parts.items()}
         return places
@@ -289,38 +281,26 @@ class Config:
         common = self.schedule, self.steps, self.updates, self.env.count, self.env.action_repeat
         return Budget(*common, self.dataset.is_given, *sizes)
 
-    def require_effective(self, spec: Spec) -> None:
-        """Refuses a key that was set by hand and would do nothing."""
-        unused = self.dataset.unused() | self.agent.unused(spec) | self.env.distraction.unused()
-        if not self.agent.keeps_dataset:
-            unused |= dict.fromkeys(
-                _SELECTION_KEYS, "this agent puts the whole dataset in its replay"
-            )
-        if not self.agent.adapts:
-            unused |= dict.fromkeys(_TASK_KEYS, "this agent learns one task")
-        else:
-            unused |= {"env.task_vector": "the dataset has the tasks"}
-            if "policy" not in self.evaluation.contexts:
-                unused["evaluation.policies"] = "evaluation.contexts lacks policy"
-        if not self.env.renders_observations:
-            unused["env.image_size"] = "the agent sees no frames that jaxwm renders"
+    def unused(self, spec: Spec) -> dict[str, str]:
+        """The keys that would do nothing in this environment, and why."""
+        by_agent = self.agent.unused(spec)
+        if not self.steps:
+            by_agent |= dict.fromkeys(self.agent.online_keys, "steps is 0")
+        if not self.dataset.is_given:
+            by_agent |= dict.fromkeys(self.agent.offline_keys, "there is no dataset")
+        unused, values = key_rules.unmet_needs(self, spec), settings.flatten(self)
+        for name, reason in by_agent.items():
+            unused |= dict.fromkeys(key_rules.matching(values, [name]), reason)
         shown = "pixels" if spec.images else "state"
         if self.env.family == "factory" and self.env.observation != shown:
-            unused["env.observation"] = (
-                f"a factory is taken as it comes, and this one shows {shown}"
-            )
-        if not self.steps:
-            unused |= dict.fromkeys(_COLLECTION_KEYS + self.agent.online_keys, "steps is 0")
-        if not self.dataset.is_given:
-            unused |= dict.fromkeys(self.agent.offline_keys, "there is no dataset")
-        for prefix, section in settings.sections(self):
-            if isinstance(section, OptimiserConfig) and not section.decay_updates:
-                keys = f"{prefix}decay", f"{prefix}final_fraction"
-                unused |= dict.fromkeys(keys, f"{prefix}decay_updates is 0")
-        for key in sorted(self._chosen):
-            for pattern, reason in unused.items():
-                if fnmatch.fnmatch(key, pattern):
-                    raise UserError(f"{key} would do nothing: {reason}")
+            unused["env.observation"] = f"a factory is taken as it comes, and this shows {shown}"
+        return unused
+
+    def require_effective(self, spec: Spec) -> None:
+        """Refuses a key that was set by hand and would do nothing."""
+        unused = self.unused(spec)
+        for key in sorted(self._chosen & unused.keys()):
+            raise UserError(f"{key} would do nothing: {unused[key]}")
 
     def to_json(self) -> dict[str, Any]:
         """The settings, nested, and the import path of the agent's config class."""

@@ -4,13 +4,12 @@
 dataclass or of a preset, raise `REVISION` and list the key under the new number.
 """
 
-import fnmatch
 from collections.abc import Mapping
 from typing import Any
 
 REVISION = 2
 
-# By revision, patterns for the keys whose defaults it changed.
+# By revision, the keys whose defaults it changed.
 _CHANGED = {
     2: (
         "env.camera",
@@ -18,7 +17,9 @@ _CHANGED = {
         "agent.inputs.padding",
         "agent.view.crop",
         "agent.view.padding",
-        "agent.*.keep_edges",
+        "agent.inputs.keep_edges",
+        "agent.encoder.keep_edges",
+        "agent.model.coder.keep_edges",
     ),
 }
 
@@ -38,5 +39,4 @@ def revision_of(description: Mapping[str, Any]) -> int:
 
 def has_changed(key: str, since: int) -> bool:
     """Whether the key's default has changed after revision `since`."""
-    patterns = (x for revision, own in _CHANGED.items() if revision > since for x in own)
-    return any(fnmatch.fnmatch(key, pattern) for pattern in patterns)
+    return any(key in keys for revision, keys in _CHANGED.items() if revision > since)

@@ -1,10 +1,9 @@
 """Decides whether a command may train in a folder, and under which settings."""
 
-import fnmatch
 import logging
 from pathlib import Path
 
-from jaxwm import folders, settings
+from jaxwm import folders, key_rules, settings
 from jaxwm.data.formats import native
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
@@ -20,13 +19,10 @@ log = logging.getLogger(__name__)
 
 # A run would replace these, or be mistaken for what they belong to.
 _FILES_AT_RISK = (metrics.FILE_NAME, page.FILE_NAME, SPLIT_FILE, EXPORT_DESCRIPTION, native.HEADER)
-
-# These leave what is stored true, so they may change when a run is resumed.
-_FREE_KEYS = (
-    "name", "steps", "updates", "log_every", "eval_every", "checkpoint_every", "keep_checkpoints",
-    "device", "evaluation.*", "report.*", "quick_compile", "env.workers", "env.timeout",
-    "env.repeatable", "agent.*.convolution", "*optimiser.learning_rate", "*optimiser.decay*",
-    "*optimiser.final_fraction", "*optimiser.clip", "replay.on_device",
+# In a user's own agent, these names have been free since the first release, without a mark.
+_FREE_NAMES = (
+    "*.convolution", "*optimiser.learning_rate", "*optimiser.decay*", "*optimiser.final_fraction",
+    "*optimiser.clip",
 )  # fmt: skip
 
 
@@ -64,6 +60,12 @@ def settle(folder: Path, config: Config) -> tuple[Config, Spec | None]:
     return config, stored.spec
 
 
+def free_keys(config: Config) -> set[str]:
+    """The keys that may change when a run is resumed."""
+    by_name = key_rules.matching(settings.flatten(config.agent), _FREE_NAMES)
+    return {*key_rules.marked(config, key_rules.RESUMABLE), *(f"agent.{key}" for key in by_name)}
+
+
 def _require_unused(folder: Path) -> None:
     """Loose files, such as a scheduler's log, are harmless."""
     if folder.is_file():
@@ -80,11 +82,11 @@ def _changes(stored: Description, config: Config) -> dict[str, str]:
     old, new = settings.flatten(stored.config), settings.flatten(config)
     old_places = stored.content.get("places") or stored.config.places()
     same_places = {key for key, place in config.places().items() if old_places.get(key) == place}
+    may_differ = same_places | free_keys(config)
     return {
         key: f"{key} was {old[key]!r} and is now {new[key]!r}"
         for key in new
-        if old[key] != new[key] and key not in same_places
-        if not any(fnmatch.fnmatch(key, free) for free in _FREE_KEYS)
+        if old[key] != new[key] and key not in may_differ
     }
 
 

@@ -21,13 +21,7 @@ from jaxwm.models.layers import MLP, Style, standardise
 from jaxwm.models.normed_rssm import NoMemory, NormedCell, NormedPosterior, StateHead
 from jaxwm.models.observation import CoderConfig, ImageDecoder
 from jaxwm.models.rssm import RSSM, Latent
-from jaxwm.settings import (
-    Fraction,
-    Layers,
-    NonNegative,
-    Range,
-    Width,
-)
+from jaxwm.settings import Fraction, Layers, NonNegative, Range, Width
 
 Source = Literal["prior", "posterior"]
 

@@ -20,15 +20,7 @@ from jaxwm.maths.reductions import masked_mean
 from jaxwm.models import ensemble
 from jaxwm.models.heads import Network
 from jaxwm.models.layers import Activation, Precision
-from jaxwm.settings import (
-    Batch,
-    Count,
-    Fraction,
-    Layers,
-    NonNegative,
-    Period,
-    Several,
-)
+from jaxwm.settings import Batch, Count, Fraction, Layers, NonNegative, Period, Several
 
 
 @dataclasses.dataclass(frozen=True)

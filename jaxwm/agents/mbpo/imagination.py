@@ -15,12 +15,7 @@ from jaxwm.maths.reductions import masked_mean
 from jaxwm.maths.slicing import map_rows
 from jaxwm.models import ensemble
 from jaxwm.models.heads import Features
-from jaxwm.settings import (
-    Count,
-    NonNegative,
-    Range,
-    Several,
-)
+from jaxwm.settings import Count, NonNegative, Range, Several
 
 # Larger values are taken for a model that has diverged. Their squares still fit in float32.
 _LARGEST = 1e12

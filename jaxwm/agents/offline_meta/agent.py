@@ -32,10 +32,7 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.models.heads import Features
 from jaxwm.models.task_encoders import Context
-from jaxwm.settings import (
-    Batch,
-    Fraction,
-)
+from jaxwm.settings import Batch, Fraction
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,11 +16,7 @@ from jaxwm.models import ensemble
 from jaxwm.models.heads import Network
 from jaxwm.models.layers import MLP, Precision, Style
 from jaxwm.models.task_encoders import Context, PooledEncoder, RecurrentEncoder
-from jaxwm.settings import (
-    Period,
-    Several,
-    Width,
-)
+from jaxwm.settings import Period, Several, Width
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,13 +18,7 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Critics, Features, Network, NetworkConfig
-from jaxwm.settings import (
-    Fraction,
-    NonNegative,
-    Period,
-    Several,
-    Updates,
-)
+from jaxwm.settings import Fraction, NonNegative, Period, Several, Updates
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,12 +14,7 @@ from jaxwm.agents.parts.train_state import Learned
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Features, Join, Network, NetworkConfig, Scalar
 from jaxwm.models.layers import Activation
-from jaxwm.settings import (
-    Batch,
-    Fraction,
-    NonNegative,
-    Several,
-)
+from jaxwm.settings import Batch, Fraction, NonNegative, Several
 
 # Of the logit, with D = sigmoid(logit) the probability of "expert".
 REWARDS = {

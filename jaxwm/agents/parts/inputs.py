@@ -18,11 +18,7 @@ from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models.convolution import Form
 from jaxwm.models.heads import Features, Network, Trunk
 from jaxwm.models.layers import Precision
-from jaxwm.settings import (
-    Several,
-    Updates,
-    Width,
-)
+from jaxwm.settings import Several, Updates, Width
 
 _MIN_STD, _LIMIT = 0.1, 10.0
 _SURVEYED_STEPS = 2**17

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxwm.settings import (
-    Fraction,
-    NonNegative,
-    Range,
-    Updates,
+from jaxwm.key_rules import (
+    RESUMABLE,
+    Needs,
 )
+from jaxwm.settings import Fraction, NonNegative, Range, Updates
+
+_IF_DECAYING = Needs("decay_updates")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,21 +21,21 @@ class OptimiserConfig:
     """Periods count the agent's updates, whether or not this optimiser steps in each."""
 
     # The peak learning rate.
-    learning_rate: NonNegative = 3e-4
+    learning_rate: Annotated[NonNegative, RESUMABLE] = 3e-4
     # Adam's decay of the mean gradient.
     beta1: Annotated[float, Range(0, 0.9999)] = 0.9
     # Adam's epsilon.
     epsilon: Annotated[float, Range(1e-30)] = 1e-8
     # The largest global norm of a gradient.
-    clip: Annotated[float, Range(1e-30)] | None = None
+    clip: Annotated[Annotated[float, Range(1e-30)] | None, RESUMABLE] = None
     # Updates over which the rate rises linearly to its peak.
     warmup_updates: Updates = 0
     # How the rate falls.
-    decay: Literal["cosine", "linear", "halving"] = "cosine"
+    decay: Annotated[Literal["cosine", "linear", "halving"], RESUMABLE, _IF_DECAYING] = "cosine"
     # Updates over which the rate falls, or after which it halves again. 0 keeps it constant.
-    decay_updates: Updates = 0
+    decay_updates: Annotated[Updates, RESUMABLE] = 0
     # The share of the peak below which it never falls.
-    final_fraction: Fraction = 0.0
+    final_fraction: Annotated[Fraction, RESUMABLE, _IF_DECAYING] = 0.0
 
     def rate(self, done: jax.Array | int) -> jax.Array:
         """The learning rate after `done` updates."""

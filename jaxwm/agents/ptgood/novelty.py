@@ -17,16 +17,7 @@ from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models import ensemble
 from jaxwm.models.heads import Network
-from jaxwm.settings import (
-    Batch,
-    Count,
-    Fraction,
-    Layers,
-    NoneOrSeveral,
-    NonNegative,
-    Period,
-    Width,
-)
+from jaxwm.settings import Batch, Count, Fraction, Layers, NoneOrSeveral, NonNegative, Period, Width
 
 # Keeps a component from collapsing onto one point.
 _MIN_COMPONENT_STD = 1e-3

@@ -1,9 +1,13 @@
 """The `env.distraction` section of a config."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from jaxwm.errors import UserError
+from jaxwm.key_rules import (
+    PATH,
+    Needs,
+)
 
 Split = Literal["train", "val"]
 
@@ -24,6 +28,9 @@ LEVELS = {
     "pse": Level(0, 2, None),
 }
 
+_IF_ON = Needs("difficulty", none_of=("none",))
+_IF_MOVING = Needs("difficulty", one_of=tuple(name for name in LEVELS if LEVELS[name].scale))
+
 
 @dataclasses.dataclass(frozen=True)
 class DistractionConfig:
@@ -32,17 +39,17 @@ class DistractionConfig:
     # `hard_bg` and `pse` change only the background.
     difficulty: Literal["none", "easy", "medium", "hard", "hard_bg", "pse"] = "none"
     # They change at every simulator step. Otherwise they are drawn at each reset, and held.
-    dynamic: bool = True
+    dynamic: Annotated[bool, _IF_ON] = True
     # Moves and rolls the camera.
-    camera: bool = True
+    camera: Annotated[bool, _IF_MOVING] = True
     # Shifts the colours of materials.
-    colour: bool = True
+    colour: Annotated[bool, _IF_MOVING] = True
     # Plays a clip in place of the sky.
-    background: bool = True
+    background: Annotated[bool, _IF_ON] = True
     # The DAVIS 2017 folder, or one with `train` and `val` inside. By default, generated clips.
-    clips: str | None = None
+    clips: Annotated[str | None, _IF_ON, Needs("background"), PATH] = None
     # The clips that evaluations use.
-    evaluate_on: Split = "val"
+    evaluate_on: Annotated[Split, _IF_ON, Needs("background")] = "val"
     # Adds the undistracted frame as `clean_image`, a target for CoRe's decoder.
     paired: bool = False
 
@@ -57,14 +64,3 @@ class DistractionConfig:
             moves = LEVELS[self.difficulty].scale and (self.camera or self.colour)
             if not moves:
                 raise UserError(f"nothing is left of the {self.difficulty} env.distraction")
-
-    def unused(self) -> dict[str, str]:
-        """The keys that would do nothing, and why."""
-        of_clips = ["clips", "evaluate_on"]
-        if not self.is_on:
-            keys = ["dynamic", "camera", "colour", "background", *of_clips]
-            return {f"env.distraction.{key}": "its difficulty is none" for key in keys}
-        unused = dict.fromkeys(of_clips * (not self.background), "the background is off")
-        if not LEVELS[self.difficulty].scale:
-            unused |= dict.fromkeys(("camera", "colour"), f"{self.difficulty} has only backgrounds")
-        return {f"env.distraction.{key}": reason for key, reason in unused.items()}
