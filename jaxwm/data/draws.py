@@ -25,7 +25,8 @@ class Draw:
     A step is a window whose last two rows are one transition. Rows before those, which serve frame
     stacks, may belong to an earlier episode. The kinds are:
 
-    - `windows`: any windows, uniformly.
+    - `windows`: any windows, uniformly. Those from the `dataset` have no row of a held-out episode
+      or task, and those from the `holdout` have no other.
     - `steps`: steps, uniformly and with replacement.
     - `survey`: every step once, or evenly spaced ones if there are more than `size`.
     - `rollout`: each environment's newest steps, in order and one environment after another. The
@@ -92,10 +93,10 @@ class Sources:
 
     def can_draw(self, draw: Draw) -> bool:
         """Whether there is anything to draw yet."""
-        if draw.kind == "windows":
-            return bool(self.store(draw).windows(draw.length).any())
         if draw.source != "replay":
             return len(self._chosen(draw)) > 0
+        if draw.kind == "windows":
+            return bool(self.replay.windows(draw.length).any())
         if not draw.is_partial and self._newest_is_step(draw.length):
             return True
         return any(len(self._newest_steps(i, 1, draw)) for i in self._streams)
@@ -106,20 +107,20 @@ class Sources:
 
     def pick(self, draw: Draw, rngs: Sequence[np.random.Generator]) -> Picks:
         """Where the rows of `draw` are in its store, [len(rngs), *shape(draw)]."""
-        if draw.kind == "windows":
-            return self.store(draw).sample(rngs, draw.size, draw.length)
+        if draw.kind == "windows" and draw.source == "replay":
+            return self.replay.sample(rngs, draw.size, draw.length)
         if draw.kind == "tasks":
             assert isinstance(self.dataset, TaskLogs)
             batches = [self.dataset.pick(draw.size, *draw.per_task, rng) for rng in rngs]
             return Picks.stack(batches).map(lambda x: x.reshape(len(rngs), *self.shape(draw)))
-        if draw.kind == "steps":
-            streams, numbers = np.stack([self._random_steps(draw, rng) for rng in rngs], 1)
+        if draw.kind in ("windows", "steps"):
+            streams, numbers = np.stack([self._random_ends(draw, rng) for rng in rngs], 1)
             return self.store(draw).ending_at(streams, numbers, draw.length)
         batch = self._survey(draw) if draw.kind == "survey" else self._rollout(draw)
         return Picks.stack([batch.padded(self.shape(draw)[0])] * len(rngs))
 
-    def _random_steps(self, draw: Draw, rng: np.random.Generator) -> np.ndarray:
-        """Streams and row numbers, [2, size]."""
+    def _random_ends(self, draw: Draw, rng: np.random.Generator) -> np.ndarray:
+        """The stream and the last row of each window of one batch, [2, size]."""
         if draw.source != "replay":
             numbers = rng.choice(self._chosen(draw), draw.size)
             return np.stack([np.zeros_like(numbers), numbers])
@@ -175,6 +176,9 @@ class Sources:
         return np.where(oldest > 0, oldest + length - 1, 0)
 
     def _choose(self, draw: Draw) -> np.ndarray:
+        """The rows of the dataset at which a draw's windows may end."""
+        if draw.kind == "windows":
+            return self._selection.window_ends(draw.length, held_out=draw.source == "holdout")
         numbers = self._selection.training if draw.source == "dataset" else self._selection.holdout
         numbers = numbers[draw.admits(numbers)]
         return np.unique(numbers) if draw.kind == "survey" else numbers

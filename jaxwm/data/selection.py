@@ -37,8 +37,9 @@ class Selection:
 
         copies, lengths = np.concatenate(counts), np.concatenate(episodes)
         held = max(round(config.holdout * len(lengths)), config.holdout > 0)
-        is_held = np.repeat(rng.permutation(len(lengths)) < held, lengths)
-        parts = copies * ~is_held, copies * is_held
+        #: Whether each row belongs to an episode that is never trained on, [N].
+        self.is_held_out = np.repeat(rng.permutation(len(lengths)) < held, lengths)
+        parts = copies * ~self.is_held_out, copies * self.is_held_out
         #: The distinct steps for training, and those held out.
         self.sizes: tuple[int, ...] = tuple(int(np.count_nonzero(part)) for part in parts)
         self.training, self.holdout = (np.repeat(np.arange(len(x)), x) for x in parts)
@@ -47,6 +48,11 @@ class Selection:
                 f"of the dataset's {len(lengths)} episodes, dataset.holdout, dataset.subsample and "
                 f"dataset.span leave no step to {'validate' if len(self.training) else 'train'} on"
             )
+
+    def window_ends(self, length: int, held_out: bool) -> np.ndarray:
+        """The last row of each window whose rows are all held out, or else all for training."""
+        barred_before = np.append(0, np.cumsum(self.is_held_out != held_out))
+        return np.flatnonzero(barred_before[length:] == barred_before[:-length]) + length - 1
 
 
 def _copies(block: Rows, config: DatasetConfig, rng: np.random.Generator) -> np.ndarray:

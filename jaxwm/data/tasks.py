@@ -39,6 +39,7 @@ class TaskLogs(Selection):
 
         numbers, edges = np.arange(self.rows.written[0]), np.arange(len(tasks) + 1)
         task_of = self.rows.column(f"extras/{TASK}", 0, numbers)
+        self.is_held_out |= task_of >= training
         self._starts = np.flatnonzero(self.rows.column("is_first", 0, numbers))
         self._lengths = np.diff(self._starts, append=len(numbers)) - 1
         # Where each task's part of the episodes, and of the chosen steps, begins.

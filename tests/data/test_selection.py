@@ -70,3 +70,38 @@ def test_fewer_steps_than_a_batch_are_drawn_with_replacement():
 def test_nothing_left_to_train_on_is_refused():
     with pytest.raises(UserError, match="no step to train on"):
         select([5], holdout=0.1)
+
+
+def windows(selection, length, source, size=2000):
+    """What each row of a batch of windows observes, [size, length, 2], or None."""
+    sources = Sources(Replay(LAYOUT, 1, 1), selection)
+    draw = Draw("windows", size, length, source)
+    if not sources.can_draw(draw):
+        return None
+    return sources.draw(draw, [np.random.default_rng(0)]).observation["state"][0].astype(int)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("length", [1, 2, 5, 9, 48, 49])
+@pytest.mark.parametrize("source", ["dataset", "holdout"])
+def test_windows_are_all_those_that_stay_on_one_side_of_the_holdout(source, length, seed):
+    lengths = [3, 7, 4, 6, 5, 2, 8, 5]
+    selection = select(lengths, seed=seed, holdout=0.4)
+    steps = selection.training if source == "dataset" else selection.holdout
+    episodes = set(places(selection, steps)[:, 0])
+    stream = [(episode, t) for episode, n in enumerate(lengths) for t in range(n + 1)]
+    every = [tuple(stream[i : i + length]) for i in range(len(stream) - length + 1)]
+    expected = {window for window in every if all(row[0] in episodes for row in window)}
+    batch = windows(selection, length, source)
+    if expected:
+        assert {tuple(map(tuple, window)) for window in batch.tolist()} == expected
+    else:
+        assert batch is None
+
+
+def test_without_a_holdout_windows_are_drawn_as_from_a_replay():
+    selection = select([3, 7, 4])
+    expected = selection.rows.gather(selection.rows.sample([np.random.default_rng(0)], 50, 6))
+    batch = windows(selection, 6, "dataset", size=50)
+    np.testing.assert_array_equal(batch, expected.observation["state"][0])
+    assert windows(selection, 6, "holdout") is None

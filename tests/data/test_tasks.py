@@ -170,3 +170,16 @@ def test_draws_hold_steps_and_whole_episodes_of_one_training_task(lengths):
     for task, then, valid in contexts:
         number = int(then[0, 0])
         assert then[valid].tolist() == [[number, t + 1] for t in range(lengths[task][number])]
+
+
+@pytest.mark.parametrize(("source", "expected"), [("dataset", {0, 1, 2}), ("holdout", {3, 4})])
+def test_windows_stay_on_one_side_of_the_held_out_tasks(tmp_path, source, expected):
+    for number in range(5):
+        write_log(tmp_path / f"seed_{number}_goal_{number}", [3, 4])
+    dataset = Dataset(tmp_path)
+    blocks = dataset.blocks(SPEC, by_task=True)
+    layout = rows.layout(SPEC, {"task": ()})
+    rng = np.random.default_rng(0)
+    logs = TaskLogs(blocks, layout, DatasetConfig(), rng, dataset.tasks, held_out=2)
+    batch = Sources(Replay(layout, 1, 1), logs).draw(Draw("windows", 500, 6, source), [rng])
+    assert set(batch.extras["task"].ravel()) == expected
