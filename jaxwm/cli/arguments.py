@@ -104,6 +104,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--hosts", type=_count, metavar="N", help="that cluster's number of processes")
     add("--host-index", type=int, metavar="I", help="this one's number among them")
 
+    add = command("config", "Print every key of a config, with its meaning.", any_key).add_argument
+    add("config", metavar="CONFIG", help=_CONFIG_HELP)
+
     env_keys = "--config.env.KEY=VALUE changes the environment, and --config.seed=N the episodes."
     add = command("evaluate", "Score a run or an export.", env_keys).add_argument
     add("run", type=as_path, metavar="RUN")

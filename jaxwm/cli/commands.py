@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jaxwm
-from jaxwm import folders
+from jaxwm import folders, settings
+from jaxwm.cli import keys
 from jaxwm.errors import UserError
 from jaxwm.reporting.console import show_messages
 
@@ -43,6 +44,22 @@ def _join_hosts(options: Namespace) -> None:
     if not re.fullmatch(r".+:[0-9]+", options.coordinator):
         raise UserError(f"--coordinator must be ADDRESS:PORT, and not {options.coordinator!r}")
     hosts.join(*named)
+
+
+def config(options: Namespace) -> None:
+    """Prints every key of a config on a line of its own, with its value and its meaning."""
+    try:
+        config = jaxwm.load_config(options.config, options.overrides)
+    except UserError:
+        # An offline preset is shown without its dataset. Any other mistake is raised again.
+        config = jaxwm.load_config(options.config, {"dataset.path": "REQUIRED"} | options.overrides)
+    meanings = keys.meanings(config)
+    lines = []
+    for key, value in settings.flatten(config).items():
+        setting = f"{key}={keys.spell(value)}"
+        lines.append(f"{setting:<44}  {meanings[key]}".rstrip())
+    # In one write, so that `| head` cannot close the pipe half way.
+    sys.stdout.write("\n".join(lines) + "\n")
 
 
 def evaluate(options: Namespace) -> None:

@@ -53,6 +53,12 @@ def run(tmp_path_factory):
         ("dataset collect out --quality random --config.steps=9", "steps would do nothing"),
         ("dataset collect out --quality medium --config.eval_every=9", "eval_every is fixed"),
         ("doctor --config.seed=1", "needs --config"),
+        ("config", "required: CONFIG"),
+        ("config plannet", "did you mean 'planet'"),
+        ("config planet:gpu", "unknown variant 'gpu'"),
+        ("config planet --config.agent.planer.horizon=3", "'agent.planner.horizon'"),
+        ("config cql --config.steps=many", "steps must be a whole number"),
+        ("config cql --config.updates=0", "nothing to do"),
     ],
 )
 def test_a_mistake_exits_with_2_in_one_line_and_writes_nothing(

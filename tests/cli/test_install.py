@@ -1,6 +1,7 @@
 """jaxwm, installed outside the clone. Its dependencies are those of the test environment."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,10 +40,9 @@ def test_the_debug_preset_trains(tmp_path, package):
     shutil.rmtree(source)
     # -S skips the .pth file through which an editable install would reach the clone.
     paths = os.pathsep.join([str(target), sysconfig.get_path("purelib")])
-    subprocess.run(
-        [sys.executable, "-S", target / "bin/jaxwm", "train", "--config", "planet:debug"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": paths},
-        check=True,
-    )
+    program = [sys.executable, "-S", target / "bin/jaxwm"]
+    place = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": paths}}
+    listing = subprocess.check_output([*program, "config", "planet:debug"], text=True, **place)
+    assert re.search(r"^agent\.planner\.horizon=4 +\w", listing, re.MULTILINE)
+    subprocess.run([*program, "train", "--config", "planet:debug"], check=True, **place)
     assert (tmp_path / "runs/planet-debug-dmc-cartpole-swingup-seed0/report.html").exists()
