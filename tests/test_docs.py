@@ -1,11 +1,13 @@
-"""The docs' commands are accepted as they are typed, and their links lead somewhere."""
+"""The docs' commands are accepted, their paths and links exist, and their keys are current."""
 
+import importlib.util
 import re
 import shlex
 
 import pytest
 
 import jaxwm
+from docs import make_keys
 from jaxwm.cli import arguments
 from jaxwm.envs.pool import Pool
 from tests.helpers import ROOT
@@ -25,6 +27,9 @@ def commands():
 @pytest.mark.parametrize("words", list(commands()), ids=" ".join)
 def test_a_command_is_accepted(words):
     options = arguments.parse(words)
+    if words[0] == "config":
+        options.handler(options)
+        return
     if not getattr(options, "config", None):
         return
     config = jaxwm.load_config(options.config, options.overrides)
@@ -43,3 +48,18 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_and_modules_that_a_page_names_exist(page):
+    text = page.read_text()
+    folders = "benchmarks|configs|docs|examples|jaxwm|launch|tests"
+    for path in re.findall(rf"(?<![\w/])(?:{folders})/[\w/-]+\.(?:py|sh|md|csv)", text):
+        assert (ROOT / path).exists()
+    for module in re.findall(r"python -m ([\w.]+)", text):
+        assert importlib.util.find_spec(module), module
+
+
+def test_the_page_of_keys_is_current():
+    if make_keys.PAGE.read_text(encoding="utf-8") != make_keys.page():
+        pytest.fail(f"docs/keys.md is stale; run: {make_keys.COMMAND}")
