@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             os._exit(1)  # On its way out, JAX would wait minutes for that host.
         return 2 if isinstance(error, UserError) else 1
     except Exception as error:
-        if not (cause := _outside_cause(error)):
+        cause = _outside_cause(error)
+        if not cause:
             raise
         print(f"error: {cause}", file=sys.stderr)
         return 1
@@ -42,13 +43,15 @@ def _outside_cause(error: Exception) -> str | None:
         return f"out of memory; lower the batch, the layers or the candidates. {text}"
     if text.startswith("Unable to initialize backend"):
         return f"{text}. JAX_PLATFORMS=cpu leaves the accelerator out"
-    return f"cannot reach the bucket: {error}" if files.is_bucket_failure(error) else None
+    if files.is_bucket_failure(error):
+        return f"cannot reach the bucket: {error}"
+    return None
 
 
 def _collect_garbage_rarely() -> None:
-    """Importing and tracing make many lasting objects, and each search of them costs time."""
+    """Makes garbage collection rare: each pass scans the many objects that tracing leaves."""
     gc.set_threshold(20_000)
-    atexit.register(gc.freeze)  # Python would search them several times more as it exits.
+    atexit.register(gc.freeze)  # Python would scan them several times more as it exits.
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ _CONFIG_HELP = (
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises `UserError` for a mistake, and suggests the nearest valid choice."""
+
     def __init__(self, **options: object) -> None:
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
 
@@ -35,9 +37,11 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The options, with `handler` for the command and `overrides` for each `--config.KEY=VALUE`."""
     plain, overrides = _split_overrides(argv)
-    if plain and plain[0].startswith("--") and plain[0] not in ("--help", "--version"):
+    if not plain:
+        plain = ["train" if overrides else "--help"]
+    elif plain[0].startswith("--") and plain[0] not in ("--help", "--version"):
         plain.insert(0, "train")
-    options = _parser().parse_args(plain or ["train" if overrides else "--help"])
+    options = _parser().parse_args(plain)
     if overrides and "overrides" not in options:
         raise UserError(f"jaxwm {plain[0]} takes no {_OVERRIDE}KEY=VALUE")
     options.overrides = overrides
@@ -45,14 +49,19 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    plain, overrides, words = [], {}, iter(argv)
+    """The words that argparse reads, and the value of each `--config.KEY`."""
+    plain = []
+    overrides = {}
+    words = iter(argv)
     for word in words:
         if not word.startswith(_OVERRIDE):
             plain.append(word)
             continue
         key, has_value, value = word.removeprefix(_OVERRIDE).partition("=")
-        if not has_value and (value := next(words, "--")).startswith("--"):
-            raise UserError(f"{word} needs a value, as in {word}=VALUE")
+        if not has_value:
+            value = next(words, "--")
+            if value.startswith("--"):
+                raise UserError(f"{word} needs a value, as in {word}=VALUE")
         overrides[key] = value
     return plain, overrides
 
@@ -78,6 +87,7 @@ def _local_path(text: str) -> Path:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """The parser of every command. Each is handled by the function of its name in `commands`."""
     parser = _Parser(prog="jaxwm", description="World-model reinforcement learning in JAX.")
     parser.add_argument("--version", action="version", version=__version__)
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -101,8 +111,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--seeds", type=_seeds, metavar="A,B", help="train these together, into WORKDIR/seed<seed>")
     add("--distributed", action="store_true", help="join a Cloud TPU, Slurm or Open MPI cluster")
     add("--coordinator", metavar="ADDRESS:PORT", help="join any other cluster, at its host 0")
-    add("--hosts", type=_count, metavar="N", help="that cluster's number of processes")
-    add("--host-index", type=int, metavar="I", help="this one's number among them")
+    add("--hosts", type=_count, metavar="N", help="the number of processes in that cluster")
+    add("--host-index", type=int, metavar="I", help="this process's index in it, from 0")
 
     add = command("config", "Print every key of a config, with its meaning.", any_key).add_argument
     add("config", metavar="CONFIG", help=_CONFIG_HELP)
@@ -115,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--stochastic", action="store_true", help="explore as in training")
     add("--video", action="store_true", help="write an MP4 per episode, and the model's pictures")
     add("--record", type=as_path, metavar="DIR", help="save the episodes as a new dataset")
-    add("--out", type=as_path, metavar="DIR", help="for results (default: in RUN/evaluations)")
+    add("--out", type=as_path, metavar="DIR", help="result folder (default: in RUN/evaluations)")
     add("--json", action="store_true", help="print one JSON object")
 
     add = command("export", "Copy a run's policy into a small, movable folder.").add_argument
@@ -125,33 +135,23 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("plot", "Compare runs, grouped by config and task.").add_argument
     add("runs", type=as_path, nargs="+", metavar="RUN")
-    add(
-        "--out",
-        type=_local_path,
-        required=True,
-        metavar="FILE",
-        help=".png or .pdf; a .csv goes beside it",
-    )
+    figure_help = ".png or .pdf; a .csv goes beside it"
+    add("--out", type=_local_path, required=True, metavar="FILE", help=figure_help)
     add("--metric", default="eval/return", help="default: eval/return")
     add("--x", choices=("steps", "seconds", "updates"), default="steps", help="default: steps")
     add("--bins", type=_count, default=30, metavar="N", help="default: 30")
 
-    actions = command("dataset", "Inspect and make datasets.").add_subparsers(
-        required=True, metavar="ACTION"
-    )
+    dataset = command("dataset", "Inspect and make datasets.")
+    actions = dataset.add_subparsers(required=True, metavar="ACTION")
     info = actions.add_parser("info", help="Check a dataset, and count what it holds.")
     info.set_defaults(handler=commands.dataset_info)
     add = info.add_argument
     add("path", type=as_path, metavar="PATH")
     add("--skip-faulty", action="store_true", help="count faulty episodes and go on")
     add("--allow-pickle", action="store_true", help="read a pickle, which can run any code")
-    add(
-        "--episode-length",
-        type=functools.partial(_count, limit=10**18),
-        metavar="N",
-        help="the time limit, if it is unmarked",
-    )
-    add("--terminals-are-timeouts", action="store_true", help="take no ending for a termination")
+    length = functools.partial(_count, limit=10**18)
+    add("--episode-length", type=length, metavar="N", help="the time limit, if it is unmarked")
+    add("--terminals-are-timeouts", action="store_true", help="treat every ending as a timeout")
     add("--json", action="store_true", help="print one JSON object")
 
     collect = actions.add_parser("collect", help="Record a new dataset.", epilog=any_key)
@@ -159,19 +159,13 @@ def _parser() -> argparse.ArgumentParser:
     add = collect.add_argument
     add("out", type=as_path, metavar="OUT")
     add("--quality", required=True, choices=typing.get_args(Quality))
-    add("--episodes", type=_count, metavar="N", help="of each task (default: 10)")
-    add(
-        "--tasks",
-        type=functools.partial(_count, limit=10**4),
-        metavar="N",
-        help="draw this many of a family, such as meta/grid",
-    )
-    add("--held-out", type=_count, metavar="N", help="of those tasks (default: half)")
+    add("--episodes", type=_count, metavar="N", help="episodes of each task (default: 10)")
+    tasks = functools.partial(_count, limit=10**4)
+    add("--tasks", type=tasks, metavar="N", help="tasks to draw from a family, such as meta/grid")
+    add("--held-out", type=_count, metavar="N", help="tasks to hold out (default: half)")
     add("--config", default="sac:cpu", help="the task, and the agent to train (default: sac:cpu)")
-    add("--workdir", type=as_path, help="for that agent's run, or one for each task")
+    add("--workdir", type=as_path, help="folder for that agent's run, or its runs by task")
 
-    add = command(
-        "doctor", "Check this machine, and what a config would cost.", any_key
-    ).add_argument
-    add("--config", help=_CONFIG_HELP)
+    doctor = command("doctor", "Check this machine, and what a config would cost.", any_key)
+    doctor.add_argument("--config", help=_CONFIG_HELP)
     return parser

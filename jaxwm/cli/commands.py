@@ -7,7 +7,6 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jaxwm
 from jaxwm import folders, settings
@@ -17,8 +16,10 @@ from jaxwm.reporting.console import show_messages
 
 
 def train(options: Namespace) -> None:
-    """`jaxwm train`."""
-    overrides = options.overrides | ({"report.profile": True} if options.profile else {})
+    """Trains or resumes one run, or one for each of `--seeds`."""
+    overrides = dict(options.overrides)
+    if options.profile:
+        overrides["report.profile"] = True
     if options.seeds and "seed" in overrides:
         raise UserError("--config.seed would do nothing beside --seeds")
     _join_hosts(options)
@@ -30,6 +31,7 @@ def train(options: Namespace) -> None:
 
 
 def _join_hosts(options: Namespace) -> None:
+    """Joins the cluster that the options name, or with `--distributed` the one that JAX detects."""
     from jaxwm.parallel import hosts
 
     named = options.coordinator, options.hosts, options.host_index
@@ -51,7 +53,7 @@ def config(options: Namespace) -> None:
     try:
         config = jaxwm.load_config(options.config, options.overrides)
     except UserError:
-        # An offline preset is shown without its dataset. Any other mistake is raised again.
+        # An offline preset is shown without its dataset. Other mistakes are raised again.
         config = jaxwm.load_config(options.config, {"dataset.path": "REQUIRED"} | options.overrides)
     meanings = keys.meanings(config)
     lines = []
@@ -63,7 +65,7 @@ def config(options: Namespace) -> None:
 
 
 def evaluate(options: Namespace) -> None:
-    """`jaxwm evaluate`."""
+    """Scores a run or an export, and prints the result."""
     from jaxwm.evaluation.evaluate import Request, score
     from jaxwm.parallel import devices
 
@@ -76,7 +78,7 @@ def evaluate(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    """`jaxwm export`."""
+    """Copies a run's policy into a folder of its own."""
     from jaxwm.inference import policy
     from jaxwm.parallel import devices
 
@@ -87,7 +89,7 @@ def export(options: Namespace) -> None:
 
 
 def plot(options: Namespace) -> None:
-    """`jaxwm plot`."""
+    """Draws a figure that compares runs, and writes its points beside it."""
     from jaxwm.reporting import comparison
 
     show_messages()
@@ -96,25 +98,27 @@ def plot(options: Namespace) -> None:
 
 
 def dataset_info(options: Namespace) -> None:
-    """`jaxwm dataset info`."""
+    """Checks a dataset, and prints what it holds."""
     from jaxwm.data.config import DatasetConfig
     from jaxwm.data.dataset import Dataset
 
     names = ("skip_faulty", "allow_pickle", "episode_length", "terminals_are_timeouts")
+    reading = DatasetConfig(**{name: getattr(options, name) for name in names})
     try:
-        dataset = Dataset(options.path, DatasetConfig(**{x: getattr(options, x) for x in names}))
+        dataset = Dataset(options.path, reading)
         summary = dataset.summary()
     except UserError as error:
         # The readers name config keys, and this command has flags in their place.
         key = rf"dataset\.({'|'.join(names)})(=true)?"
-        raise UserError(re.sub(key, lambda x: f"--{x[1].replace('_', '-')}", str(error))) from error
+        message = re.sub(key, lambda match: "--" + match[1].replace("_", "-"), str(error))
+        raise UserError(message) from error
     for fault in dataset.faults:
         print(f"skipped: {fault}", file=sys.stderr)
     _print(summary, options.json)
 
 
 def dataset_collect(options: Namespace) -> None:
-    """`jaxwm dataset collect`."""
+    """Records a dataset, after training a behaviour policy if its quality needs one."""
     from jaxwm.data.config import DatasetConfig
     from jaxwm.data.dataset import Dataset
     from jaxwm.runs import run_folder
@@ -139,9 +143,12 @@ def dataset_collect(options: Namespace) -> None:
     behaviour = dataset_maker.behaviour(config, options.quality)
     counts = {"tasks": options.tasks, "held_out_tasks": options.held_out} if options.tasks else {}
     wanted = DatasetConfig(collect=options.quality, episodes=options.episodes or 10, **counts)
-    source = (TaskCollection if options.tasks else dataset_maker.Collection)(behaviour, wanted)
+    collection = TaskCollection if options.tasks else dataset_maker.Collection
+    source = collection(behaviour, wanted)
     default = run_folder.default_folder(behaviour)
-    workdir = options.workdir or default.with_name(default.name + "-tasks" * bool(options.tasks))
+    if options.tasks:
+        default = default.with_name(f"{default.name}-tasks")
+    workdir = options.workdir or default
     if source.needs_training:
         with starting(behaviour) as (devices, stop):
             source.train(train_on, devices, stop, workdir)
@@ -150,13 +157,13 @@ def dataset_collect(options: Namespace) -> None:
 
 
 def doctor(options: Namespace) -> None:
-    """`jaxwm doctor`."""
+    """Describes this machine and, given a config, what its run would cost."""
     from jaxwm.training import doctor
 
     if options.overrides and not options.config:
         raise UserError("--config.KEY=VALUE needs --config")
     show_messages()
-    config = options.config and jaxwm.load_config(options.config, options.overrides)
+    config = jaxwm.load_config(options.config, options.overrides) if options.config else None
     _print(doctor.machine())
     if config:
         print(f"\nDry run of {options.config}...", flush=True)
@@ -176,8 +183,10 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def _print(values: Mapping[str, Any], as_json: bool = False) -> None:
-    def text(value: Any) -> str:
+def _print(values: Mapping[str, object], as_json: bool = False) -> None:
+    """Prints names and values in two columns, or as one JSON object."""
+
+    def text(value: object) -> str:
         if isinstance(value, list):
             return " ".join(map(text, value))
         return f"{value:.6g}" if isinstance(value, float) else str(value)
