@@ -25,14 +25,15 @@ class Chunk(NamedTuple):
 
     @property
     def file_name(self) -> str:
-        """Its name in the replay folder."""
+        """The name of the chunk's file in the replay folder."""
         return f"{self.stream:03d}-{self.start:010d}-{self.stop:010d}.npz"
 
 
 def divide(replay: Replay, saved: Iterable[Chunk], envs: range) -> tuple[list[Chunk], list[Chunk]]:
     """The chunks for the rows of `envs`: those of `saved` that are still needed, and new ones."""
     oldest = dict(enumerate(replay.oldest.tolist(), replay.first))
-    kept, new = [x for x in saved if x.stream in envs and x.stop > oldest[x.stream]], []
+    kept = [x for x in saved if x.stream in envs and x.stop > oldest[x.stream]]
+    new = []
     rows_per_chunk = max(1, _MAX_CHUNK_BYTES // replay.row_bytes)
     for stream in envs:
         first_new = max([oldest[stream], *(c.stop for c in kept if c.stream == stream)])
@@ -76,7 +77,7 @@ def restore(folder: Path, chunk: Chunk, layout: Layout, budget: Budget) -> Rows:
 
 
 def drop_unneeded(folder: Path, needed: Iterable[Chunk]) -> None:
-    """Deletes every other chunk, and what a killed save left behind."""
+    """Deletes the chunks that are not `needed`, and what a killed save left behind."""
     names = {chunk.file_name for chunk in needed}
     for path in folders.named(folder, _FILE_NAME):
         if path.name not in names:

@@ -4,11 +4,7 @@ import dataclasses
 from typing import Annotated, Literal
 
 from jaxwm.errors import UserError
-from jaxwm.key_rules import (
-    FOR_META_RL,
-    PATH,
-    Needs,
-)
+from jaxwm.key_rules import FOR_META_RL, PATH, Needs
 from jaxwm.settings import Batch, Count, Fraction, Range
 
 Quality = Literal["random", "medium", "medium-replay", "replay", "expert"]
@@ -27,13 +23,13 @@ class DatasetConfig:
     path: Annotated[str | None, PATH] = None
     # Leaves out faulty episodes and counts them, instead of refusing the dataset.
     skip_faulty: Annotated[bool, _FOR_FILES] = False
-    # Reads pickled files. They can run any code, so allow only those that you trust.
+    # Reads pickled datasets. They can run any code, so allow only those that you trust.
     allow_pickle: Annotated[bool, _FOR_FILES] = False
     # The time limit in decisions, for a file that does not mark where it struck.
     episode_length: Annotated[Count | None, _FOR_FILES] = None
     # Takes every ending for a time limit, for a file whose writer did not tell them apart.
     terminals_are_timeouts: Annotated[bool, _FOR_FILES] = False
-    # The units of the file's actions. By default, those that its format uses.
+    # The units of the dataset's actions. By default, those that its format uses.
     actions: Annotated[Literal["environment", "scaled"] | None, _FOR_FILES] = None
     # Clips actions that lie outside the environment's bounds, instead of refusing them.
     clip_actions: Annotated[bool, _FOR_FILES] = False
@@ -43,15 +39,15 @@ class DatasetConfig:
     span: Annotated[tuple[Fraction, Fraction], _FOR_SELECTING] = (0.0, 1.0)
     # The share of the episodes that BC validates on and never trains on.
     holdout: Annotated[Fraction, _FOR_SELECTING] = 0.0
-    # Without a path, the run first collects a dataset of this quality.
+    # Without `dataset.path`, the run first collects a dataset of this quality.
     collect: Annotated[Quality | None, Needs("has_one_source", "dataset.path is set")] = None
-    # Episodes in that dataset.
+    # Episodes in the dataset that `dataset.collect` makes.
     episodes: Annotated[Batch, _FOR_MAKING, _FOR_NEW_EPISODES] = 10
-    # The config that is trained to collect it.
+    # The config that is trained as the behaviour policy for `dataset.collect`.
     behaviour: Annotated[str, _FOR_MAKING, Needs("collect", none_of=("random",))] = "sac:cpu"
-    # For meta-RL, the tasks that are collected. Each gets a run of that config, and those episodes.
+    # Tasks collected for meta-RL, each with a run of `dataset.behaviour` and `dataset.episodes`.
     tasks: Annotated[int, Range(2, 10**4), _FOR_MAKING, FOR_META_RL] = 40
-    # How many of the last tasks are held out. By default as the dataset says, or else half.
+    # How many of the last tasks meta-RL holds out. By default as the dataset says, or else half.
     held_out_tasks: Annotated[Count | None, FOR_META_RL] = None
 
     def check(self) -> None:

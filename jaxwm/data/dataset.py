@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxwm import files
+from jaxwm.aliases import Json
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.fitting import fit, observed
 from jaxwm.data.formats import detection
@@ -25,7 +25,7 @@ _JUMP_FACTOR = 10
 
 
 class Dataset:
-    """Read it once, with `blocks` or `summary`. `faults` then lists what was skipped."""
+    """A dataset on disk, read once by `blocks` or `summary`. `faults` lists what was skipped."""
 
     def __init__(
         self,
@@ -33,11 +33,12 @@ class Dataset:
         config: DatasetConfig = DatasetConfig(),  # noqa: B008
         horizon: int | None = None,
     ) -> None:
-        self.path, self._config = files.as_path(path), config
+        self.path = files.as_path(path)
+        self._config = config
         self._contents = detection.read(self.path, config, horizon)
-        self.tasks, marked = self._contents.tasks, self._contents.held_out
+        self.tasks = self._contents.tasks
         #: How many of the last tasks are not trained on.
-        self.held_out = config.held_out_tasks or marked or len(self.tasks) // 2
+        self.held_out = config.held_out_tasks or self._contents.held_out or len(self.tasks) // 2
         self._refuse_unused_keys()
         self.faults: list[str] = []
         self._left_out: set[str] = set()
@@ -52,7 +53,8 @@ class Dataset:
 
         `by_task`, each row has its task's number as an extra.
         """
-        contents, config = self._contents, self._config
+        contents = self._contents
+        config = self._config
         if len(self.tasks) > 1 and not by_task:
             raise UserError(
                 f"{self.path} holds {len(self.tasks)} tasks, which only offline_meta tells apart; "
@@ -76,20 +78,19 @@ class Dataset:
                 rows = rows._replace(extras={TASK: np.full_like(rows.reward, recording.task)})
             yield rows
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Json]:
         """Counts and returns as the file has them, so with the steps that cannot be used."""
         jumps = sum(_count_jumps(recording.rows) for recording in self._recordings())
-        returns, counts = np.concatenate(self._returns), self._counts
-        known = self._contents.settings
+        returns = np.concatenate(self._returns)
         return {
             "format": self._contents.format,
-            "env": known.get("name"),
-            "action_repeat": known.get("action_repeat"),
+            "env": self._contents.settings.get("name"),
+            "action_repeat": self._contents.settings.get("action_repeat"),
             **({"tasks": len(self.tasks), "held_out_tasks": self.held_out} if self.tasks else {}),
             "episodes": len(returns),
-            "steps": counts["usable_steps"] + counts["dropped_rows"],
-            **counts,
-            "truncated": len(returns) - counts["terminated"],
+            "steps": self._counts["usable_steps"] + self._counts["dropped_rows"],
+            **self._counts,
+            "truncated": len(returns) - self._counts["terminated"],
             "skipped": len(self.faults),
             "suspicious_jumps": jumps,
             "mean_return": float(returns.mean()),
@@ -100,11 +101,11 @@ class Dataset:
 
     def describe(self) -> str:
         """One line about what has been read."""
-        returns, counts = np.concatenate(self._returns), self._counts
+        returns = np.concatenate(self._returns)
         line = (
-            f"{self.path} ({self._contents.format}), {counts['usable_steps']:,} steps in "
+            f"{self.path} ({self._contents.format}), {self._counts['usable_steps']:,} steps in "
             f"{len(returns):,} episodes of mean return {returns.mean():.1f}; "
-            f"{counts['dropped_rows']:,} rows dropped and {len(self.faults)} episodes skipped"
+            f"{self._counts['dropped_rows']:,} rows dropped and {len(self.faults)} episodes skipped"
         )
         if self._clipped:
             line += f"; {self._clipped:,} actions clipped"
@@ -117,7 +118,7 @@ class Dataset:
         return {kind: some_of(names) for kind, names in unread.items() if names}
 
     def _recordings(self, spec: Spec | None = None) -> Iterator[Recording]:
-        """With a `spec`, only the observations that it needs are kept and checked."""
+        """Each part's sound episodes. With a `spec`, only its observations are kept and checked."""
         for read in self._contents.parts:
             try:
                 recording = read()
@@ -143,7 +144,8 @@ class Dataset:
         self.faults.append(message)
 
     def _finite_episodes(self, recording: Recording) -> Rows:
-        rows, faulty = recording.rows, set[int]()
+        rows = recording.rows
+        faulty: set[int] = set()
         episodes = np.cumsum(rows.is_first)
         lost = {recording.reward_key: rows.extras["dropped_reward"]} if rows.extras else {}
         for key, array in (*recording.arrays().items(), *lost.items()):
@@ -184,18 +186,17 @@ class Dataset:
             log.warning("%s was recorded with %s.", self.path, ", ".join(others))
 
     def _refuse_unused_keys(self) -> None:
-        config, kind = self._config, self._contents.format
-        unused = {
-            "episode_length": config.episode_length and not self._contents.takes_episode_length,
-            "actions": config.actions and self._contents.spec,
-            "clip_actions": config.clip_actions and self._contents.spec,
-        }
-        for key in filter(unused.get, unused):
-            raise UserError(f"dataset.{key} would do nothing: {self.path} has the format {kind}")
+        unused = [] if self._contents.takes_episode_length else ["episode_length"]
+        if self._contents.spec:
+            unused += ["actions", "clip_actions"]
+        for key in unused:
+            if getattr(self._config, key):
+                cause = f"{self.path} has the format {self._contents.format}"
+                raise UserError(f"dataset.{key} would do nothing: {cause}")
 
 
 def _count_jumps(rows: Rows) -> int:
-    """The steps that look like an unmarked reset."""
+    """The number of steps that look like an unmarked reset."""
     vectors = [x.reshape(len(x), -1) for x in rows.observation.values() if x.dtype.kind == "f"]
     is_step = ~(rows.is_first | rows.is_unseen)[1:]
     if not vectors or not is_step.any():

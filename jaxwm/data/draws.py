@@ -46,7 +46,7 @@ class Draw:
 
     @classmethod
     def of_tasks(cls, size: int, steps: int, episodes: int, longest: int) -> "Draw":
-        """Each window is of one training task, and holds steps as pairs of rows.
+        """A draw whose windows are each of one training task, and hold steps as pairs of rows.
 
         `steps` random ones come first, and then `episodes`, each padded to the `longest`.
         """
@@ -68,7 +68,9 @@ class Sources:
     """A run's replay, and the dataset if its agent keeps that apart."""
 
     def __init__(self, replay: Replay, dataset: Selection | None = None) -> None:
-        self.replay, self.dataset = replay, dataset
+        self.replay = replay
+        self.dataset = dataset
+        self._streams = range(len(replay.written))
         self._chosen = functools.cache(self._choose)
 
     def shape(self, draw: Draw) -> tuple[int, int]:
@@ -82,7 +84,7 @@ class Sources:
         return size * length * self.store(draw).row_bytes
 
     def store(self, draw: Draw) -> Replay:
-        """Where the rows come from."""
+        """The replay that holds a draw's rows."""
         return self.replay if draw.source == "replay" else self._selection.rows
 
     @property
@@ -124,11 +126,12 @@ class Sources:
         if draw.source != "replay":
             numbers = rng.choice(self._chosen(draw), draw.size)
             return np.stack([np.zeros_like(numbers), numbers])
-        replay, found = self.replay, np.empty((2, 0), np.int64)
-        counts = np.maximum(replay.written - self._first_ends(draw.length), 0)
+        found = np.empty((2, 0), np.int64)
+        counts = np.maximum(self.replay.written - self._first_ends(draw.length), 0)
         while found.shape[1] < draw.size:
             # Twice what is needed, since a pick that ends on a reset is no step.
-            picks = np.stack(replay.locate(rng.integers(counts.sum(), size=2 * draw.size), counts))
+            places = rng.integers(counts.sum(), size=2 * draw.size)
+            picks = np.stack(self.replay.locate(places, counts))
             found = np.hstack([found, picks[:, self._is_step(draw, *picks)]])
         return found[:, : draw.size]
 
@@ -151,7 +154,8 @@ class Sources:
 
     def _newest_steps(self, stream: int, count: int, draw: Draw) -> np.ndarray:
         """The last rows of up to `count` steps, oldest first."""
-        stop, limit = self.replay.written[stream], self._first_ends(draw.length)[stream]
+        stop = self.replay.written[stream]
+        limit = self._first_ends(draw.length)[stream]
         # The newest rows are nearly always enough, and spare a pass over the whole ring.
         for start in (max(stop - 2 * count - _SPARE_ROWS, limit), limit):
             numbers = np.arange(start, stop)
@@ -165,7 +169,7 @@ class Sources:
         return is_step & draw.admits(numbers) if draw.is_partial else is_step
 
     def _newest_is_step(self, length: int) -> bool:
-        """Of the first stream. It nearly always is, and asking so costs far less than a search."""
+        """Whether stream 0's newest row ends a step. It nearly always does, sparing a search."""
         written = int(self.replay.written[0])
         is_whole = written > 0 and length <= self.replay.ring_size
         return is_whole and not self.replay.column("is_first", 0, written - 1)
@@ -187,10 +191,6 @@ class Sources:
     def _selection(self) -> Selection:
         assert self.dataset, "only an agent with keeps_dataset may draw from the dataset"
         return self.dataset
-
-    @property
-    def _streams(self) -> range:
-        return range(len(self.replay.written))
 
 
 def _joined(parts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -26,10 +26,12 @@ def fit(
     recording: Recording, spec: Spec, has_scaled_actions: bool, clip_actions: bool
 ) -> tuple[Rows, int]:
     """Rows in the layout of `spec`, and how many actions were clipped. A misfit is named by key."""
-    rows, keys = recording.rows, _sources(recording, spec)
+    rows = recording.rows
+    keys = _sources(recording, spec)
     arrays = [rows.observation[key] for key in keys]
     if len(keys) < len(spec.entries):
-        keys, arrays = keys * len(spec.entries), _split(arrays[0], spec)
+        keys = keys * len(spec.entries)
+        arrays = _split(arrays[0], spec)
     try:
         found = zip(spec.entries, keys, arrays, strict=True)
         observation = {entry.key: _converted(entry, key, x) for entry, key, x in found}
@@ -37,18 +39,20 @@ def fit(
         raise _misfit(recording, error) from error
     try:
         taken = rows.action[~rows.is_first].reshape(-1, rows.action[0].size)
-        scaled = _scaled(taken, spec.action, has_scaled_actions, clip_actions)
+        scaled = scaled_actions(taken, spec.action, has_scaled_actions, clip_actions)
     except UserError as error:
         raise UserError(f"{recording.source}: {recording.action_key!r} {error}") from error
     action = np.zeros((len(rows.action), spec.action.size), np.float32)
     action[~rows.is_first] = np.clip(scaled, -1, 1)
     clipped = int((np.abs(scaled) > 1 + _ACTION_TOLERANCE).any(1).sum())
-    return Rows(observation, action, rows.reward.astype(np.float32), *rows[3:-1], {}), clipped
+    reward = rows.reward.astype(np.float32)
+    return rows._replace(observation=observation, action=action, reward=reward, extras={}), clipped
 
 
 def _sources(recording: Recording, spec: Spec) -> list[str]:
     """The file's key for each entry by name, or else the one key whose size fits them all."""
-    arrays, keys = recording.rows.observation, [entry.key for entry in spec.entries]
+    arrays = recording.rows.observation
+    keys = [entry.key for entry in spec.entries]
     spellings = spelt(recording.source, arrays, keys)
     if len(spellings) == len(keys):
         return list(spellings.values())
@@ -67,7 +71,7 @@ def _sources(recording: Recording, spec: Spec) -> list[str]:
 
 
 def _split(flat: np.ndarray, spec: Spec) -> list[np.ndarray]:
-    """[N, D] as each entry's part. It follows the environment's own order, which is not sorted."""
+    """Splits [N, D] into each entry's part, by the environment's own order, which is not sorted."""
     sizes = {entry.key: math.prod(entry.source_shape) for entry in spec.entries}
     edges = np.cumsum([sizes[key] for key in spec.own_order])[:-1]
     parts = np.split(flat.reshape(len(flat), -1), edges, 1)
@@ -79,7 +83,7 @@ def _misfit(recording: Recording, cause: object) -> UserError:
 
 
 def _converted(entry: Entry, key: str, values: np.ndarray) -> np.ndarray:
-    shape, count = values.shape[1:], len(values)
+    shape = values.shape[1:]
     if entry.kind == "image" and shape != entry.source_shape and values.dtype == np.uint8:
         height, width, channels = entry.shape
         if len(shape) == 3 and shape[1:] == (height, width) and shape[0] % channels == 0:
@@ -87,15 +91,13 @@ def _converted(entry: Entry, key: str, values: np.ndarray) -> np.ndarray:
     is_flat = entry.kind != "image" and math.prod(shape) == math.prod(entry.source_shape)
     if shape != entry.source_shape and not is_flat:
         raise UserError(f"{key!r} has shape {shape}, and {entry.key!r} needs {entry.source_shape}")
-    return entry.convert(values.reshape(count, *entry.source_shape))
+    return entry.convert(values.reshape(len(values), *entry.source_shape))
 
 
-def actions(values: np.ndarray, spec: ActionSpec, is_scaled: bool, clip: bool) -> np.ndarray:
-    """[N, any] to [N, size]. An error's message lacks its subject."""
-    return np.clip(_scaled(values, spec, is_scaled, clip), -1, 1)
-
-
-def _scaled(values: np.ndarray, spec: ActionSpec, is_scaled: bool, clip: bool) -> np.ndarray:
+def scaled_actions(
+    values: np.ndarray, spec: ActionSpec, is_scaled: bool, may_exceed: bool
+) -> np.ndarray:
+    """Actions, [N, any], as an agent's, [N, size], unclipped. An error's text lacks its subject."""
     size = values.shape[1]
     if choices := spec.choices:
         if size == len(choices.counts) and not (is_scaled and size == spec.size):
@@ -111,7 +113,7 @@ def _scaled(values: np.ndarray, spec: ActionSpec, is_scaled: bool, clip: bool) -
     if size != spec.size:
         raise UserError(f"has {size} entries, and the environment's action has {spec.size}")
     scaled = values if is_scaled else spec.scale(values)
-    if not clip and (largest := np.abs(scaled).max(initial=0)) > 1 + _ACTION_TOLERANCE:
+    if not may_exceed and (largest := np.abs(scaled).max(initial=0)) > 1 + _ACTION_TOLERANCE:
         raise UserError(
             f"reaches {largest:.3g} times the bounds; check dataset.actions, or set "
             "dataset.clip_actions=true if the environment clipped them"

@@ -29,7 +29,7 @@ class Declared(Protocol):
 
 
 def size_of(array: Declared) -> int:
-    """In bytes, as a Python integer, which cannot overflow."""
+    """An array's size in bytes, as a Python integer, which cannot overflow."""
     return math.prod(array.shape) * array.dtype.itemsize
 
 

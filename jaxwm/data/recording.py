@@ -2,14 +2,17 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from jaxwm.aliases import Json, PyTree
 from jaxwm.data.limits import Declared
 from jaxwm.data.rows import Rows
+from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -47,9 +50,8 @@ class Recording(NamedTuple):
         """Where a row is, for a message."""
         if self.first_episode is None:
             return self.source
-        return (
-            f"{self.source}, episode {self.first_episode + self.rows.is_first[1 : row + 1].sum()}"
-        )
+        number = self.first_episode + self.rows.is_first[1 : row + 1].sum()
+        return f"{self.source}, episode {number}"
 
 
 Part = Callable[[], Recording]
@@ -61,8 +63,8 @@ class Contents(NamedTuple):
     format: str
     parts: Iterable[Part]
     has_scaled_actions: bool = False  # In [-1, 1] or one-hot, and not in the environment's units.
-    settings: Mapping[str, Any] = {}  # What the file knows of the `env` section.
-    spec: Any = None
+    settings: Mapping[str, Json] = {}  # What the file knows of the `env` section.
+    spec: Spec | None = None
     tasks: Sequence[Task] = ()
     held_out: int | None = None  # How many of the last tasks were meant to be.
     strays: Sequence[str] = ()  # The files and folders beside the data that are not read.
@@ -102,7 +104,7 @@ def unknown_format(source: object, held: Iterable[str]) -> UserError:
 
 
 def warn_of_no_rewards(path: Path, key: str) -> None:
-    """For a format in which they are optional."""
+    """Warns that a file lacks rewards, which its format makes optional."""
     log.warning("%s lacks %r. They are taken as 0, which suits only imitation.", path, key)
 
 
@@ -113,19 +115,17 @@ def require_within(source: object, steps: int, limit: int | None) -> None:
 
 
 def select(
-    source: object, arrays: Mapping[str, T], keys: Iterable[str], optional: Iterable[str] = ()
+    source: object, arrays: Mapping[str, T], keys: Collection[str], optional: Iterable[str] = ()
 ) -> tuple[dict[str, T], tuple[str, ...]]:
     """The arrays that have these keys in any letter case, and the keys of all the others."""
-    required = list(keys)
-    spellings = spelt(source, arrays, [*required, *optional])
-    require(source, spellings, *required)
+    spellings = spelt(source, arrays, [*keys, *optional])
+    require(source, spellings, *keys)
     others = tuple(str(key) for key in arrays if key not in spellings.values())
     return {key: arrays[own] for key, own in spellings.items()}, others
 
 
-def spelt(source: object, held: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
+def spelt(source: object, held: Collection[str], keys: Collection[str]) -> dict[str, str]:
     """How `held` spells each of the `keys` that it has: exactly, or else in another case."""
-    held, keys = list(held), list(keys)
     spellings = {}
     for key in keys:
         alike = [x for x in held if str(x).lower() == key.lower() and x not in keys]
@@ -138,14 +138,14 @@ def spelt(source: object, held: Iterable[str], keys: Iterable[str]) -> dict[str,
     return spellings
 
 
-def require(source: object, arrays: Mapping[str, Any], *keys: str) -> None:
+def require(source: object, arrays: Mapping[str, object], *keys: str) -> None:
     """Refuses a file that lacks a key."""
     if missing := [key for key in keys if key not in arrays]:
         raise UserError(f"{source}: {missing[0]!r} is missing")
 
 
 def holds_numbers(array: Declared) -> bool:
-    """Whether it has rows, and at least one number in each."""
+    """Whether an array has rows, and at least one number in each."""
     return array.dtype.kind in "biuf" and bool(array.shape) and 0 not in array.shape[1:]
 
 
@@ -158,29 +158,29 @@ def rows_in(source: object, key: str, array: Declared, count: int | None = None)
     return array.shape[0]
 
 
-def numbers(source: object, key: str, values: Any, count: int | None = None) -> np.ndarray:
+def numbers(source: object, key: str, values: ArrayLike, count: int | None = None) -> np.ndarray:
     """`values` as an array of numbers, with `count` rows if that is given."""
     array = _array(source, key, values)
     rows_in(source, key, array, count)
     return array
 
 
-def _array(source: object, key: str, values: Any) -> np.ndarray:
+def _array(source: object, key: str, values: ArrayLike) -> np.ndarray:
     try:
         return np.asarray(values)
     except ValueError:
         raise UserError(f"{source}: the rows of {key!r} differ in size") from None
 
 
-def scalars(source: object, key: str, values: Any, count: int | None = None) -> np.ndarray:
-    """[N] or [N, 1] as [N]."""
+def scalars(source: object, key: str, values: ArrayLike, count: int | None = None) -> np.ndarray:
+    """One number a row, [N] or [N, 1], as [N]."""
     array = numbers(source, key, values, count)
     if array.size != len(array):
         raise UserError(f"{source}: {key!r} has shape {array.shape}, and not one number a row")
     return array.reshape(-1)
 
 
-def flags(source: object, key: str, values: Any, count: int | None = None) -> np.ndarray:
+def flags(source: object, key: str, values: ArrayLike, count: int | None = None) -> np.ndarray:
     """Booleans, or zeros and ones, as bool [N]."""
     array = scalars(source, key, values, count)
     if not ((array == 0) | (array == 1)).all():
@@ -188,7 +188,7 @@ def flags(source: object, key: str, values: Any, count: int | None = None) -> np
     return array.astype(bool)
 
 
-def flattened(nest: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(nest: PyTree, key: str = "") -> Iterator[tuple[str, ArrayLike]]:
     """The arrays in nested dicts and tuples, under keys joined as a `Spec` joins them."""
     if isinstance(nest, Mapping | tuple):
         for name, child in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
@@ -198,7 +198,7 @@ def flattened(nest: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def episode(
-    source: str, observations: Any, actions: Any, rewards: Any, terminated: bool
+    source: str, observations: PyTree, actions: ArrayLike, rewards: ArrayLike, terminated: bool
 ) -> Recording:
     """One episode from T + 1 observations, and the T actions and rewards between them."""
     action = numbers(source, "actions", actions)
@@ -226,12 +226,14 @@ def stream(
     is_first = is_first.copy()
     is_first[:1] = True
     is_first[1:] |= is_terminal[:-1]
-    action, reward = action.copy(), reward.copy()
-    action[is_first], reward[is_first] = 0, 0
-    ends = is_first, np.roll(is_first, -1), is_terminal
-    return Rows(
-        observation, action, reward, *ends, np.zeros_like(is_first), np.ones_like(is_first), {}
-    )
+    action = action.copy()
+    action[is_first] = 0
+    reward = reward.copy()
+    reward[is_first] = 0
+    is_last = np.roll(is_first, -1)
+    is_unseen = np.zeros_like(is_first)
+    valid = np.ones_like(is_first)
+    return Rows(observation, action, reward, is_first, is_last, is_terminal, is_unseen, valid, {})
 
 
 def only(rows: Rows, is_kept: np.ndarray) -> Rows:
@@ -240,10 +242,11 @@ def only(rows: Rows, is_kept: np.ndarray) -> Rows:
 
 
 def without_terminals(rows: Rows) -> Rows:
-    """Every ending as a time limit, where a step with no next observation is of no use."""
-    is_lost, extras = np.roll(rows.is_unseen, -1), dict(rows.extras)
+    """The rows with every ending as a time limit. A step with no next observation is dropped."""
+    is_lost = np.roll(rows.is_unseen, -1)
+    extras = dict(rows.extras)
     lost_reward = np.where(is_lost, np.roll(rows.reward, -1), 0)
     extras["dropped"] = extras.get("dropped", 0) + is_lost
     extras["dropped_reward"] = extras.get("dropped_reward", 0) + lost_reward
-    ends = {"is_last": rows.is_last | is_lost, "is_terminal": np.zeros_like(is_lost)}
-    return only(rows._replace(**ends, extras=extras), ~rows.is_unseen)
+    rows = rows._replace(is_last=rows.is_last | is_lost, is_terminal=np.zeros_like(is_lost))
+    return only(rows._replace(extras=extras), ~rows.is_unseen)

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
+from jaxwm.aliases import Array
 from jaxwm.data.rows import Layout, Rows, row_bytes
-from jaxwm.key_rules import (
-    RESUMABLE,
-)
+from jaxwm.integers import round_up
+from jaxwm.key_rules import RESUMABLE
 from jaxwm.settings import Count
 
 # The slot of a row that is all zeros.
@@ -20,7 +20,7 @@ PADDING = -1
 class ReplayConfig:
     """The `replay` section of a config."""
 
-    # Rows kept, shared evenly among the environments. The oldest are overwritten.
+    # Rows that the replay keeps, shared evenly among the environments. The oldest are overwritten.
     capacity: Count = 1_000_000
     # Keeps a copy of the replay and of the dataset on each device, so that a batch is sent as its
     # indices. By default it does on an accelerator, if they fit in half of a device's memory.
@@ -30,13 +30,13 @@ class ReplayConfig:
 class Picks(NamedTuple):
     """A batch as the places of its rows in a replay. All arrays have one shape, such as [B, T]."""
 
-    slots: Any  # Indices into the replay's arrays, or `PADDING`.
-    valid: Any  # Becomes the rows' `valid`.
-    is_cut: Any  # Marks a row `is_last`, although its episode goes on.
+    slots: Array  # Indices into the replay's arrays, or `PADDING`.
+    valid: Array  # Becomes the rows' `valid`.
+    is_cut: Array  # Marks a row `is_last`, although its episode goes on.
 
     @classmethod
     def of(cls, slots: np.ndarray) -> "Picks":
-        """These rows as they are stored."""
+        """The picks that give the rows at `slots` as they are stored."""
         return cls(slots, slots != PADDING, np.zeros(slots.shape, bool))
 
     @classmethod
@@ -58,24 +58,26 @@ class Picks(NamedTuple):
         return Picks(slots, np.pad(self.valid, widths), np.pad(self.is_cut, widths))
 
     def divisible(self, parts: int) -> "Picks":
-        """[K, B, T], padded until `parts` divides B."""
-        size = self.slots.shape[1]
-        return self.padded(size + -size % parts, axis=1)
+        """Pads batches, [K, B, T], until `parts` divides B."""
+        return self.padded(round_up(self.slots.shape[1], parts), axis=1)
 
-    def marked(self, arrays: Mapping[str, Any]) -> Rows:
+    def marked(self, arrays: Mapping[str, Array]) -> Rows:
         """The batch, given the stored `arrays` at these slots."""
         rows = Rows.from_named(arrays)
         return rows._replace(valid=self.valid, is_last=rows.is_last | self.is_cut)
 
 
 class Replay:
-    """Rows are numbered per stream from 0 for ever; a stream keeps its newest `ring_size`.
+    """A replay buffer with one stream of rows per environment, which keeps its newest `ring_size`.
 
-    Its stream 0 is that of environment `first`, since a host may hold a part of a run's.
+    A stream's rows are numbered from 0 for ever. Stream 0 is that of environment `first`, since a
+    host may hold a part of a run's.
     """
 
     def __init__(self, layout: Layout, capacity: int, streams: int, first: int = 0) -> None:
-        self.layout, self.row_bytes, self.first = layout, row_bytes(layout), first
+        self.layout = layout
+        self.row_bytes = row_bytes(layout)
+        self.first = first
         self.ring_size = capacity // streams
         self.written = np.zeros(streams, np.int64)
         # Untouched pages of zeros take no memory, so the process grows only as rows arrive.
@@ -98,18 +100,19 @@ class Replay:
         """Adds one row, with no leading axis, to a stream. Extras that it lacks are zero."""
         if row.is_first:
             self._end_episode(stream)
-        slot, values = self._slots(stream, int(self.written[stream])), row.named()
+        slot = self._slots(stream, int(self.written[stream]))
+        values = row.named()
         for name, array in self._arrays.items():
             array[slot] = values.get(name, 0)
         self.written[stream] += 1
 
     def extend(self, stream: int, rows: Rows) -> None:
         """Adds `rows`, [N, ...], to one stream."""
-        start, count = self.written[stream], len(rows.reward)
+        count = len(rows.reward)
         if count and rows.is_first[0]:
             self._end_episode(stream)
         kept = min(count, self.ring_size)
-        slots = self._slots(stream, np.arange(start + count - kept, start + count))
+        slots = self._slots(stream, self.written[stream] + np.arange(count - kept, count))
         for name, array in rows.named().items():
             self._arrays[name][slots] = array[count - kept :]
         self.written[stream] += count
@@ -127,7 +130,7 @@ class Replay:
             raise IndexError(f"stream {stream} does not hold rows {start} to {stop}")
         return self.gather(Picks.of(self._slots(stream, np.arange(start, stop))))
 
-    def column(self, name: str, streams: np.ndarray | int, numbers: np.ndarray | int) -> Any:
+    def column(self, name: str, streams: np.ndarray | int, numbers: np.ndarray | int) -> np.ndarray:
         """One stored array, at the given rows."""
         return self._arrays[name][self._slots(streams, numbers)]
 
@@ -151,7 +154,7 @@ class Replay:
         return self._slots(streams, numbers), self._slots(streams, numbers - 1)
 
     def is_last_at(self, slots: np.ndarray) -> np.ndarray:
-        """The one stored value that may change after its row was added."""
+        """`is_last` at `slots`: the one stored value that may change after its row was added."""
         return self._arrays["is_last"][slots]
 
     def windows(self, length: int) -> np.ndarray:
@@ -175,9 +178,9 @@ class Replay:
         return streams, places + (self.written - ends)[streams]
 
     def _end_episode(self, stream: int) -> None:
-        """An episode that was cut short learns only from the next one that it has ended."""
+        """Marks a stream's newest row `is_last`, which it lacks if its episode was cut short."""
         if self.written[stream]:
             self._arrays["is_last"][self._slots(stream, self.written[stream] - 1)] = True
 
-    def _slots(self, stream: int | np.ndarray, numbers: int | np.ndarray) -> Any:
+    def _slots(self, stream: int | np.ndarray, numbers: int | np.ndarray) -> Array:
         return stream * self.ring_size + numbers % self.ring_size

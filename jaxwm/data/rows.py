@@ -3,14 +3,16 @@
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxwm.aliases import Array
 from jaxwm.envs.environment import Step
 from jaxwm.envs.spec import Spec
 
-_OBSERVATION, _EXTRAS = "observation/", "extras/"
+_OBSERVATION = "observation/"
+_EXTRAS = "extras/"
 # The extra that holds the number of a row's task, in a dataset of several.
 TASK = "task"
 
@@ -19,22 +21,22 @@ Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
 class Rows(NamedTuple):
-    """NumPy or JAX arrays that share their leading axes, written `...` here.
+    """Rows of experience, as NumPy or JAX arrays that share their leading axes, `...` below.
 
     An episode of T decisions has T + 1 rows, and the first has a zero action and reward.
     """
 
-    observation: dict[str, Any]  # [..., H, W, C] uint8 images and [..., D] float32 vectors.
-    action: Any  # [..., A] float32.
-    reward: Any  # [...] float32, summed over the action repeat.
-    is_first: Any  # [...] bool: the observation of a reset.
-    is_last: Any  # [...] bool: the episode ends here, for any reason.
-    is_terminal: Any  # [...] bool: it ends by termination, so nothing is earned afterwards.
-    is_unseen: Any  # [...] bool: a dataset lacks this terminal observation, and repeats the last.
-    valid: Any  # [...] bool: false for padding.
-    extras: dict[str, Any]  # [..., *shape] float32: what the agent stores with its action.
+    observation: dict[str, Array]  # [..., H, W, C] uint8 images and [..., D] float32 vectors.
+    action: Array  # [..., A] float32.
+    reward: Array  # [...] float32, summed over the action repeat.
+    is_first: Array  # [...] bool: the observation of a reset.
+    is_last: Array  # [...] bool: the episode ends here, for any reason.
+    is_terminal: Array  # [...] bool: it ends by termination, so nothing is earned afterwards.
+    is_unseen: Array  # [...] bool: a dataset lacks this terminal observation, and repeats the last.
+    valid: Array  # [...] bool: false for padding.
+    extras: dict[str, Array]  # [..., *shape] float32: what the agent stores with its action.
 
-    def named(self) -> dict[str, Any]:
+    def named(self) -> dict[str, Array]:
         """The arrays as they are stored: flat, and without the padding mask."""
         return {
             **{_OBSERVATION + key: value for key, value in self.observation.items()},
@@ -53,7 +55,7 @@ class Rows(NamedTuple):
         valid = np.ones(arrays["reward"].shape, bool)
         return cls(observation, **others, valid=valid, extras=extras)
 
-    def map(self, function: Callable[[Any], Any]) -> "Rows":
+    def map(self, function: Callable[[Array], Array]) -> "Rows":
         """Applies `function` to every array."""
         return Rows._make(
             {key: function(x) for key, x in field.items()}
@@ -67,16 +69,20 @@ class Rows(NamedTuple):
         missing = length - self.reward.shape[axis]
         if not missing:
             return self
-        return self.map(lambda x: np.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)]))
+        widths = [(0, 0)] * axis + [(0, missing)]
+        return self.map(lambda x: np.pad(x, widths + [(0, 0)] * (x.ndim - axis - 1)))
 
 
 def layout(spec: Spec, extras: Mapping[str, tuple[int, ...]] | None = None) -> Layout:
     """The stored arrays for an environment, and for an agent's `extras` of the given shapes."""
-    number, flag = np.dtype(np.float32), ((), np.dtype(bool))
-    observation = {entry.key: (entry.shape, entry.dtype) for entry in spec.entries}
-    stored = {name: (shape, number) for name, shape in (extras or {}).items()}
-    action, reward = ((spec.action.size,), number), ((), number)
-    return Rows(observation, action, reward, flag, flag, flag, flag, None, stored).named()
+    number = np.dtype(np.float32)
+    return {
+        **{_OBSERVATION + entry.key: (entry.shape, entry.dtype) for entry in spec.entries},
+        "action": ((spec.action.size,), number),
+        "reward": ((), number),
+        **dict.fromkeys(("is_first", "is_last", "is_terminal", "is_unseen"), ((), np.dtype(bool))),
+        **{_EXTRAS + name: (shape, number) for name, shape in (extras or {}).items()},
+    }
 
 
 def row_bytes(arrays: Layout) -> int:
@@ -89,7 +95,7 @@ def blank(arrays: Layout, *leading: int) -> Rows:
     return Rows.from_named({k: np.zeros(leading + s, dtype) for k, (s, dtype) in arrays.items()})
 
 
-def single(step: Step, action: np.ndarray | None, extras: Mapping[str, Any] | None = None) -> Rows:
+def single(step: Step, action: Array | None, extras: Mapping[str, Array] | None = None) -> Rows:
     """One row, with no leading axis: what came of `action`, or of a reset if there is none."""
     flags = action is None, step.is_last, step.is_terminal, False, True
     taken = 0 if action is None else action

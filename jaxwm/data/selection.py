@@ -12,8 +12,9 @@ from jaxwm.errors import UserError
 
 
 class Selection:
-    """Every row is kept, since frame stacks need the rows between chosen steps.
+    """A dataset in memory, with its steps split into those for training and those held out.
 
+    Every row is kept, since frame stacks need the rows between chosen steps.
     `training` and `holdout` hold the number of each step's last row. Under subsampling, a terminal
     step is never dropped; the others appear `subsample` times, which keeps their proportion.
     """
@@ -25,24 +26,27 @@ class Selection:
         config: DatasetConfig,
         rng: np.random.Generator,
     ) -> None:
-        self.rows, self.checksum = Replay(layout, 0, 1), 0
-        counts, episodes = [], []
+        self.rows = Replay(layout, 0, 1)
+        self.checksum = 0
+        counts = []
         for block in blocks:
             self.rows.grow(len(block.reward))
             self.rows.extend(0, block)
             for array in block.named().values():
                 self.checksum = zlib.crc32(np.ascontiguousarray(array).data, self.checksum)
             counts.append(_copies(block, config, rng))
-            episodes.append(np.diff(np.flatnonzero(block.is_first), append=len(block.reward)))
 
-        copies, lengths = np.concatenate(counts), np.concatenate(episodes)
-        held = max(round(config.holdout * len(lengths)), config.holdout > 0)
+        copies = np.concatenate(counts)
+        numbers = np.arange(len(copies))
+        self._starts = np.flatnonzero(self.rows.column("is_first", 0, numbers))
+        lengths = np.diff(self._starts, append=len(numbers))
+        held = max(round(config.holdout * len(lengths)), 1) if config.holdout else 0
         #: Whether each row belongs to an episode that is never trained on, [N].
         self.is_held_out = np.repeat(rng.permutation(len(lengths)) < held, lengths)
-        parts = copies * ~self.is_held_out, copies * self.is_held_out
+        parts = np.where(self.is_held_out, 0, copies), np.where(self.is_held_out, copies, 0)
         #: The distinct steps for training, and those held out.
         self.sizes: tuple[int, ...] = tuple(int(np.count_nonzero(part)) for part in parts)
-        self.training, self.holdout = (np.repeat(np.arange(len(x)), x) for x in parts)
+        self.training, self.holdout = (np.repeat(numbers, part) for part in parts)
         if not len(self.training) or (held and not len(self.holdout)):
             raise UserError(
                 f"of the dataset's {len(lengths)} episodes, dataset.holdout, dataset.subsample and "
@@ -57,10 +61,11 @@ class Selection:
 
 def _copies(block: Rows, config: DatasetConfig, rng: np.random.Generator) -> np.ndarray:
     """How often the step that ends at each row is listed, [N]."""
-    starts, episode = np.flatnonzero(block.is_first), np.cumsum(block.is_first) - 1
+    starts = np.flatnonzero(block.is_first)
+    episode = np.cumsum(block.is_first) - 1
     step = np.arange(len(episode)) - starts[episode] - 1
     steps = np.diff(starts, append=len(episode))[episode] - 1
     low, high = (np.round(fraction * steps) for fraction in config.span)
     is_picked = step % config.subsample == rng.integers(config.subsample, size=len(starts))[episode]
-    copies = np.where(block.is_terminal, 1, is_picked * config.subsample)
-    return (copies * ((low <= step) & (step < high))).astype(np.int32)
+    copies = np.where(block.is_terminal, 1, np.where(is_picked, config.subsample, 0))
+    return np.where((low <= step) & (step < high), copies, 0).astype(np.int32)

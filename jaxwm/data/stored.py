@@ -7,12 +7,13 @@ import io
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import h5py
 import numpy as np
 
 from jaxwm import files
+from jaxwm.aliases import Array
 from jaxwm.data import limits
 from jaxwm.data.limits import Budget
 from jaxwm.errors import RunError, UserError
@@ -24,7 +25,7 @@ class Stored:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    values: Callable[[], Any]  # Gives something that NumPy's indices apply to.
+    values: Callable[[], np.ndarray | h5py.Dataset]
     file_bytes: int | None = None  # The size of the file, if the values have to be in it.
 
     @classmethod
@@ -76,7 +77,7 @@ def reading(source: object) -> Iterator[None]:
         raise UserError(f"cannot read {source}: {cause}") from error
 
 
-def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
     """Writes an archive whole or not at all. Its checksums let readers notice damage."""
     with files.replacing(path) as file:
         np.savez(file, allow_pickle=False, **arrays)
@@ -103,13 +104,13 @@ def npz(path: Path) -> Iterator[dict[str, Stored]]:
 
 
 def npy(path: Path) -> Stored:
-    """One array. Mapping it fails if the file is shorter than its header declares."""
+    """The array of an npy file. Mapping it fails if the file is shorter than its header says."""
     with reading(path):
         return Stored.of(np.lib.format.open_memmap(path, "c"))  # Writes stay in memory.
 
 
 def open_hdf5(path: Path) -> h5py.File:
-    """Without a lock, which network file systems often lack."""
+    """Opens an HDF5 file to read, without a lock, which network file systems often lack."""
     with reading(path):
         # Each open array has a cache of this size, and rows are read once, in order.
         return h5py.File(path, "r", locking=False, rdcc_nbytes=2**20)

@@ -14,7 +14,7 @@ from jaxwm.errors import UserError
 
 
 class TaskLogs(Selection):
-    """`blocks` come in the order of `tasks`, and the last `held_out` tasks are never drawn."""
+    """A dataset of `tasks`, whose last `held_out` are not trained on. `blocks` come in order."""
 
     def __init__(
         self,
@@ -25,7 +25,8 @@ class TaskLogs(Selection):
         tasks: Sequence[Task],
         held_out: int,
     ) -> None:
-        self.tasks, training = tasks, len(tasks) - held_out
+        self.tasks = tasks
+        training = len(tasks) - held_out
         if training < 1 or held_out < 1:
             raise UserError(
                 f"of {len(tasks)} tasks, dataset.held_out_tasks leaves {max(training, 0)} to train "
@@ -33,16 +34,14 @@ class TaskLogs(Selection):
             )
         self.splits = {"held_out": range(training, len(tasks)), "training": range(training)}
         super().__init__(blocks, layout, config, rng)
-        self.checksum = zlib.crc32(
-            repr((training, *(x.vector for x in tasks))).encode(), self.checksum
-        )
+        split = repr((training, *(task.vector for task in tasks)))
+        self.checksum = zlib.crc32(split.encode(), self.checksum)
 
-        numbers, edges = np.arange(self.rows.written[0]), np.arange(len(tasks) + 1)
-        task_of = self.rows.column(f"extras/{TASK}", 0, numbers)
+        task_of = self.rows.column(f"extras/{TASK}", 0, np.arange(self.rows.written[0]))
         self.is_held_out |= task_of >= training
-        self._starts = np.flatnonzero(self.rows.column("is_first", 0, numbers))
-        self._lengths = np.diff(self._starts, append=len(numbers)) - 1
+        self._lengths = np.diff(self._starts, append=len(task_of)) - 1
         # Where each task's part of the episodes, and of the chosen steps, begins.
+        edges = np.arange(len(tasks) + 1)
         self._first_episode = np.searchsorted(task_of[self._starts], edges)
         self._first_step = np.searchsorted(task_of[self.training], edges)
         if not (counts := np.diff(self._first_step)).all():
@@ -67,7 +66,8 @@ class TaskLogs(Selection):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The last row of each step, and whether there is such a step, both [B, T]."""
         chosen = _within(self._first_episode, tasks, count, rng)[..., None]
-        steps, lengths = np.arange(self.longest_episode) + 1, self._lengths[chosen]
+        steps = np.arange(self.longest_episode) + 1
+        lengths = self._lengths[chosen]
         numbers = self._starts[chosen] + np.minimum(steps, lengths)
         return numbers.reshape(len(tasks), -1), (steps <= lengths).reshape(len(tasks), -1)
 

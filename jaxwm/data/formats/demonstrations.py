@@ -9,7 +9,6 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,18 +22,18 @@ from jaxwm.errors import UserError
 log = logging.getLogger(__name__)
 
 _BASELINES_KEYS = ("obs", "actions", "rewards", "episode_starts")
-_IMITATION_KEYS = ("obs", "acts", "indices", "terminal", "rews")
+_IMITATION_KEYS = ("obs", "acts", "indices", "terminal")
 
 
 def read_stable_baselines(paths: Sequence[Path], config: DatasetConfig) -> Contents:
-    """The files of `generate_expert_traj`: a row a step, without an episode's last observation."""
+    """Reads `generate_expert_traj`'s files: a row a step, without an episode's last observation."""
     limit = _time_limit(paths, config, _baselines_lengths)
     parts = recording.parts_of(paths, functools.partial(_baselines_parts, limit=limit))
     return Contents("stable-baselines npz", parts, takes_episode_length=True)
 
 
 def read_imitation(paths: Sequence[Path], config: DatasetConfig) -> Contents:
-    """Trajectories of T + 1 observations and T actions. Their pickled `infos` are never read."""
+    """Reads trajectories of T + 1 observations and T actions, but never their pickled `infos`."""
     limit = _time_limit(paths, config, _imitation_lengths)
     parts = recording.parts_of(paths, functools.partial(_imitation_parts, limit=limit))
     return Contents("imitation npz", parts, takes_episode_length=True)
@@ -43,7 +42,7 @@ def read_imitation(paths: Sequence[Path], config: DatasetConfig) -> Contents:
 def _time_limit(
     paths: Sequence[Path], config: DatasetConfig, measure: Callable[[Path], np.ndarray]
 ) -> int | None:
-    """As stated, or else the longest episode's length, unless that stands alone above others."""
+    """The stated time limit, or else the longest length, unless that stands alone above others."""
     if config.episode_length or config.terminals_are_timeouts:
         return config.episode_length
     lengths: list[int] = []
@@ -86,8 +85,7 @@ def _baselines_parts(path: Path, limit: int | None) -> Iterator[Part]:
     count = int(lengths.sum())
     columns = {key: recording.numbers(path, key, x, count) for key, x in values.items()}
     recording.require_within(path, int(lengths.max()), limit)
-    is_end = np.zeros(count, bool)
-    is_end[np.cumsum(lengths) - 1] = True
+    is_end = np.roll(columns["episode_starts"].ravel() == 1, -1)
     is_timeout = is_end & np.repeat(lengths == limit, lengths)
     table = {
         "observations": columns["obs"],
@@ -118,8 +116,8 @@ def _imitation_lengths(path: Path) -> np.ndarray:
 def _imitation_parts(path: Path, limit: int | None) -> Iterator[Part]:
     lengths = _imitation_lengths(path)
     with stored.npz(path) as arrays:
-        own, left_out = recording.select(path, arrays, _IMITATION_KEYS[:-1], optional=["rews"])
-        values: dict[str, Any] = stored.read(path, own)
+        own, left_out = recording.select(path, arrays, _IMITATION_KEYS, optional=["rews"])
+        values = stored.read(path, own)
     count = int(lengths.sum())
     if "rews" not in values:
         values["rews"] = np.zeros(count)
@@ -132,11 +130,9 @@ def _imitation_parts(path: Path, limit: int | None) -> Iterator[Part]:
     def read(number: int, start: int, stop: int) -> Recording:
         source = f"{path}, episode {number}"
         recording.require_within(source, stop - start, limit)
-        seen = observations[start + number : stop + number + 1]
-        terminated = bool(is_done[number]) and stop - start != limit
-        episode = recording.episode(
-            source, seen, actions[start:stop], rewards[start:stop], terminated
-        )
+        obs = observations[start + number : stop + number + 1]
+        terminal = bool(is_done[number]) and stop - start != limit
+        episode = recording.episode(source, obs, actions[start:stop], rewards[start:stop], terminal)
         return episode._replace(action_key="acts", reward_key="rews", left_out=left_out)
 
     for number, edges in enumerate(itertools.pairwise([0, *np.cumsum(lengths).tolist()])):

@@ -5,7 +5,7 @@ import contextlib
 import glob
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxwm import files
@@ -45,7 +45,6 @@ _READERS: dict[str, dict[str, _Reader]] = {
         r"data/demo_\d+": robomimic.read,
         "terminals|next_observations|timeouts": flat.read_hdf5,
     },
-    "pickle": {},
 }
 
 
@@ -85,11 +84,10 @@ def _entries(path: Path) -> list[Path]:
 
 
 def _choose(path: Path, found: list[Path], config: DatasetConfig) -> tuple[_Reader, list[Path]]:
-    """The one format among the files, and those that have it."""
+    """The reader of the one format among the files, and the files that have that format."""
     is_named = found == [path]
-    candidates = [
-        x for x in found if x.is_file() and (is_named or not _COPY_NAME.fullmatch(x.name))
-    ]
+    originals = found if is_named else [x for x in found if not _COPY_NAME.fullmatch(x.name)]
+    candidates = [x for x in originals if x.is_file()]
     kinds = {x: kind for x in candidates if (kind := _kind(x))}
     by_reader: dict[_Reader, list[Path]] = collections.defaultdict(list)
     keys: dict[Path, list[str]] = {}
@@ -124,7 +122,7 @@ def _choose(path: Path, found: list[Path], config: DatasetConfig) -> tuple[_Read
 
 
 def _kind(path: Path) -> str | None:
-    """The container, from the first bytes or else from the suffix."""
+    """A file's container format, from its first bytes or else from its suffix."""
     head = _head(path)
     by_suffix = _DATA_SUFFIXES.get(path.suffix.lower())
     kind = next((x for signature, x in _SIGNATURES.items() if head.startswith(signature)), None)
@@ -139,7 +137,7 @@ def _head(path: Path) -> bytes:
 
 
 def _is_json(path: Path) -> bool:
-    """Whether a bracket opens it, after any byte order mark and white space."""
+    """Whether a bracket opens a file, after any byte order mark and white space."""
     return _head(path).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[")
 
 
@@ -155,22 +153,21 @@ def _members(path: Path) -> list[str]:
 
 
 def _keys(path: Path, kind: str) -> list[str]:
+    """A file's top-level keys, and those in robomimic's one group."""
     if kind == "npz":
         return [name.removesuffix(".npy") for name in _members(path)]
-    return list(_hdf5_keys(path)) if kind == "HDF5" else []
-
-
-def _hdf5_keys(path: Path) -> Iterator[str]:
-    """The top-level keys, and those in robomimic's one group."""
-    with stored.open_hdf5(path) as file, stored.reading(path):
-        for key in file:
-            yield str(key)
-            if str(key).lower() == "data" and hasattr(file[key], "keys"):
-                yield from (f"{key}/{name}" for name in file[key])
+    keys = []
+    if kind == "HDF5":
+        with stored.open_hdf5(path) as file, stored.reading(path):
+            for key in file:
+                keys.append(str(key))
+                if str(key).lower() == "data" and hasattr(file[key], "keys"):
+                    keys += [f"{key}/{name}" for name in file[key]]
+    return keys
 
 
 def _reader(kind: str, keys: list[str]) -> _Reader | None:
-    for pattern, reader in _READERS[kind].items():
+    for pattern, reader in _READERS.get(kind, {}).items():
         if any(re.fullmatch(pattern, key, re.IGNORECASE) for key in keys):
             return reader
     return None

@@ -8,7 +8,6 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ _CHUNK_NAME = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<rows>\d+
 
 
 def read_npz(paths: Sequence[Path], config: DatasetConfig) -> Contents:
-    """Files of one episode each, or chunks that their names link into streams."""
+    """Reads files of one episode each, or chunks that their names link into streams."""
     links = {path: match for path in paths if (match := _CHUNK_NAME.fullmatch(path.stem))}
     if not links:
         return Contents("npz episodes", [functools.partial(_episode, path) for path in paths], True)
@@ -39,7 +38,8 @@ def read_npz(paths: Sequence[Path], config: DatasetConfig) -> Contents:
     copies = sorted(paths, key=lambda x: (int(links[x]["rows"]), links[x]["successor"].strip("0")))
     by_id = {links[path]["id"]: path for path in copies}
     links = {path: match for path, match in links.items() if by_id[match["id"]] == path}
-    successors, chains = {match["successor"] for match in links.values()}, []
+    successors = {match["successor"] for match in links.values()}
+    chains = []
     for path in (path for path in links if links[path]["id"] not in successors):
         chain = [path]
         while following := by_id.pop(links[chain[-1]]["successor"], None):
@@ -51,7 +51,7 @@ def read_npz(paths: Sequence[Path], config: DatasetConfig) -> Contents:
 
 
 def read_shards(paths: Sequence[Path], config: DatasetConfig) -> Contents:
-    """HDF5 files of many episodes each."""
+    """Reads HDF5 files of many episodes each."""
     return Contents("V-D4RL HDF5", recording.parts_of(paths, _shard_episodes), True)
 
 
@@ -92,12 +92,8 @@ def _columns(
     count = recording.rows_in(source, "reward", own["reward"])
     for key, array in own.items():
         recording.rows_in(source, key, array, count)
-    numeric = [
-        key
-        for key in others
-        if recording.holds_numbers(arrays[key])
-        if not _NOT_OBSERVED.fullmatch(key)
-    ]
+    candidates = [key for key in others if not _NOT_OBSERVED.fullmatch(key)]
+    numeric = [key for key in candidates if recording.holds_numbers(arrays[key])]
     # An array of another length describes the whole episode, as a seed or a goal does.
     observed = {key: arrays[key] for key in numeric if arrays[key].shape[0] == count}
     if numeric and not observed:
@@ -130,7 +126,7 @@ def _aligned(source: str, arrays: Mapping[str, np.ndarray]) -> Rows:
 
 
 def _chunk(path: Path, budget: Budget) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
-    """Its rows, and the keys left out. Rows beyond the count in its name are unused room."""
+    """A chunk's rows, and the keys left out. Rows beyond the count in its name are unused room."""
     with stored.npz(path) as arrays:
         latents = tuple(filter(_LATENT.fullmatch, arrays))
         columns, left_out = _columns(path, {k: x for k, x in arrays.items() if k not in latents})
@@ -152,14 +148,16 @@ def _chunks(paths: Sequence[Path]) -> Recording:
             if part[key].shape[1:] != first.shape[1:]:
                 raise UserError(f"{path}: the rows of {key!r} differ in size from {paths[0]}'s")
     arrays = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-    observation, action, *rest = _fields(str(paths[0]), arrays)
-    rows = recording.stream(observation, np.roll(action, 1, axis=0), *rest)
+    arrays["action"] = np.roll(arrays["action"], 1, axis=0)
+    rows = recording.stream(*_fields(str(paths[0]), arrays))
     unread = tuple(set(itertools.chain(*left_out)))
     # The policy's samples are stored as they are. A wrapper clips them for the environment.
     return Recording(str(paths[0]), rows, *_KEYS, 0, left_out=unread, is_unclipped=True)
 
 
-def _fields(source: str, arrays: Mapping[str, np.ndarray]) -> tuple[Any, ...]:
+def _fields(
+    source: str, arrays: Mapping[str, np.ndarray]
+) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The arguments of `recording.stream`."""
     reward = recording.scalars(source, "reward", arrays["reward"])
     count = len(reward)

@@ -31,7 +31,7 @@ _OPTIONAL_KEYS = (_NEXT, "timeouts", "episode_terminals")
 
 
 def read_hdf5(paths: Sequence[Path], config: DatasetConfig) -> Contents:
-    """Files of one table each."""
+    """Reads HDF5 files of one table each."""
 
     def parts(path: Path) -> Iterator[Part]:
         with stored.open_hdf5(path) as file:
@@ -43,7 +43,7 @@ def read_hdf5(paths: Sequence[Path], config: DatasetConfig) -> Contents:
 
 
 def read_json(paths: Sequence[Path], config: DatasetConfig) -> Contents:
-    """One file, with one object of nested lists."""
+    """Reads one JSON file, which holds one object of nested lists."""
     (path,) = paths
     if path.stat().st_size > _MAX_JSON_BYTES:
         raise UserError(f"{path} is over 1 GiB, the limit for JSON; store the same keys as HDF5")
@@ -97,7 +97,8 @@ def _endings(
     keys = [key for key in _MARKS if key in table]
     values = stored.read(path, {key: table[key] for key in keys})
     marks = {key: recording.flags(path, key, x, count) for key, x in values.items()}
-    is_terminal, is_end = marks["terminals"], np.logical_or.reduce(list(marks.values()))
+    is_terminal = marks["terminals"]
+    is_end = np.logical_or.reduce(list(marks.values()))
     if "episode_terminals" in marks:
         # AgileRL's files also flag the row before a terminal step. Play goes on after that row.
         is_final = is_terminal & marks["episode_terminals"]
@@ -120,7 +121,7 @@ def _endings(
 def at_limit(is_end: np.ndarray, limit: int) -> np.ndarray:
     """The steps, [N], at which a time limit strikes, counting from each known end."""
     numbers = np.arange(1, len(is_end) + 1)
-    since_start = numbers - np.maximum.accumulate(np.append(0, (numbers * is_end)[:-1]))
+    since_start = numbers - np.maximum.accumulate(np.append(0, np.where(is_end, numbers, 0)[:-1]))
     return since_start % limit == 0
 
 
@@ -129,7 +130,8 @@ def are_same(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     if first.dtype.kind == second.dtype.kind == "f":
         coarser = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
         with np.errstate(over="ignore"):
-            first, second = first.astype(coarser, copy=False), second.astype(coarser, copy=False)
+            first = first.astype(coarser, copy=False)
+            second = second.astype(coarser, copy=False)
     differs = (first != second) & np.isfinite(first) & np.isfinite(second)
     return ~differs.any(tuple(range(1, differs.ndim)))
 
@@ -138,33 +140,37 @@ def _rows(
     path: Path, table: Mapping[str, np.ndarray], is_terminal: np.ndarray, is_end: np.ndarray
 ) -> Rows:
     """The steps of whole episodes, [N, ...], as rows."""
-    observation, action = table["observations"], table["actions"]
+    obs = table["observations"]
     rewards = recording.scalars(path, "rewards", table["rewards"])
     if _NEXT in table:
-        following = table[_NEXT]
-        is_chained = np.append(are_same(following[:-1], observation[1:]), False)
-        is_end, is_kept = is_end | ~is_chained, np.ones_like(is_end)
+        next_obs = table[_NEXT]
+        is_chained = np.append(are_same(next_obs[:-1], obs[1:]), False)
+        is_end = is_end | ~is_chained
+        is_kept = np.ones_like(is_end)
         # D4RL's own converter puts the next episode's first observation after a terminal step.
         is_unseen = is_terminal & is_chained
-        following[is_unseen] = observation[is_unseen]
+        next_obs[is_unseen] = obs[is_unseen]
         # Of a chained pair only the outcome is kept, which must not hide the other's fault.
-        is_faulty = ~np.isfinite(observation).reshape(len(observation), -1).all(1)
-        following = following.astype(np.result_type(following, observation), copy=False)
-        following[is_faulty] = observation[is_faulty]
+        is_faulty = ~np.isfinite(obs).reshape(len(obs), -1).all(1)
+        next_obs = next_obs.astype(np.result_type(next_obs, obs), copy=False)
+        next_obs[is_faulty] = obs[is_faulty]
     else:
         # What followed an episode's last row is lost. A terminal step can do without it.
-        following = observation[np.arange(len(observation)) + ~is_end]
-        is_kept, is_unseen = is_terminal | ~is_end, is_terminal & is_end
+        next_obs = obs[np.arange(len(obs)) + ~is_end]
+        is_kept = is_terminal | ~is_end
+        is_unseen = is_terminal & is_end
 
     # Each step gives a row for its outcome, and an episode's first gives one more before that.
     is_start = np.roll(is_end, 1)
     steps, is_outcome = np.nonzero(np.stack([is_start, is_kept], 1))
     is_first = is_outcome == 0
-    seen, action, reward = following[steps], action[steps], rewards[steps].astype(np.float64)
-    seen[is_first], action[is_first], reward[is_first] = observation[is_start], 0, 0
-    is_last = np.roll(is_first, -1)
-    lost = np.zeros((2, len(steps)))
-    lost[:, is_last] = ~is_kept[is_end], np.where(is_kept, 0, rewards)[is_end]
-    flags = is_first, is_last, is_terminal[steps] & ~is_first, is_unseen[steps] & ~is_first
-    extras = dict(zip(("dropped", "dropped_reward"), lost, strict=True))
-    return Rows({"observations": seen}, action, reward, *flags, np.ones_like(is_first), extras)
+    seen = next_obs[steps]
+    seen[is_first] = obs[is_start]
+    action = table["actions"][steps]
+    reward = rewards[steps].astype(np.float64)
+    terminates = is_terminal[steps] & ~is_first
+    rows = recording.stream({"observations": seen}, action, reward, is_first, terminates)
+    extras = {"dropped": np.zeros(len(steps)), "dropped_reward": np.zeros(len(steps))}
+    extras["dropped"][rows.is_last] = ~is_kept[is_end]
+    extras["dropped_reward"][rows.is_last] = np.where(is_kept, 0, rewards)[is_end]
+    return rows._replace(is_unseen=is_unseen[steps] & ~is_first, extras=extras)

@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from jaxwm.aliases import Json
 from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.recording import Contents, Recording
 from jaxwm.errors import UserError, summarise
 
-METADATA, TABLE = "metadata.json", "main_data.hdf5"
+METADATA = "metadata.json"
+TABLE = "main_data.hdf5"
 
 
 def read(folder: Path) -> Contents:
-    """The `data` folder of a dataset."""
+    """Reads the `data` folder of a dataset."""
     try:
         minari = importlib.import_module("minari")
     except ImportError:
@@ -37,17 +39,17 @@ def read(folder: Path) -> Contents:
 
 
 def is_in(folder: Path) -> bool:
-    """Whether it has the metadata, beside Minari's HDF5 file or its folder for a first episode."""
+    """Whether a folder has Minari's metadata, beside its HDF5 file or a first episode's folder."""
     return (folder / METADATA).is_file() and any((folder / x).exists() for x in (TABLE, "0"))
 
 
 def refuse_lone_table(paths: Sequence[Path], config: DatasetConfig) -> NoReturn:
-    """The table does not say what its spaces are."""
+    """Refuses a table without its metadata, since it does not say what its spaces are."""
     raise UserError(f"{paths[0]} is Minari's, and needs the {METADATA} beside it")
 
 
-def _require_totals(folder: Path, metadata: dict[str, Any]) -> None:
-    """Minari allocates for as many episodes as the metadata names, whatever the files hold."""
+def _require_totals(folder: Path, metadata: dict[str, Json]) -> None:
+    """Refuses totals that the files do not hold, since Minari would allocate for them."""
     holder = folder / TABLE
     if holder.exists():
         lengths = _lengths(holder)

@@ -1,15 +1,15 @@
-"""jaxwm's own: `dataset.json` beside an npz file per episode or per task."""
+"""jaxwm's own dataset format: `dataset.json` beside an npz file per episode or per task."""
 
 import dataclasses
 import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxwm import files, folders
+from jaxwm.aliases import Json
 from jaxwm.data import recording, rows, stored
 from jaxwm.data.recording import Contents, Recording, Task
 from jaxwm.data.rows import Layout, Rows
@@ -17,13 +17,14 @@ from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 
-HEADER, POLICIES = "dataset.json", "policies"
+HEADER = "dataset.json"
+POLICIES = "policies"
 # Settings that change what an environment shows or does, but not its spec.
 _SCENE_KEYS = ("action_repeat", "camera", "rendering", "options", "task_vector")
 
 
-def write_header(folder: Path, spec: Spec, env: EnvConfig, **details: Any) -> None:
-    """Starts a dataset."""
+def write_header(folder: Path, spec: Spec, env: EnvConfig, **details: Json) -> None:
+    """Starts a dataset by writing its header."""
     header = {"env": env.name, "spec": dataclasses.asdict(spec), **details}
     header["distraction"] = {"difficulty": env.distraction.difficulty, "split": env.split}
     scene = {key: getattr(env, key) for key in _SCENE_KEYS}
@@ -41,7 +42,7 @@ def write_task(folder: Path, number: int, episodes: Rows) -> None:
 
 
 def task_name(number: int) -> str:
-    """Of a task's file, and of its behaviour policy's folder."""
+    """The name of a task's file, and of its behaviour policy's folder."""
     return f"task-{number:03d}"
 
 
@@ -50,11 +51,11 @@ def _write(path: Path, episodes: Rows) -> None:
 
 
 def read_dataset(folder: Path, paths: Sequence[Path] = ()) -> Contents:
-    """A folder that `write_header` started, or some of its files."""
+    """Reads a folder that `write_header` started, or some of its files."""
     header = files.read_json(folder / HEADER)
     recording.require(folder / HEADER, header, "env", "action_repeat")
-    contents = described(folder / HEADER, header, {**header, "name": header["env"]})
-    read = functools.partial(_episodes, rows.layout(contents.spec))
+    contents, layout = described(folder / HEADER, header, {**header, "name": header["env"]})
+    read = functools.partial(_episodes, layout)
     held = paths or [x for x in folders.children(folder) if x.name not in (HEADER, POLICIES)]
     if "tasks" not in header:
         episodes = (x for x in held if re.fullmatch(r"episode-.*\.npz", x.name, re.IGNORECASE))
@@ -79,25 +80,26 @@ def read_dataset(folder: Path, paths: Sequence[Path] = ()) -> Contents:
     )
 
 
-def described(path: Path, content: dict[str, Any], env: dict[str, Any]) -> Contents:
-    """Contents with no parts yet: the spec in a header or a run's config, and `env`'s settings."""
+def described(path: Path, content: Json, env: Json) -> tuple[Contents, Layout]:
+    """Contents with no parts yet, and their layout, from a header or a run's config and `env`."""
     try:
         spec = Spec.from_json(content["spec"])
         # These use every field, so one of the wrong type fails here.
         spec.describe()
-        rows.row_bytes(rows.layout(spec))
+        layout = rows.layout(spec)
+        rows.row_bytes(layout)
         known = {key: env[key] for key in ("name", "distraction", *_SCENE_KEYS) if key in env}
         known["distraction"] = dict(known.get("distraction", {}))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UserError(f"{path} is incomplete: {error}") from error
     settings = {key: tuple(x) if isinstance(x, list) else x for key, x in known.items()}
-    return Contents("jaxwm", (), True, settings, spec)
+    return Contents("jaxwm", (), has_scaled_actions=True, settings=settings, spec=spec), layout
 
 
 def _episodes(layout: Layout, path: Path, task: int | None = None) -> Recording:
     """One episode, or all those of a `task`."""
     with stored.npz(path) as held:
-        own, left_out = recording.select(path, held, (x for x in layout if x != "is_unseen"))
+        own, left_out = recording.select(path, held, [x for x in layout if x != "is_unseen"])
         arrays = stored.read(path, own)
     length = arrays["reward"].size
     arrays["is_unseen"] = np.zeros(length, bool)
@@ -110,7 +112,8 @@ def _episodes(layout: Layout, path: Path, task: int | None = None) -> Recording:
         if not (np.isfinite(arrays[name]) if dtype.kind == "f" else arrays[name] == array).all():
             raise UserError(f"{path}: {name!r} holds values that are not finite {dtype}")
     episode = Rows.from_named({name: arrays[name] for name in layout})
-    is_first, is_last = episode.is_first, episode.is_last
+    is_first = episode.is_first
+    is_last = episode.is_last
     if not length or not is_first[0] or (task is None and is_first[1:].any()):
         raise UserError(f"{path}: 'is_first' must be set on the first row and no other")
     if (is_last != np.roll(is_first, -1)).any() or episode.is_terminal[~is_last].any():

@@ -4,10 +4,10 @@ import functools
 import pickle
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from jaxwm.aliases import PyTree
 from jaxwm.data import recording
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.limits import Budget
@@ -16,7 +16,7 @@ from jaxwm.errors import UserError, summarise
 
 
 def read(paths: Sequence[Path], config: DatasetConfig) -> Contents:
-    """Refused unless the config allows it, since loading a pickle runs its code."""
+    """Reads pickles if the config allows it, since loading one runs its code."""
     if not config.allow_pickle:
         raise UserError(
             f"{paths[0]} is a pickle, which can run any code; if you trust it, set "
@@ -44,37 +44,36 @@ def _parts(path: Path, limit: int) -> Iterator[Part]:
         yield functools.partial(_episode, f"{path}, episode {number}", episode, limit)
 
 
-def _episode(source: str, episode: Any, limit: int) -> Recording:
+def _episode(source: str, episode: object, limit: int) -> Recording:
     if not isinstance(episode, Mapping):
         raise UserError(f"{source} is a {type(episode).__name__}, and not a dict")
     episode, others = recording.select(source, episode, ("obs", "actions"), ("rewards", "dones"))
     for key in ("obs", "actions"):
         if not _has_steps(episode[key]):
             raise UserError(f"{source}: {key!r} is not a list of steps")
-    actions, count = _columns(source, "actions", episode["actions"]), len(episode["actions"])
+    actions = _columns(source, "actions", episode["actions"])
+    count = len(episode["actions"])
     if len(actions) != 1:
         raise UserError(f"{source}: 'actions' must hold one array, and has {list(actions)}")
-    if len(episode["obs"]) != count + 1:
-        raise UserError(
-            f"{source}: 'obs' has {len(episode['obs'])} rows, and should have {count + 1}"
-        )
+    if (rows := len(episode["obs"])) != count + 1:
+        raise UserError(f"{source}: 'obs' has {rows} rows, and should have {count + 1}")
     recording.require_within(source, count, limit)
-    *early, is_done = recording.flags(
-        source, "dones", episode.get("dones", np.arange(count) == count - 1), count
-    )
+    dones = episode.get("dones", np.arange(count) == count - 1)
+    *early, is_done = recording.flags(source, "dones", dones, count)
     if any(early):
         raise UserError(f"{source}: 'dones' marks more than one episode")
-    observations, (action,) = _columns(source, "obs", episode["obs"]), actions.values()
+    observations = _columns(source, "obs", episode["obs"])
+    (action,) = actions.values()
     rewards = episode.get("rewards", np.zeros(count))
     found = recording.episode(source, observations, action, rewards, is_done and count < limit)
     return found._replace(left_out=found.left_out + others)
 
 
-def _has_steps(steps: Any) -> bool:
+def _has_steps(steps: object) -> bool:
     return steps.ndim > 0 if isinstance(steps, np.ndarray) else isinstance(steps, Sized)
 
 
-def _columns(source: str, key: str, steps: Any) -> dict[str, list[Any]]:
+def _columns(source: str, key: str, steps: Sequence[PyTree]) -> dict[str, list[PyTree]]:
     """A list of dicts, or of bare arrays, as a dict of lists."""
     items = [dict(recording.flattened(x if isinstance(x, Mapping) else {key: x})) for x in steps]
     if any(item.keys() != items[0].keys() for item in items):

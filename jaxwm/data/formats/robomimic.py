@@ -15,7 +15,7 @@ from jaxwm.errors import UserError
 
 
 def read(paths: Sequence[Path], config: DatasetConfig) -> Contents:
-    """Every demonstration, whatever the filters in `mask` say."""
+    """Reads every demonstration, whatever the filters in `mask` say."""
     parts = recording.parts_of(paths, functools.partial(_parts, limit=config.episode_length))
     return Contents("robomimic HDF5", parts, takes_episode_length=True)
 
@@ -47,29 +47,27 @@ def _demo(source: str, arrays: Mapping[str, Stored], limit: int | None) -> Recor
     if not count:
         raise UserError(f"{source} has no step")
     recording.require_within(source, count, limit)
-    seen = _group(source, arrays, "obs", count)
-    following = _group(source, arrays, "next_obs", count)
-    if not seen:
+    obs = _group(source, arrays, "obs", count)
+    next_obs = _group(source, arrays, "next_obs", count)
+    if not obs:
         raise UserError(f"{source} has no 'obs'; robomimic's dataset_states_to_obs.py adds them")
-    if following and _shapes(following) != _shapes(seen):
+    if next_obs and _shapes(next_obs) != _shapes(obs):
         raise UserError(f"{source}: 'obs' and 'next_obs' differ in their keys or shapes")
 
     steps = stored.read(source, own)
     # Of `next_obs` only the last row is news. Without it, the last observation stands in.
-    final = stored.read(source, following or seen, slice(count - 1, count))
-    observations = {
-        key: np.concatenate([x, final[key]]) for key, x in stored.read(source, seen).items()
-    }
+    final = stored.read(source, next_obs or obs, slice(count - 1, count))
+    observations = {k: np.concatenate([x, final[k]]) for k, x in stored.read(source, obs).items()}
     # `dones` is also set wherever the task is solved, and the demonstration goes on from there.
     is_done = recording.flags(source, "dones", steps.get("dones", np.zeros(count)), count)[-1]
     terminated = bool(is_done) and count != limit
     rewards = steps.get("rewards", np.zeros(count))
     episode = recording.episode(source, observations, steps["actions"], rewards, terminated)
     rows = episode.rows
-    if not following:
+    if not next_obs:
         rows = rows._replace(is_unseen=rows.is_last)
         rows = rows if terminated else recording.without_terminals(rows)
-    used = {f"{group}/{key}".lower() for group in ("obs", "next_obs") for key in seen}
+    used = {f"{group}/{key}".lower() for group in ("obs", "next_obs") for key in obs}
     return episode._replace(rows=rows, left_out=tuple(x for x in others if x.lower() not in used))
 
 

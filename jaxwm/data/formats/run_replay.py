@@ -33,8 +33,7 @@ def find(path: Path) -> Path | None:
 
 def read(run: Path) -> Contents:
     """Each environment's rows, as the checkpoint that is newest at its turn has them."""
-    contents = _described(run)
-    layout = rows.layout(contents.spec)
+    contents, layout = _described(run)
 
     def read_stream(number: int, manifest: Path) -> Recording:
         own = [chunk for chunk in _chunks_in(manifest) if chunk.stream == number]
@@ -49,12 +48,12 @@ def read(run: Path) -> Contents:
 
 def streams(run: Path, saved: Iterable[Chunk]) -> Iterator[Part]:
     """A reader for each environment's rows among the chunks of one checkpoint."""
-    layout = rows.layout(_described(run).spec)
+    _, layout = _described(run)
     for _, own in itertools.groupby(sorted(saved), lambda chunk: chunk.stream):
         yield functools.partial(_stream, run, list(own), layout)
 
 
-def _described(run: Path) -> Contents:
+def _described(run: Path) -> tuple[Contents, Layout]:
     description = files.read_json(run / _DESCRIPTION)
     recording.require(run / _DESCRIPTION, description, "env")
     return native.described(run / _DESCRIPTION, description, description["env"])
@@ -90,7 +89,8 @@ def _chunks_in(manifest: Path) -> list[Chunk]:
 
 
 def _stream(run: Path, own: list[Chunk], layout: Layout) -> Recording:
-    folder, budget = run / "replay", Budget()
+    folder = run / "replay"
+    budget = Budget()
     held = rows.concatenate([chunks.restore(folder, chunk, layout, budget) for chunk in own])
     whole = recording.stream(
         held.observation, held.action, held.reward, held.is_first, held.is_terminal

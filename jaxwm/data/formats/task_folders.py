@@ -15,7 +15,6 @@ from jaxwm.data.recording import Contents, Recording, Task
 from jaxwm.data.stored import Stored
 from jaxwm.errors import UserError
 
-FORMAT = "CORRO task folders"
 _FILES = {
     "observations": "obs.npy",
     "next_observations": "next_obs.npy",
@@ -35,14 +34,14 @@ def find(path: Path) -> list[Path]:
 
 
 def read(path: Path, folders: Sequence[Path], horizon: int | None) -> Contents:
-    """The `folders` found at `path`. `horizon` is the time limit in decisions, if it is known."""
+    """Reads the `folders` found at `path`. `horizon` is the time limit in decisions, if known."""
     parts = [functools.partial(_log, x, index, horizon) for index, x in enumerate(folders)]
     tasks = [_task(folder.resolve()) for folder in folders]
     parent = folders[0].parent
     beside = parent.iterdir() if parent in (path, path / "data") else ()
     strays = recording.strays(beside, folders)
-    contents = Contents(FORMAT, parts, True, {"action_repeat": 1}, tasks=tasks, strays=strays)
-    return contents._replace(takes_episode_length=True)
+    contents = Contents("CORRO task folders", parts, True, {"action_repeat": 1}, tasks=tasks)
+    return contents._replace(strays=strays, takes_episode_length=True)
 
 
 def _is_task(path: Path) -> bool:
@@ -74,11 +73,13 @@ def _log(folder: Path, task: int, horizon: int | None) -> Recording:
     count = len(table["observations"])
     for key, name in _FILES.items():
         recording.numbers(folder, name, table[key], count)
-    now, then = table["observations"], table["next_observations"]
-    if now.shape != then.shape or not count:
-        raise UserError(f"{folder}: obs.npy has shape {now.shape}, and next_obs.npy {then.shape}")
+    obs = table["observations"]
+    next_obs = table["next_observations"]
+    if obs.shape != next_obs.shape or not count:
+        shapes = f"obs.npy has shape {obs.shape}, and next_obs.npy {next_obs.shape}"
+        raise UserError(f"{folder}: {shapes}")
 
-    is_break = np.append(~flat.are_same(then[:-1], now[1:]), True)
+    is_break = np.append(~flat.are_same(next_obs[:-1], obs[1:]), True)
     is_break[length - 1 :: length] = True
     is_timeout = flat.at_limit(is_break, horizon) if horizon else np.zeros(count, bool)
     is_flagged = recording.flags(folder, "terminals.npy", table["terminals"], count)
