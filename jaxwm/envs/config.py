@@ -8,10 +8,8 @@ from jaxwm.envs import names
 from jaxwm.envs.distractions.config import DistractionConfig, Split
 from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
-from jaxwm.key_rules import (
-    RESUMABLE,
-    Needs,
-)
+from jaxwm.integers import ceil_div
+from jaxwm.key_rules import RESUMABLE, Needs
 from jaxwm.settings import Count, Environments, NoneOrSeveral, Range
 
 # Hafner et al. 2019, appendix A.
@@ -36,15 +34,15 @@ Rendering = Literal["standard", "fast"]
 class EnvConfig:
     """The `env` section of a config."""
 
-    # dmc/<domain>-<task>, gym/<id>, meta/<family>, or package.module:factory.
+    # The environment: dmc/<domain>-<task>, gym/<id>, meta/<family>, or package.module:factory.
     name: str = "dmc/cheetah-run"
-    # What those built-in tasks show the agent. A factory is taken as it comes.
+    # What a dmc/, gym/ or meta/ task shows the agent. A factory's environment is taken as it comes.
     observation: Literal["pixels", "state"] = "pixels"
     # Simulator steps for which one decision holds.
     action_repeat: Annotated[int, Range(1, 10**4)] = 1
     # Environments that collect side by side.
     count: Environments = 1
-    # Side of the frames that jaxwm renders.
+    # Side, in pixels, of the frames that jaxwm renders.
     image_size: Annotated[int, Range(8, 1024), _IF_RENDERED] = 64
     # The dm_control camera. By default that of pixel benchmarks: 2 for the quadruped, and else 0.
     camera: NoneOrSeveral | None = None
@@ -60,9 +58,9 @@ class EnvConfig:
     task_vector: Annotated[
         tuple[float, ...], Needs("agent.adapts", "the dataset has the tasks", one_of=(False,))
     ] = ()
-    # A process per environment. By default, only when there are several.
+    # Runs each environment in a process of its own. By default, only when there are several.
     workers: Annotated[bool | None, RESUMABLE] = None
-    # Seconds after which a silent worker counts as hung.
+    # Seconds after which an environment's silent worker process counts as hung.
     timeout: Annotated[float, Range(0.1, 10**9), RESUMABLE] = 300.0
     # Lets jaxwm repeat an episode's actions without looking, to rebuild it on resume and for the
     # plan video. By default not for a factory, which may drive hardware.
@@ -74,7 +72,7 @@ class EnvConfig:
 
     @functools.cached_property
     def family(self) -> str:
-        """One of "dmc", "gym", "meta" and "factory"."""
+        """The kind of environment that `name` gives: "dmc", "gym", "meta" or "factory"."""
         prefix = self.name.partition("/")[0]
         return prefix if prefix in ("dmc", "gym", "meta") else "factory"
 
@@ -87,7 +85,7 @@ class EnvConfig:
     def horizon(self) -> int | None:
         """The most decisions in an episode of a built-in family of tasks."""
         family = FAMILIES.get(self.task) if self.family == "meta" else None
-        return -(-family.horizon // self.action_repeat) if family else None
+        return ceil_div(family.horizon, self.action_repeat) if family else None
 
     @property
     def renders_observations(self) -> bool:
@@ -101,23 +99,23 @@ class EnvConfig:
 
     @property
     def camera_id(self) -> int:
-        """`camera`, or its default."""
+        """The dm_control camera that is used: `camera`, or its default."""
         usual = _USUAL_CAMERAS.get(self.task.partition("-")[0], 0) if self.family == "dmc" else 0
         return usual if self.camera is None else self.camera
 
     @property
     def uses_workers(self) -> bool:
-        """`workers`, or its default."""
+        """Whether each environment has a process of its own: `workers`, or its default."""
         return self.count > 1 if self.workers is None else self.workers
 
     @property
     def repeats_actions(self) -> bool:
-        """`repeatable`, or its default."""
+        """Whether an episode's actions may be played again: `repeatable`, or its default."""
         return self.family != "factory" if self.repeatable is None else self.repeatable
 
     @property
     def split(self) -> Split:
-        """The clips that its backgrounds come from."""
+        """The split of the clips that its backgrounds come from."""
         return self.distraction.evaluate_on if self.is_for_evaluation else "train"
 
     def check(self) -> None:

@@ -1,13 +1,15 @@
 """A dot to steer to the centre, among distractions. NumPy draws it, so steps cost little."""
 
-from typing import Any
-
 import gymnasium
 import numpy as np
 
-_SIDE, _STEPS, _SPEED, _BLOBS = 36, 50, 0.15, 6
+_STEPS = 50
+_SPEED = 0.15
+_BLOBS = 6
 # In pixels. The dot stays inside every crop of 32.
-_REACH, _DOT_RADIUS, _BLOB_RADIUS = 11.5, 2.5, 4.0
+_SIDE = 36
+_REACH = 11.5
+_RADII = np.array([4.0] * _BLOBS + [2.5])  # Of the blobs, and then of the dot.
 
 
 class Dot(gymnasium.Env):
@@ -20,16 +22,16 @@ class Dot(gymnasium.Env):
         pixels = np.arange(_SIDE, dtype=np.float32) - (_SIDE - 1) / 2
         self._grid = np.stack(np.meshgrid(pixels, pixels), -1)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        rng, self._steps = self.np_random, 0
+        rng = self.np_random
+        self._steps = 0
         self.position = rng.uniform(-1, 1, 2)
         waves = np.sin(self._grid @ rng.normal(0, 0.15, (2, 4)) + rng.uniform(0, 2 * np.pi, 4))
         self._texture = np.clip(rng.uniform(50, 130, 3) + waves @ rng.normal(0, 20, (4, 3)), 0, 180)
         # Each lacks one channel, so none is white.
-        self._colours = rng.uniform(80, 255, (_BLOBS, 3)) * (
-            np.arange(_BLOBS)[:, None] % 3 != range(3)
-        )
+        self._colours = rng.uniform(80, 255, (_BLOBS, 3))
+        self._colours[np.arange(_BLOBS), np.arange(_BLOBS) % 3] = 0
         return self._draw(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
@@ -39,17 +41,15 @@ class Dot(gymnasium.Env):
         return self._draw(), reward, False, self._steps == _STEPS, {}
 
     def straight_to_centre(self) -> np.ndarray:
-        """The best action."""
+        """The best action, which heads straight for the centre."""
         return np.clip(-self.position / _SPEED, -1, 1).astype(np.float32)
 
     def _draw(self) -> np.ndarray:
         self.blobs = self.np_random.uniform(-1, 1, (_BLOBS, 2))
         centres = _REACH * np.vstack([self.blobs, self.position])
-        radii = np.array([*[_BLOB_RADIUS] * _BLOBS, _DOT_RADIUS])[:, None, None]
         distances = np.linalg.norm(self._grid - centres[:, None, None], axis=-1)
+        covers = np.clip(_RADII[:, None, None] + 0.5 - distances, 0, 1)
         frame = self._texture
-        for cover, colour in zip(
-            np.clip(radii + 0.5 - distances, 0, 1), (*self._colours, 255), strict=True
-        ):
+        for cover, colour in zip(covers, (*self._colours, 255), strict=True):
             frame = frame + cover[..., None] * (colour - frame)
         return frame.round().astype(np.uint8)

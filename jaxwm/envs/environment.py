@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import gymnasium
 import numpy as np
@@ -40,13 +40,14 @@ class PhysicsFailure:
 
 
 class Environment:
-    """Repeats actions, renders once per decision, and checks everything that comes back."""
+    """A simulator with action repeat, one render per decision, and checks on all it returns."""
 
     def __init__(self, config: EnvConfig, index: int = 0, video_size: int | None = None) -> None:
-        self._config, self._name = config, f"environment {index} ({config.name})"
+        self._config = config
+        self._name = f"environment {index} ({config.name})"
         self._steps = 0
         size = config.image_size
-        render_size = max(size * config.renders_observations, video_size or 0) or None
+        render_size = max(size if config.renders_observations else 0, video_size or 0) or None
         with self._named("setup"):
             self._simulator = make_simulator(config, render_size)
             space = self._simulator.observation_space
@@ -59,7 +60,7 @@ class Environment:
             self.set_task(config.task_vector)
 
     def spec(self) -> Spec:
-        """The observations and actions."""
+        """The description of its observations and actions."""
         return self._spec
 
     def draw_tasks(self, request: tuple[int, int, int]) -> np.ndarray:
@@ -98,14 +99,14 @@ class Environment:
         with self._named("close"):
             self._simulator.close()
 
-    def _of_family(self, name: str) -> Any:
-        is_gym = isinstance(self._simulator, GymSimulator)
-        if not (method := is_gym and cast(GymSimulator, self._simulator).method(name)):
-            raise UserError("it lacks this method, and so is no family of tasks like meta/grid")
-        return method
+    def _of_family(self, name: str) -> Callable:
+        if isinstance(self._simulator, GymSimulator) and (method := self._simulator.method(name)):
+            return method
+        raise UserError("it lacks this method, and so is no family of tasks like meta/grid")
 
     def _repeat(self, action: np.ndarray) -> Step:
-        total, infos = 0.0, []
+        total = 0.0
+        infos = []
         for _ in range(self._config.action_repeat):
             self._steps += 1
             command = self._spec.action.decode(action)
@@ -117,7 +118,7 @@ class Environment:
                 break
         return Step(self._observe(observation), total, len(infos), is_last, terminated, (*infos,))
 
-    def _observe(self, observation: Any) -> Observation:
+    def _observe(self, observation: object) -> Observation:
         if self._config.renders_observations:
             observation = self._simulator.render(self._config.image_size)
         if self._config.distraction.paired:
@@ -126,7 +127,7 @@ class Environment:
             observation = {"image": observation, CLEAN_IMAGE: clean}
         return self._spec.encode(observation)
 
-    def _guarded(self, call: str, function: Any) -> Step | PhysicsFailure:
+    def _guarded(self, call: str, function: Callable[[], Step]) -> Step | PhysicsFailure:
         try:
             return function()
         except (Exception, SystemExit) as error:
@@ -149,7 +150,7 @@ class Environment:
         return UserError(f"{self._name}, {place}: {cause}{advice}")
 
 
-def _numbers(info: Any) -> dict[str, float]:
+def _numbers(info: object) -> dict[str, float]:
     numbers = {}
     for key, value in info.items() if isinstance(info, Mapping) else ():
         is_array = isinstance(value, np.ndarray | np.generic)
@@ -159,8 +160,8 @@ def _numbers(info: Any) -> dict[str, float]:
     return numbers
 
 
-def checked_reward(reward: Any) -> float:
-    """One finite number, however it is wrapped."""
+def checked_reward(reward: object) -> float:
+    """A reward as one finite number, however it is wrapped."""
     value = np.asarray(reward)
     if value.size != 1 or value.dtype.kind not in "biuf":
         raise UserError(f"reward: expected one number, got {reprlib.repr(reward)}")

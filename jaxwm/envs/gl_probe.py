@@ -4,18 +4,18 @@ import ctypes
 import importlib
 import json
 import os
-from typing import Any
 
 _GL_RENDERER = 0x1F01
 
 
-def probe() -> dict[str, Any]:
+def probe() -> dict[str, str | int]:
     """The fields of a `rendering.Renderer`. It raises or crashes if the back end does not work."""
-    mujoco, backend = importlib.import_module("mujoco"), os.environ["MUJOCO_GL"]
+    mujoco = importlib.import_module("mujoco")
+    backend = os.environ["MUJOCO_GL"]
     context = mujoco.GLContext(8, 8)
     context.make_current()
     mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 100).free()
-    found: dict[str, Any] = {"name": "the display's OpenGL"}
+    found: dict[str, str | int] = {"name": "the display's OpenGL"}
     if backend in ("egl", "osmesa"):  # The others' contexts are not PyOpenGL's.
         # OpenGL.GL would add a third to the time that this script takes.
         get_string = importlib.import_module("OpenGL.platform").PLATFORM.GL.glGetString
@@ -27,7 +27,7 @@ def probe() -> dict[str, Any]:
     return found
 
 
-def _egl_device() -> dict[str, Any]:
+def _egl_device() -> dict[str, int]:
     """Finds the device that MuJoCo chose. EGL gives the same display for a device every time."""
     egl = importlib.import_module("mujoco.egl.egl_ext")
     current = egl.eglGetCurrentDisplay()

@@ -11,7 +11,7 @@ from jaxwm.errors import UserError, unknown
 
 
 def dm_control_tasks() -> dict[str, tuple[str, str]]:
-    """By `env.name`, the domain and the task. MuJoCo's back end must have been chosen."""
+    """The domain and task of each dmc/ name. MuJoCo's back end must have been chosen."""
     suite = importlib.import_module("dm_control.suite")
     return {f"dmc/{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
 

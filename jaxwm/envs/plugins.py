@@ -12,13 +12,14 @@ from jaxwm.errors import UserError
 
 
 class Plugin(NamedTuple):
-    """One such package."""
+    """A package that adds tasks to Gymnasium."""
 
     module: str
     extra: str  # Of jaxwm, which installs it.
     ids: str  # A regular expression for the start of its usual ids.
 
 
+_ROBOTICS_IDS = r"Fetch|Hand(Reach|Manipulate)|AdroitHand|FrankaKitchen|(Point|Ant)Maze"
 _PLUGINS = (
     Plugin("ale_py", "atari", r"ALE/|\w+NoFrameskip-"),
     Plugin("minigrid", "minigrid", r"MiniGrid-|BabyAI-"),

@@ -17,7 +17,8 @@ class Pool:
     def __init__(
         self, config: EnvConfig, video_size: int | None = None, numbers: range | None = None
     ) -> None:
-        self.config, self.numbers = config, range(config.count) if numbers is None else numbers
+        self.config = config
+        self.numbers = range(config.count) if numbers is None else numbers
         self.count = len(self.numbers)
         self.while_waiting: Callable[[], None] = lambda: None
         renders = config.renders_observations or video_size is not None
@@ -27,7 +28,7 @@ class Pool:
         self._workers: dict[int, Worker] = {}
         with contextlib.ExitStack() as stack:
             for index in self.numbers:
-                if config.workers or (config.workers is None and config.count > 1):
+                if config.uses_workers:
                     self._workers[index] = Worker(config, index, video_size)
                     stack.callback(self._workers[index].close)
                 else:

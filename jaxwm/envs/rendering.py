@@ -33,7 +33,7 @@ _ADVICE = f"{_INSTALL} Most tasks need neither with env.observation=state."
 
 
 class Renderer(NamedTuple):
-    """A back end that works."""
+    """An OpenGL back end that works, and the device that it draws on."""
 
     backend: str
     gpu: str | None  # What MuJoCo was asked for. By default it takes the first that CUDA shows.
@@ -57,7 +57,9 @@ def choose_backend(*, required: bool) -> Renderer | None:
     chosen = os.environ.get("MUJOCO_GL")
     renderer = _first_working((chosen,) if chosen else _BACKENDS)
     if renderer:
-        _adopt(renderer)
+        os.environ["MUJOCO_GL"] = renderer.backend
+        _set(_DEVICE, renderer.gpu)
+        _set(_DEVICE_FOR_DM_CONTROL, renderer.egl_index)
         if required and renderer.is_software and os.environ.get("CUDA_VISIBLE_DEVICES"):
             _warn_of_software(renderer)
         return renderer
@@ -77,7 +79,8 @@ def choose_backend(*, required: bool) -> Renderer | None:
 
 def direct_dm_control() -> None:
     """Makes dm_control draw on MuJoCo's device. It picks one when it is first imported."""
-    index, gpu = os.environ.get(_DEVICE_FOR_DM_CONTROL), os.environ.get(_DEVICE)
+    index = os.environ.get(_DEVICE_FOR_DM_CONTROL)
+    gpu = os.environ.get(_DEVICE)
     if index is None or index == (gpu or "0"):
         return
     os.environ[_DEVICE] = index
@@ -105,12 +108,6 @@ def _first_working(backends: tuple[str, ...]) -> Renderer | None:
             if renderer := _probe(backend, gpu):
                 return renderer
     return None
-
-
-def _adopt(renderer: Renderer) -> None:
-    os.environ["MUJOCO_GL"] = renderer.backend
-    _set(_DEVICE, renderer.gpu)
-    _set(_DEVICE_FOR_DM_CONTROL, renderer.egl_index)
 
 
 def _set(variable: str, value: str | int | None) -> None:

@@ -4,36 +4,41 @@ import contextlib
 import functools
 import importlib
 import reprlib
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
 from PIL import Image
 
+from jaxwm.aliases import PyTree
 from jaxwm.envs import names, plugins, robotics, spaces, tasks
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
 
+# The observation, reward, terminated, truncated and info. Only the two flags have been checked.
+StepResult = tuple[PyTree, object, bool, bool, object]
+
 
 class Simulator(Protocol):
-    """One step here is one simulator step."""
+    """An environment in its own units, with no action repeat."""
 
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
 
-    def reset(self, seed: int) -> Any:
+    def reset(self, seed: int) -> PyTree:
         """Starts an episode and returns its first observation."""
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
-        """Returns the observation, reward, terminated, truncated and info."""
+    def step(self, action: np.ndarray | int) -> StepResult:
+        """Takes one simulator step."""
 
     def render(self, size: int) -> np.ndarray:
         """Draws the scene as uint8 [size, size, 3]."""
 
     def close(self) -> None:
-        """Releases everything."""
+        """Releases the simulator and its renderer."""
 
 
 def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
@@ -51,36 +56,38 @@ def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
     env = factory(**config.options)
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise UserError("expected one environment, got a vector of them; env.count makes copies")
-    if hasattr(env, "observation_spec") and not hasattr(env, "observation_space"):
-        return DmEnvSimulator(env, config.camera_id)
     if hasattr(env, "observation_space"):
         return GymSimulator(env)
+    if hasattr(env, "observation_spec"):
+        return DmEnvSimulator(env, config.camera_id)
     raise UserError(f"expected a Gymnasium or dm_env environment, got {type(env).__name__}")
 
 
 class GymSimulator:
     """A Gymnasium environment."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: gymnasium.Env) -> None:
         self._env = env
-        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
 
-    def method(self, name: str) -> Any:
-        """The environment's, under any wrappers, or nothing."""
+    def method(self, name: str) -> Callable | None:
+        """The environment's method of this name, under any wrappers, if it has one."""
         find = getattr(self._env, "get_wrapper_attr", functools.partial(getattr, self._env))
         with contextlib.suppress(AttributeError):
             return find(name)
+        return None
 
-    def reset(self, seed: int) -> Any:
+    def reset(self, seed: int) -> PyTree:
         self._use_own_gl_context()
         return _unpack(self._env.reset(seed=seed), "observation", "info")[0]
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+    def step(self, action: np.ndarray | int) -> StepResult:
         self._use_own_gl_context()
         parts = ("observation", "reward", "terminated", "truncated", "info")
         observation, reward, terminated, truncated, info = _unpack(self._env.step(action), *parts)
-        ends = _flag("terminated", terminated), _flag("truncated", truncated)
-        return observation, reward, *ends, info
+        terminated = _flag("terminated", terminated)
+        return observation, reward, terminated, _flag("truncated", truncated), info
 
     def render(self, size: int) -> np.ndarray:
         self._use_own_gl_context()
@@ -97,9 +104,9 @@ class GymSimulator:
         self._env.close()
 
     def _use_own_gl_context(self) -> None:
-        """Gymnasium's MuJoCo tasks assume that no other has been drawn or closed in the process.
+        """Makes this environment's GL context current, since a wrapper may draw within any call.
 
-        A wrapper may draw within any call.
+        Gymnasium's MuJoCo tasks assume that no other has been drawn or closed in the process.
         """
         renderer = getattr(getattr(self._env, "unwrapped", None), "mujoco_renderer", None)
         if viewer := getattr(renderer, "viewer", None):
@@ -110,11 +117,12 @@ class DmEnvSimulator:
     """A dm_env environment, from dm_control or not."""
 
     def __init__(self, env: Any, camera: int) -> None:
-        self._env, self._camera = env, camera
+        self._env = env
+        self._camera = camera
         self.observation_space = spaces.from_dm_env(env.observation_spec())
         self.action_space = spaces.from_dm_env(env.action_spec())
 
-    def reset(self, seed: int) -> Any:
+    def reset(self, seed: int) -> PyTree:
         # dm_env has no seeding call. These are the generators of the suite and of Composer.
         task = getattr(self._env, "task", None)
         for generator in (getattr(task, "random", None), getattr(self._env, "random_state", None)):
@@ -122,7 +130,7 @@ class DmEnvSimulator:
                 generator.seed(seed)
         return self._env.reset().observation
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+    def step(self, action: np.ndarray | int) -> StepResult:
         step = self._env.step(action)
         terminated = bool(step.last() and step.discount == 0)
         return step.observation, step.reward, terminated, step.last() and not terminated, {}
@@ -157,18 +165,17 @@ class DistractedSimulator(SuiteSimulator):
         from jaxwm.envs.distractions.scene import Scene  # SciPy would slow every worker's start.
 
         super().__init__(config, render_size)
-        self.scene, self.twin = Scene(self._env.physics, config), None
-        if config.distraction.paired:
-            self.twin = SuiteSimulator(config, render_size)
+        self.scene = Scene(self._env.physics, config)
+        self.twin = SuiteSimulator(config, render_size) if config.distraction.paired else None
 
-    def reset(self, seed: int) -> Any:
+    def reset(self, seed: int) -> PyTree:
         if self.twin:
             self.twin.reset(seed)
         observation = super().reset(seed)
         self.scene.reset(seed)
         return observation
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+    def step(self, action: np.ndarray | int) -> StepResult:
         if self.twin:
             self.twin.step(action)
         self.scene.advance()
@@ -184,14 +191,14 @@ class DistractedSimulator(SuiteSimulator):
         super().close()
 
 
-def _unpack(result: Any, *names: str) -> tuple[Any, ...]:
+def _unpack(result: object, *names: str) -> tuple:
     if not isinstance(result, tuple) or len(result) != len(names):
         came = f"a {len(result)}-tuple" if isinstance(result, tuple) else type(result).__name__
         raise UserError(f"expected Gymnasium's ({', '.join(names)}), got {came}")
     return result
 
 
-def _flag(name: str, value: Any) -> bool:
+def _flag(name: str, value: object) -> bool:
     if isinstance(value, bool):
         return value
     array = np.asarray(value)
@@ -206,7 +213,8 @@ def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env
         import_object(f"{module}:__name__")  # Importing it registers the id.
     options: dict[str, Any] = {"render_mode": "rgb_array"} if render_size else {}
     if task := tasks.find(config):
-        name, options = task.base or name, {**task.options, **options}
+        name = task.base or name
+        options = {**task.options, **options}
     plugins.register(name)
     try:
         # Our own checks cover Gymnasium's, at every step, and name the key.
@@ -227,8 +235,8 @@ def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env
 
 
 def _load_family(config: EnvConfig, render_size: int | None) -> gymnasium.Env:
-    family, mode = FAMILIES[config.task], "rgb_array" if render_size else None
-    env = import_object(family.factory)(mode, **config.options)
+    family = FAMILIES[config.task]
+    env = import_object(family.factory)("rgb_array" if render_size else None, **config.options)
     env.set_task(env.draw_tasks(np.random.default_rng(0), 1, 0)[0])
     return gymnasium.wrappers.TimeLimit(env, family.horizon)
 
@@ -248,6 +256,7 @@ def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:
         model.vis.quality.shadowsize = max(256, 4 * config.image_size)
     if config.rendering == "fast":
         model.vis.quality.shadowsize = 0
-        model.vis.quality.numslices, model.vis.quality.numstacks = 12, 6
+        model.vis.quality.numslices = 12
+        model.vis.quality.numstacks = 6
         model.mat_reflectance[:] = 0
     return env

@@ -2,25 +2,27 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from jaxwm.aliases import PyTree
 from jaxwm.envs.spec import ActionSpec, Choices, Entry, Spec
 from jaxwm.errors import UserError
 
 # Anything smaller is a vector: strided convolutions would have nothing to slide over.
 _MIN_IMAGE_SIDE = 8
 # The most values in one array of an observation, and in an action. A choice counts as one.
-_MAX_OBSERVED, _MAX_ACTION_SIZE = 2**26, 2**20
+_MAX_OBSERVED = 2**26
+_MAX_ACTION_SIZE = 2**20
 
 # Where an array lies in a nested observation.
 Path = tuple[str | int, ...]
+_Discrete = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 def read_spec(observation: spaces.Space, action: spaces.Space, action_limit: float | None) -> Spec:
-    """Decides what each key is. Spaces that no agent can use are refused by name."""
+    """The `Spec` of Gymnasium spaces. Those that no agent can use are refused by name."""
     leaves = dict(_leaves(observation, ()))
     text = [path for path, space in leaves.items() if _is_text(space)]
     kept = {path: space for path, space in leaves.items() if path not in text}
@@ -38,7 +40,7 @@ def read_spec(observation: spaces.Space, action: spaces.Space, action_limit: flo
     return Spec(tuple(entries), action_spec, tuple(keys), tuple(map(_key, text)))
 
 
-def from_dm_env(spec: Any) -> spaces.Space:
+def from_dm_env(spec: PyTree) -> spaces.Space:
     """The Gymnasium space for a nest of dm_env specs."""
     if isinstance(spec, Mapping):
         return spaces.Dict([(key, from_dm_env(value)) for key, value in spec.items()])
@@ -66,7 +68,7 @@ def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, spaces.Spac
 
 
 def _is_text(space: spaces.Space) -> bool:
-    """MiniGrid's mission has a space of its own."""
+    """Whether a space holds text. MiniGrid's mission has a class of its own."""
     dtype = getattr(space, "dtype", None)
     return isinstance(space, spaces.Text) or (dtype is not None and np.dtype(dtype).kind in "US")
 
@@ -76,7 +78,7 @@ def _key(path: Path) -> str:
 
 
 def _entry(space: spaces.Space, path: Path) -> Entry | None:
-    """Nothing for an empty array."""
+    """The entry for one array of an observation, unless that is empty."""
     key = _key(path)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Entry(key or "state", path, "discrete", _shape(space), choices=_choices(space))
@@ -91,9 +93,9 @@ def _entry(space: spaces.Space, path: Path) -> Entry | None:
     )
 
 
-def _kind(space: Any) -> str:
-    is_from_gym = type(space).__module__.startswith("gym.")
-    return type(space).__name__ + " of the old gym package" * is_from_gym
+def _kind(space: object) -> str:
+    name = type(space).__name__
+    return f"{name} of the old gym package" if type(space).__module__.startswith("gym.") else name
 
 
 def _require_within(name: str, size: int, limit: int) -> None:
@@ -113,13 +115,13 @@ def _image_axes(box: spaces.Box) -> tuple[int, ...]:
 
 
 def _action_spec(space: spaces.Space, limit: float | None) -> ActionSpec:
-    discrete = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-    if not isinstance(space, spaces.Box | discrete):
+    if not isinstance(space, spaces.Box | _Discrete):
         raise UserError(
             f"the action space is {_kind(space)}; jaxwm acts in one Box, Discrete, "
             "MultiDiscrete or MultiBinary"
         )
-    shape, dtype = _shape(space), str(space.dtype)
+    shape = _shape(space)
+    dtype = str(space.dtype)
     if 0 in shape:
         raise UserError("the action space is empty")
     if not isinstance(space, spaces.Box) or np.dtype(dtype).kind != "f":
@@ -139,15 +141,17 @@ def _action_spec(space: spaces.Space, limit: float | None) -> ActionSpec:
     return ActionSpec(shape, dtype, tuple(bounds[0].tolist()), tuple(bounds[1].tolist()))
 
 
-def _choices(space: Any) -> Choices:
+def _choices(space: _Discrete | spaces.Box) -> Choices:
     if isinstance(space, spaces.MultiBinary):
-        counts, starts = np.full(_shape(space), 2), np.zeros(_shape(space), int)
-    elif isinstance(space, spaces.Box):
+        size = math.prod(_shape(space))
+        return Choices((2,) * size, (0,) * size)
+    if isinstance(space, spaces.Box):
         # Python's integers, since the full range of int64 has more values than int64 holds.
         starts = space.low.astype(int)
         counts = space.high.astype(object) - starts.astype(object) + 1
     else:
-        counts, starts = space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
+        starts = np.asarray(space.start)
+        counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
     return Choices(tuple(np.ravel(counts).tolist()), tuple(np.ravel(starts).tolist()))
 
 

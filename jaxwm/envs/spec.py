@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from jaxwm.aliases import Json, PyTree
 from jaxwm.errors import UserError
 
 Observation = dict[str, np.ndarray]
@@ -30,13 +31,13 @@ class Choices:
     starts: tuple[int, ...]
 
     def one_hot(self, indices: np.ndarray) -> np.ndarray:
-        """[..., len(counts)] indices from zero to [..., sum(counts)], one block per element."""
+        """One-hot blocks, [..., sum(counts)], for indices from zero, [..., len(counts)]."""
         vector = np.zeros((*indices.shape[:-1], sum(self.counts)), np.float32)
         np.put_along_axis(vector, indices + [block.start for block in self._blocks], 1, -1)
         return vector
 
     def values(self, vector: np.ndarray) -> list[int]:
-        """[sum(counts)] scores to the best value of each element."""
+        """The best value of each element, given scores, [sum(counts)]."""
         pairs = zip(self._blocks, self.starts, strict=True)
         return [int(vector[block].argmax()) + start for block, start in pairs]
 
@@ -73,7 +74,7 @@ class Entry:
         """The type that agents see."""
         return np.dtype(np.uint8 if self.kind == "image" else np.float32)
 
-    def encode(self, observation: Any) -> np.ndarray:
+    def encode(self, observation: PyTree) -> np.ndarray:
         """Picks this entry out of an observation, checks it, and returns a converted copy."""
         value = self._find(observation)
         # A bare number may stand for an array of one, and the reverse.
@@ -100,7 +101,7 @@ class Entry:
             raise self._mismatch("finite float32 values", f"{value.flat[index]} at index {index}")
         return value.astype(np.float32)
 
-    def _find(self, observation: Any) -> np.ndarray:
+    def _find(self, observation: PyTree) -> np.ndarray:
         # A lone array may come bare or under its key.
         path = (self.key,) if not self.path and isinstance(observation, Mapping) else self.path
         try:
@@ -130,7 +131,7 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class ActionSpec:
-    """Agents act with one float32 vector: in [-1, 1] if continuous, one-hot blocks if discrete."""
+    """An action space. Agents act with one float32 vector: in [-1, 1], or of one-hot blocks."""
 
     source_shape: tuple[int, ...]
     source_dtype: str
@@ -143,7 +144,7 @@ class ActionSpec:
         """The length of an agent's action."""
         return sum(self.choices.counts) if self.choices else len(self.low)
 
-    def decode(self, action: np.ndarray) -> Any:
+    def decode(self, action: np.ndarray) -> np.ndarray | int:
         """An agent's action, [size], in the environment's own units."""
         if self.choices:
             values = self.choices.values(action)
@@ -161,7 +162,8 @@ class ActionSpec:
 
     @functools.cached_property
     def _bounds(self) -> tuple[np.ndarray, ...]:
-        low, high = np.array(self.low), np.array(self.high)
+        low = np.array(self.low)
+        high = np.array(self.high)
         return low, high, (high + low) / 2, (high - low) / 2
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
@@ -189,10 +191,10 @@ class Spec:
 
     @property
     def vectors(self) -> tuple[Entry, ...]:
-        """All the others."""
+        """The entries that are not frames."""
         return tuple(entry for entry in self.entries if entry.kind != "image")
 
-    def encode(self, observation: Any) -> Observation:
+    def encode(self, observation: PyTree) -> Observation:
         """An environment's observation as a flat dict of checked arrays."""
         return {entry.key: entry.encode(observation) for entry in self.entries}
 
@@ -205,9 +207,9 @@ class Spec:
             for entry in self.entries
         }
         action = self.action
-        if action.choices:
-            counts, starts = list(action.choices.counts), list(action.choices.starts)
-            return {**lines, "action": f"discrete, {counts} choices from {starts}"}
+        if choices := action.choices:
+            text = f"discrete, {list(choices.counts)} choices from {list(choices.starts)}"
+            return {**lines, "action": text}
         low, high = (
             " ".join(f"{bound:g}" for bound in (bounds if len(set(bounds)) > 1 else bounds[:1]))
             for bounds in (action.low, action.high)
@@ -218,21 +220,22 @@ class Spec:
         """Refuses `other`, read from `source`, unless it describes the same environment."""
         if self == other:
             return
-        ours, theirs = self.describe(), other.describe()
-        names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
-        if not names:
-            raise UserError(f"{source} does not fit the environment: {other} against {self}")
-        raise UserError(
-            f"{source} does not fit the environment: its {names[0]} is "
-            f"{theirs.get(names[0], 'absent')}, and the environment's is "
-            f"{ours.get(names[0], 'absent')}"
-        )
+        ours = self.describe()
+        theirs = other.describe()
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise UserError(
+                    f"{source} does not fit the environment: its {name} is "
+                    f"{theirs.get(name, 'absent')}, and the environment's is "
+                    f"{ours.get(name, 'absent')}"
+                )
+        raise UserError(f"{source} does not fit the environment: {other} against {self}")
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> Self:
+    def from_json(cls, content: Mapping[str, Json]) -> Self:
         """The inverse of `dataclasses.asdict` followed by a round trip through JSON."""
 
-        def build(kind: type, fields: Mapping[str, Any]) -> Any:
+        def build(kind: type, fields: Mapping[str, Json]) -> Any:
             values = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
             if values.get("choices"):
                 values["choices"] = build(Choices, fields["choices"])

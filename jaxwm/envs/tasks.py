@@ -2,24 +2,26 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from jaxwm.envs.config import EnvConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """One row of the table."""
+    """A Gymnasium task's termination rule, score range and options."""
 
     termination: str  # A name in `terminations.RULES`.
     score_range: tuple[float, float] | None = None  # D4RL's random and expert returns.
     base: str | None = None  # The Gymnasium id that this one is a variant of.
-    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    options: Mapping[str, bool] = dataclasses.field(default_factory=dict)
 
 
-_HOPPER, _WALKER, _ANT = (-20.272305, 3234.3), (1.629008, 4592.3), (-325.6, 3879.7)
+_HOPPER = (-20.272305, 3234.3)
+_WALKER = (1.629008, 4592.3)
+_ANT = (-325.6, 3879.7)
 _STAYS_UP = {"terminate_when_unhealthy": False}
 _HUMANOID_EXTRAS = ("cinert", "cvel", "qfrc_actuator", "cfrc_ext")
+_NO_HUMANOID_EXTRAS = {f"include_{x}_in_observation": False for x in _HUMANOID_EXTRAS}
 _MUJOCO = {
     "HalfCheetah": Task("never", (-280.178953, 12135.0)),
     "Hopper": Task("hopper", _HOPPER),
@@ -41,12 +43,7 @@ TASKS = {
     "HopperNoTermination-v5": Task("never", _HOPPER, "Hopper-v5", _STAYS_UP),
     "Walker2dNoTermination-v5": Task("never", _WALKER, "Walker2d-v5", _STAYS_UP),
     "AntTruncatedObs-v5": Task("ant", _ANT, "Ant-v5", {"include_cfrc_ext_in_observation": False}),
-    "HumanoidTruncatedObs-v5": Task(
-        "humanoid",
-        None,
-        "Humanoid-v5",
-        {f"include_{x}_in_observation": False for x in _HUMANOID_EXTRAS},
-    ),
+    "HumanoidTruncatedObs-v5": Task("humanoid", None, "Humanoid-v5", _NO_HUMANOID_EXTRAS),
     **{f"AdroitHand{k}-v1": Task("never", x) for k, x in _ADROIT.items()},
     "FrankaKitchen-v1": Task("never"),
 }
@@ -55,12 +52,12 @@ _VOIDING_OPTIONS = ("healthy_", "exclude_current_positions", "terminate_when", "
 
 
 def find(env: EnvConfig) -> Task | None:
-    """The table's row for an environment."""
+    """What `TASKS` knows of an environment, if anything."""
     return TASKS.get(env.task) if env.family == "gym" else None
 
 
 def termination(env: EnvConfig) -> str | None:
-    """The name of the task's rule, if it is known."""
+    """The name of the task's termination rule, if it is known."""
     if env.family == "dmc":
         ends_early = env.task.startswith("lqr-")
         return None if ends_early else "never"
@@ -68,9 +65,8 @@ def termination(env: EnvConfig) -> str | None:
         return None
     if env.options.get("terminate_when_unhealthy") is False:
         return "never"
-    is_void = any(
-        key.startswith(_VOIDING_OPTIONS) and key != "healthy_reward" for key in env.options
-    )
+    options = env.options.keys() - {"healthy_reward"}
+    is_void = any(key.startswith(_VOIDING_OPTIONS) for key in options)
     return None if is_void else task.termination
 
 

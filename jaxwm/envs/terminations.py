@@ -5,25 +5,25 @@ take NumPy and JAX arrays alike, and a NaN fails every comparison and so termina
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
+from jaxwm.aliases import Array
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
 
-Rule = Callable[[Mapping[str, Any]], Any]
+Rule = Callable[[Mapping[str, Array]], Array]
 
 
-def _never(observation: Mapping[str, Any]) -> Any:
+def _never(observation: Mapping[str, Array]) -> Array:
     values = next(iter(observation.values()))[:, 0]
     return values < values
 
 
-def _hopper(observation: Mapping[str, Any]) -> Any:
+def _hopper(observation: Mapping[str, Array]) -> Array:
     state = observation["state"]
     return ~((state[:, 0] > 0.7) & (abs(state[:, 1]) < 0.2) & (abs(state[:, 1:]) < 100).all(-1))
 
 
-def _walker(observation: Mapping[str, Any]) -> Any:
+def _walker(observation: Mapping[str, Array]) -> Array:
     height, angle = observation["state"][:, :2].T
     return ~((height > 0.8) & (height < 2) & (abs(angle) < 1))
 

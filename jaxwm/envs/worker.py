@@ -41,26 +41,24 @@ class Worker:
     """The parent's end: `send` a call to an `Environment` method, then `receive` its result."""
 
     def __init__(self, config: EnvConfig, index: int, video_size: int | None) -> None:
-        self._name, self._timeout = f"environment {index} ({config.name})", config.timeout
+        self._name = f"environment {index} ({config.name})"
+        self._timeout = config.timeout
         self._call: str | None = "setup"
         setup = self._pickled(config, index, video_size)
+        variables = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
-                env={
-                    **os.environ,
-                    "JAX_PLATFORMS": "cpu",
-                    "PYTHONPATH": os.pathsep.join(sys.path),
-                },
+                env=os.environ | variables,
                 start_new_session=True,
             )
         self._connection = Connection(ours.detach())
         self._send(setup)
 
-    def send(self, method: str, *arguments: Any) -> None:
+    def send(self, method: str, *arguments: object) -> None:
         """Starts a call without waiting for it."""
         self._call = method
         self._send(self._pickled(*arguments))
@@ -94,13 +92,12 @@ class Worker:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
 
-    def _pickled(self, *arguments: Any) -> bytes:
+    def _pickled(self, *arguments: object) -> bytes:
         try:
             return pickle.dumps((self._call, arguments))
         except Exception as error:
-            raise UserError(
-                f"{self._name}, {self._call}: {_UNSENDABLE}: {summarise(error)}"
-            ) from error
+            cause = f"{_UNSENDABLE}: {summarise(error)}"
+            raise UserError(f"{self._name}, {self._call}: {cause}") from error
 
     def _send(self, request: bytes) -> None:
         try:
@@ -109,7 +106,7 @@ class Worker:
             raise self._death() from None
 
     def _await_answer(self) -> None:
-        """Polls in short spells, since one of more than 24 days would overflow."""
+        """Waits for an answer in short polls, since one of more than 24 days would overflow."""
         timeout = max(self._timeout, _MIN_SETUP_SECONDS if self._call == "setup" else 0)
         deadline = time.monotonic() + timeout
         while not self._connection.poll(min(timeout, _POLL_SECONDS)):
@@ -149,7 +146,8 @@ def serve(descriptor: int) -> None:
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.set_inheritable(descriptor, False)
-    connection, server = Connection(descriptor), _Server()
+    connection = Connection(descriptor)
+    server = _Server()
     with contextlib.suppress(EOFError, OSError):
         while True:
             connection.send_bytes(server.answer(connection.recv_bytes()))
@@ -180,7 +178,7 @@ class _Server:
         except UserError as error:
             log.warning("%s", error)
 
-    def _result(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def _result(self, method: str, arguments: tuple) -> object:
         try:
             if self._env:
                 return getattr(self._env, method)(*arguments)

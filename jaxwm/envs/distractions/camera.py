@@ -7,15 +7,18 @@ _UP = np.array([0.0, 0.0, 1.0])
 
 
 class Camera:
-    """Its pose is a radius, an azimuth and a polar angle around some origin, and a roll."""
+    """A straying camera. Its pose is a radius, azimuth and polar angle, and a roll."""
 
     def __init__(
         self, home: np.ndarray, is_overhead: bool, scale: float, rng: np.random.Generator
     ) -> None:
-        """`home`, [3], is the undisturbed position from the origin."""
-        self._scale, self._rng, self._is_overhead = scale, rng, is_overhead
+        """Draws a pose near `home`, [3], the undisturbed position from the pose's origin."""
+        self._scale = scale
+        self._rng = rng
+        self._is_overhead = is_overhead
         radius, azimuth, polar = _spherical(home)
-        self._centre, reach = np.array([radius, azimuth, polar, 0]), scale * np.pi / 2
+        self._centre = np.array([radius, azimuth, polar, 0])
+        reach = scale * np.pi / 2
         self.low = self._centre - [0.5 * scale * radius, reach, reach, reach]
         self.high = self._centre + np.array([1.5 * scale * radius, reach, reach, reach])
         if not is_overhead:  # It stays above the floor, and on its side of the scene.
@@ -29,17 +32,18 @@ class Camera:
 
     def advance(self) -> None:
         """One step of a random walk in its velocities."""
-        scale, unit = self._scale, self._scale * self._centre[0] / 4
+        unit = self._scale * self._centre[0] / 4
         velocity = self._velocity + self._rng.normal(0, 0.1 * unit, 3)
         velocity *= min(1, 0.4 * unit / np.linalg.norm(velocity))
-        roll_rate = self._roll_rate + self._rng.normal(0, scale * np.pi / 300)
-        roll_rate = np.clip(roll_rate, -scale * np.pi / 50, scale * np.pi / 50)
+        roll_rate = self._roll_rate + self._rng.normal(0, self._scale * np.pi / 300)
+        roll_rate = np.clip(roll_rate, -self._scale * np.pi / 50, self._scale * np.pi / 50)
 
         before = self.pose
         radius, azimuth, polar = _spherical(_cartesian(before) + velocity)
         turn = (azimuth - self._centre[1] + np.pi) % (2 * np.pi) - np.pi
         if self._is_overhead and abs(turn) > np.pi / 2:  # It has passed over the pole.
-            turn, polar = turn - np.copysign(np.pi, turn), -polar
+            turn -= np.copysign(np.pi, turn)
+            polar = -polar
         wanted = [radius, self._centre[1] + turn, polar, before[3] + roll_rate]
         self.pose = np.clip(wanted, self.low, self.high)
         self._velocity = _cartesian(self.pose) - _cartesian(before)

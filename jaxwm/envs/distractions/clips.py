@@ -19,11 +19,12 @@ _VIDEOS = {".mp4", ".avi", ".mov", ".mkv", ".webm", ".gif"}
 # A video file is decoded into memory.
 MAX_VIDEO_FRAMES = 1000
 # As in DAVIS 2017.
-_GENERATED_CLIPS, _GENERATED_FRAMES = {"train": 60, "val": 30}, 70
+_GENERATED_CLIPS = {"train": 60, "val": 30}
+_GENERATED_FRAMES = 70
 
 
 class Clip(NamedTuple):
-    """`frame(number)` is uint8 [side, side, 3]."""
+    """A background video, whose `frame(number)` is uint8 [side, side, 3]."""
 
     length: int
     frame: Callable[[int], np.ndarray]
@@ -102,19 +103,12 @@ def _read(path: Path, side: int) -> np.ndarray:
 
 def _decode(path: Path, side: int) -> np.ndarray:
     options = f"-frames:v {MAX_VIDEO_FRAMES + 1} -s {side}x{side} -pix_fmt rgb24 -f rawvideo -"
-    command = [
-        imageio_ffmpeg.get_ffmpeg_exe(),
-        "-v",
-        "error",
-        "-i",
-        path.resolve(),
-        *options.split(),
-    ]
+    ffmpeg = imageio_ffmpeg.get_ffmpeg_exe()
+    command = [ffmpeg, "-v", "error", "-i", path.resolve(), *options.split()]
     result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
     if result.returncode or not result.stdout:
-        raise UserError(
-            f"cannot read {path}: {' '.join(result.stderr.decode(errors='replace').split())}"
-        )
+        cause = " ".join(result.stderr.decode(errors="replace").split())
+        raise UserError(f"cannot read {path}: {cause}")
     frames = np.frombuffer(result.stdout, np.uint8).reshape(-1, side, side, 3)
     if len(frames) > MAX_VIDEO_FRAMES:
         raise UserError(f"{path} has over {MAX_VIDEO_FRAMES} frames; cut it, or save it as images")
@@ -122,19 +116,22 @@ def _decode(path: Path, side: int) -> np.ndarray:
 
 
 def _generated(identity: tuple[int, int], side: int) -> Clip:
-    """Discs that drift over travelling waves of colour."""
+    """A generated clip: discs that drift over travelling waves of colour."""
     rng = np.random.default_rng([int(x) for x in identity])
     grid = np.stack(np.meshgrid(*[np.linspace(0, 1, 96, dtype=np.float32)] * 2), -1)
-    base, tints = rng.uniform(60, 190, 3), rng.normal(0, 35, (6, 3))
-    phases, rates = grid @ rng.normal(0, 14, (2, 6)), rng.normal(0, 0.15, 6)
-    starts, velocities = rng.random((24, 2)), rng.normal(0, 0.006, (24, 2))
-    radii, colours = rng.uniform(0.02, 0.07, 24), rng.uniform(0, 255, (24, 3))
+    base = rng.uniform(60, 190, 3)
+    tints = rng.normal(0, 35, (6, 3))
+    phases = grid @ rng.normal(0, 14, (2, 6))
+    rates = rng.normal(0, 0.15, 6)
+    starts = rng.random((24, 2))
+    velocities = rng.normal(0, 0.006, (24, 2))
+    radii = rng.uniform(0.02, 0.07, 24)
+    colours = rng.uniform(0, 255, (24, 3))
 
     def frame(number: int) -> np.ndarray:
         pixels = base + np.sin(phases + rates * number) @ tints
-        for centre, radius, colour in zip(
-            (starts + velocities * number) % 1, radii, colours, strict=True
-        ):
+        centres = (starts + velocities * number) % 1
+        for centre, radius, colour in zip(centres, radii, colours, strict=True):
             left, top = np.maximum(((centre - radius) * 95).astype(int), 0)
             patch = np.s_[top : top + 16, left : left + 16]
             pixels[patch][((grid[patch] - centre) ** 2).sum(-1) < radius**2] = colour

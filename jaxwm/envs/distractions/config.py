@@ -4,10 +4,7 @@ import dataclasses
 from typing import Annotated, Literal, NamedTuple
 
 from jaxwm.errors import UserError
-from jaxwm.key_rules import (
-    PATH,
-    Needs,
-)
+from jaxwm.key_rules import PATH, Needs
 
 Split = Literal["train", "val"]
 
@@ -36,31 +33,30 @@ _IF_MOVING = Needs("difficulty", one_of=tuple(name for name in LEVELS if LEVELS[
 class DistractionConfig:
     """What changes in a dm_control task's frames, and never in its physics."""
 
-    # `hard_bg` and `pse` change only the background.
+    # The level of the Distracting Control Suite. `hard_bg` and `pse` change only the background.
     difficulty: Literal["none", "easy", "medium", "hard", "hard_bg", "pse"] = "none"
-    # They change at every simulator step. Otherwise they are drawn at each reset, and held.
+    # Distractions change at every simulator step. Otherwise they are drawn at each reset, and held.
     dynamic: Annotated[bool, _IF_ON] = True
-    # Moves and rolls the camera.
+    # Distracts by moving and rolling the camera.
     camera: Annotated[bool, _IF_MOVING] = True
-    # Shifts the colours of materials.
+    # Distracts by shifting the colours of materials.
     colour: Annotated[bool, _IF_MOVING] = True
-    # Plays a clip in place of the sky.
+    # Distracts by playing a video clip in place of the sky.
     background: Annotated[bool, _IF_ON] = True
-    # The DAVIS 2017 folder, or one with `train` and `val` inside. By default, generated clips.
+    # Background clips: the DAVIS 2017 folder, or one with `train` and `val`. By default, generated.
     clips: Annotated[str | None, _IF_ON, Needs("background"), PATH] = None
-    # The clips that evaluations use.
+    # The split of the background clips that evaluations use.
     evaluate_on: Annotated[Split, _IF_ON, Needs("background")] = "val"
     # Adds the undistracted frame as `clean_image`, a target for CoRe's decoder.
     paired: bool = False
 
     @property
     def is_on(self) -> bool:
-        """Whether there is any."""
+        """Whether there is any distraction."""
         return self.difficulty != "none"
 
     def check(self) -> None:
         """Refuses a difficulty with all of its parts turned off."""
-        if self.is_on and not self.background:
-            moves = LEVELS[self.difficulty].scale and (self.camera or self.colour)
-            if not moves:
-                raise UserError(f"nothing is left of the {self.difficulty} env.distraction")
+        moves = self.is_on and LEVELS[self.difficulty].scale and (self.camera or self.colour)
+        if self.is_on and not (moves or self.background):
+            raise UserError(f"nothing is left of the {self.difficulty} env.distraction")

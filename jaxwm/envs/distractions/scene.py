@@ -15,16 +15,20 @@ from jaxwm.errors import UserError
 
 # A frame shows under half of a face of the sky, so a larger texture would only upload more slowly.
 _TEXELS_PER_PIXEL = 2.5
-_FLOOR_ALPHAS, _USUAL_FLOOR_ALPHA = {"reacher": 0.0, "walker": 1.0, "cheetah": 1.0}, 0.3
+_FLOOR_ALPHAS = {"reacher": 0.0, "walker": 1.0, "cheetah": 1.0}
+_USUAL_FLOOR_ALPHA = 0.3
 
 
 class Scene:
-    """Each kind of distraction has a random stream of its own, from the episode's seed."""
+    """A scene's distractions. Each kind has a random stream of its own, from the episode's seed."""
 
     def __init__(self, physics: Any, env: EnvConfig) -> None:
-        self._mujoco, self._physics = importlib.import_module("mujoco"), physics
-        self._config, self._camera_id = env.distraction, env.camera_id
-        self._scale, model = LEVELS[self._config.difficulty].scale, physics.model
+        self._mujoco = importlib.import_module("mujoco")
+        self._physics = physics
+        self._config = env.distraction
+        self._camera_id = env.camera_id
+        self._scale = LEVELS[self._config.difficulty].scale
+        model = physics.model
         original = model.mat_rgba[:, :3]
         self._colour_limits = [np.clip(original + x, 0, 1) for x in (-self._scale, self._scale)]
         self.camera: Camera | None = None
@@ -60,7 +64,7 @@ class Scene:
             self._position = int(for_clip.integers(2 * self._clip.length))
 
     def advance(self) -> None:
-        """One simulator step."""
+        """Moves the distractions on by one simulator step."""
         if not self._config.dynamic:
             return
         if self.camera:
@@ -80,22 +84,21 @@ class Scene:
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
-        """Renders in the block see the distractions."""
+        """A block in which renders see the distractions."""
         if self._config.background and self._uploaded != self.shown:
             self._upload(self._clip.frame(self.shown[1]))
             self._uploaded = self.shown
-        data, index = self._physics.data, self._camera_id
-        before = data.cam_xpos[index].copy(), data.cam_xmat[index].copy()
+        position = self._physics.data.cam_xpos[self._camera_id]
+        axes = self._physics.data.cam_xmat[self._camera_id].reshape(3, 3)
+        before = position.copy(), axes.copy()
         if self.camera:
-            origin, target, axes = self._undisturbed()
-            position, axes = self.camera.place(
-                origin, target if self._tracks else self._target, axes
-            )
-            data.cam_xpos[index], data.cam_xmat[index] = position, axes.ravel()
+            origin, target, usual_axes = self._undisturbed()
+            target = target if self._tracks else self._target
+            position[:], axes[:] = self.camera.place(origin, target, usual_axes)
         try:
             yield
         finally:
-            data.cam_xpos[index], data.cam_xmat[index] = before
+            position[:], axes[:] = before
 
     @property
     def _tracks(self) -> bool:
@@ -103,7 +106,8 @@ class Scene:
         return self._physics.model.cam_mode[self._camera_id] != fixed
 
     def _require_free_camera(self) -> None:
-        model, modes = self._physics.model, self._mujoco.mjtCamLight
+        model = self._physics.model
+        modes = self._mujoco.mjtCamLight
         is_mounted = not self._tracks and model.cam_bodyid[self._camera_id]
         if is_mounted or model.cam_mode[self._camera_id] >= int(modes.mjCAMLIGHT_TARGETBODY):
             raise UserError(
@@ -114,13 +118,15 @@ class Scene:
     def _undisturbed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The origin that the camera moves around, the point that it looks at, and its axes."""
         data = self._physics.data
-        position, body = data.cam_xpos[self._camera_id], data.subtree_com[1]
+        position = data.cam_xpos[self._camera_id]
+        body = data.subtree_com[1]
         axes = data.cam_xmat[self._camera_id].reshape(3, 3).copy()
         target = position - axes[:, 2] * np.linalg.norm(body - position)
-        return body * self._tracks, target, axes
+        return body.copy() if self._tracks else np.zeros(3), target, axes
 
     def _upload(self, frame: np.ndarray) -> None:
-        model, contexts = self._physics.model, self._physics.contexts
+        model = self._physics.model
+        contexts = self._physics.contexts
         model.tex_data[model.tex_adr[self._sky] :][: frame.size] = frame.ravel()
         with contexts.gl.make_current() as context:
             context.call(self._mujoco.mjr_uploadTexture, model.ptr, contexts.mujoco.ptr, self._sky)

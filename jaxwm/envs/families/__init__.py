@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 
 class Family(NamedTuple):
-    """Where a family is built, and the steps in its episodes."""
+    """A built-in family of tasks: where it is built, and the steps in its episodes."""
 
     factory: str
     horizon: int
     view: tuple[float, float] | None = None  # What its frames span, if it observes a position.
 
 
-PLANE, BOARD = (-1.25, 1.25), (-0.5, 4.5)
+PLANE = (-1.25, 1.25)
+BOARD = (-0.5, 4.5)
 FAMILIES = {
     "point-robot": Family(f"{__name__}.planar:PointRobot", 10, PLANE),
     "point-robot-sparse": Family(f"{__name__}.planar:SparsePointRobot", 20, PLANE),

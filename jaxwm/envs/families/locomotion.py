@@ -15,7 +15,7 @@ _OLD_TIMESTEP = 0.004
 
 
 class _Locomotion(gymnasium.Env, abc.ABC):
-    """Borrows a Gymnasium task's physics, and none of its observations, rewards or endings."""
+    """A family on a Gymnasium task's physics, with none of its observations, rewards or endings."""
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
     base: str
@@ -23,20 +23,20 @@ class _Locomotion(gymnasium.Env, abc.ABC):
     def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
         self._env = cast(Any, gymnasium.make(self.base, render_mode=render_mode).unwrapped)
-        self.model, self.data = self._env.model, self._env.data
+        self.model = self._env.model
+        self.data = self._env.data
         self.action_space = self._env.action_space
-        self.observation_space = gymnasium.spaces.Box(
-            -np.inf, np.inf, self._observe().shape, np.float64
-        )
+        shape = self._observe().shape
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, shape, np.float64)
 
     def set_task(self, vector: np.ndarray) -> None:
         self._task = vector
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, dict]:
         self._env.reset(seed=seed)
         return self._observe(), {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, float]]:
         info = self._env.step(action)[-1]
         velocity = np.array([info["x_velocity"], info.get("y_velocity", 0)])
         reward = float(self._reward(velocity, np.sum(np.square(action, dtype=float))))
@@ -53,7 +53,7 @@ class _Locomotion(gymnasium.Env, abc.ABC):
 
     @abc.abstractmethod
     def _reward(self, velocity: np.ndarray, effort: float) -> float:
-        """For a velocity over the ground, [2], and the sum of the action's squares."""
+        """The reward for a velocity over the ground, [2], and the sum of the action's squares."""
 
     def _has_fallen(self) -> bool:
         return False
@@ -67,7 +67,7 @@ class _Cheetah(_Locomotion):
 
 
 class CheetahVelocity(_Cheetah):
-    """The task is a speed from 0 to 3."""
+    """A cheetah whose task is a speed from 0 to 3."""
 
     def draw_tasks(self, rng: np.random.Generator, training: int, held_out: int) -> np.ndarray:
         return rng.uniform(0, 3, (training + held_out, 1))
@@ -77,10 +77,10 @@ class CheetahVelocity(_Cheetah):
 
 
 class CheetahDirection(_Cheetah):
-    """The task is 1 for forwards or -1 for backwards."""
+    """A cheetah whose task is a direction: 1 for forwards or -1 for backwards."""
 
     def draw_tasks(self, rng: np.random.Generator, training: int, held_out: int) -> np.ndarray:
-        """They alternate, so that even a few hold both."""
+        """Directions that alternate, so that even a few tasks hold both."""
         return (-1.0) ** np.arange(training + held_out)[:, None]
 
     def _reward(self, velocity: np.ndarray, effort: float) -> float:
@@ -96,7 +96,7 @@ class _Heading(_Locomotion):
 
 
 class AntDirection(_Heading):
-    """The task is an angle."""
+    """An ant whose task is the angle at which to walk."""
 
     base = "Ant-v5"
 
@@ -108,7 +108,7 @@ class AntDirection(_Heading):
 
 
 class HumanoidDirection(_Heading):
-    """The task is an angle, and the velocity is that of the centre of mass."""
+    """A humanoid whose task is the angle at which to move its centre of mass."""
 
     base = "Humanoid-v5"
 
@@ -123,7 +123,7 @@ class HumanoidDirection(_Heading):
 
 
 class _Parameters(_Locomotion):
-    """The task holds the values of some of the model's arrays, end to end."""
+    """A family whose task holds the values of some of the model's arrays, end to end."""
 
     # Each array, and the base of the factors by which its entries vary.
     varied: ClassVar[Mapping[str, float]]
@@ -151,7 +151,7 @@ class _Parameters(_Locomotion):
 
 
 class HopperParameters(_Parameters):
-    """41 values of mass, inertia, damping and friction."""
+    """A hopper whose task is 41 values of mass, inertia, damping and friction."""
 
     base = "Hopper-v5"
     varied: ClassVar[Mapping[str, float]] = {
@@ -163,7 +163,7 @@ class HopperParameters(_Parameters):
 
 
 class WalkerParameters(_Parameters):
-    """32 values of mass and friction. A fall ends the episode."""
+    """A walker whose task is 32 values of mass and friction. A fall ends the episode."""
 
     base = "Walker2d-v5"
     varied: ClassVar[Mapping[str, float]] = {"body_mass": 1.5, "geom_friction": 1.5}

@@ -5,41 +5,46 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 
 from jaxwm.envs.families import BOARD, PLANE
 from jaxwm.errors import UserError
 
-Result = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
+Result = tuple[np.ndarray, float, bool, bool, dict[str, bool]]
 
 _FRAME = 256
-_SIDE, _START_CORNER = 5, 2
+_SIDE = 5
+_START_CORNER = 2
 _MOVES = (0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)
 
 
 class _Planar(gymnasium.Env):
-    """Starts at the origin. Both axes of its frames span `view`."""
+    """An agent in the plane, which starts at the origin. Both axes of its frames span `view`."""
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
     view: tuple[float, float]
     goal_radius: float
 
     def __init__(self, render_mode: str | None = None) -> None:
-        self.render_mode, self._position = render_mode, np.zeros(2)
-        self._goal, self._walls = np.zeros(2), list[tuple[int, int]]()
+        self.render_mode = render_mode
+        self._position = np.zeros(2)
+        self._goal = np.zeros(2)
+        self._walls: list[tuple[int, int]] = []
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         self._position = np.zeros(2)
         return self._position.astype(np.float32), {}
 
     def render(self) -> Any:
-        image, (low, high) = Image.new("RGB", (_FRAME, _FRAME), "white"), self.view
+        low, high = self.view
 
-        def box(centre: Any, radius: float) -> list[float]:
+        def box(centre: ArrayLike, radius: float) -> list[float]:
             corners = np.concatenate([np.subtract(centre, radius), np.add(centre, radius)])
             return list(_FRAME * (corners - low) / (high - low))
 
+        image = Image.new("RGB", (_FRAME, _FRAME), "white")
         pen = ImageDraw.Draw(image)
         for cell in self._walls:
             pen.rectangle(box(cell, 0.5), "gray")
@@ -49,14 +54,16 @@ class _Planar(gymnasium.Env):
 
 
 class PointRobot(_Planar):
-    """The task is a goal on the upper unit semicircle, and the reward is minus its distance."""
+    """A point whose task is a goal on the upper unit semicircle. It earns minus the distance."""
 
     observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), np.float32)
     action_space = gymnasium.spaces.Box(-1, 1, (2,), np.float32)
-    view, goal_radius, goal_distance = PLANE, 0.08, 1.0
+    view = PLANE
+    goal_radius = 0.08
+    goal_distance = 1.0
 
     def draw_tasks(self, rng: np.random.Generator, training: int, held_out: int) -> np.ndarray:
-        """Held-out goals are evenly spaced, so that scores on them can be compared."""
+        """Random goals, then evenly spaced held-out ones, so that scores can be compared."""
         angles = np.pi * np.append(rng.random(training), (np.arange(held_out) + 0.5) / held_out)
         return self.goal_distance * np.stack([np.cos(angles), np.sin(angles)], 1)
 
@@ -68,29 +75,31 @@ class PointRobot(_Planar):
         reward, info = self._reward(float(np.linalg.norm(self._position - self._goal)))
         return self._position.astype(np.float32), reward, False, False, info
 
-    def _reward(self, distance: float) -> tuple[float, dict[str, Any]]:
+    def _reward(self, distance: float) -> tuple[float, dict[str, bool]]:
         return -distance, {}
 
 
 class SparsePointRobot(PointRobot):
-    """Earns 1 in each step that ends near the goal, which random actions can just reach."""
+    """A point that earns 1 in each step near the goal, which random actions can just reach."""
 
-    goal_radius, goal_distance = 0.2, 0.5
+    goal_radius = 0.2
+    goal_distance = 0.5
 
-    def _reward(self, distance: float) -> tuple[float, dict[str, Any]]:
+    def _reward(self, distance: float) -> tuple[float, dict[str, bool]]:
         is_near = distance <= self.goal_radius
         return float(is_near), {"success": is_near}
 
 
 class Grid(_Planar):
-    """5x5 cells. The task is the goal's x and y, the middle of a wall, and the wall's axis."""
+    """A 5x5 grid. The task is the goal's x and y, the middle of a wall, and the wall's axis."""
 
     observation_space = gymnasium.spaces.Box(0, _SIDE - 1, (2,), np.float32)
     action_space = gymnasium.spaces.Discrete(len(_MOVES))
-    view, goal_radius = BOARD, 0.4
+    view = BOARD
+    goal_radius = 0.4
 
     def draw_tasks(self, rng: np.random.Generator, training: int, held_out: int) -> np.ndarray:
-        """No task comes twice."""
+        """Random tasks, of which none comes twice."""
         if training + held_out > len(GRID_TASKS):
             raise UserError(f"the grid has only {len(GRID_TASKS)} tasks")
         return rng.choice(np.array(GRID_TASKS, float), training + held_out, replace=False)
@@ -98,9 +107,10 @@ class Grid(_Planar):
     def set_task(self, vector: np.ndarray) -> None:
         if tuple(vector) not in GRID_TASKS:
             raise UserError(f"{vector.tolist()} is none of the grid's {len(GRID_TASKS)} tasks")
-        self._goal, self._walls = vector[:2], _wall(*map(int, vector[2:]))
+        self._goal = vector[:2]
+        self._walls = _wall(*map(int, vector[2:]))
 
-    def moved(self, cell: Any, action: int) -> tuple[int, ...]:
+    def moved(self, cell: np.ndarray | tuple[int, ...], action: int) -> tuple[int, ...]:
         """Where an action leads. A move into the wall or off the board does nothing."""
         x, y = (int(a + b) for a, b in zip(cell, _MOVES[action], strict=True))
         is_free = 0 <= x < _SIDE and 0 <= y < _SIDE and (x, y) not in self._walls
@@ -109,8 +119,8 @@ class Grid(_Planar):
     def step(self, action: int) -> Result:
         self._position = np.array(self.moved(self._position, action))
         is_on_goal = bool((self._position == self._goal).all())
-        reward, info = 1.0 if is_on_goal else -0.1, {"success": is_on_goal}
-        return self._position.astype(np.float32), reward, False, False, info
+        reward = 1.0 if is_on_goal else -0.1
+        return self._position.astype(np.float32), reward, False, False, {"success": is_on_goal}
 
 
 def _wall(x: int, y: int, axis: int) -> list[tuple[int, int]]:
