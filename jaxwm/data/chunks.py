@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from jaxwm import folders
 from jaxwm.data import recording, stored
-from jaxwm.data.limits import Budget
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Layout, Rows
 from jaxwm.errors import UserError
@@ -58,10 +57,10 @@ def load(folder: Path, chunks: Iterable[Chunk], replay: Replay) -> None:
     for chunk in sorted(chunks):
         if 0 <= (stream := chunk.stream - replay.first) < len(replay.written):
             replay.written[stream] = chunk.start
-            replay.extend(stream, restore(folder, chunk, replay.layout, Budget(copies=1)))
+            replay.extend(stream, restore(folder, chunk, replay.layout, stored.Budget(copies=1)))
 
 
-def restore(folder: Path, chunk: Chunk, layout: Layout, budget: Budget) -> Rows:
+def restore(folder: Path, chunk: Chunk, layout: Layout, budget: stored.Budget) -> Rows:
     """The arrays of `layout` from a chunk's file, [stop - start, ...]."""
     path = folder / chunk.file_name
     with stored.npz(path) as arrays:

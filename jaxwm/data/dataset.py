@@ -147,8 +147,9 @@ class Dataset:
         rows = recording.rows
         faulty: set[int] = set()
         episodes = np.cumsum(rows.is_first)
+        steps = {recording.action_key: rows.action, recording.reward_key: rows.reward}
         lost = {recording.reward_key: rows.extras["dropped_reward"]} if rows.extras else {}
-        for key, array in (*recording.arrays().items(), *lost.items()):
+        for key, array in (*(rows.observation | steps).items(), *lost.items()):
             if array.dtype.kind == "f":
                 fits = (np.abs(array) <= _LARGEST).reshape(len(array), -1).all(1)
                 for row in np.flatnonzero(~fits).tolist():

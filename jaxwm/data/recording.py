@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxwm.aliases import Json, PyTree
-from jaxwm.data.limits import Declared
 from jaxwm.data.rows import Rows
+from jaxwm.data.stored import Stored
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 
@@ -40,11 +40,6 @@ class Recording(NamedTuple):
     task: int = 0
     left_out: tuple[str, ...] = ()  # The keys of the file that were not read.
     is_unclipped: bool = False  # Its writer stores actions before it clips them.
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The observations, actions and rewards, under the file's names."""
-        rows = self.rows
-        return {**rows.observation, self.action_key: rows.action, self.reward_key: rows.reward}
 
     def place(self, row: int) -> str:
         """Where a row is, for a message."""
@@ -144,12 +139,12 @@ def require(source: object, arrays: Mapping[str, object], *keys: str) -> None:
         raise UserError(f"{source}: {missing[0]!r} is missing")
 
 
-def holds_numbers(array: Declared) -> bool:
+def holds_numbers(array: Stored | np.ndarray) -> bool:
     """Whether an array has rows, and at least one number in each."""
     return array.dtype.kind in "biuf" and bool(array.shape) and 0 not in array.shape[1:]
 
 
-def rows_in(source: object, key: str, array: Declared, count: int | None = None) -> int:
+def rows_in(source: object, key: str, array: Stored | np.ndarray, count: int | None = None) -> int:
     """The length of an array of numbers, which must be `count` if that is given."""
     if not holds_numbers(array):
         raise UserError(f"{source}: {key!r} is not an array of numbers")

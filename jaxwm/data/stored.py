@@ -1,9 +1,10 @@
-"""Arrays in npz, npy and HDF5 files: their shapes at once, and their values within the limits."""
+"""Arrays in npz, npy and HDF5 files, whose declared sizes are checked before any is allocated."""
 
 import contextlib
 import dataclasses
 import functools
 import io
+import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,11 +13,16 @@ from typing import Self
 import h5py
 import numpy as np
 
-from jaxwm import files
+from jaxwm import files, machine
 from jaxwm.aliases import Array
-from jaxwm.data import limits
-from jaxwm.data.limits import Budget
 from jaxwm.errors import RunError, UserError
+
+# Deflate reaches 1,032 on blank frames. An HDF5 array that was never written has no bound.
+_MAX_EXPANSION = 10_000
+# Checking and converting an array holds this many copies of it at once.
+_COPIES_TO_CONVERT = 3
+# The flags and indices that go with each row while it is converted.
+_BYTES_PER_ROW = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +38,45 @@ class Stored:
     def of(cls, array: np.ndarray) -> Self:
         """An array that is in memory already, or mapped into it."""
         return cls(array.shape, array.dtype, lambda: array)
+
+    @property
+    def nbytes(self) -> int:
+        """Its size in bytes, as a Python integer, which cannot overflow."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Budget:
+    """The memory for arrays that are held together, `copies` times each."""
+
+    def __init__(self, copies: int = _COPIES_TO_CONVERT) -> None:
+        self._copies = copies
+        self._claimed = 0
+        # A small container has no room for JAX, but can still inspect a dataset.
+        self._room = machine.room() or machine.memory_limit() // 2
+
+    def claim(self, source: object, arrays: Mapping[str, Stored]) -> None:
+        """Refuses arrays that would not fit beside those of earlier claims."""
+        if not arrays:
+            return
+        size = sum(array.nbytes for array in arrays.values())
+        if self._copies > 1:
+            rows = max(math.prod(array.shape[:1]) for array in arrays.values())
+            size = self._copies * size + _BYTES_PER_ROW * rows
+        largest = max(arrays, key=lambda key: arrays[key].nbytes)
+        self._take(size, f"{source}: {largest!r} has the shape {arrays[largest].shape}")
+
+    def claim_file(self, path: Path) -> None:
+        """Refuses a file that is parsed whole, and would not fit."""
+        size = path.stat().st_size
+        self._take(self._copies * size, f"{path} has {machine.describe_bytes(size)}")
+
+    def _take(self, size: int, cause: str) -> None:
+        self._claimed += size
+        if self._claimed > self._room:
+            raise UserError(
+                f"{cause}, so reading needs {machine.describe_bytes(self._claimed)} of memory; the "
+                f"limit here is {machine.describe_bytes(self._room)}"
+            )
 
 
 def read(
@@ -55,10 +100,14 @@ def require_within_limits(
     span: slice | None = None,
     budget: Budget | None = None,
 ) -> None:
-    """Refuses what `read` could not hold, from the declared shapes alone."""
+    """Refuses arrays that their file or the memory could not hold, from their shapes alone."""
     for key, array in arrays.items():
-        if array.file_bytes is not None:
-            limits.require_plausible(source, key, array, array.file_bytes)
+        if array.file_bytes is not None and array.nbytes > _MAX_EXPANSION * array.file_bytes:
+            raise UserError(
+                f"{source}: {key!r} declares the shape {array.shape}, or "
+                f"{machine.describe_bytes(array.nbytes)}, in a file of {array.file_bytes:,} bytes; "
+                f"the limit is {_MAX_EXPANSION:,} times the file's size"
+            )
     if span:
         rows = span.stop - span.start
         arrays = {k: dataclasses.replace(x, shape=(rows, *x.shape[1:])) for k, x in arrays.items()}

@@ -23,11 +23,7 @@ _ROBOTICS_IDS = r"Fetch|Hand(Reach|Manipulate)|AdroitHand|FrankaKitchen|(Point|A
 _PLUGINS = (
     Plugin("ale_py", "atari", r"ALE/|\w+NoFrameskip-"),
     Plugin("minigrid", "minigrid", r"MiniGrid-|BabyAI-"),
-    Plugin(
-        "gymnasium_robotics",
-        "robotics",
-        r"Fetch|Hand(Reach|Manipulate)|AdroitHand|FrankaKitchen|(Point|Ant)Maze",
-    ),
+    Plugin("gymnasium_robotics", "robotics", _ROBOTICS_IDS),
 )
 
 

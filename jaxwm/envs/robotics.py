@@ -3,13 +3,10 @@
 import functools
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
-
-if TYPE_CHECKING:
-    from mujoco import MjData, MjModel
 
 
 def mend_if_loaded() -> None:
@@ -24,11 +21,11 @@ def mend_if_loaded() -> None:
             setattr(utils, f"set_joint_{field}", functools.partial(_set, field))
 
 
-def _get(field: str, _: "MjModel", data: "MjData", name: str) -> np.ndarray:
+def _get(field: str, _model: object, data: Any, name: str) -> np.ndarray:
     return getattr(data.joint(name), field).copy()
 
 
-def _set(field: str, _: "MjModel", data: "MjData", name: str, value: np.ndarray) -> None:
+def _set(field: str, _model: object, data: Any, name: str, value: np.ndarray) -> None:
     getattr(data.joint(name), field)[:] = value
 
 

@@ -43,9 +43,8 @@ class Choices:
 
     @functools.cached_property
     def _blocks(self) -> list[slice]:
-        return [
-            slice(*pair) for pair in itertools.pairwise(itertools.accumulate((0, *self.counts)))
-        ]
+        edges = itertools.accumulate(self.counts, initial=0)
+        return [slice(*pair) for pair in itertools.pairwise(edges)]
 
 
 @dataclasses.dataclass(frozen=True)

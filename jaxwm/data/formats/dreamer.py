@@ -13,7 +13,6 @@ import numpy as np
 
 from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.limits import Budget
 from jaxwm.data.recording import Contents, Part, Recording
 from jaxwm.data.rows import Rows
 from jaxwm.data.stored import Stored
@@ -125,7 +124,7 @@ def _aligned(source: str, arrays: Mapping[str, np.ndarray]) -> Rows:
     return recording.stream(observation, action, reward, is_first, is_terminal)
 
 
-def _chunk(path: Path, budget: Budget) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
+def _chunk(path: Path, budget: stored.Budget) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
     """A chunk's rows, and the keys left out. Rows beyond the count in its name are unused room."""
     with stored.npz(path) as arrays:
         latents = tuple(filter(_LATENT.fullmatch, arrays))
@@ -139,7 +138,7 @@ def _chunk(path: Path, budget: Budget) -> tuple[dict[str, np.ndarray], tuple[str
 
 
 def _chunks(paths: Sequence[Path]) -> Recording:
-    budget = Budget()
+    budget = stored.Budget()
     parts, left_out = zip(*(_chunk(path, budget) for path in paths), strict=True)
     for path, part in zip(paths, parts, strict=True):
         recording.require(path, part, *parts[0])

@@ -13,7 +13,6 @@ import numpy as np
 
 from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.limits import Budget
 from jaxwm.data.recording import Contents, Part, Recording
 from jaxwm.data.rows import Rows
 from jaxwm.data.stored import Stored
@@ -47,7 +46,7 @@ def read_json(paths: Sequence[Path], config: DatasetConfig) -> Contents:
     (path,) = paths
     if path.stat().st_size > _MAX_JSON_BYTES:
         raise UserError(f"{path} is over 1 GiB, the limit for JSON; store the same keys as HDF5")
-    Budget().claim_file(path)
+    stored.Budget().claim_file(path)
     with stored.reading(f"{path} as JSON"):
         content = json.loads(path.read_bytes())
     if not isinstance(content, dict):

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from jaxwm.aliases import PyTree
-from jaxwm.data import recording
+from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.limits import Budget
 from jaxwm.data.recording import Contents, Part, Recording
 from jaxwm.errors import UserError, summarise
 
@@ -32,7 +31,7 @@ def read(paths: Sequence[Path], config: DatasetConfig) -> Contents:
 
 
 def _parts(path: Path, limit: int) -> Iterator[Part]:
-    Budget().claim_file(path)
+    stored.Budget().claim_file(path)
     try:
         content = pickle.loads(path.read_bytes())
     except Exception as error:

@@ -51,7 +51,8 @@ def _demo(source: str, arrays: Mapping[str, Stored], limit: int | None) -> Recor
     next_obs = _group(source, arrays, "next_obs", count)
     if not obs:
         raise UserError(f"{source} has no 'obs'; robomimic's dataset_states_to_obs.py adds them")
-    if next_obs and _shapes(next_obs) != _shapes(obs):
+    shapes = [{key: array.shape for key, array in group.items()} for group in (obs, next_obs)]
+    if next_obs and shapes[0] != shapes[1]:
         raise UserError(f"{source}: 'obs' and 'next_obs' differ in their keys or shapes")
 
     steps = stored.read(source, own)
@@ -80,7 +81,3 @@ def _group(source: str, arrays: Mapping[str, Stored], name: str, count: int) -> 
             recording.rows_in(source, key, array, count)
             found[inner] = array
     return found
-
-
-def _shapes(arrays: Mapping[str, Stored]) -> dict[str, tuple[int, ...]]:
-    return {key: array.shape for key, array in arrays.items()}

@@ -11,7 +11,6 @@ from jaxwm import files, folders
 from jaxwm.data import chunks, recording, rows, stored
 from jaxwm.data.chunks import Chunk
 from jaxwm.data.formats import native
-from jaxwm.data.limits import Budget
 from jaxwm.data.recording import Contents, Part, Recording
 from jaxwm.data.rows import Layout
 from jaxwm.errors import RunError, UserError
@@ -90,7 +89,7 @@ def _chunks_in(manifest: Path) -> list[Chunk]:
 
 def _stream(run: Path, own: list[Chunk], layout: Layout) -> Recording:
     folder = run / "replay"
-    budget = Budget()
+    budget = stored.Budget()
     held = rows.concatenate([chunks.restore(folder, chunk, layout, budget) for chunk in own])
     whole = recording.stream(
         held.observation, held.action, held.reward, held.is_first, held.is_terminal
