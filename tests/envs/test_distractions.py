@@ -242,7 +242,7 @@ def test_faulty_folders_are_refused_by_name(davis, tmp_path):
             "nothing is left",
         ),
         ({"env.distraction.difficulty": "easy", "env.camera": 1}, "turns with a body"),
-        ({"env.distraction.dynamic": False}, "would do nothing: its difficulty is none"),
+        ({"env.distraction.dynamic": False}, "nothing: env.distraction.difficulty is none"),
     ],
 )
 def test_settings_that_cannot_apply_are_refused(tmp_path, changes, message):
