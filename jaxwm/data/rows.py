@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     An episode of T decisions has T + 1 rows, and the first has a zero action and reward.
     """
 
-    observation: dict[str, Array]  # [..., H, W, C] uint8 images and [..., D] float32 vectors.
+    observation: dict[str, Any]  # [..., H, W, C] uint8 images and [..., D] float32 vectors.
     action: Array  # [..., A] float32.
     reward: Array  # [...] float32, summed over the action repeat.
     is_first: Array  # [...] bool: the observation of a reset.
