@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jaxwm
 from benchmarks.speed import hlo
-from jaxwm.agents.base import phases, stored_extras
+from jaxwm.agents.base import phases
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.data import rows
 from jaxwm.data.draws import Sources
@@ -91,7 +91,7 @@ def measure(workload: Workload, devices: Devices) -> dict[str, float]:
     config = jaxwm.load_config(f"{workload.preset}:accelerator", {"replay.on_device": False})
     spec = _spec(config)
     agent = config.agent.build(spec)
-    layout = rows.layout(spec, stored_extras(agent))
+    layout = rows.layout(spec, agent.stored_extras)
     learner = Learner(agent, config, Sources(Replay(layout, 1, 1)), devices)
     phase = phases(agent, config.budget())[-1]
     job = next(job for job in phase.jobs if job.name == workload.job)

@@ -1,4 +1,4 @@
-"""Your own agent, and its config file: Q-learning in five pure functions.
+"""Your own agent, and its config file: Q-learning in four pure functions.
 
     jaxwm train --config examples/custom_agent.py
 
@@ -20,8 +20,11 @@ import jaxwm
 class QConfig(jaxwm.AgentConfig):
     """Each field can be set as --config.agent.NAME=VALUE."""
 
+    # Adam's learning rate.
     learning_rate: float = 1e-3
+    # The discount per decision.
     discount: float = 0.98
+    # The probability of a random action while collecting.
     exploration: float = 0.1
 
     def build(self, spec: jaxwm.Spec) -> "QLearner":
@@ -32,11 +35,13 @@ class QConfig(jaxwm.AgentConfig):
         return QLearner(self, spec)
 
 
-class QLearner:
-    """The state is a dict of arrays, and the carry is empty."""
+class QLearner(jaxwm.Agent):
+    """An agent whose state is a dict of arrays. It needs no memory, so it has no carry."""
 
     def __init__(self, config: QConfig, spec: jaxwm.Spec) -> None:
-        self.config, self.spec, self.adam = config, spec, optax.adam(config.learning_rate)
+        self.config = config
+        self.spec = spec
+        self.adam = optax.adam(config.learning_rate)
         layers = [nn.Dense(64), nn.relu, nn.Dense(64), nn.relu, nn.Dense(spec.action.size)]
         self.network = nn.Sequential(layers)  # type: ignore[arg-type]
 
@@ -51,11 +56,9 @@ class QLearner:
     def policy(self, state: Any) -> Any:
         return state["online"]
 
-    def initial_carry(self, count: int) -> Any:
-        return ()
-
     def act(self, policy: Any, carry: Any, observation: Any, key: jax.Array, explore: bool) -> Any:
-        choice, size = self.values(policy, observation).argmax(-1), self.spec.action.size
+        choice = self.values(policy, observation).argmax(-1)
+        size = self.spec.action.size
         if explore:
             coin, die = jax.vmap(lambda key: jax.random.uniform(key, (2,)))(key).T
             choice = jnp.where(coin < self.config.exploration, (die * size).astype(int), choice)
@@ -63,17 +66,18 @@ class QLearner:
 
     def update(self, state: Any, batch: jaxwm.Rows, key: jax.Array) -> Any:
         # Row 1 holds the action taken in row 0, and what came of it.
-        now, then = batch.map(lambda x: x[:, 0]), batch.map(lambda x: x[:, 1])
-        is_step = then.valid & ~then.is_first
-        future = self.values(state["target"], then.observation).max(-1)
-        target = then.reward + self.config.discount * ~then.is_terminal * future
+        before = batch.map(lambda x: x[:, 0])
+        after = batch.map(lambda x: x[:, 1])
+        is_step = after.valid & ~after.is_first
+        future = self.values(state["target"], after.observation).max(-1)
+        target = after.reward + self.config.discount * ~after.is_terminal * future
 
         def loss(params: Any) -> jax.Array:
-            value = (self.values(params, now.observation) * then.action).sum(-1)
+            value = (self.values(params, before.observation) * after.action).sum(-1)
             return (is_step * optax.huber_loss(value, target)).sum() / jnp.maximum(is_step.sum(), 1)
 
-        error, gradients = jax.value_and_grad(loss)(state["online"])
-        steps, optimiser = self.adam.update(gradients, state["optimiser"])
+        error, grads = jax.value_and_grad(loss)(state["online"])
+        steps, optimiser = self.adam.update(grads, state["optimiser"])
         online = optax.apply_updates(state["online"], steps)
         slow = optax.incremental_update(online, state["target"], 0.01)
         return {"online": online, "target": slow, "optimiser": optimiser}, {"loss/q": error}

@@ -14,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 import jaxwm
-from jaxwm.agents.base import stored_extras
+from jaxwm.agents.parts.building import build_agent
 from jaxwm.data import chunks
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Rows, layout
@@ -102,7 +102,7 @@ def random_rows(spec, *leading, seed=0, extras=None):
 def stored_replay(folder):
     """Each stream's rows in the newest checkpoint."""
     config, spec, _ = run_folder.read_description(folder / "config.json")
-    arrays, count = layout(spec, stored_extras(config.agent.build(spec))), config.env.count
+    arrays, count = layout(spec, build_agent(config.agent, spec).stored_extras), config.env.count
     manifest = Checkpoints(folder).all()[0].manifest()
     replay = Replay(arrays, manifest["ring_size"] * count, count)
     chunks.load(folder / "replay", Checkpoints(folder).all()[0].chunks(), replay)

@@ -23,12 +23,13 @@ from jaxwm.data.rows import blank, split_episodes
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import make_simulator
 from jaxwm.evaluation import evaluate
+from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference import policy
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.reporting.stopwatch import Stopwatch
-from jaxwm.runs import datasets, random_streams, run_folder
+from jaxwm.runs import random_streams, run_folder
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config_files import preset_names
 from jaxwm.training.run import Run
@@ -155,7 +156,7 @@ def test_evaluating_saving_and_a_replay_on_the_devices_do_not_disturb_training(r
 
 def first_context(run):
     """The task of an evaluation's first episode, and its context as a user would pass it."""
-    logs = datasets.select(run.folder / run_folder.DATASET, run.config, run.spec)
+    logs = tasks_of(run.config).read(run.folder / run_folder.DATASET, run.spec)
     tasks = np.tile(logs.splits["held_out"], run.config.evaluation.episodes)
     rng = random_streams.generator(run.config.seed, random_streams.Purpose.CONTEXT)
     steps = logs.contexts(tasks, 1, rng).map(lambda x: x[0])

@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxwm
 from benchmarks.learning.curves import final_return, write_curves, write_table
-from jaxwm.agents.core.agent import Core
+from jaxwm.agents.core.agent import CoRe
 from jaxwm.data import rows
 from jaxwm.envs.dot import Dot
 from jaxwm.envs.environment import Step
@@ -62,7 +62,7 @@ def explained(states: np.ndarray, targets: np.ndarray) -> float:
     return float(1 - ((x_held @ weights + y.mean(0) - y_held) ** 2).mean() / y_held.var(0).mean())
 
 
-def contrastive(agent: Core, state: Any, episodes: rows.Rows, shuffles: bool) -> float:
+def contrastive(agent: CoRe, state: Any, episodes: rows.Rows, shuffles: bool) -> float:
     """InfoNCE among 240 steps of 16 episodes, with each sequence's own actions or another's."""
     assess, losses = jax.jit(agent.assess), []
     for index, chosen in enumerate(np.arange(EPISODES).reshape(-1, SEQUENCES)):
@@ -95,7 +95,7 @@ def measure(folder: Path) -> dict[str, Any]:
     """One row of the table."""
     weights = read_weights(folder)
     agent = weights.config.agent.build(weights.spec)
-    assert isinstance(agent, Core)
+    assert isinstance(agent, CoRe)
     state = jax.device_put(weights.restore(agent, lambda state: state))
     episodes, dots, blobs = random_episodes(weights.spec)
     viewed = agent.perception.viewed(episodes, None)

@@ -18,7 +18,7 @@ from scipy import stats
 
 import jaxwm
 from benchmarks.learning.curves import write_curves, write_table
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.agents.ptgood.novelty import Novelty
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.rows import Rows
@@ -72,7 +72,7 @@ def auroc(novel: Any, familiar: Any) -> float:
     return float(stats.mannwhitneyu(novel, familiar).statistic / len(novel) / len(familiar))
 
 
-def refitted(novelty: Novelty, seen: jax.Array, key: jax.Array) -> Learned:
+def refitted(novelty: Novelty, seen: jax.Array, key: jax.Array) -> TrainState:
     """Fresh encoders and a marginal that know only the pairs `seen`, [N, 6]."""
     config, keys = novelty.config, jax.random.split(key, 3)
     scaler = Normaliser.create((6,)).update(seen, jnp.ones(len(seen), bool))
@@ -80,7 +80,7 @@ def refitted(novelty: Novelty, seen: jax.Array, key: jax.Array) -> Learned:
     def batch(key: jax.Array) -> jax.Array:
         return jax.random.choice(jax.random.fold_in(key, 0), seen, (config.batch_size,))
 
-    state, _ = novelty.init(Learned.empty({"model": scaler}), keys[0]).scan(
+    state, _ = novelty.init(TrainState.create({"model": scaler}), keys[0]).scan(
         lambda state, key: novelty.fit_encoders(state, batch(key), key),
         jax.random.split(keys[1], config.updates),
     )

@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxwm
 from benchmarks.speed import hlo
-from jaxwm.agents.base import phases, stored_extras
+from jaxwm.agents.base import phases
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.data import rows
 from jaxwm.data.draws import Sources
@@ -33,7 +33,7 @@ SPEC = read_spec(
 def compiled_update(config: jaxwm.Config, spec: jaxwm.Spec, count: int) -> Any:
     """One call of the last phase's update, as training compiles it for `count` devices."""
     agent, devices = config.agent.build(spec), Devices(jax.devices()[:count])
-    layout = rows.layout(spec, stored_extras(agent))
+    layout = rows.layout(spec, agent.stored_extras)
     learner = Learner(agent, config, Sources(Replay(layout, 1, 1)), devices)
     phase = phases(agent, config.budget())[-1]
     job = next(job for job in phase.jobs if job.name == UPDATE)

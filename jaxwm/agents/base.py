@@ -1,126 +1,118 @@
-"""What the training loop asks of an agent."""
+"""The interface between an agent and the training loop."""
 
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from jaxwm.agents.report import Evaluation, Report
 from jaxwm.agents.schedule import Budget, Phase
+from jaxwm.aliases import Array, PyTree, Settings
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
 
 Arrays = dict[str, jax.Array]
+# Scalars, or `MaskedMetric`s, named `group/name`.
+Metrics = dict[str, PyTree]
+# A scalar to minimise, and metrics.
+Loss = tuple[jax.Array, Metrics]
+# Actions, [N, A], the new carry, and extras, [N, ...].
+Decided = tuple[jax.Array, PyTree, Arrays]
 
-# The key under which an `Adapter` finds its task's embedding beside an observation.
+# The key under which a meta-RL agent finds its task's embedding beside an observation.
 EMBEDDING = " embedding"
 
 
-class Sometimes(NamedTuple):
+class MaskedMetric(NamedTuple):
     """A metric that only some updates measure. The others are left out of its mean."""
 
     value: jax.Array
-    is_measured: jax.Array
-
-
-Metrics = dict[str, Any]  # Scalars, and `Sometimes`.
-
-
-class Agent(Protocol):
-    """Pure functions over pytrees of arrays. The loop compiles, scans and shards them."""
-
-    def init(self, key: jax.Array) -> Any:
-        """Everything that learns: parameters, optimiser states, statistics."""
-
-    def policy(self, state: Any) -> Any:
-        """Selects, without computing, the part of the state that acting needs."""
-
-    def initial_carry(self, count: int) -> Any:
-        """The memory of `count` environments at the start of an episode, [count, ...]."""
-
-    def act(
-        self, policy: Any, carry: Any, observation: Arrays, key: jax.Array, explore: bool
-    ) -> tuple[jax.Array, Any, Arrays]:
-        """Decides in N environments at once, each with its own key, [N].
-
-        Returns the action, [N, A], the new carry and extras. An extra named `*_reward`, [N], is
-        summed over each episode and reported, and one named `plan`, [N, H, A], is filmed. Those
-        that the agent's `stored_extras` gives shapes for go into the replay.
-        """
-
-    def update(self, state: Any, batch: Any, key: jax.Array) -> tuple[Any, Metrics]:
-        """Learns from the valid rows of `batch`, [B, T, ...], and returns scalar metrics."""
+    is_measured: jax.Array | bool
 
 
 class Prediction(NamedTuple):
     """What a model expects of some rows, in the rows' own shapes and units."""
 
-    observation: Any
-    reward: Any
+    observation: dict[str, Array]
+    reward: Array
 
 
-@runtime_checkable
-class Predictor(Protocol):
-    """An agent whose model can be shown beside reality."""
+class Agent:
+    """Pure functions over pytrees of arrays, which the loop compiles, scans and shards."""
 
-    def report(
-        self, state: Any, carry: Any, rows: Rows, known: jax.Array
-    ) -> tuple[Any, Prediction]:
-        """Follows `rows`, [B, T, ...], seeing only the observations that `known`, [B, T], marks.
+    #: The shapes of those extras of `act` that go into the replay, and come back in batches.
+    stored_extras: Mapping[str, tuple[int, ...]] = {}
+    #: Whether `report` needs every episode of an evaluation, and not only those that are shown.
+    scores_episodes = False
+    #: The episodes that `embed` reads.
+    context_episodes = 1
 
-        `carry` is from `initial_carry` or from the call for the rows before these.
-        """
+    @abc.abstractmethod
+    def init(self, key: jax.Array) -> PyTree:
+        """Everything that learns: parameters, optimiser states, statistics."""
 
+    @abc.abstractmethod
+    def update(self, state: PyTree, batch: PyTree, key: jax.Array) -> tuple[PyTree, Metrics]:
+        """Learns from the valid rows of `batch`, [B, T, ...]. Returns the new state and metrics."""
 
-@runtime_checkable
-class Assessor(Protocol):
-    """An agent that has more to say of an evaluation than its return."""
+    @abc.abstractmethod
+    def act(
+        self, policy: PyTree, carry: PyTree, observation: Arrays, key: jax.Array, explore: bool
+    ) -> Decided:
+        """Decides in N environments at once, each with its own key, [N]."""
 
-    def assess(self, state: Any, batch: Rows) -> Metrics:
-        """Means over the valid steps of `batch`, [B, 2, ...]. One that is NaN is not reported.
+    def policy(self, state: PyTree) -> PyTree:
+        """Selects, without computing, the part of the state that acting needs."""
+        return state
 
-        An agent that learns from windows gets a batch of those instead.
-        """
+    def initial_carry(self, count: int) -> PyTree:
+        """The memory of `count` environments at the start of an episode, [count, ...]."""
+        return ()
 
+    def phases(self, budget: Budget) -> Sequence[Phase]:
+        """The schedule of training. By default, `update` runs on windows of the replay."""
+        draw = Draw("windows", budget.schedule.batch_size, budget.schedule.batch_length)
+        return budget.off_policy_phases(self.update, draw)
 
-@runtime_checkable
-class Illustrator(Protocol):
-    """An agent that draws its own videos, and shows the numbers inside its update."""
+    def is_reward(self, extra: str) -> bool:
+        """Whether an extra of `act`, [N], is summed over each episode and reported as a return."""
+        return extra.endswith("_reward")
 
-    def illustrate(self, state: Any, rows: Rows, known: jax.Array, key: Any) -> Arrays:
-        """uint8 clips, [B, T, H, W, C], of `rows`, [B, T, ...], each under "<order> <title>".
+    def report(self, state: PyTree, evaluation: Evaluation) -> Report:
+        """Pictures and further metrics of an evaluation. It runs on the host, uncompiled."""
+        return {}
 
-        An open loop sees only what `known`, [B, T], marks. With a `key`, as in training.
-        """
+    @property
+    def has_report(self) -> bool:
+        """Whether `report` has anything to say, so that episodes must be recorded for it."""
+        return type(self).report is not Agent.report
 
-    def samples(self, state: Any, batch: Rows, key: jax.Array) -> Arrays:
-        """Values for histograms, from a training batch. NaN is left out."""
-
-
-class Adapter(Protocol):
-    """An agent that infers its task. Without an `EMBEDDING` it acts under a fixed random one."""
-
-    context_episodes: int
-
-    def embed(self, policy: Any, steps: Rows, key: jax.Array) -> jax.Array:
-        """The embedding, [B, D], of the valid `steps`, [B, T, 2, ...], of each of B tasks."""
+    def embed(self, policy: PyTree, steps: Rows, key: jax.Array) -> jax.Array:
+        """For meta-RL: the embedding, [B, D], of the valid `steps`, [B, T, 2, ...], of B tasks."""
+        return jnp.zeros((len(steps.reward), 0))
 
 
 @dataclasses.dataclass(frozen=True)
 class AgentConfig(abc.ABC):
-    """The `agent` section of a config. Every field needs a default."""
+    """The `agent` section of a config. Every field needs a default.
+
+    Where a key is named, the name of a section stands for all its keys.
+    """
 
     # Whether the dataset is a source of its own. Otherwise it is put into the replay.
     keeps_dataset: ClassVar[bool] = False
-    # Whether it is an `Adapter`, whose dataset holds several tasks.
+    # Whether the agent infers its task through `embed`, and its dataset holds several tasks.
     adapts: ClassVar[bool] = False
     # Whether it takes an environment's `clean_image` as a target, and not as a further camera.
     reads_clean_image: ClassVar[bool] = False
-    # Patterns for the keys that `jaxwm evaluate` may change, always and with --stochastic.
-    acting_keys: ClassVar[tuple[str, ...]] = ("agent.*",)
+    # The keys that `jaxwm evaluate` may change, always and with --stochastic.
+    acting_keys: ClassVar[tuple[str, ...]] = ("agent",)
     exploring_keys: ClassVar[tuple[str, ...]] = ("agent.exploration",)
     # The keys that do nothing in a run that collects no steps, and in one without a dataset.
     online_keys: ClassVar[tuple[str, ...]] = ()
@@ -130,7 +122,7 @@ class AgentConfig(abc.ABC):
     def build(self, spec: Spec) -> Agent:
         """The agent for an environment. Raises `UserError` for one that it cannot handle."""
 
-    def defaults_for(self, env: EnvConfig) -> dict[str, Any]:
+    def defaults_for(self, env: EnvConfig) -> Settings:
         """By config key, the values for those of its keys that are left at none."""
         return {}
 
@@ -139,24 +131,28 @@ class AgentConfig(abc.ABC):
         return str(shape)
 
     def unused(self, spec: Spec) -> dict[str, str]:
-        """Patterns for the config keys that would do nothing in this environment, and why."""
+        """The keys that would do nothing, and why, beyond what each field's `Needs` says."""
         return {}
 
-    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
+    def is_weight(self, entry: str) -> bool:
+        """Whether a warm start takes this top-level entry of the agent's state."""
+        return "optimiser" not in entry and entry not in ("scratch", "updates")
+
+    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
         """By component, the settings that give its weights their meaning, for a warm start."""
         return {}
 
 
-def phases(agent: Any, budget: Budget) -> Sequence[Phase]:
-    """Those of the agent's own `phases(budget)`, or else `update` on windows of the replay."""
-    if hasattr(agent, "phases"):
-        declared = agent.phases(budget)
-    else:
-        draw = Draw("windows", budget.schedule.batch_size, budget.schedule.batch_length)
-        declared = budget.off_policy_phases(agent.update, draw)
-    return [phase for phase in declared if phase.length]
+def phases(agent: Agent, budget: Budget) -> list[Phase]:
+    """Those of the agent's phases that the budget gives a length."""
+    return [phase for phase in agent.phases(budget) if phase.length]
 
 
-def stored_extras(agent: Any) -> Mapping[str, tuple[int, ...]]:
-    """The shapes of the extras that the agent wants back in its batches."""
-    return getattr(agent, "stored_extras", {})
+def continuous_size(spec: Spec, agent: str) -> int:
+    """The length of an action, for an agent that refuses discrete ones."""
+    if spec.action.choices:
+        raise UserError(
+            f"{agent} needs continuous actions, and this environment's are discrete; PPO, DQN, BC, "
+            "GAIL and PlaNet take those"
+        )
+    return spec.action.size

@@ -2,17 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.base import Metrics
-from jaxwm.agents.parts.critics import continuous_size
-from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.base import Loss, continuous_size
+from jaxwm.agents.parts.actor_critic import CriticUpdated
 from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
-from jaxwm.agents.parts.train_state import Learned
-from jaxwm.agents.sac import SoftActorCritic, SoftConfig
+from jaxwm.agents.parts.preprocessing import Transitions
+from jaxwm.agents.parts.train_state import TrainState
+from jaxwm.agents.sac import SAC, SoftConfig
+from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Features
@@ -23,9 +23,9 @@ from jaxwm.settings import Batch, NonNegative
 class ConservatismConfig:
     """The `agent.cql` section."""
 
-    # The penalty's weight beside each critic's squared error.
+    # The conservative penalty's weight beside each critic's squared error.
     weight: NonNegative = 2.0
-    # Uniform actions at which it is estimated, and as many of the policy's.
+    # Uniform actions at which the penalty is estimated, and as many of the policy's.
     samples: Batch = 10
 
 
@@ -36,34 +36,37 @@ class CQLConfig(SoftConfig, OffPolicyConfig):
     cql: ConservatismConfig = ConservatismConfig()
 
     def build(self, spec: Spec) -> OffPolicy:
-        return OffPolicy(self, spec, Conservative(self, self.cql, continuous_size(spec, "CQL")))
+        return OffPolicy(self, spec, CQL(self, self.cql, continuous_size(spec, "CQL")))
 
 
-class Conservative(SoftActorCritic):
-    """Each critic also lowers the soft maximum of Q over actions, and raises the logged one's."""
+class CQL(SAC):
+    """The algorithm: SAC with another loss for its critics."""
 
-    def __init__(self, config: SoftConfig, own: ConservatismConfig, action_size: int) -> None:
+    def __init__(self, config: SoftConfig, cql: ConservatismConfig, action_size: int) -> None:
         super().__init__(config, action_size)
-        self._own = own
+        self.cql = cql
 
-    def _fit_critics(
-        self, state: Learned, batch: Transitions, next_value: jax.Array, key: jax.Array
-    ) -> tuple[Learned, Metrics, Features]:
+    def update_critic(
+        self, state: TrainState, batch: Transitions, next_value: jax.Array, key: jax.Array
+    ) -> CriticUpdated:
         uniform_key, policy_key = jax.random.split(key)
-        shape = (self._own.samples, *batch.action.shape)
-        policy = self.distribution(state.params["actor"], batch.now)
-        sampled, log_density = jax.vmap(policy.squashed_sample)(
-            jax.random.normal(policy_key, shape)
-        )
+        shape = (self.cql.samples, *batch.action.shape)
+        policy = self.distribution(state.params["actor"], batch.obs)
+        sampled, log_prob = jax.vmap(policy.squashed_sample)(jax.random.normal(policy_key, shape))
         actions = jnp.vstack([jax.random.uniform(uniform_key, shape, minval=-1), sampled])
-        log_density = jnp.vstack([jnp.full(shape[:2], -shape[2] * math.log(2)), log_density])
+        log_density = jnp.vstack([jnp.full(shape[:2], -self.action_size * math.log(2)), log_prob])
 
-        def penalty(critic: Any, features: Features, logged: jax.Array) -> jax.Array:
-            values = jax.vmap(lambda action: self._q.values(critic, features, action))(actions)
-            gaps = conservative_gap(values, log_density, logged).sum(0)
-            return self._own.weight * masked_mean(gaps, batch.weight)
+        def critic_loss(critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:
+            """sum_i (Q_i(s, a) - y)^2 + weight (log integral exp Q_i(s, .) - Q_i(s, a))."""
+            q = self.critic(critic, obs, batch.action)
+            error = masked_mean(((q - y) ** 2).sum(0), batch.weight)
+            sampled_q = jax.vmap(lambda action: self.critic(critic, obs, action))(actions)
+            gap = conservative_gap(sampled_q, log_density, q).sum(0)
+            penalty = self.cql.weight * masked_mean(gap, batch.weight)
+            metrics = {"loss/critic": error, "critic/value": masked_mean(q[0], batch.weight)}
+            return error + penalty, metrics | {"loss/penalty": penalty}
 
-        return self._q.fit(state, batch, next_value, penalty)
+        return self.step_critic(state, critic_loss, batch, self.bellman_target(batch, next_value))
 
 
 def conservative_gap(values: jax.Array, log_density: jax.Array, logged: jax.Array) -> jax.Array:

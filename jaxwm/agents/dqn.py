@@ -1,27 +1,26 @@
-"""Deep Q-learning (Mnih et al. 2015) with a slowly moving target, over features."""
+"""Deep Q-learning (Mnih et al. 2015), with a target network that moves slowly."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxwm.agents.base import Arrays, Metrics
-from jaxwm.agents.parts.critics import ActorCriticConfig, Regression
-from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.base import Arrays, Loss
+from jaxwm.agents.parts.actor_critic import ActorCritic, ActorCriticConfig, CriticUpdated
 from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.preprocessing import Transitions
+from jaxwm.agents.parts.train_state import TrainState
+from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import draw_each
-from jaxwm.models.heads import Actor, Features, Network
+from jaxwm.maths.reductions import masked_mean
+from jaxwm.models.heads import Actor, Features
+from jaxwm.models.layers import Network
 from jaxwm.settings import Fraction, Period
 
-UNUSED_KEYS = {
-    "agent.actor.*": "DQN has no actor",
-    "agent.critic.count": "DQN has one network",
-}
+UNUSED_KEYS = {"agent.actor": "DQN has no actor", "agent.critic.count": "DQN has one network"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,68 +29,75 @@ class DQNConfig(OffPolicyConfig):
 
     # The probability of a random action in the end. It falls there from 1.
     exploration: Fraction = 0.05
-    # The updates that this takes.
+    # Updates over which the probability of a random action falls.
     exploration_updates: Period = 10_000
 
     exploring_keys = ("agent.exploration", "agent.exploration_updates")
 
-    def build(self, spec: Spec) -> "DQN":
-        return DQN(self, spec)
+    def build(self, spec: Spec) -> "DQNAgent":
+        return DQNAgent(self, spec)
 
     def unused(self, spec: Spec) -> dict[str, str]:
         return super().unused(spec) | UNUSED_KEYS
 
 
-class DeepQ(Regression):
-    """Owns `critic`: one network with an output for each action."""
+class DQN(ActorCritic):
+    """The algorithm. Its `critic` has an output for each action, and also serves as the actor."""
 
-    def __init__(self, config: ActorCriticConfig, spec: Spec, exploration: float) -> None:
+    def __init__(self, config: ActorCriticConfig, spec: Spec, epsilon: float) -> None:
         if not spec.action.choices or len(spec.action.choices.counts) > 1:
             raise UserError(f"DQN needs one discrete action, and not {spec.describe()['action']}")
-        super().__init__(config)
-        self._all = Network(Actor(config.critic, spec.action.size, precision=config.precision))
-        self._exploration = exploration
+        self.config = config
+        self.epsilon = epsilon
+        self.critic = Network(Actor(config.critic, spec.action.size, config.precision))
 
-    def values(self, critic: Any, features: Features, action: jax.Array) -> jax.Array:
-        return jnp.sum(self._all(critic, features) * action, -1)[None]
+    def init(self, state: TrainState, obs: Features, key: jax.Array) -> TrainState:
+        critic = self.critic.init(key, obs)
+        return state.add_params(self.config.critic.optimiser, critic=critic).add_targets("critic")
 
     def decide(
-        self, critic: Any, features: Features, key: jax.Array, explore: bool, rate: Any = None
+        self, critic: Params, obs: Features, key: jax.Array, explore: bool, epsilon: Array = None
     ) -> jax.Array:
-        """The best action, or while exploring a random one at the `rate` or the final one."""
-        values = self._all(critic, features)
-        choice, count = values.argmax(-1), values.shape[-1]
+        """The best action, or while exploring a random one with probability `epsilon`."""
+        q = self.critic(critic, obs)
+        choice = q.argmax(-1)
         if explore:
             coin, die = draw_each(jax.random.uniform, key, 2).T
-            is_random = coin < (self._exploration if rate is None else rate)
-            choice = jnp.where(is_random, (die * count).astype(int), choice)
-        return jax.nn.one_hot(choice, count)
-
-    def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
-        critic = self._all.init(key, features)
-        return state.adding(self._config.critic.optimiser, critic=critic).with_targets("critic")
+            is_random = coin < (self.epsilon if epsilon is None else epsilon)
+            choice = jnp.where(is_random, (die * q.shape[-1]).astype(int), choice)
+        return jax.nn.one_hot(choice, q.shape[-1])
 
     def update(
-        self, state: Learned, batch: Transitions, lagged: Features, key: jax.Array
-    ) -> tuple[Learned, Metrics, Features]:
-        return self.fit(state, batch, self._all(state.targets["critic"], lagged).max(-1))
+        self, state: TrainState, batch: Transitions, target_obs: Features, key: jax.Array
+    ) -> CriticUpdated:
+        next_value = self.critic(state.targets["critic"], target_obs).max(-1)
+        future = self.config.discount * ~batch.is_terminal * next_value
+        target = self.config.reward_scale * batch.reward + future
+        return self.step_critic(state, self.critic_loss, batch, target)
+
+    def critic_loss(self, critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:
+        """(Q(s, a) - y)^2, with y = r + discount (1 - terminal) max_a' Q'(s', a')."""
+        q = jnp.sum(self.critic(critic, obs) * batch.action, -1)
+        loss = masked_mean((q - y) ** 2, batch.weight)
+        return loss, {"loss/critic": loss, "critic/value": masked_mean(q, batch.weight)}
 
 
-class DQN(OffPolicy):
-    """Explores less as its updates add up."""
+class DQNAgent(OffPolicy):
+    """DQN on observations, which explores less as its updates add up."""
+
+    acting_params = ("trunk", "critic")
+    learner: DQN
 
     def __init__(self, config: DQNConfig, spec: Spec) -> None:
-        self._deep_q = DeepQ(config, spec, config.exploration)
-        super().__init__(config, spec, self._deep_q)
-        self.acting_params = ("trunk", "critic")
-        self._rate = optax.linear_schedule(1, config.exploration, config.exploration_updates)
+        super().__init__(config, spec, DQN(config, spec, config.exploration))
+        self._epsilon = optax.linear_schedule(1, config.exploration, config.exploration_updates)
 
-    def policy(self, state: Learned) -> Any:
+    def policy(self, state: TrainState) -> PyTree:
         params, normalisers = super().policy(state)
         return params | {"updates": state.updates}, normalisers
 
     def decide(
-        self, params: Any, features: Features, key: jax.Array, explore: bool
+        self, params: Params, obs: Features, key: jax.Array, explore: bool
     ) -> tuple[jax.Array, Arrays]:
-        rate = self._rate(params["updates"])
-        return self._deep_q.decide(params["critic"], features, key, explore, rate), {}
+        epsilon = self._epsilon(params["updates"])
+        return self.learner.decide(params["critic"], obs, key, explore, epsilon), {}

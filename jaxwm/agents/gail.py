@@ -1,16 +1,16 @@
 """Generative adversarial imitation (Ho and Ermon 2016): PPO on a discriminator's reward."""
 
 import dataclasses
-from typing import Any
+import functools
 
 import jax
-import jax.numpy as jnp
 
-from jaxwm.agents.base import Arrays, Metrics
+from jaxwm.agents.base import Arrays
 from jaxwm.agents.parts.discriminator import Discriminator, DiscriminatorConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.ppo import PPO, PPOConfig
 from jaxwm.agents.schedule import Budget, Job
+from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.envs.spec import Spec
 from jaxwm.models.heads import Features
@@ -32,7 +32,7 @@ class GAILConfig(PPOConfig):
 
 
 class GAIL(PPO):
-    """A rollout is scored by the discriminator as it was before it had seen that rollout."""
+    """PPO on rewards that the discriminator gives a rollout before it has learned from it."""
 
     def __init__(self, config: GAILConfig, spec: Spec) -> None:
         super().__init__(config, spec)
@@ -40,29 +40,26 @@ class GAIL(PPO):
         self.acting_params = (*self.acting_params, "discriminator")
         self._pairs = config.discriminator.steps * config.discriminator.batch_size
 
-    def init(self, key: jax.Array) -> Learned:
+    def init(self, key: jax.Array) -> TrainState:
         policy_key, key = jax.random.split(key)
-        action = jnp.zeros((1, self.spec.action.size))
-        return self.discriminator.init(super().init(policy_key), action, None, key)
+        return self.discriminator.init(super().init(policy_key), None, key)
 
     def job(self, budget: Budget) -> Job:
         budget.require_dataset("GAIL")
-        job, expert = super().job(budget), Draw("steps", self._pairs, self.inputs.length, "dataset")
+        job = super().job(budget)
+        expert = Draw("steps", self._pairs, self.inputs.length, "dataset")
         assert isinstance(job.draws, Draw)
         return dataclasses.replace(job, draws={"rollout": job.draws, "expert": expert})
 
-    def remarks(self, policy: Any, raw: Features, action: jax.Array) -> Arrays:
+    def evaluation_extras(self, policy: PyTree, raw: Features, action: jax.Array) -> Arrays:
         params, normalisers = policy
-        reward = self.discriminator.reward(params["discriminator"], normalisers, raw, action)
-        return {"imitation_reward": reward}
+        return {"imitation_reward": self.discriminator.reward(params, normalisers, raw, action)}
 
-    def update(self, state: Learned, batch: Any, key: jax.Array) -> tuple[Learned, Metrics]:
+    def update(self, state: TrainState, batch: PyTree, key: jax.Array) -> Updated:
         choice_key, discriminator_key, policy_key = jax.random.split(key, 3)
         expert, steps = (self.inputs.transitions(batch[name]) for name in ("expert", "rollout"))
-        judge = state.params["discriminator"], state.normalisers
-        imitation = self.over_rollout(
-            lambda pair: self.discriminator.reward(*judge, *pair), (steps.now, steps.action)
-        )
+        reward_of = functools.partial(self.discriminator.reward, state.params, state.normalisers)
+        imitation = self.over_rollout(reward_of, steps.obs, steps.action)
         reward, rewards = self.discriminator.mix(imitation, steps)
 
         chosen = jax.random.randint(choice_key, (self._pairs,), 0, len(reward))

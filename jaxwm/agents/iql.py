@@ -1,26 +1,28 @@
 """Implicit Q-learning (Kostrikov et al. 2022): Q is read only at logged actions."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.base import Metrics
-from jaxwm.agents.parts.critics import QFunctions, continuous_size
-from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.base import Loss, continuous_size
+from jaxwm.agents.parts.actor_critic import CriticUpdated
 from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
-from jaxwm.agents.parts.train_state import Learned
-from jaxwm.agents.sac import SoftConfig, SquashedActor
+from jaxwm.agents.parts.preprocessing import Transitions
+from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.sac import SoftConfig, SquashedGaussian
+from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
 from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Critics, Features, Network
+from jaxwm.models.heads import Critics, Features
+from jaxwm.models.layers import Network
 from jaxwm.settings import Fraction, NonNegative, Range
 
-UNUSED_KEYS = dict.fromkeys(
-    (f"agent.entropy.{key}" for key in ("*temperature", "target", "optimiser.*")),
-    "IQL has no entropy bonus",
-)
+UNUSED_KEYS = {
+    f"agent.entropy.{key}": "IQL has no entropy bonus"
+    for key in ("temperature", "max_temperature", "target", "optimiser")
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +33,7 @@ class ExpectileConfig:
     expectile: Fraction = 0.8
     # The actor imitates each action with the weight exp(advantage / this).
     temperature: Annotated[float, Range(1e-6)] = 0.05
-    # The largest such weight.
+    # The largest weight with which the actor imitates an action.
     max_weight: NonNegative = 100.0
 
 
@@ -42,57 +44,66 @@ class IQLConfig(SoftConfig, OffPolicyConfig):
     iql: ExpectileConfig = ExpectileConfig()
 
     def build(self, spec: Spec) -> OffPolicy:
-        return OffPolicy(self, spec, Implicit(self, self.iql, continuous_size(spec, "IQL")))
+        return OffPolicy(self, spec, IQL(self, self.iql, continuous_size(spec, "IQL")))
 
     def unused(self, spec: Spec) -> dict[str, str]:
         lagged = {"agent.critic.trunk_target_rate": "IQL's targets read the learned convolutions"}
         return super().unused(spec) | UNUSED_KEYS | lagged
 
 
-class Implicit(SquashedActor):
-    """Owns `actor`, `critic` and `value`, which is sized and optimised as a critic is."""
+class IQL(SquashedGaussian):
+    """The algorithm. Its parameters are `actor`, `critic` and `value`, which is like a critic."""
 
-    def __init__(self, config: SoftConfig, own: ExpectileConfig, action_size: int) -> None:
+    def __init__(self, config: SoftConfig, iql: ExpectileConfig, action_size: int) -> None:
         super().__init__(config, action_size)
-        self._own, self._q = own, QFunctions(config)
-        self._value = Network(Critics(config.critic, precision=config.precision))
+        self.iql = iql
+        self.value = Network(Critics(config.critic, config.precision))
 
-    def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
-        config, keys = self.config, jax.random.split(key, 3)
-        state = state.adding(config.actor.optimiser, actor=self._actor.init(keys[0], features))
-        state = state.adding(config.critic.optimiser, value=self._value.init(keys[1], features))
-        return self._q.init(state, features, self._action_size, keys[2])
+    def init(self, state: TrainState, obs: Features, key: jax.Array) -> TrainState:
+        config = self.config
+        actor_key, value_key, critic_key = jax.random.split(key, 3)
+        critic = self.critic.init(critic_key, obs, jnp.zeros((len(obs.vector), self.action_size)))
+        state = state.add_params(config.actor.optimiser, actor=self.actor.init(actor_key, obs))
+        state = state.add_params(config.critic.optimiser, value=self.value.init(value_key, obs))
+        return state.add_params(config.critic.optimiser, critic=critic).add_targets("critic")
 
     def update(
-        self, state: Learned, batch: Transitions, lagged: Features, key: jax.Array
-    ) -> tuple[Learned, Metrics, Features]:
-        q = self._q.values(state.targets["critic"], batch.now, batch.action).min(0)
+        self, state: TrainState, batch: Transitions, target_obs: Features, key: jax.Array
+    ) -> CriticUpdated:
+        config = self.config
+        q = self.critic(state.targets["critic"], batch.obs, batch.action).min(0)
+        grad = jax.value_and_grad(self.value_loss, has_aux=True)
+        (value_loss, advantage), grads = grad(state.params["value"], batch, q)
+        state = state.apply_gradients(config.critic.optimiser, value=grads)
 
-        def value_loss(value: Any) -> tuple[jax.Array, jax.Array]:
-            advantage = q - self._value(value, batch.now)[0]
-            share = jnp.abs(self._own.expectile - (advantage < 0))
-            return masked_mean(share * advantage**2, batch.weight), advantage
+        is_due = config.actor.is_due(state.updates)
+        state, more = state.when(is_due, lambda state: self.update_actor(state, batch, advantage))
 
-        gradient = jax.value_and_grad(value_loss, has_aux=True)
-        (loss, advantage), by_value = gradient(state.params["value"])
-        state = state.stepped(self.config.critic.optimiser, value=by_value)
+        next_value = self.value(state.params["value"], batch.next_obs)[0]
+        future = config.discount * ~batch.is_terminal * next_value
+        target = config.reward_scale * batch.reward + future
+        state, metrics, obs_grads = self.step_critic(state, self.critic_loss, batch, target)
+        return state, metrics | more | {"loss/value": value_loss}, obs_grads
 
-        is_due = self.config.actor.is_due(state.updates)
-        state, more = state.when(is_due, lambda state: self._imitate(state, batch, advantage))
-        next_value = self._value(state.params["value"], batch.then)[0]
-        state, metrics, by_features = self._q.fit(state, batch, next_value)
-        return state, metrics | more | {"loss/value": loss}, by_features
+    def value_loss(self, value: Params, batch: Transitions, q: jax.Array) -> tuple[jax.Array, ...]:
+        """|expectile - (A < 0)| A^2, and the advantage A = Q'(s, a) - V(s), [B]."""
+        advantage = q - self.value(value, batch.obs)[0]
+        share = jnp.abs(self.iql.expectile - (advantage < 0))
+        return masked_mean(share * advantage**2, batch.weight), advantage
 
-    def _imitate(
-        self, state: Learned, batch: Transitions, advantage: jax.Array
-    ) -> tuple[Learned, Metrics]:
-        weight = jnp.minimum(jnp.exp(advantage / self._own.temperature), self._own.max_weight)
+    def critic_loss(self, critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:
+        """sum_i (Q_i(s, a) - y)^2, with y = r + discount (1 - terminal) V(s')."""
+        q = self.critic(critic, obs, batch.action)
+        loss = masked_mean(((q - y) ** 2).sum(0), batch.weight)
+        return loss, {"loss/critic": loss, "critic/value": masked_mean(q[0], batch.weight)}
 
-        def loss(actor: Any) -> jax.Array:
-            policy = self.distribution(actor, batch.now)
-            return -masked_mean(
-                weight * policy.squashed_log_probability(batch.action), batch.weight
-            )
+    def actor_loss(self, actor: Params, batch: Transitions, advantage: jax.Array) -> jax.Array:
+        """-exp(A / temperature) log pi(a | s)."""
+        weight = jnp.minimum(jnp.exp(advantage / self.iql.temperature), self.iql.max_weight)
+        log_prob = self.distribution(actor, batch.obs).squashed_log_probability(batch.action)
+        return -masked_mean(weight * log_prob, batch.weight)
 
-        value, by_actor = jax.value_and_grad(loss)(state.params["actor"])
-        return state.stepped(self.config.actor.optimiser, actor=by_actor), {"loss/actor": value}
+    def update_actor(self, state: TrainState, batch: Transitions, advantage: jax.Array) -> Updated:
+        """Steps the actor towards the logged actions that have an `advantage`, [B]."""
+        loss, grads = jax.value_and_grad(self.actor_loss)(state.params["actor"], batch, advantage)
+        return state.apply_gradients(self.config.actor.optimiser, actor=grads), {"loss/actor": loss}

@@ -1,7 +1,7 @@
 """PlaNet (Hafner et al. 2019): learn a latent model from replay, and plan in it at every step."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import chex
 import jax
@@ -9,14 +9,18 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from jaxwm.agents.base import AgentConfig, Arrays, Prediction
+from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Loss, Prediction
+from jaxwm.agents.parts import reports
 from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.report import Evaluation, Report
+from jaxwm.aliases import Params, PyTree, Settings
 from jaxwm.data.rows import Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
+from jaxwm.key_rules import FOR_IMAGES, FOR_VECTORS, Needs
 from jaxwm.maths.distributions import Gaussian
-from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.recurrence import unrolled_scan
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.rssm import Latent
@@ -29,28 +33,28 @@ from jaxwm.settings import Fraction, NoneOrSeveral, NonNegative
 class LossConfig:
     """Weights of the loss terms. The defaults are the official implementation's."""
 
-    # Squared error of images, summed over pixels.
-    image: NonNegative = 0.5
-    # Squared error of vectors, summed over entries.
-    vector: NonNegative = 0.5
-    # Squared error of the reward.
+    # The weight of the squared error of images, summed over pixels.
+    image: Annotated[NonNegative, FOR_IMAGES] = 0.5
+    # The weight of the squared error of vectors, summed over entries.
+    vector: Annotated[NonNegative, FOR_VECTORS] = 0.5
+    # The weight of the squared error of the reward.
     reward: NonNegative = 5.0
-    # Cross-entropy of the continuation head, if the model has one.
-    continuation: NonNegative = 5.0
-    # KL from the posterior to the prior.
+    # The weight of the cross-entropy of the continuation head.
+    continuation: Annotated[NonNegative, Needs("agent.model.continuation")] = 5.0
+    # The weight of the KL from the posterior to the prior.
     kl: NonNegative = 1.0
-    # The share of that KL's gradient that reaches the posterior. Below 1, the prior follows the
+    # The share of the KL's gradient that reaches the posterior. Below 1, the prior follows the
     # posterior more than it holds it back: KL balancing (Hafner et al. 2021).
     kl_posterior_share: Fraction = 1.0
     # Each step's KL is free up to this many nats.
     free_nats: NonNegative = 3.0
-    # KL from the posterior to a standard normal.
+    # The weight of the KL from the posterior to a standard normal.
     global_kl: NonNegative = 0.0
     # Latent overshooting trains predictions from 2 to this many steps ahead.
     overshooting_distance: NoneOrSeveral = 0
-    # KL from the posterior to those predictions.
+    # The weight of the KL from the posterior to overshooting's predictions.
     overshooting_kl: NonNegative = 0.0
-    # Squared error of their rewards.
+    # The weight of the squared error of overshooting's rewards.
     overshooting_reward: NonNegative = 0.0
 
     def check(self) -> None:
@@ -65,7 +69,7 @@ class LossConfig:
 
 @dataclasses.dataclass(frozen=True)
 class PlanetConfig(AgentConfig):
-    """The defaults are the paper's."""
+    """The settings of PlaNet. The defaults are the paper's."""
 
     # While collecting: the noise added to continuous actions, as a standard deviation, or the
     # probability of a random discrete action.
@@ -77,12 +81,17 @@ class PlanetConfig(AgentConfig):
     optimiser: OptimiserConfig = OptimiserConfig(1e-3, epsilon=1e-4, clip=1e3, final_fraction=0.1)
     planner: cem.CEMConfig = cem.CEMConfig()
 
-    acting_keys = ("agent.sample_latents", "agent.planner.*", "*.precision", "*.convolution")
+    acting_keys = (
+        "agent.sample_latents",
+        "agent.planner",
+        "agent.model.precision",
+        "agent.model.coder.convolution",
+    )
 
-    def build(self, spec: Spec) -> "Planet":
-        return Planet(self, spec)
+    def build(self, spec: Spec) -> "PlaNet":
+        return PlaNet(self, spec)
 
-    def defaults_for(self, env: EnvConfig) -> dict[str, Any]:
+    def defaults_for(self, env: EnvConfig) -> Settings:
         return {"agent.model.coder.keep_edges": not env.has_margin}
 
     def describe_image(self, shape: tuple[int, ...]) -> str:
@@ -93,22 +102,8 @@ class PlanetConfig(AgentConfig):
             notes.append(f"the top {self.model.image_bits} bits (agent.model.image_bits)")
         return ", ".join(notes)
 
-    def unused(self, spec: Spec) -> dict[str, str]:
-        keys: dict[str, str] = {}
-        convolutional = [f"agent.model.coder.{x}" for x in ("depth", "keep_edges", "convolution")]
-        if not spec.images:
-            others = ["agent.model.*image*", "agent.model.dequantise", "agent.loss.image"]
-            keys |= dict.fromkeys(convolutional + others, "there are no images")
-        elif self.model.coder.images == "dense":
-            keys |= dict.fromkeys(convolutional, "agent.model.coder.images is dense")
-        if not spec.vectors:
-            keys["agent.loss.vector"] = "there are no vectors"
-        if not self.model.continuation:
-            keys["agent.loss.continuation"] = "agent.model.continuation is false"
-        return keys
-
-    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
-        def of(*keys: str) -> dict[str, Any]:
+    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
+        def of(*keys: str) -> Settings:
             return {f"agent.model.{key}": getattr(self.model, key) for key in ("activation", *keys)}
 
         coder = of("normalise", "image_bits") if spec.images else of("normalise")
@@ -120,12 +115,10 @@ class PlanetConfig(AgentConfig):
         return {"encoder": encoder, "decoder": coder, "rssm": of("min_std"), **heads}
 
 
-class State(NamedTuple):
-    """Everything that learns."""
+class PlaNetState(TrainState):
+    """A `TrainState` whose one optimiser is stored as an Optax chain, with its step count."""
 
-    params: dict[str, Any]
-    normalisers: dict[str, Normaliser]
-    optimiser: optax.OptState
+    stored_as: ClassVar = {"^optimisers/[^/]+/": "optimiser/0/", "^updates$": "optimiser/1/count"}
 
 
 class Carry(NamedTuple):
@@ -136,25 +129,25 @@ class Carry(NamedTuple):
     plan: jax.Array  # [H, A].
 
 
-class Planet:
-    """The latent at row t is built from action t and observation t, and predicts reward t."""
+class PlaNet(Agent):
+    """The agent. Its latent at row t follows action t and observation t, and predicts reward t."""
 
     def __init__(self, config: PlanetConfig, spec: Spec) -> None:
-        self.config, self.spec = config, spec
+        self.config = config
+        self.spec = spec
         self.model = WorldModel(config.model, spec)
-        self._optimiser = config.optimiser.build()
         choices = spec.action.choices
         self._space = cem.Categorical(choices.counts) if choices else cem.Continuous()
 
-    def init(self, key: jax.Array) -> State:
-        params = self.model.init(key)
-        return State(params, self.model.initial_normalisers(), self._optimiser.init(params))
+    def init(self, key: jax.Array) -> TrainState:
+        state = PlaNetState.create(self.model.initial_normalisers())
+        return state.add_params(self.config.optimiser, **self.model.init(key))
 
-    def policy(self, state: State) -> Any:
+    def policy(self, state: TrainState) -> PyTree:
         params = {name: tree for name, tree in state.params.items() if name != "decoder"}
         return params, state.normalisers
 
-    def update(self, state: State, batch: Rows, key: jax.Array) -> tuple[State, Arrays]:
+    def update(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
         image_key, latent_key = jax.random.split(key)
         observation = self.model.preprocess(batch.observation, image_key)
         normalisers = {
@@ -163,16 +156,15 @@ class Planet:
         }
         batch = batch._replace(observation=self.model.normalise(normalisers, observation))
         rollouts = 1 + self.config.loss.overshooting_distance
-        noise = jax.random.normal(
-            latent_key, (*batch.valid.shape, rollouts, self.config.model.state)
-        )
+        shape = (*batch.valid.shape, rollouts, self.config.model.state)
+        noise = jax.random.normal(latent_key, shape)
 
-        gradients, metrics = jax.grad(self.loss, has_aux=True)(state.params, batch, noise)
-        steps, optimiser = self._optimiser.update(gradients, state.optimiser)
-        metrics["model/gradient_norm"] = optax.tree.norm(gradients)
-        return State(optax.apply_updates(state.params, steps), normalisers, optimiser), metrics
+        grads, metrics = jax.grad(self.loss, has_aux=True)(state.params, batch, noise)
+        metrics["model/gradient_norm"] = optax.tree.norm(grads)
+        state = state.apply_gradients(self.config.optimiser, **grads)
+        return state.with_entries(normalisers=normalisers).count_update(), metrics
 
-    def loss(self, params: Any, batch: Rows, noise: jax.Array) -> tuple[jax.Array, Arrays]:
+    def loss(self, params: Params, batch: Rows, noise: jax.Array) -> Loss:
         """The weighted sum of the losses, and each one as a metric.
 
         Args:
@@ -181,7 +173,9 @@ class Planet:
             noise: [B, T, 1 + overshooting distance, state]: to filter, then for each step ahead.
         """
         chex.assert_rank([batch.reward, noise], [2, 4])
-        model, weights, valid = self.model, self.config.loss, batch.valid
+        model = self.model
+        weights = self.config.loss
+        valid = batch.valid
         embedding = model.encode_batch(params, batch.observation)
         start = model.rssm.initial(len(valid))
         latents, posterior = model.rssm.observe(
@@ -205,8 +199,8 @@ class Planet:
         }
         if self.config.model.continuation:
             logit = model.continuation_logit(params, features)
-            surprise = optax.sigmoid_binary_cross_entropy(logit, ~batch.is_terminal)
-            losses["continuation"] = weights.continuation * masked_mean(surprise, valid)
+            nll = optax.sigmoid_binary_cross_entropy(logit, ~batch.is_terminal)
+            losses["continuation"] = weights.continuation * masked_mean(nll, valid)
         if weights.global_kl:
             standard = Gaussian(jnp.zeros_like(posterior.mean), jnp.ones_like(posterior.std))
             losses["global_kl"] = weights.global_kl * masked_mean(posterior.kl(standard), seen)
@@ -218,7 +212,7 @@ class Planet:
         return losses["total"], {**metrics, "model/kl": masked_mean(kl, valid)}
 
     def _overshooting(
-        self, params: Any, batch: Rows, latents: Latent, posterior: Gaussian, noise: jax.Array
+        self, params: Params, batch: Rows, latents: Latent, posterior: Gaussian, noise: jax.Array
     ) -> Arrays:
         """Rolls the prior on from every step at once, along the recorded actions."""
         length = batch.valid.shape[1]
@@ -230,8 +224,9 @@ class Planet:
             stop_gradient(posterior),
         )
 
-        def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
-            (latent, mask), (distance, noise) = carry, inputs
+        def step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+            latent, mask = carry
+            distance, noise = inputs
             action, reward, goes_on, seen, target = jax.tree.map(
                 lambda x: jnp.roll(x, -distance, 1), future
             )
@@ -243,8 +238,10 @@ class Planet:
 
         start = Latent(latents.belief, stop_gradient(latents.state)), batch.valid
         distances = jnp.arange(noise.shape[2]) + 1
-        inputs, weights = (distances, jnp.moveaxis(noise, 2, 0)), self.config.loss
-        _, (kl, error, mask, seen) = jax.lax.scan(step, start, inputs)
+        weights = self.config.loss
+        _, (kl, error, mask, seen) = jax.lax.scan(
+            step, start, (distances, jnp.moveaxis(noise, 2, 0))
+        )
         return {
             "overshooting_kl": weights.overshooting_kl * masked_mean(kl, mask & seen),
             "overshooting_reward": weights.overshooting_reward * masked_mean(error, mask),
@@ -254,19 +251,21 @@ class Planet:
         return jnp.maximum(kl - self.config.loss.free_nats, 0)
 
     def initial_carry(self, count: int) -> Carry:
-        size, horizon = self.spec.action.size, self.config.planner.horizon
-        latent = self.model.rssm.initial(count)
-        return Carry(latent, jnp.zeros((count, size)), jnp.zeros((count, horizon, size)))
+        action = jnp.zeros((count, self.spec.action.size))
+        plan = jnp.zeros((count, self.config.planner.horizon, self.spec.action.size))
+        return Carry(self.model.rssm.initial(count), action, plan)
 
     def act(
-        self, policy: Any, carry: Carry, observation: Arrays, key: jax.Array, explore: bool
-    ) -> tuple[jax.Array, Carry, Arrays]:
-        (params, normalisers), model = policy, self.model
+        self, policy: PyTree, carry: Carry, observation: Arrays, key: jax.Array, explore: bool
+    ) -> Decided:
+        params, normalisers = policy
+        model = self.model
 
-        def decide(carry: Carry, observation: Arrays, key: jax.Array) -> Any:
+        def decide(carry: Carry, observation: Arrays, key: jax.Array) -> Decided:
             image_key, latent_key, plan_key, explore_key = jax.random.split(key, 4)
             observation = model.normalise(normalisers, model.preprocess(observation, image_key))
-            embedding, noise = model.encode(params, observation), self._noise(latent_key)
+            embedding = model.encode(params, observation)
+            noise = self._noise(latent_key)
             latent = model.rssm.filter(params["rssm"], carry.latent, embedding, carry.action, noise)
 
             plan = self.plan(params, latent, carry.plan, plan_key)
@@ -278,7 +277,9 @@ class Planet:
 
         return jax.vmap(decide)(carry, observation, key)
 
-    def plan(self, params: Any, latent: Latent, previous: jax.Array, key: jax.Array) -> jax.Array:
+    def plan(
+        self, params: Params, latent: Latent, previous: jax.Array, key: jax.Array
+    ) -> jax.Array:
         """The best actions found, [H, A], from one latent and the `previous` plan, [H, A]."""
 
         def objective(candidates: jax.Array, key: jax.Array) -> jax.Array:
@@ -288,11 +289,11 @@ class Planet:
         return cem.plan(objective, self._space, previous, key, self.config.planner)
 
     def score(
-        self, params: Any, latent: Latent, candidates: jax.Array, noise: jax.Array
+        self, params: Params, latent: Latent, candidates: jax.Array, noise: jax.Array
     ) -> jax.Array:
         """The imagined return, [J], of `candidates`, [J, H, A], under `noise`, [H, J, state]."""
 
-        def step(latent: Latent, inputs: Any) -> tuple[Latent, jax.Array]:
+        def step(latent: Latent, inputs: PyTree) -> tuple[Latent, jax.Array]:
             latent, _ = self.model.rssm.imagine(params["rssm"], latent, *inputs)
             return latent, latent.features
 
@@ -318,11 +319,15 @@ class Planet:
             return jnp.where(is_random, self._space.mode(noise), action)
         return jnp.clip(action + self.config.exploration * noise, -1, 1)
 
-    def report(
-        self, state: State, carry: Carry, rows: Rows, known: jax.Array
+    def report(self, state: TrainState, evaluation: Evaluation) -> Report:
+        return reports.predictions(self.predict, self.initial_carry(1), state, evaluation)
+
+    def predict(
+        self, state: TrainState, carry: Carry, rows: Rows, known: jax.Array
     ) -> tuple[Carry, Prediction]:
-        """Predicts with the mean of each latent state, so that the pictures carry no noise."""
-        model, params = self.model, state.params
+        """What the model expects of `rows`, [B, T, ...], from the means of its latent states."""
+        model = self.model
+        params = state.params
         observation = model.normalise(state.normalisers, model.preprocess(rows.observation, None))
         embedding = model.encode(params, observation)
         noise = jnp.zeros((*known.shape, self.config.model.state))

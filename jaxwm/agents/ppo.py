@@ -1,34 +1,42 @@
 """Proximal policy optimisation (Schulman et al. 2017), with the details of Huang et al. 2022."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.base import Arrays, Metrics
+from jaxwm.agents.base import Arrays, Loss
 from jaxwm.agents.parts.model_free import ModelFree, ModelFreeConfig
 from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.train_state import Normalisers, TrainState, Updated
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
+from jaxwm.aliases import Params, PyTree
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
+from jaxwm.key_rules import Needs
 from jaxwm.maths import returns
 from jaxwm.maths.distributions import Categoricals, Gaussian, draw_each
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.reductions import masked_mean, standardised
 from jaxwm.maths.slicing import map_rows
-from jaxwm.models.heads import Actor, Critics, Features, Network, NetworkConfig
+from jaxwm.models.heads import Actor, Critics, Features, NetworkConfig
+from jaxwm.models.layers import Network
 from jaxwm.settings import Batch, Fraction, NonNegative, Several
 
+_GAIN = math.sqrt(2)
 _REWARD_LIMIT = 10.0
+_REPLAY_KEYS = ("updates", "updates_per_call", "batch_size")
+_IF_CONTINUOUS = Needs("spec.action.choices", "actions are discrete", one_of=(None,))
 
 
 @dataclasses.dataclass(frozen=True)
 class PPOConfig(ModelFreeConfig):
-    """One update is all the epochs on one rollout, of `schedule.every` steps."""
+    """The settings of PPO. One update is all the epochs on a rollout of `schedule.every` steps."""
 
     # The discount per decision.
     discount: Fraction = 0.99
@@ -40,18 +48,18 @@ class PPOConfig(ModelFreeConfig):
     minibatch: Batch = 64
     # How far the ratio of new to old probability may move from 1 and still gain.
     ratio_clip: NonNegative = 0.2
-    # The same for the value.
+    # How far a value may move from its old estimate and still gain.
     value_clip: NonNegative | None = 0.2
     # The weight of the squared error of the value.
     value_weight: NonNegative = 0.25
-    # The weight of the entropy.
+    # The weight of the policy's entropy.
     entropy_weight: NonNegative = 0.0
     # Divides rewards by the deviation of the discounted return so far, and clips them to 10.
     scale_rewards: bool = True
     # Acts with the tanh of a continuous sample. Otherwise the sample is clipped.
-    squash: bool = False
+    squash: Annotated[bool, _IF_CONTINUOUS] = False
     # The logarithm of a continuous policy's deviation at the start.
-    initial_log_std: float = 0.0
+    initial_log_std: Annotated[float, _IF_CONTINUOUS] = 0.0
     actor: NetworkConfig = NetworkConfig((64, 64), "tanh")
     critic: NetworkConfig = NetworkConfig((64, 64), "tanh")
     optimiser: OptimiserConfig = OptimiserConfig(epsilon=1e-5, clip=0.5, decay="linear")
@@ -61,11 +69,9 @@ class PPOConfig(ModelFreeConfig):
 
     def unused(self, spec: Spec) -> dict[str, str]:
         keys = dict.fromkeys(
-            ("schedule.updates*", "schedule.batch_size", "replay.capacity"),
+            [*(f"schedule.{key}" for key in _REPLAY_KEYS), "replay.capacity"],
             "PPO learns from rollouts; see schedule.every, agent.epochs and agent.minibatch",
         )
-        if spec.action.choices:
-            keys |= dict.fromkeys(("agent.squash", "agent.initial_log_std"), "actions are discrete")
         return super().unused(spec) | keys
 
 
@@ -81,31 +87,34 @@ class Experience(NamedTuple):
 
 
 class PPO(ModelFree):
-    """The actor and the critic share an optimiser, and no parameters."""
+    """The agent. Its actor and critic share an optimiser, and no parameters."""
 
     def __init__(self, config: PPOConfig, spec: Spec) -> None:
         super().__init__(config, spec)
-        self.config, self._choices = config, spec.action.choices
-        self.acting_params = (*self.acting_params, *(() if self._choices else ("log_std",)))
+        self.config = config
+        self._choices = spec.action.choices
+        if not self._choices:
+            self.acting_params += ("log_std",)
         self._trained = (*self.acting_params, "critic_trunk", "critic")
         self.stored_extras = {"sample": (spec.action.size,), "log_probability": ()}
-        style: dict[str, Any] = {"gain": math.sqrt(2), "precision": config.precision}
-        self._actor = Network(Actor(config.actor, spec.action.size, **style))
-        self._critic = Network(Critics(config.critic, **style))
+        self._actor = Network(Actor(config.actor, spec.action.size, config.precision, gain=_GAIN))
+        self._critic = Network(Critics(config.critic, config.precision, gain=_GAIN))
 
-    def init(self, key: jax.Array) -> Learned:
-        keys, state = jax.random.split(key, 4), self.inputs.initial_state()
-        trunk, features = self.inputs.init_trunk(keys[0])
+    def init(self, key: jax.Array) -> TrainState:
+        keys = jax.random.split(key, 4)
+        state = self.inputs.initial_state()
+        trunk, obs = self.inputs.init_trunk(keys[0])
         params = {
             "trunk": trunk,
-            "actor": self._actor.init(keys[1], features),
+            "actor": self._actor.init(keys[1], obs),
             "log_std": jnp.full(self.spec.action.size, self.config.initial_log_std, jnp.float32),
             "critic_trunk": self.inputs.init_trunk(keys[2])[0],
-            "critic": self._critic.init(keys[3], features),
+            "critic": self._critic.init(keys[3], obs),
         }
         if self.config.scale_rewards:
-            state = state.holding(normalisers={"return": Normaliser.create(())})
-        return state.adding(self.config.optimiser, **{name: params[name] for name in self._trained})
+            state = state.with_entries(normalisers={"return": Normaliser.create(())})
+        trained = {name: params[name] for name in self._trained}
+        return state.add_params(self.config.optimiser, **trained)
 
     def phases(self, budget: Budget) -> list[Phase]:
         """The normaliser is refreshed after each update, so that a rollout sees only one."""
@@ -121,17 +130,17 @@ class PPO(ModelFree):
             raise UserError("PPO cannot learn from a dataset; BC and GAIL can")
         return budget.on_rollouts(UPDATE, self.update, budget.schedule.every, self.inputs.length)
 
-    def distribution(self, params: Any, features: Features) -> Gaussian | Categoricals:
+    def distribution(self, params: Params, obs: Features) -> Gaussian | Categoricals:
         """The policy, before any clipping or squashing, which cancels in a ratio."""
-        output = self._actor(params["actor"], features)
+        output = self._actor(params["actor"], obs)
         if self._choices:
             return Categoricals.from_logits(output, self._choices.counts)
         return Gaussian(output, jnp.broadcast_to(jnp.exp(params["log_std"]), output.shape))
 
     def decide(
-        self, params: Any, features: Features, key: jax.Array, explore: bool
+        self, params: Params, obs: Features, key: jax.Array, explore: bool
     ) -> tuple[jax.Array, Arrays]:
-        policy = self.distribution(params, features)
+        policy = self.distribution(params, obs)
         draw = jax.random.gumbel if self._choices else jax.random.normal
         noise = draw_each(draw, key, self.spec.action.size)
         sample = policy.sample(noise) if explore else policy.mode()
@@ -140,40 +149,41 @@ class PPO(ModelFree):
         extras = {"sample": sample, "log_probability": policy.log_probability(sample)}
         return action, extras if explore else {}
 
-    def update(self, state: Learned, batch: Any, key: jax.Array) -> tuple[Learned, Metrics]:
+    def update(self, state: TrainState, batch: PyTree, key: jax.Array) -> Updated:
         return self.learn(state, batch, batch.reward[:, -1], key)
 
-    def learn(
-        self, state: Learned, rollout: Rows, reward: jax.Array, key: jax.Array
-    ) -> tuple[Learned, Metrics]:
+    def learn(self, state: TrainState, rollout: Rows, reward: jax.Array, key: jax.Array) -> Updated:
         """All the epochs on a `rollout`, [B, length, ...], that earned `reward`, [B]."""
-        config, (order_key, crop_key) = self.config, jax.random.split(key)
+        config = self.config
+        order_key, crop_key = jax.random.split(key)
         state, experience = self._prepare(state, rollout, reward)
         size = min(config.minibatch, len(reward))
         orders = jax.random.uniform(order_key, (config.epochs, len(reward))).argsort(-1)
         minibatches = orders[:, : len(reward) - len(reward) % size].reshape(-1, size)
 
-        def step(state: Learned, inputs: tuple[jax.Array, jax.Array]) -> tuple[Learned, Metrics]:
-            steps, key = jax.tree.map(lambda x: x[inputs[0]], experience), inputs[1]
-            gradient = jax.grad(self.loss, has_aux=True)
-            gradients, metrics = gradient(
-                state.select(*self._trained), state.normalisers, steps, key
-            )
-            return state.stepped(config.optimiser, **gradients), metrics
+        def step(state: TrainState, inputs: tuple[jax.Array, jax.Array]) -> Updated:
+            rows, key = inputs
+            steps = jax.tree.map(lambda x: x[rows], experience)
+            params = state.select(*self._trained)
+            grad = jax.grad(self.loss, has_aux=True)
+            grads, metrics = grad(params, state.normalisers, steps, key)
+            return state.apply_gradients(config.optimiser, **grads), metrics
 
         keys = jax.random.split(crop_key, len(minibatches))
         state, metrics = jax.lax.scan(step, state, (minibatches, keys))
-        return state.counted(), jax.tree.map(jnp.mean, metrics)
+        return state.count_update(), jax.tree.map(jnp.mean, metrics)
 
     def loss(
-        self, params: Any, normalisers: Any, steps: Experience, key: jax.Array
-    ) -> tuple[jax.Array, Metrics]:
-        """The clipped objective on one minibatch."""
-        config, weight = self.config, steps.weight
-        features = self.inputs.encode(params["trunk"], normalisers, steps.raw, key)
-        policy = self.distribution(params, features)
+        self, params: Params, normalisers: Normalisers, steps: Experience, key: jax.Array
+    ) -> Loss:
+        """-min(ratio A, clip(ratio) A) + value_weight (V - return)^2 - entropy_weight H."""
+        config = self.config
+        weight = steps.weight
+        obs = self.inputs.encode(params["trunk"], normalisers, steps.raw, key)
+        policy = self.distribution(params, obs)
         log_ratio = (policy.log_probability(steps.sample) - steps.log_probability) * weight
-        ratio, advantage = jnp.exp(log_ratio), standardised(steps.advantage, weight)
+        ratio = jnp.exp(log_ratio)
+        advantage = standardised(steps.advantage, weight)
         clipped = jnp.clip(ratio, 1 - config.ratio_clip, 1 + config.ratio_clip)
 
         change = self._value(params, normalisers, steps.raw, key) - steps.value
@@ -194,33 +204,36 @@ class PPO(ModelFree):
         return means["loss/actor"] + means["loss/critic"] - bonus, means
 
     def _prepare(
-        self, state: Learned, rollout: Rows, reward: jax.Array
-    ) -> tuple[Learned, Experience]:
-        config, steps = self.config, self.inputs.transitions(rollout)
+        self, state: TrainState, rollout: Rows, reward: jax.Array
+    ) -> tuple[TrainState, Experience]:
+        """Scales the rewards, and estimates the advantages (Schulman et al. 2016)."""
+        config = self.config
+        steps = self.inputs.transitions(rollout)
         last = rollout.map(lambda x: x[:, -1])
         if config.scale_rewards:
             running = returns.running_returns(reward, last.is_last, config.discount)
             normaliser = state.normalisers["return"].update(running, last.valid)
-            state = state.holding(normalisers={"return": normaliser})
+            state = state.with_entries(normalisers={"return": normaliser})
             reward = jnp.clip(reward / normaliser.scale(1e-4), -_REWARD_LIMIT, _REWARD_LIMIT)
 
-        value, next_value = (
-            self.over_rollout(lambda raw: self._value(state.params, state.normalisers, raw), raw)
-            for raw in (steps.now, steps.then)
-        )
+        value_of = functools.partial(self._value, state.params, state.normalisers)
+        value = self.over_rollout(value_of, steps.obs)
+        next_value = self.over_rollout(value_of, steps.next_obs)
         ends = last.is_terminal, last.is_last
         advantage = returns.advantages(
             reward, value, next_value, *ends, config.discount, config.gae_lambda
         )
         stored = last.extras["sample"], last.extras["log_probability"]
-        return state, Experience(steps.now, *stored, value, advantage, steps.weight)
+        return state, Experience(steps.obs, *stored, value, advantage, steps.weight)
 
-    def over_rollout(self, function: Any, inputs: Any) -> jax.Array:
-        """`function(inputs)`, [B]. A whole rollout of frames would not fit in memory at once."""
+    def over_rollout(self, function: Callable[..., jax.Array], *inputs: PyTree) -> jax.Array:
+        """`function(*inputs)`, [B]. A whole rollout of frames would not fit in memory at once."""
         if self.spec.images:
-            return map_rows(function, inputs, self.config.minibatch)
-        return function(inputs)
+            return map_rows(lambda rows: function(*rows), inputs, self.config.minibatch)
+        return function(*inputs)
 
-    def _value(self, params: Any, normalisers: Any, raw: Features, key: Any = None) -> jax.Array:
-        features = self.inputs.encode(params["critic_trunk"], normalisers, raw, key)
-        return self._critic(params["critic"], features)[0]
+    def _value(
+        self, params: Params, normalisers: Normalisers, raw: Features, key: jax.Array | None = None
+    ) -> jax.Array:
+        obs = self.inputs.encode(params["critic_trunk"], normalisers, raw, key)
+        return self._critic(params["critic"], obs)[0]

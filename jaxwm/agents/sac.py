@@ -1,25 +1,27 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018), over features."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 import dataclasses
 import math
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from jaxwm.agents.base import Arrays, Metrics
-from jaxwm.agents.parts.critics import ActorCriticConfig, QFunctions, continuous_size
-from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.base import Arrays, Loss, continuous_size
+from jaxwm.agents.parts.actor_critic import ActorCritic, ActorCriticConfig, CriticUpdated
 from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
 from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.preprocessing import Transitions
+from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import Gaussian, draw_each
 from jaxwm.maths.reductions import least, masked_mean
-from jaxwm.models.heads import Actor, Features, Network
+from jaxwm.models.heads import Actor, Critics, Features
+from jaxwm.models.layers import Network
 from jaxwm.settings import Range
 
 
@@ -33,7 +35,7 @@ class EntropyConfig:
     target: float | None = None
     # The limits of the logarithm of the policy's deviation, before the tanh.
     log_std_range: tuple[float, float] = (-5.0, 2.0)
-    # That logarithm at the start, also after a warm start from BC.
+    # The logarithm of the policy's deviation at the start, also after a warm start from BC.
     initial_log_std: float = -0.5
     # Squashes the policy's mean to within this, before the tanh.
     mean_limit: Annotated[float, Range(1e-6)] | None = None
@@ -58,7 +60,7 @@ class EntropyConfig:
 
 @dataclasses.dataclass(frozen=True)
 class SoftConfig(ActorCriticConfig):
-    """The settings of `SoftActorCritic`, for an agent's config to inherit."""
+    """The settings of `SAC`, for an agent's config to inherit."""
 
     entropy: EntropyConfig = EntropyConfig()
 
@@ -68,124 +70,141 @@ class SACConfig(SoftConfig, OffPolicyConfig):
     """SAC on observations."""
 
     def build(self, spec: Spec) -> OffPolicy:
-        return OffPolicy(self, spec, SoftActorCritic(self, continuous_size(spec, "SAC")))
+        return OffPolicy(self, spec, SAC(self, continuous_size(spec, "SAC")))
 
 
-class SquashedActor:
-    """The tanh of a Gaussian."""
+class SquashedGaussian(ActorCritic):
+    """Critics, and an actor whose action is the tanh of a Gaussian."""
+
+    config: SoftConfig
 
     def __init__(self, config: SoftConfig, action_size: int) -> None:
-        self.config, self._action_size = config, action_size
-        actor = Actor(config.actor, action_size, has_spread=True, precision=config.precision)
-        self._actor = Network(actor)
+        self.config = config
+        self.action_size = action_size
+        self.actor = Network(Actor(config.actor, action_size, config.precision, has_spread=True))
+        self.critic = Network(Critics(config.critic, config.precision, config.critic.count))
 
-    def distribution(self, actor: Any, features: Features) -> Gaussian:
+    def distribution(self, actor: Params, obs: Features) -> Gaussian:
         """The policy before its tanh, [B, A]."""
-        mean, spread = self._actor(actor, features)
+        mean, spread = self.actor(actor, obs)
         if limit := self.config.entropy.mean_limit:
             mean = limit * jnp.tanh(mean / limit)
         return Gaussian(mean, jnp.exp(self.config.entropy.log_std(spread)))
 
-    def decide(self, actor: Any, features: Features, key: jax.Array, explore: bool) -> jax.Array:
-        policy = self.distribution(actor, features)
+    def decide(self, actor: Params, obs: Features, key: jax.Array, explore: bool) -> jax.Array:
+        policy = self.distribution(actor, obs)
         if not explore:
             return jnp.tanh(policy.mean)
-        return jnp.tanh(policy.sample(draw_each(jax.random.normal, key, self._action_size)))
+        return jnp.tanh(policy.sample(draw_each(jax.random.normal, key, self.action_size)))
 
 
-class SoftActorCritic(SquashedActor):
-    """Owns the names `actor`, `critic` and `log_temperature`. See `ActorCritic` for the methods."""
+class SAC(SquashedGaussian):
+    """The algorithm. Its parameters are `actor`, `critic` and `log_temperature`."""
 
     entropy_in_target = True
 
-    def __init__(
-        self, config: SoftConfig, action_size: int, reports_gradients: bool = False
-    ) -> None:
-        super().__init__(config, action_size)
-        self._q, self._reports_gradients = QFunctions(config, reports_gradients), reports_gradients
-
-    def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
-        config, (actor_key, critic_key) = self.config, jax.random.split(key)
-        state = state.adding(config.actor.optimiser, actor=self._actor.init(actor_key, features))
+    def init(self, state: TrainState, obs: Features, key: jax.Array) -> TrainState:
+        config = self.config
+        actor_key, critic_key = jax.random.split(key)
+        critic = self.critic.init(critic_key, obs, jnp.zeros((len(obs.vector), self.action_size)))
         log_temperature = jnp.log(jnp.float32(config.entropy.temperature))
-        state = state.adding(config.entropy.optimiser, log_temperature=log_temperature)
-        return self._q.init(state, features, self._action_size, critic_key)
+        state = state.add_params(config.actor.optimiser, actor=self.actor.init(actor_key, obs))
+        state = state.add_params(config.entropy.optimiser, log_temperature=log_temperature)
+        return state.add_params(config.critic.optimiser, critic=critic).add_targets("critic")
 
     def update(
-        self, state: Learned, batch: Transitions, lagged: Features, key: jax.Array
-    ) -> tuple[Learned, Metrics, Features]:
-        noise = jax.random.normal(key, (len(batch.action), 2, self._action_size))
-        temperature = jnp.exp(state.params["log_temperature"])
-        next_value = self._next_value(state, batch.then, lagged, noise[:, 0])
+        self, state: TrainState, batch: Transitions, target_obs: Features, key: jax.Array
+    ) -> CriticUpdated:
+        noise = jax.random.normal(key, (len(batch.action), 2, self.action_size))
         critic_key = jax.random.fold_in(key, 1)
-        state, metrics, by_features = self._fit_critics(state, batch, next_value, critic_key)
+        next_value = self.next_value(state, batch.next_obs, target_obs, noise[:, 0])
+        state, metrics, obs_grads = self.update_critic(state, batch, next_value, critic_key)
+        metrics["actor/temperature"] = jnp.exp(state.params["log_temperature"])
 
         is_due = self.config.actor.is_due(state.updates)
-        state, more = state.when(is_due, lambda state: self._improve(state, batch, noise[:, 1]))
-        return state, metrics | more | {"actor/temperature": temperature}, by_features
+        state, more = state.when(is_due, lambda state: self.update_actor(state, batch, noise[:, 1]))
+        return state, metrics | more, obs_grads
 
-    def samples(self, state: Learned, batch: Transitions, key: jax.Array) -> Arrays:
-        """What an update works with, [B, ...], for histograms. Steps with no weight are NaN."""
+    def next_value(
+        self, state: TrainState, next_obs: Features, target_obs: Features, noise: jax.Array
+    ) -> jax.Array:
+        """V(s') = min_i Q'_i(s', a') - temperature log pi(a' | s'), with a' ~ pi(s'): [B]."""
+        action, log_prob = self.distribution(state.params["actor"], next_obs).squashed_sample(noise)
+        value = self.critic(state.targets["critic"], target_obs, action).min(0)
+        bonus = -jnp.exp(state.params["log_temperature"]) * log_prob * next_obs.is_real
+        return value + bonus if self.entropy_in_target else value
+
+    def bellman_target(self, batch: Transitions, next_value: jax.Array) -> jax.Array:
+        """y = r + discount (1 - terminal) V(s'): [B]."""
+        future = self.config.discount * ~batch.is_terminal * next_value
+        return self.config.reward_scale * batch.reward + future
+
+    def critic_loss(self, critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:
+        """sum_i (Q_i(s, a) - y)^2."""
+        q = self.critic(critic, obs, batch.action)
+        loss = masked_mean(((q - y) ** 2).sum(0), batch.weight)
+        return loss, {"loss/critic": loss, "critic/value": masked_mean(q[0], batch.weight)}
+
+    def update_critic(
+        self, state: TrainState, batch: Transitions, next_value: jax.Array, key: jax.Array
+    ) -> CriticUpdated:
+        """Steps the critics towards the Bellman target."""
+        target = self.bellman_target(batch, next_value)
+        return self.step_critic(state, self.critic_loss, batch, target)
+
+    def action_value(self, state: TrainState, batch: Transitions, action: jax.Array) -> jax.Array:
+        """Q(s, a) = min_i Q_i(s, a), which the actor seeks beside entropy: [B]."""
+        return least(self.critic(state.params["critic"], batch.obs, action))
+
+    def actor_loss(
+        self, params: Params, state: TrainState, batch: Transitions, noise: jax.Array
+    ) -> Loss:
+        """The actor's -Q(s, a) - temperature H, plus the temperature's (H - target) temperature.
+
+        Here a ~ pi(s), and H is the policy's entropy.
+        """
+        weight = batch.weight * batch.obs.is_real
+        action, log_prob = self.distribution(params["actor"], batch.obs).squashed_sample(noise)
+        value = self.action_value(state, batch, action)
+        entropy = -masked_mean(log_prob, weight)
+        temperature = jnp.exp(params["log_temperature"])
+        actor_loss = -masked_mean(value, weight) - stop_gradient(temperature) * entropy
+
+        target = self.config.entropy.target
+        excess = entropy - (-self.action_size if target is None else target)
+        temperature_loss = temperature * stop_gradient(excess)
+        metrics = {"loss/actor": actor_loss, "actor/entropy": entropy}
+        if self.reports_gradients:
+            metrics["loss/temperature"] = temperature_loss
+        return actor_loss + temperature_loss, metrics
+
+    def update_actor(self, state: TrainState, batch: Transitions, noise: jax.Array) -> Updated:
+        """Steps the actor and the temperature, through the critics as they now are."""
+        entropy = self.config.entropy
+        params = state.select("actor", "log_temperature")
+        grads, metrics = jax.grad(self.actor_loss, has_aux=True)(params, state, batch, noise)
+        state = state.apply_gradients(self.config.actor.optimiser, actor=grads["actor"])
+        state = state.apply_gradients(entropy.optimiser, log_temperature=grads["log_temperature"])
+        if entropy.max_temperature:
+            capped = jnp.minimum(state.params["log_temperature"], math.log(entropy.max_temperature))
+            state = state.with_entries(params={"log_temperature": capped})
+        if self.reports_gradients:
+            metrics["actor/gradient_norm"] = optax.tree.norm(grads["actor"])
+            metrics["actor/temperature_gradient_norm"] = jnp.abs(grads["log_temperature"])
+        return state, metrics
+
+    def samples(self, state: TrainState, batch: Transitions, key: jax.Array) -> Arrays:
+        """The values that an update works with, [B, ...]. Those of padding are NaN."""
         noise = jax.random.normal(key, (2, *batch.action.shape))
-        policy = self.distribution(state.params["actor"], batch.now)
-        action, log_probability = policy.squashed_sample(noise[0])
+        policy = self.distribution(state.params["actor"], batch.obs)
+        action, log_prob = policy.squashed_sample(noise[0])
+        next_value = self.next_value(state, batch.next_obs, batch.next_obs, noise[1])
         values = {
             "reward": batch.reward,
-            "Q target": self._q.target(
-                batch, self._next_value(state, batch.then, batch.then, noise[1])
-            ),
-            "Q value": self._q.values(state.params["critic"], batch.now, batch.action).T,
+            "Q target": self.bellman_target(batch, next_value),
+            "Q value": self.critic(state.params["critic"], batch.obs, batch.action).T,
             "policy's action": action,
-            "policy's log-probability": log_probability,
+            "policy's log-probability": log_prob,
             "policy's deviation": policy.std,
         }
         return {name: jnp.where(batch.weight > 0, x.T, jnp.nan).T for name, x in values.items()}
-
-    def _next_value(
-        self, state: Learned, then: Features, lagged: Features, noise: jax.Array
-    ) -> jax.Array:
-        action, log_probability = self.distribution(state.params["actor"], then).squashed_sample(
-            noise
-        )
-        value = self._q.values(state.targets["critic"], lagged, action).min(0)
-        bonus = -jnp.exp(state.params["log_temperature"]) * log_probability * then.is_real
-        return value + bonus if self.entropy_in_target else value
-
-    def _fit_critics(
-        self, state: Learned, batch: Transitions, next_value: jax.Array, key: jax.Array
-    ) -> tuple[Learned, Metrics, Features]:
-        return self._q.fit(state, batch, next_value)
-
-    def _worth(self, state: Learned, batch: Transitions, action: jax.Array) -> jax.Array:
-        """What the actor seeks beside entropy, [B]."""
-        return least(self._q.values(state.params["critic"], batch.now, action))
-
-    def _improve(
-        self, state: Learned, batch: Transitions, noise: jax.Array
-    ) -> tuple[Learned, Metrics]:
-        """Steps the actor and the temperature, through the critics as they now are."""
-        config, weight = self.config, batch.weight * batch.now.is_real
-        target = -self._action_size if config.entropy.target is None else config.entropy.target
-
-        def loss(actor: Any, log_temperature: jax.Array) -> tuple[jax.Array, Metrics]:
-            action, log_probability = self.distribution(actor, batch.now).squashed_sample(noise)
-            value = self._worth(state, batch, action)
-            entropy, temperature = -masked_mean(log_probability, weight), jnp.exp(log_temperature)
-            actor_loss = -masked_mean(value, weight) - stop_gradient(temperature) * entropy
-            temperature_loss = temperature * stop_gradient(entropy - target)
-            metrics = {"loss/actor": actor_loss, "actor/entropy": entropy}
-            if self._reports_gradients:
-                metrics["loss/temperature"] = temperature_loss
-            return actor_loss + temperature_loss, metrics
-
-        params = state.params["actor"], state.params["log_temperature"]
-        (by_actor, by_temperature), metrics = jax.grad(loss, (0, 1), has_aux=True)(*params)
-        state = state.stepped(config.actor.optimiser, actor=by_actor)
-        state = state.stepped(config.entropy.optimiser, log_temperature=by_temperature)
-        if limit := config.entropy.max_temperature:
-            capped = jnp.minimum(state.params["log_temperature"], math.log(limit))
-            state = state.holding(params={"log_temperature": capped})
-        if self._reports_gradients:
-            metrics["actor/gradient_norm"] = optax.tree.norm(by_actor)
-            metrics["actor/temperature_gradient_norm"] = jnp.abs(by_temperature)
-        return state, metrics

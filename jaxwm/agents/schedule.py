@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 
+from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.errors import UserError
-from jaxwm.key_rules import (
-    FOR_COLLECTING,
-)
+from jaxwm.integers import ceil_div
+from jaxwm.key_rules import FOR_COLLECTING
 from jaxwm.settings import Batch, Count, Natural, Period
 
 # The job that the run's `updates` count.
@@ -18,7 +18,7 @@ UPDATE = "update"
 # The metric by which a job that stops early says that it has.
 DONE = "done"
 
-Update = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
+Update = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ScheduleConfig:
     random_steps: Annotated[Natural, FOR_COLLECTING] = 5000
     # Simulator steps between rounds of updates, summed over environments.
     every: Annotated[Count, FOR_COLLECTING] = 1000
-    # Updates in a round.
+    # Updates in each round.
     updates: Annotated[Period, FOR_COLLECTING] = 100
     # Sequences or transitions in a batch, over all devices.
     batch_size: Batch = 50
@@ -76,7 +76,7 @@ class Phase:
 
     name: str
     jobs: Sequence[Job]
-    length: int  # Simulator steps if it collects, and otherwise calls of a job with no period.
+    length: int  # Its own simulator steps if it collects, or else calls of a job with no period.
     collects: bool = False
     evaluates: bool = True
     provides: str | None = None  # The component that it trains.
@@ -89,7 +89,7 @@ class Phase:
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """What an agent may base its phases on."""
+    """The sizes of a run, on which an agent bases its phases."""
 
     schedule: ScheduleConfig
     steps: int
@@ -107,7 +107,7 @@ class Budget:
     def on_rollouts(self, name: str, function: Update, steps: int, length: int) -> Job:
         """A job that gets each decision once, in rollouts of `steps` rounded up to whole ticks."""
         tick = self.envs * self.action_repeat
-        ticks = -(-steps // tick)
+        ticks = ceil_div(steps, tick)
         return Job(name, function, Draw("rollout", ticks * self.envs, length), ticks * tick)
 
     def off_policy_phases(

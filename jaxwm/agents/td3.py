@@ -1,23 +1,23 @@
-"""TD3 (Fujimoto et al. 2018), as a function of features.
-
-With one critic and no target noise it is DDPG (Lillicrap et al. 2016).
-"""
+"""TD3 (Fujimoto et al. 2018), and as a setting of it DDPG (Lillicrap et al. 2016)."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.base import Metrics
-from jaxwm.agents.parts.critics import ActorCriticConfig, QFunctions, continuous_size
-from jaxwm.agents.parts.inputs import Transitions
+from jaxwm.agents.base import Loss, continuous_size
+from jaxwm.agents.parts.actor_critic import ActorCritic, ActorCriticConfig, CriticUpdated
 from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.preprocessing import Transitions
+from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
+from jaxwm.key_rules import Needs
 from jaxwm.maths.distributions import draw_each
 from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Actor, Features, Network
+from jaxwm.models.heads import Actor, Critics, Features
+from jaxwm.models.layers import Network
 from jaxwm.settings import Fraction, NonNegative
 
 
@@ -27,17 +27,17 @@ class NoiseConfig:
 
     # The deviation of the noise that is added while collecting.
     exploration: NonNegative = 0.1
-    # The probability of a uniformly random action instead.
+    # The probability of a uniformly random action while collecting.
     random_action: Fraction = 0.0
     # The deviation of the noise that smooths the target's action.
     target: NonNegative = 0.2
-    # The largest such noise.
-    target_limit: NonNegative = 0.5
+    # The largest noise on the target's action.
+    target_limit: Annotated[NonNegative, Needs("target")] = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
 class TD3Config(OffPolicyConfig):
-    """TD3 or DDPG on observations."""
+    """TD3 on observations. With one critic and no target noise it is DDPG."""
 
     noise: NoiseConfig = NoiseConfig()
 
@@ -45,59 +45,71 @@ class TD3Config(OffPolicyConfig):
 
     def build(self, spec: Spec) -> OffPolicy:
         size = continuous_size(spec, "TD3, like DDPG,")
-        return OffPolicy(self, spec, TwinDelayed(self, self.noise, size))
-
-    def unused(self, spec: Spec) -> dict[str, str]:
-        keys = {} if self.noise.target else {"agent.noise.target_limit": "agent.noise.target is 0"}
-        return super().unused(spec) | keys
+        return OffPolicy(self, spec, TD3(self, self.noise, size))
 
 
-class TwinDelayed:
-    """Owns the names `actor` and `critic`. See `ActorCritic` for the methods."""
+class TD3(ActorCritic):
+    """The algorithm. Its parameters are `actor` and `critic`."""
 
     def __init__(self, config: ActorCriticConfig, noise: NoiseConfig, action_size: int) -> None:
-        self.config, self._noise, self._action_size = config, noise, action_size
-        self._actor = Network(Actor(config.actor, action_size, precision=config.precision))
-        self._q = QFunctions(config)
+        self.config = config
+        self.noise = noise
+        self.action_size = action_size
+        self.actor = Network(Actor(config.actor, action_size, config.precision))
+        self.critic = Network(Critics(config.critic, config.precision, config.critic.count))
 
-    def init(self, state: Learned, features: Features, key: jax.Array) -> Learned:
+    def init(self, state: TrainState, obs: Features, key: jax.Array) -> TrainState:
         actor_key, critic_key = jax.random.split(key)
-        actor = self._actor.init(actor_key, features)
-        state = state.adding(self.config.actor.optimiser, actor=actor).with_targets("actor")
-        return self._q.init(state, features, self._action_size, critic_key)
+        critic = self.critic.init(critic_key, obs, jnp.zeros((len(obs.vector), self.action_size)))
+        state = state.add_params(self.config.actor.optimiser, actor=self.actor.init(actor_key, obs))
+        state = state.add_params(self.config.critic.optimiser, critic=critic)
+        return state.add_targets("actor", "critic")
 
-    def decide(self, actor: Any, features: Features, key: jax.Array, explore: bool) -> jax.Array:
-        action, size = jnp.tanh(self._actor(actor, features)), self._action_size
+    def decide(self, actor: Params, obs: Features, key: jax.Array, explore: bool) -> jax.Array:
+        action = jnp.tanh(self.actor(actor, obs))
         if not explore:
             return action
-        noise = draw_each(jax.random.normal, key, size + 1)
-        action = jnp.clip(action + self._noise.exploration * noise[:, 1:], -1, 1)
+        noise = draw_each(jax.random.normal, key, self.action_size + 1)
+        action = jnp.clip(action + self.noise.exploration * noise[:, 1:], -1, 1)
         uniform = jax.scipy.stats.norm.cdf(noise)
-        return jnp.where(uniform[:, :1] < self._noise.random_action, 2 * uniform[:, 1:] - 1, action)
+        return jnp.where(uniform[:, :1] < self.noise.random_action, 2 * uniform[:, 1:] - 1, action)
 
     def update(
-        self, state: Learned, batch: Transitions, lagged: Features, key: jax.Array
-    ) -> tuple[Learned, Metrics, Features]:
-        config, limit = self.config, self._noise.target_limit
-        noise = jnp.clip(
-            self._noise.target * jax.random.normal(key, batch.action.shape), -limit, limit
-        )
-        action = jnp.clip(jnp.tanh(self._actor(state.targets["actor"], lagged)) + noise, -1, 1)
-        next_value = self._q.values(state.targets["critic"], lagged, action).min(0)
-        state, metrics, by_features = self._q.fit(state, batch, next_value)
+        self, state: TrainState, batch: Transitions, target_obs: Features, key: jax.Array
+    ) -> CriticUpdated:
+        config = self.config
+        target = self.bellman_target(state, batch, target_obs, key)
+        state, metrics, obs_grads = self.step_critic(state, self.critic_loss, batch, target)
 
         is_due = config.actor.is_due(state.updates)
-        state, more = state.when(is_due, lambda state: self._improve(state, batch))
+        state, more = state.when(is_due, lambda state: self.update_actor(state, batch))
         rate = config.critic.target_rate * config.critic.moves_targets(state.updates)
-        return state.tracked("actor", rate), metrics | more, by_features
+        return state.update_target("actor", rate), metrics | more, obs_grads
 
-    def _improve(self, state: Learned, batch: Transitions) -> tuple[Learned, Metrics]:
-        """Steps the actor up the first critic."""
+    def bellman_target(
+        self, state: TrainState, batch: Transitions, target_obs: Features, key: jax.Array
+    ) -> jax.Array:
+        """y = r + discount (1 - terminal) min_i Q'_i(s', pi'(s') + clipped noise): [B]."""
+        noise = self.noise.target * jax.random.normal(key, batch.action.shape)
+        noise = jnp.clip(noise, -self.noise.target_limit, self.noise.target_limit)
+        action = jnp.clip(jnp.tanh(self.actor(state.targets["actor"], target_obs)) + noise, -1, 1)
+        next_value = self.critic(state.targets["critic"], target_obs, action).min(0)
+        future = self.config.discount * ~batch.is_terminal * next_value
+        return self.config.reward_scale * batch.reward + future
 
-        def loss(actor: Any) -> jax.Array:
-            action = jnp.tanh(self._actor(actor, batch.now))
-            value = self._q.values(state.params["critic"], batch.now, action)[0]
-            return -masked_mean(value, batch.weight * batch.now.is_real)
+    def critic_loss(self, critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:
+        """sum_i (Q_i(s, a) - y)^2."""
+        q = self.critic(critic, obs, batch.action)
+        loss = masked_mean(((q - y) ** 2).sum(0), batch.weight)
+        return loss, {"loss/critic": loss, "critic/value": masked_mean(q[0], batch.weight)}
 
-        value, gradient = jax.value_and_grad(loss)(state.params["actor"])
-        return state.stepped(self.config.actor.optimiser, actor=gradient), {"loss/actor": value}
+    def actor_loss(self, actor: Params, critic: Params, batch: Transitions) -> jax.Array:
+        """-Q_1(s, pi(s))."""
+        q = self.critic(critic, batch.obs, jnp.tanh(self.actor(actor, batch.obs)))
+        return -masked_mean(q[0], batch.weight * batch.obs.is_real)
+
+    def update_actor(self, state: TrainState, batch: Transitions) -> Updated:
+        """Steps the actor, through the critics as they now are."""
+        params = state.params
+        loss, grads = jax.value_and_grad(self.actor_loss)(params["actor"], params["critic"], batch)
+        return state.apply_gradients(self.config.actor.optimiser, actor=grads), {"loss/actor": loss}

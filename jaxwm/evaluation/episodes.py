@@ -4,8 +4,6 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
-import numpy as np
-
 from jaxwm.envs.environment import PhysicsFailure, Step
 from jaxwm.errors import UserError
 
@@ -25,20 +23,20 @@ class Tally:
     decisions: int = 0
     simulator_steps: int = 0
     reward: float = 0.0
-    # Sums of the agent's `*_reward` extras, if it gave them from the first decision on.
+    # Sums of the agent's own rewards, if it gave them from the first decision on.
     agent_returns: dict[str, float] = dataclasses.field(default_factory=dict)
     # Per number in the environment's info: its sum, and the steps that had it.
     info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     success: bool | None = None
 
-    def add(self, step: Step, extras: Mapping[str, np.ndarray]) -> None:
-        """Counts one decision. `extras` are the agent's, for this environment."""
+    def add(self, step: Step, rewards: Mapping[str, float]) -> None:
+        """Counts one decision. `rewards` are the agent's own, such as a model's prediction."""
         self.decisions += 1
         self.simulator_steps += step.simulator_steps
         self.reward += step.reward
-        for name, value in extras.items():
-            if name.endswith("_reward") and (self.decisions == 1 or name in self.agent_returns):
-                self.agent_returns[name] = self.agent_returns.get(name, 0) + float(value)
+        for name, value in rewards.items():
+            if self.decisions == 1 or name in self.agent_returns:
+                self.agent_returns[name] = self.agent_returns.get(name, 0) + value
         for info in step.infos:
             for key, number in info.items():
                 if key in _SUCCESS_KEYS:

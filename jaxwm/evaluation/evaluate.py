@@ -2,20 +2,19 @@
 
 import contextlib
 import dataclasses
-import fnmatch
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from jaxwm import files, folders
-from jaxwm.data.tasks import TaskLogs
+from jaxwm.agents.parts.building import build_agent
+from jaxwm.aliases import Json, PyTree, Settings
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.evaluation import seed_check, task_evaluator
+from jaxwm.evaluation import seed_check
 from jaxwm.evaluation.evaluator import (
     Evaluator,
     columns,
@@ -23,24 +22,20 @@ from jaxwm.evaluation.evaluator import (
     video_size,
     warn_of_generated_clips,
 )
-from jaxwm.evaluation.previews import previews_for, write_episode_video
 from jaxwm.evaluation.recorder import Recorder
+from jaxwm.evaluation.reports import Reports, write_episode_video, write_pictures
+from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference.actor import Actor
+from jaxwm.key_rules import matches
 from jaxwm.parallel.devices import use_compilation_cache
 from jaxwm.reporting import tables
 from jaxwm.reporting.console import optional
-from jaxwm.runs import datasets, provenance, run_folder
+from jaxwm.runs import provenance
 from jaxwm.runs.config import Config
 from jaxwm.runs.weights import Weights, read_weights
 
 _ALL = sys.maxsize
-_TASK_KEYS = (
-    "dataset.path",
-    "dataset.held_out_tasks",
-    "dataset.episode_length",
-    "dataset.skip_faulty",
-)
-_KEYS_READ = ("seed", "env.*", "evaluation.*", "quick_compile")
+_KEYS_READ = ("seed", "env", "evaluation", "quick_compile")
 _SCORES = {"success_rate": "eval/success", "normalised_score": "eval/normalised_score"}
 _VIDEO_KEYS = (
     "report.episodes", "report.context", "report.plan_step", "report.frames", "report.captions",
@@ -52,7 +47,7 @@ class Request:
     """The options of `jaxwm evaluate`."""
 
     run: Path
-    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    overrides: Settings = dataclasses.field(default_factory=dict)
     episodes: int | None = None
     step: int | str | None = None
     stochastic: bool = False
@@ -61,8 +56,8 @@ class Request:
     out: Path | None = None
 
 
-def score(request: Request) -> dict[str, Any]:
-    """With no options, repeats the evaluation that training made of the same checkpoint."""
+def score(request: Request) -> dict[str, Json]:
+    """Evaluates a checkpoint. With no options, it repeats the evaluation that training made."""
     for folder in filter(None, (request.record, request.out)):
         folders.require_empty(folder)
     use_compilation_cache()
@@ -98,44 +93,47 @@ def _folder_for_results(weights: Weights, request: Request) -> Iterator[Path]:
                 folder.rmdir()  # Only if the evaluation has failed before it wrote anything.
 
 
-def _score(weights: Weights, config: Config, request: Request, out: Path) -> dict[str, Any]:
-    agent = config.agent.build(weights.spec)
+def _score(weights: Weights, config: Config, request: Request, out: Path) -> dict[str, Json]:
+    agent = build_agent(config.agent, weights.spec)
     policy = weights.policy(agent)
 
-    logs, dataset = _task_logs(weights, config, request) if config.agent.adapts else (None, None)
+    tasks = tasks_of(config)
+    tasks.restore(weights, request.overrides)
     size = video_size(config.env, weights.spec) if request.video else None
     warn_of_generated_clips(env := config.evaluation_env)
     with Pool(env, size) as pool, folders.on_disk(out, writes=True) as pictures:
         pool.spec.require_same(weights.spec, f"the policy in {weights.path}")
         seed_check.warn_if_unseeded(pool)
-        limit, count = config.evaluation.max_steps, request.episodes or config.evaluation.episodes
+        limit = config.evaluation.max_steps
+        count = request.episodes or config.evaluation.episodes
         actor = Actor(agent, config.quick_compile)
         plain = Evaluator(pool, actor, config.seed, limit, request.stochastic, size)
-        evaluator = task_evaluator.for_config(plain, config, logs, dataset)
-        shows_model = request.video and not weights.is_export
-        previews = previews_for(evaluator, config.report) if shows_model else None
-        shown_count = config.report.episodes if previews else 0
+        evaluator = tasks.evaluator(plain)
+        reports = Reports(agent, evaluator, config)
+        shown_count = reports.shown if request.video and not weights.is_export else 0
         recorder = request.record and Recorder(request.record, evaluator)
-        ended, recorded = [], _ALL if request.record else shown_count
-        for episode in evaluator.run(policy, count, recorded, _ALL * request.video):
+        recorded = _ALL if request.record else shown_count
+        ended = []
+        for episode in evaluator.run(policy, count, recorded, _ALL if request.video else 0):
             if recorder:
                 recorder.add(episode)
             if request.video:
                 write_episode_video(pictures, episode, config.report)
-            unneeded: Any = {} if episode.number < shown_count else {"steps": [], "extras": []}
+            unneeded: PyTree = {} if episode.number < shown_count else {"steps": [], "extras": []}
             ended.append(dataclasses.replace(episode, frames=[], captions=[], **unneeded))
         if recorder:
             recorder.finish()
         ended.sort(key=lambda episode: episode.number)
         further = evaluator.further_scores(policy, count, ended)
-        if previews:
+        if shown_count:
             state = jax.device_put(weights.restore(agent, lambda state: state))
-            previews.write(pictures, state, ended[:shown_count])
+            write_pictures(pictures, reports.of(state, ended, scores=False))
 
     tallies = [episode.tally for episode in ended]
-    table, means = columns(tallies), summarise(tallies, env)
+    table = columns(tallies)
+    means = summarise(tallies, env)
     others = [name for name in table if name not in ("return", "length", "success")]
-    result: dict[str, Any] = {
+    result: dict[str, Json] = {
         "env": env.name,
         "step": weights.step,
         "stochastic": request.stochastic,
@@ -149,8 +147,8 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
         "seeds": [tally.seed for tally in tallies],
         "physics_errors": evaluator.physics_errors,
     }
-    if isinstance(evaluator, task_evaluator.TaskEvaluator):
-        result["tasks"] = [evaluator.task_of(episode).name for episode in ended]
+    if names := [task.name for task in map(evaluator.task_of, ended) if task]:
+        result["tasks"] = names
     with optional(f"Writing the result to {out}"):
         files.write_json(out / "result.json", {**result, "config": config.to_json()})
         tables.write_results(out, result["seeds"], table)
@@ -158,37 +156,18 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
     return result
 
 
-def _task_logs(weights: Weights, config: Config, request: Request) -> tuple[TaskLogs, str]:
-    """The dataset that gives the tasks and their contexts, and its path."""
-    path = config.dataset.path or str(weights.path / run_folder.DATASET)
-    if "dataset.path" not in request.overrides and not files.as_path(path).exists():
-        # It may be relative to the folder in which training ran.
-        path = weights.description.get("places", {}).get("dataset.path", path)
-    if weights.is_export and not config.dataset.path:
-        raise UserError("an export holds no tasks to evaluate on; set --config.dataset.path")
-    logs = datasets.select(path, config, weights.spec)
-    assert isinstance(logs, TaskLogs)
-    is_other = not request.overrides.keys().isdisjoint(("dataset.path", "dataset.held_out_tasks"))
-    datasets.require_saved_split(weights.path, logs, may_differ=is_other)
-    return logs, path
-
-
 def _overridden(config: Config, request: Request) -> Config:
     config = config.override(request.overrides)
     agent = config.agent
     for key in request.overrides:
-        if _matches(key, agent.exploring_keys):
+        if matches(key, agent.exploring_keys):
             if not request.stochastic:
                 raise UserError(f"{key} needs --stochastic")
-        elif _matches(key, _VIDEO_KEYS):
+        elif matches(key, _VIDEO_KEYS):
             if not request.video:
                 raise UserError(f"{key} needs --video")
-        elif key in _TASK_KEYS and agent.adapts:
+        elif key in tasks_of(config).dataset_keys:
             continue
-        elif key == "env.count" or not _matches(key, _KEYS_READ + agent.acting_keys):
+        elif key == "env.count" or not matches(key, _KEYS_READ + agent.acting_keys):
             raise UserError(f"{key} cannot be changed in an evaluation")
     return config.checked()
-
-
-def _matches(key: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatch(key, pattern) for pattern in patterns)

@@ -3,12 +3,14 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxwm.agents.report import Report
+from jaxwm.aliases import Array, PyTree
 from jaxwm.data import rows
+from jaxwm.data.recording import Task
 from jaxwm.data.rows import Layout, Rows
 from jaxwm.envs import tasks
 from jaxwm.envs.config import EnvConfig
@@ -17,7 +19,7 @@ from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation, Spec
 from jaxwm.evaluation.episodes import Tally, count_failure
 from jaxwm.inference.actor import Actor, RandomActor, require_finite
-from jaxwm.reporting import figures, videos
+from jaxwm.reporting import videos
 from jaxwm.runs import random_streams
 from jaxwm.runs.random_streams import Purpose
 
@@ -50,7 +52,7 @@ class Episode:
 
     @property
     def rows(self) -> Rows:
-        """[decisions + 1, ...]."""
+        """The recorded rows, [decisions + 1, ...]."""
         joined = rows.stack(self.layout, self.steps)
         joined.is_last[-1] = True
         return joined
@@ -58,7 +60,7 @@ class Episode:
 
 @dataclasses.dataclass
 class Evaluator:
-    """Episode n starts from the same seed in every evaluation, in whichever environment it runs."""
+    """Plays episodes. Number n starts from the same seed every time, in whichever environment."""
 
     pool: Pool
     actor: Actor | RandomActor
@@ -71,15 +73,17 @@ class Evaluator:
 
     def run(
         self,
-        policy: Any,
+        policy: PyTree,
         count: int,
         recorded: int = 0,
         filmed: int = 0,
         conditions: Sequence[Condition] = (),
     ) -> Iterator[Episode]:
         """Yields episodes 0 to `count` as they end. The first few keep their steps or frames."""
-        waiting, running = list(range(count)), dict[int, Episode]()
-        carry, failures_in_a_row = self.actor.initial_carry(self.pool.count), 0
+        waiting = list(range(count))
+        running: dict[int, Episode] = {}
+        carry = self.actor.initial_carry(self.pool.count)
+        failures_in_a_row = 0
         while waiting or running:
             for index in range(self.pool.count):
                 if waiting and index not in running:
@@ -103,25 +107,31 @@ class Evaluator:
                     failures_in_a_row = self._count(failures_in_a_row, step)
                     yield running.pop(index)
                     continue
-                episode, own = running[index], {name: x[index] for name, x in extras.items()}
-                episode.tally.add(step, own)
+                episode = running[index]
+                own = {name: x[index] for name, x in extras.items()}
+                episode.tally.add(step, self.actor.rewards(own))
                 self._record(index, episode, step, actions[index], own)
                 if step.is_last or episode.tally.simulator_steps >= self.max_steps:
                     failures_in_a_row = 0
                     yield running.pop(index)
             self.on_decision()
 
-    def further_scores(self, policy: Any, count: int, ended: Sequence[Episode]) -> dict[str, float]:
+    def further_scores(self, policy: PyTree, count: int, ended: list[Episode]) -> dict[str, float]:
         """Metrics beyond those of the episodes that have `ended`."""
         return {}
 
-    def follow_plan(self, episode: Episode, decision: int) -> Rows:
-        """Repeats `episode` up to `decision`, then carries out the whole plan that was made there.
+    def pictures(self, state: PyTree, shown: Sequence[Episode]) -> Report:
+        """Pictures beyond the agent's own."""
+        return {}
 
-        Returns the rows from the reset until the plan or the episode ends.
-        """
-        actions = [*episode.rows.action[1 : decision + 1], *episode.extras[decision]["plan"]]
-        step, parts = self.pool.call("reset", {0: episode.tally.seed})[0], []
+    def task_of(self, episode: Episode) -> Task | None:
+        """The task of an episode that `run` has yielded, if there are several."""
+        return None
+
+    def replay(self, episode: Episode, actions: Sequence[np.ndarray]) -> Rows:
+        """The rows that other `actions` give from the start of `episode`, until either ends."""
+        step = self.pool.call("reset", {0: episode.tally.seed})[0]
+        parts = []
         for action in (None, *actions):
             if action is not None:
                 step = self.pool.call("step", {0: action})[0]
@@ -133,24 +143,24 @@ class Evaluator:
         return rows.stack(episode.layout, parts or episode.steps[:1])
 
     def _start(self, index: int, number: int, is_recorded: bool, is_filmed: bool) -> Episode:
-        failures, layout = 0, rows.layout(self.pool.spec)
+        layout = rows.layout(self.pool.spec)
+        failures = 0
         while True:
             seed = random_streams.derive(self.seed, Purpose.EVALUATION_EPISODE, number, failures)
             step = self.pool.call("reset", {index: seed})[index]
             if isinstance(step, Step):
-                episode = Episode(
-                    number, Tally(seed), step.observation, layout, is_recorded, is_filmed
-                )
+                tally = Tally(seed)
+                episode = Episode(number, tally, step.observation, layout, is_recorded, is_filmed)
                 self._record(index, episode, step, None, None)
                 return episode
             failures = self._count(failures, step)
 
-    def _record(self, index: int, episode: Episode, step: Step, action: Any, extras: Any) -> None:
+    def _record(self, index: int, episode: Episode, step: Step, action: Array, own: PyTree) -> None:
         episode.observation = step.observation
         if episode.is_recorded:
             episode.steps.append(rows.single(step, action))
-            if extras is not None:
-                episode.extras.append(extras)
+            if own is not None:
+                episode.extras.append(own)
         if episode.is_filmed and len(episode.frames) < videos.MAX_FRAMES:
             if self.video_size:
                 frame = self.pool.call("render", {index: self.video_size})[index]
@@ -158,7 +168,7 @@ class Evaluator:
                 cameras = [step.observation[entry.key][None] for entry in self.pool.spec.images]
                 frame = videos.grid([[videos.as_rgb(camera) for camera in cameras]])[0]
             episode.frames.append(frame)
-            episode.captions.append(_caption(episode.tally, step, extras or {}))
+            episode.captions.append(_caption(episode.tally, step, self.actor.rewards(own or {})))
 
     def _count(self, in_a_row: int, failure: PhysicsFailure) -> int:
         self.physics_errors += 1
@@ -171,7 +181,7 @@ def video_size(env: EnvConfig, spec: Spec) -> int | None:
 
 
 def warn_of_generated_clips(env: EnvConfig) -> None:
-    """Their scores must not be taken for the benchmark's."""
+    """Warns that scores on generated backgrounds are not the benchmark's."""
     if env.distraction.is_on and env.distraction.background and not env.distraction.clips:
         log.warning(
             "The backgrounds are generated, so these are not Distracting Control Suite scores. "
@@ -191,7 +201,7 @@ def columns(tallies: list[Tally]) -> dict[str, list[float | None]]:
 
 def summarise(tallies: list[Tally], env: EnvConfig) -> dict[str, float]:
     """An evaluation's row of metrics: each one's mean, and more of the return."""
-    row: dict[str, Any] = {
+    row: dict[str, Array] = {
         name: np.mean([value for value in values if value is not None])
         for name, values in columns(tallies).items()
     }
@@ -202,21 +212,6 @@ def summarise(tallies: list[Tally], env: EnvConfig) -> dict[str, float]:
     return {f"eval/{name}": float(value) for name, value in row.items()}
 
 
-def write_rewards(folder: Path, episodes: Sequence[Episode]) -> None:
-    """Plots the rewards of recorded episodes beside those that the agent predicted, if it did."""
-    pairs = {
-        f"Episode {episode.number}": (
-            episode.rows.reward[1:],
-            np.array([extras["predicted_reward"] for extras in episode.extras]),
-        )
-        for episode in episodes
-        if episode.extras and "predicted_reward" in episode.extras[0]
-    }
-    if pairs:
-        figures.traces(pairs).savefig(folder / "rewards.png", dpi=90)
-
-
-def _caption(tally: Tally, step: Step, extras: dict[str, np.ndarray]) -> dict[str, float]:
-    rewards = {name: float(value) for name, value in extras.items() if name.endswith("_reward")}
+def _caption(tally: Tally, step: Step, rewards: dict[str, float]) -> dict[str, float]:
     totals = {"step": tally.simulator_steps, "return": tally.reward, "reward": step.reward}
     return totals | rewards | {f"info/{k}": x for info in step.infos[-1:] for k, x in info.items()}

@@ -7,26 +7,26 @@ from jaxwm.data import rows
 from jaxwm.data.formats import native
 from jaxwm.data.recording import Task
 from jaxwm.evaluation.evaluator import Episode, Evaluator
-from jaxwm.evaluation.task_evaluator import TaskEvaluator
 
 
 class Recorder:
     """Writes each episode as it comes, or those of several tasks by task at the end."""
 
     def __init__(self, folder: Path, evaluator: Evaluator) -> None:
-        self._folder, self._evaluator = folder, evaluator
+        self._folder = folder
+        self._evaluator = evaluator
+        self._pool = evaluator.pool
         self._by_task: dict[Task, list[rows.Rows]] = collections.defaultdict(list)
         self._has_header = False
 
     def add(self, episode: Episode) -> None:
         """Takes a recorded episode."""
-        if isinstance(self._evaluator, TaskEvaluator):
-            self._by_task[self._evaluator.task_of(episode)].append(episode.rows)
+        if task := self._evaluator.task_of(episode):
+            self._by_task[task].append(episode.rows)
             return
         native.write_episode(self._folder, episode.number, episode.rows)
         if not self._has_header:  # A failure before this leaves the folder free for another try.
-            pool = self._evaluator.pool
-            native.write_header(self._folder, pool.spec, pool.config)
+            native.write_header(self._folder, self._pool.spec, self._pool.config)
             self._has_header = True
 
     def finish(self) -> None:
@@ -34,5 +34,5 @@ class Recorder:
         for number, episodes in enumerate(self._by_task.values()):
             native.write_task(self._folder, number, rows.concatenate(episodes))
         if self._by_task:
-            pool, tasks = self._evaluator.pool, [task.vector for task in self._by_task]
-            native.write_header(self._folder, pool.spec, pool.config, tasks=tasks)
+            tasks = [task.vector for task in self._by_task]
+            native.write_header(self._folder, self._pool.spec, self._pool.config, tasks=tasks)

@@ -1,24 +1,28 @@
-"""Evaluates an `Adapter` on each task of its dataset, after it has read a context of that task."""
+"""Evaluates a meta-RL agent on each task of its dataset, after it has read a context of it."""
 
 import functools
 import glob
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import jax
 import numpy as np
 
 from jaxwm import files
-from jaxwm.agents.base import EMBEDDING, Adapter
+from jaxwm.agents.base import EMBEDDING
+from jaxwm.agents.report import Report
+from jaxwm.aliases import Array, PyTree
 from jaxwm.data import rows
 from jaxwm.data.formats import native
 from jaxwm.data.recording import Task
 from jaxwm.data.rows import Rows
 from jaxwm.data.tasks import TaskLogs
 from jaxwm.errors import UserError
+from jaxwm.evaluation import task_pictures
 from jaxwm.evaluation.evaluator import Condition, Episode, Evaluator, columns
-from jaxwm.inference.actor import Actor
+from jaxwm.inference.actor import Actor, RandomActor
+from jaxwm.integers import round_up
 from jaxwm.parallel.devices import jit
 from jaxwm.runs import random_streams
 from jaxwm.runs.config import Config, Context
@@ -29,77 +33,90 @@ from jaxwm.runs.weights import read_weights
 _CONTEXTS_PER_CALL = 32
 _STRIDE = 4
 
+# An actor and its policy.
+Player = tuple[Actor | RandomActor, PyTree]
+
 
 class TaskEvaluator(Evaluator):
-    """Counts of episodes are per task."""
+    """An evaluator of several tasks. Its counts of episodes are per task."""
 
     def __init__(self, plain: Evaluator, config: Config, logs: TaskLogs, dataset: Path) -> None:
         super().__init__(**vars(plain))
-        self.logs, self._contexts = logs, config.evaluation.contexts
-        agent = cast(Adapter, cast(Actor, self.actor).agent)
-        self._episodes, self._embed = agent.context_episodes, jit(agent.embed, config.quick_compile)
+        self.logs = logs
+        self._contexts = config.evaluation.contexts
+        self._agent = cast(Actor, self.actor).agent
+        self._episodes = self._agent.context_episodes
+        self._embed = jit(self._agent.embed, config.quick_compile)
         for task in logs.tasks:
             self.pool.call("set_task", {0: task.vector})  # It refuses one of another family.
         if "mismatched" in self._contexts and not all(map(self._others, logs.splits.values())):
             raise UserError("mismatched contexts need 2 different tasks in each split")
-        self._players: dict[str, list[tuple[Actor, Any]]] = {}
+        self._players: dict[str, list[Player]] = {}
         if "policy" in self._contexts:
             self._players = self._load_players(config.evaluation.policies, dataset)
 
     def run(
         self,
-        policy: Any,
+        policy: PyTree,
         count: int,
         recorded: int = 0,
         filmed: int = 0,
         conditions: Sequence[Condition] = (),
     ) -> Iterator[Episode]:
-        """On the held-out tasks, with the first kind of context."""
+        """Plays the held-out tasks, with the first kind of context."""
         conditions = self._conditions(policy, count, "held_out", self._contexts[0])
         return super().run(policy, len(conditions), recorded, filmed, conditions)
 
-    def further_scores(self, policy: Any, count: int, ended: Sequence[Episode]) -> dict[str, float]:
-        row: dict[str, Any] = {}
+    def further_scores(self, policy: PyTree, count: int, ended: list[Episode]) -> dict[str, float]:
+        row: dict[str, Array] = {}
         for context in self._contexts:
             for split in self.logs.splits:
-                episodes: Any = ended
+                episodes: Iterable[Episode] = ended
                 if (split, context) != ("held_out", self._contexts[0]):
                     conditions = self._conditions(policy, count, split, context)
                     episodes = super().run(policy, len(conditions), conditions=conditions)
-                found, name = columns([x.tally for x in episodes]), f"tasks/{split}_{context}"
+                found = columns([x.tally for x in episodes])
+                name = f"tasks/{split}_{context}"
                 returns = np.array(found["return"])
                 row |= {f"{name}_return": returns.mean(), f"{name}_return_std": returns.std()}
                 if "success" in found:
                     row[f"{name}_success"] = np.array(found["success"]).mean()
         return {name: float(value) for name, value in row.items()}
 
-    def logged_embeddings(self, policy: Any, tasks: np.ndarray) -> np.ndarray:
-        """[N, D], each of a context from the log of one of `tasks`, [N]."""
+    def pictures(self, state: PyTree, shown: Sequence[Episode]) -> Report:
+        embed = functools.partial(self.logged_embeddings, self._agent.policy(state))
+        episodes = [(episode, self.task_of(episode)) for episode in shown]
+        return {
+            "paths": lambda: task_pictures.paths(self.pool.config, episodes),
+            "embeddings": lambda: task_pictures.embedding_map(self.logs, embed),
+        }
+
+    def logged_embeddings(self, policy: PyTree, tasks: np.ndarray) -> np.ndarray:
+        """The embeddings, [N, D], of one logged context for each of `tasks`, [N]."""
         rng = random_streams.generator(self.seed, Purpose.CONTEXT)
         return self._embedded(policy, self.logs.contexts(tasks, self._episodes, rng))
 
     def task_of(self, episode: Episode) -> Task:
-        """Of one that `run` has yielded."""
         order = self._order("held_out")
         return self.logs.tasks[order[episode.number % len(order)]]
 
     def _order(self, split: str) -> np.ndarray:
-        """Episodes go through the tasks by strides, so that the few that are shown differ."""
+        """The order of the tasks: by strides, so that the few episodes that are shown differ."""
         tasks = np.array(self.logs.splits[split])
         return tasks[np.argsort(np.arange(len(tasks)) % _STRIDE, kind="stable")]
 
-    def _conditions(self, policy: Any, count: int, split: str, context: Context) -> list[Condition]:
+    def _conditions(self, policy: PyTree, count: int, split: str, kind: Context) -> list[Condition]:
         own = self._order(split)
         turns, places = np.divmod(np.arange(count * len(own)), len(own))
         tasks = own[places]
-        if context == "offline":
+        if kind == "offline":
             embeddings = self.logged_embeddings(policy, tasks)
-        elif context == "mismatched":
+        elif kind == "mismatched":
             others = [self._others(np.roll(own, -place)) for place in range(len(own))]
             wrong = [others[p][t % len(others[p])] for p, t in zip(places, turns, strict=True)]
             embeddings = self.logged_embeddings(policy, np.array(wrong))
         else:
-            players = self._players[split] if context == "policy" else [(self.actor, policy)]
+            players = self._players[split] if kind == "policy" else [(self.actor, policy)]
             played = self._played(tasks, players, (places + turns) % len(players))
             embeddings = self._embedded(policy, played)
         return [
@@ -113,7 +130,7 @@ class TaskEvaluator(Evaluator):
         first = next(iter(vectors.values()))
         return [task for task, vector in vectors.items() if vector != first]
 
-    def _played(self, tasks: np.ndarray, players: Sequence[Any], chosen: np.ndarray) -> Rows:
+    def _played(self, tasks: np.ndarray, players: Sequence[Player], chosen: np.ndarray) -> Rows:
         """A context, [N, T, 2, ...], in which each `chosen` player, [N], explores its task."""
         steps: list[list[Rows]] = [[] for _ in tasks]
         for index, (actor, policy) in enumerate(players):
@@ -126,13 +143,15 @@ class TaskEvaluator(Evaluator):
                 steps[own[episode.number]].append(rows.steps_of(episode.rows))
             self.physics_errors += player.physics_errors
         contexts = [rows.concatenate(parts) for parts in steps]
-        longest, usual = max(len(x.reward) for x in contexts), self.logs.longest_episode
-        length = max(longest + -longest % usual, self._episodes * usual)  # Few shapes to compile.
+        usual = self.logs.longest_episode
+        longest = max(len(x.reward) for x in contexts)
+        length = max(round_up(longest, usual), self._episodes * usual)  # Few shapes to compile.
         return rows.concatenate([x.padded(length).map(lambda x: x[None]) for x in contexts])
 
-    def _embedded(self, policy: Any, contexts: Rows) -> np.ndarray:
-        count, parts = len(contexts.reward), []
-        contexts = contexts._replace(extras={}).padded(count + -count % _CONTEXTS_PER_CALL)
+    def _embedded(self, policy: PyTree, contexts: Rows) -> np.ndarray:
+        count = len(contexts.reward)
+        parts = []
+        contexts = contexts._replace(extras={}).padded(round_up(count, _CONTEXTS_PER_CALL))
         policy = jax.device_get(policy)
         for numbers in np.arange(len(contexts.reward)).reshape(-1, _CONTEXTS_PER_CALL):
             key = jax.random.key(random_streams.derive(self.seed, Purpose.CONTEXT, 0, numbers[0]))
@@ -140,21 +159,17 @@ class TaskEvaluator(Evaluator):
             parts.append(self._embed(policy, piece, key))
         return np.concatenate(parts)[:count]
 
-    def _load_players(
-        self, patterns: Sequence[str], dataset: Path
-    ) -> dict[str, list[tuple[Actor, Any]]]:
+    def _load_players(self, patterns: Sequence[str], dataset: Path) -> dict[str, list[Player]]:
         """The named policies, or for each split the behaviour policies of the other."""
         actors: dict[str, Actor] = {}
 
         @functools.cache
-        def load(path: Path) -> tuple[Actor, Any]:
+        def load(path: Path) -> Player:
             weights = read_weights(path)
             self.pool.spec.require_same(weights.spec, f"the policy in {path}")
             if (kind := repr(weights.config.agent)) not in actors:
-                agent = weights.config.agent.build(weights.spec)
-                actors[kind] = Actor(agent, quick_compile=True)
-            agent = actors[kind].agent
-            return actors[kind], weights.policy(agent)
+                actors[kind] = Actor(weights.build_agent(), quick_compile=True)
+            return actors[kind], weights.policy(actors[kind].agent)
 
         if patterns:
             found = (sorted(glob.glob(str(files.as_path(x)))) or [x] for x in patterns)
@@ -170,10 +185,3 @@ class TaskEvaluator(Evaluator):
             split: [load(dataset / native.POLICIES / self.logs.tasks[i].name) for i in other]
             for split, other in zip(splits, reversed(splits.values()), strict=True)
         }
-
-
-def for_config(plain: Evaluator, config: Config, logs: Any, dataset: str | None) -> Evaluator:
-    """`plain`, or for an `Adapter` one that goes through the tasks of its `logs`."""
-    if not config.agent.adapts:
-        return plain
-    return TaskEvaluator(plain, config, logs, files.as_path(str(dataset)))

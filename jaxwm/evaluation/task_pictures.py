@@ -1,57 +1,44 @@
-"""Shows an `Adapter`'s evaluation: its paths, its predicted rewards and a map of its embeddings."""
+"""The pictures of a meta-RL evaluation: paths in held-out tasks, and a map of embeddings."""
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxwm.data.recording import Task
+from jaxwm.data.tasks import TaskLogs
+from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import Environment
 from jaxwm.envs.families import FAMILIES
-from jaxwm.evaluation.evaluator import Episode, write_rewards
-from jaxwm.evaluation.task_evaluator import TaskEvaluator
-from jaxwm.inference.actor import Actor
+from jaxwm.evaluation.evaluator import Episode
 from jaxwm.reporting import task_figures
-from jaxwm.reporting.console import optional
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _CONTEXTS_PER_TASK = 10
 _SCENE_SIZE = 256
 
 
-class TaskPictures:
-    """Episodes are of held-out tasks."""
+def paths(env: EnvConfig, episodes: Sequence[tuple[Episode, Task]]) -> "Figure | None":
+    """Each recorded episode's path over its task's scene, if the family has a plane to show."""
+    if env.family != "meta" or not (view := FAMILIES[env.task].view):
+        return None
+    panels = {}
+    for episode, task in episodes:
+        own = dataclasses.replace(env, task_vector=task.vector)
+        with contextlib.closing(Environment(own, video_size=_SCENE_SIZE)) as scene:
+            scene.reset(0)
+            title = f"Episode {episode.number}: return {episode.tally.reward:.1f}"
+            panels[title] = scene.render(_SCENE_SIZE), *episode.rows.observation.values()
+    return task_figures.paths(panels, view)
 
-    def __init__(self, evaluator: TaskEvaluator) -> None:
-        self._evaluator, self._logs = evaluator, evaluator.logs
 
-    def write(self, folder: Path, state: Any, episodes: Sequence[Episode]) -> None:
-        """Writes every picture for recorded `episodes`. One that fails leaves the others."""
-        folder.mkdir(parents=True, exist_ok=True)
-        with optional("The reward plot"):
-            write_rewards(folder, episodes)
-        with optional("The paths"):
-            self._write_paths(folder, episodes)
-        with optional("The map of embeddings"):
-            policy = cast(Actor, self._evaluator.actor).agent.policy(state)
-            tasks = np.arange(len(self._logs.tasks)).repeat(_CONTEXTS_PER_TASK)
-            figure = task_figures.embedding_map(
-                self._evaluator.logged_embeddings(policy, tasks),
-                np.array([task.vector for task in self._logs.tasks])[tasks],
-                np.isin(tasks, self._logs.splits["held_out"]),
-            )
-            figure.savefig(folder / "embeddings.png", dpi=90)
-
-    def _write_paths(self, folder: Path, episodes: Sequence[Episode]) -> None:
-        env = self._evaluator.pool.config
-        if env.family != "meta" or not (view := FAMILIES[env.task].view):
-            return
-        paths = {}
-        for episode in episodes:
-            own = dataclasses.replace(env, task_vector=self._evaluator.task_of(episode).vector)
-            with contextlib.closing(Environment(own, video_size=_SCENE_SIZE)) as scene:
-                scene.reset(0)
-                title = f"Episode {episode.number}: return {episode.tally.reward:.1f}"
-                paths[title] = scene.render(_SCENE_SIZE), *episode.rows.observation.values()
-        task_figures.paths(paths, view).savefig(folder / "paths.png", dpi=90)
+def embedding_map(logs: TaskLogs, embed: Callable[[np.ndarray], np.ndarray]) -> "Figure":
+    """A map of `embed(tasks)`, [N, D], for several contexts of every task, [N]."""
+    tasks = np.arange(len(logs.tasks)).repeat(_CONTEXTS_PER_TASK)
+    vectors = np.array([task.vector for task in logs.tasks])[tasks]
+    is_held_out = np.isin(tasks, logs.splits["held_out"])
+    return task_figures.embedding_map(embed(tasks), vectors, is_held_out)

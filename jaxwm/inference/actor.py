@@ -1,14 +1,14 @@
 """An agent's `act`, compiled. Collection, evaluation and saved policies all go through it."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.agents.base import Agent
+from jaxwm.aliases import PyTree
 from jaxwm.data.rows import Layout, blank
 from jaxwm.envs.spec import Observation, Spec
 from jaxwm.errors import RunError
@@ -21,49 +21,51 @@ _ACTION = " action"
 
 
 def program_inputs(
-    carry: Any, observations: Sequence[Observation], seeds: Sequence[int], decisions: Sequence[int]
-) -> tuple[Any, Observation, np.ndarray]:
-    """What one of an actor's `programs` takes beside the policy, each [N, ...]."""
+    carry: PyTree,
+    observations: Sequence[Observation],
+    seeds: Sequence[int],
+    decisions: Sequence[int],
+) -> tuple[PyTree, Observation, np.ndarray]:
+    """The inputs, each [N, ...], that one of an actor's `programs` takes beside the policy."""
     stacked = {key: np.array([o[key] for o in observations]) for key in observations[0]}
     return carry, stacked, np.array([seeds, decisions], np.uint32).T
 
 
 class Actor:
-    """A decision's key depends only on its episode's seed and its number in the episode."""
+    """Compiles `act`. A decision's key depends only on its episode's seed and its own number."""
 
     def __init__(
         self, agent: Agent, quick_compile: bool = False, devices: Devices | None = None
     ) -> None:
-        self.agent, self.quick_compile = agent, quick_compile
+        self.agent = agent
         self._devices = devices
         self.programs = {}
         for explore in (False, True):
             act = functools.partial(self._act, explore)
-            self.programs[explore] = (
-                devices.compile_act(act, quick_compile, f"act/{explore}")
-                if devices
-                else jit(act, quick_compile)
-            )
+            if devices:
+                self.programs[explore] = devices.compile_act(act, quick_compile, f"act/{explore}")
+            else:
+                self.programs[explore] = jit(act, quick_compile)
 
-    def initial_carry(self, count: int) -> Any:
+    def initial_carry(self, count: int) -> PyTree:
         """The agent's initial carry for `count` environments, on the devices."""
         return self.keep(jax.device_get(self.agent.initial_carry(count)))
 
-    def keep(self, carry: Any) -> Any:
-        """A carry from the host, where `act` would have left it."""
+    def keep(self, carry: PyTree) -> PyTree:
+        """Puts a carry from the host where `act` would have left it."""
         return self._devices.keep(carry) if self._devices else jax.device_put(carry)
 
     def act(
         self,
-        policy: Any,
-        carry: Any,
+        policy: PyTree,
+        carry: PyTree,
         observations: Sequence[Observation],
         seeds: Sequence[int],
         decisions: Sequence[int],
         *,
         explore: bool,
         meanwhile: Callable[[], None] = lambda: None,
-    ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
+    ) -> tuple[np.ndarray, PyTree, dict[str, np.ndarray]]:
         """Returns the actions, [N, A], the carry and the extras.
 
         The carry stays on the devices. The rest comes in one transfer, after `meanwhile` has run.
@@ -74,16 +76,21 @@ class Actor:
         extras = packed.fetch()
         return extras.pop(_ACTION), carry, extras
 
-    def lower(self, policy: Any, layout: Layout, count: int, explore: bool) -> jax.stages.Lowered:
+    def rewards(self, extras: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """Those of one environment's extras that the agent declares to be rewards."""
+        return {name: float(x) for name, x in extras.items() if self.agent.is_reward(name)}
+
+    def lower(
+        self, policy: PyTree, layout: Layout, count: int, explore: bool
+    ) -> jax.stages.Lowered:
         """The program for `count` environments, to be inspected and not run."""
         assert self._devices
         carry = jax.eval_shape(functools.partial(self.agent.initial_carry, count))
         inputs = carry, blank(layout, count).observation, np.zeros((count, 2), np.uint32)
-        return self.programs[explore].lower(
-            *shapes_on(self._devices.on_this_host, (policy, inputs))
-        )
+        shapes = shapes_on(self._devices.on_this_host, (policy, inputs))
+        return self.programs[explore].lower(*shapes)
 
-    def _act(self, explore: bool, policy: Any, inputs: tuple[Any, Any, jax.Array]) -> Any:
+    def _act(self, explore: bool, policy: PyTree, inputs: PyTree) -> PyTree:
         carry, observation, counters = inputs
         seeds, decisions = counters.T
         keys = jax.vmap(lambda s, t: jax.random.fold_in(jax.random.key(s), t))(seeds, decisions)
@@ -102,20 +109,23 @@ class RandomActor:
     def __init__(self, spec: Spec) -> None:
         self._action = spec.action
 
-    def initial_carry(self, count: int) -> Any:
+    def initial_carry(self, count: int) -> PyTree:
         return ()
+
+    def rewards(self, extras: Mapping[str, np.ndarray]) -> dict[str, float]:
+        return {}
 
     def act(
         self,
-        policy: Any,
-        carry: Any,
-        observations: Any,
-        seeds: Any,
-        decisions: Any,
+        policy: PyTree,
+        carry: PyTree,
+        observations: Sequence[Observation],
+        seeds: Sequence[int],
+        decisions: Sequence[int],
         *,
         explore: bool,
         meanwhile: Callable[[], None] = lambda: None,
-    ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
+    ) -> tuple[np.ndarray, PyTree, dict[str, np.ndarray]]:
         purpose = streams.Purpose.RANDOM_ACTION
         rngs = [streams.generator(s, purpose, t) for s, t in zip(seeds, decisions, strict=True)]
         return np.array([self._action.sample(rng) for rng in rngs]), carry, {}

@@ -1,15 +1,16 @@
-"""A trained policy on its own: no simulator, no replay."""
+"""A trained policy on its own, with no simulator or replay, and its export."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxwm import files, folders
-from jaxwm.agents.base import EMBEDDING, Adapter
+from jaxwm.agents.base import EMBEDDING
+from jaxwm.aliases import PyTree
 from jaxwm.data import stored
 from jaxwm.data.context import read_context
 from jaxwm.envs.spec import CLEAN_IMAGE
@@ -17,8 +18,7 @@ from jaxwm.errors import UserError
 from jaxwm.inference.actor import Actor, require_finite
 from jaxwm.parallel.devices import jit
 from jaxwm.runs import named_arrays, provenance, run_folder
-from jaxwm.runs.datasets import SPLIT_FILE
-from jaxwm.runs.weights import EXPORT_DESCRIPTION, EXPORT_WEIGHTS, Weights, read_weights
+from jaxwm.runs.weights import EXPORT_DESCRIPTION, EXPORT_WEIGHTS, TASKS_FILE, Weights, read_weights
 
 
 class PolicyState(NamedTuple):
@@ -26,22 +26,23 @@ class PolicyState(NamedTuple):
 
     seed: int
     decisions: int
-    carry: Any
+    carry: PyTree
     embedding: np.ndarray | None = None
 
 
 class Policy:
-    """Acts in the environment's own observation and action units."""
+    """A trained policy, which acts in the environment's own observation and action units."""
 
     def __init__(self, weights: Weights) -> None:
-        agent = weights.config.agent.build(weights.spec)
-        self._spec, self._actor = weights.spec, Actor(agent, weights.config.quick_compile)
+        config = weights.config
+        agent = weights.build_agent()
+        self._spec = weights.spec
+        self._actor = Actor(agent, config.quick_compile)
         self._weights = weights.policy(agent)
-        self._is_paired = weights.config.env.distraction.paired
-        is_quick, adapts = weights.config.quick_compile, weights.config.agent.adapts
-        self._embed = jit(cast(Adapter, agent).embed, is_quick) if adapts else None
+        self._is_paired = config.env.distraction.paired
+        self._embed = jit(agent.embed, config.quick_compile) if config.agent.adapts else None
         #: The simulator steps for which each action should be held.
-        self.action_repeat = weights.config.env.action_repeat
+        self.action_repeat = config.env.action_repeat
 
     def initial_state(
         self, seed: int = 0, context: Iterable[Sequence[Any]] | None = None
@@ -94,7 +95,7 @@ def export(run: Path, out: Path, step: int | str | None = None) -> int:
     """Writes the weights that act, and their description, to a new folder. Returns their step."""
     folders.require_empty(out)
     weights = read_weights(run, step)
-    agent = weights.config.agent.build(weights.spec)
+    agent = weights.build_agent()
     names = agent.policy(named_arrays.names(jax.eval_shape(agent.init, jax.random.key(0))))
     arrays = jax.tree.leaves(weights.restore(agent, agent.policy))
     details = {key: x for key, x in weights.description.items() if key in provenance.KEYS}
@@ -103,7 +104,7 @@ def export(run: Path, out: Path, step: int | str | None = None) -> int:
         named = dict(zip(jax.tree.leaves(names), arrays, strict=True))
         stored.write_npz(partial / EXPORT_WEIGHTS, named)
         if weights.config.agent.adapts:
-            files.write_json(partial / SPLIT_FILE, files.read_json(weights.path / SPLIT_FILE))
+            files.write_json(partial / TASKS_FILE, files.read_json(weights.path / TASKS_FILE))
         path = partial / EXPORT_DESCRIPTION
         run_folder.write_description(path, weights.config, weights.spec, **details)
     return weights.step

@@ -1,13 +1,13 @@
 """Gaussian networks that run as one batched computation (Chua et al. 2018)."""
 
 import math
-from typing import Any
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxwm.aliases import Params
 from jaxwm.maths import mixed
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.models.layers import Activation, Precision
@@ -49,18 +49,18 @@ class GaussianEnsemble(nn.Module):
         return jax.vmap(mixed.affine)(x, kernel, bias[:, 0])
 
 
-def members(params: Any, indices: jax.Array) -> Any:
+def members(params: Params, indices: jax.Array) -> Params:
     """The parameters of a smaller ensemble."""
     return jax.tree.map(lambda x: x[indices], params)
 
 
-def surprise(predicted: Gaussian, targets: jax.Array) -> jax.Array:
+def twice_nll(predicted: Gaussian, targets: jax.Array) -> jax.Array:
     """Twice the negative log-density of each entry, less a constant."""
     return ((predicted.mean - targets) / predicted.std) ** 2 + 2 * jnp.log(predicted.std)
 
 
-def bound_penalty(params: Any) -> jax.Array:
-    """Draws the log-variance's bounds together. It is summed over members and outputs."""
+def bound_penalty(params: Params) -> jax.Array:
+    """The loss that draws the log-variance's bounds together, summed over members and outputs."""
     return 0.01 * jnp.sum(params["high"] - params["low"])
 
 

@@ -7,29 +7,31 @@ layers. Outputs are always float32: near a value of 100, bfloat16 has steps of 0
 import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.nn.initializers import orthogonal
 
+from jaxwm.aliases import Array
 from jaxwm.models.convolution import Form, choose_form, pad, pad_to_cover
-from jaxwm.models.layers import Activation, Dense, Precision
+from jaxwm.models.layers import MLP, Activation, Dense, Precision, Style
 from jaxwm.settings import Layers
 
 _PROJECTION = 50
 
 
 class Features(NamedTuple):
-    """What a head knows of B states."""
+    """The input of an actor or a critic, for B states."""
 
     vector: jax.Array  # [B, D].
     maps: tuple[jax.Array, ...] = ()  # Per camera, [B, H, W, C]. Each head projects its own.
-    absorbing: Any = None  # [B], 1 in DAC's absorbing state and otherwise 0.
+    absorbing: Array = None  # [B], 1 in DAC's absorbing state and otherwise 0.
 
     @property
-    def is_real(self) -> Any:
-        """[B], or 1 if no state can be absorbing."""
+    def is_real(self) -> Array:
+        """1 for a state that is not the absorbing one, [B] or a scalar."""
         return 1 if self.absorbing is None else 1 - self.absorbing
 
 
@@ -37,12 +39,17 @@ class Features(NamedTuple):
 class NetworkConfig:
     """A multilayer perceptron."""
 
-    # Hidden layers.
+    # The widths of the hidden layers.
     hidden: Layers = (256, 256)
-    # The activation of each.
+    # The activation of each hidden layer.
     activation: Activation = "relu"
     # Puts LayerNorm before each activation.
     layer_norm: bool = False
+
+    def body(self, precision: Precision, gain: float) -> MLP:
+        """The hidden layers, as a submodule of the caller."""
+        style = Style(self.activation, precision, gain, self.layer_norm)
+        return MLP(self.hidden, None, style, name="body")
 
 
 class Trunk(nn.Module):
@@ -58,11 +65,11 @@ class Trunk(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
         form = choose_form(self.convolution, is_dense=2 * len(self.strides) < len(self.channels))
-        dtype, inputs = self.precision, images.shape[3]
-        x = form.enter(images.astype(dtype))
+        inputs = images.shape[3]
+        x = form.enter(images.astype(self.precision))
         layers = itertools.zip_longest(self.channels, self.strides, fillvalue=1)
         # A centre tap starts blind to the border, and to every pixel that a stride steps over.
-        start = nn.initializers.orthogonal(math.sqrt(2)) if self.keeps_edges else centre_tap
+        start = orthogonal(math.sqrt(2)) if self.keeps_edges else centre_tap
         for layer, (width, stride) in enumerate(layers):
             x = pad(x, 1) if layer < self.padded else x
             if min(x.shape[1:3]) >= 3:
@@ -86,60 +93,42 @@ class Join(nn.Module):
     def __call__(self, features: Features, action: jax.Array | None = None) -> jax.Array:
         parts = [features.vector]
         for index, maps in enumerate(features.maps):
-            projection = _dense(_PROJECTION, 1, f"projection{index}", self.precision)
+            projection = Dense(_PROJECTION, orthogonal(), self.precision, name=f"projection{index}")
             x = projection(maps.reshape(len(maps), -1))
             parts.append(jnp.tanh(nn.LayerNorm(name=f"norm{index}")(x)))
         joined = jnp.concatenate(parts if action is None else [*parts, action], -1)
         if action is None or features.absorbing is None:
             return joined
-        return jnp.concatenate(
-            [joined * features.is_real[:, None], features.absorbing[:, None]], -1
-        )
-
-
-class Body(nn.Module):
-    """Hidden layers with orthogonal weights of the given gain."""
-
-    config: NetworkConfig
-    gain: float = 1.0
-    precision: Precision = "float32"
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for index, width in enumerate(self.config.hidden):
-            x = _dense(width, self.gain, f"hidden{index}", self.precision)(x)
-            x = nn.LayerNorm(name=f"norm{index}")(x) if self.config.layer_norm else x
-            x = getattr(nn, self.config.activation)(x)
-        return x
+        real = joined * features.is_real[:, None]
+        return jnp.concatenate([real, features.absorbing[:, None]], -1)
 
 
 class Scalar(nn.Module):
-    """[B, X] to [B]."""
+    """An MLP with one output: [B, X] to [B]."""
 
     config: NetworkConfig
+    precision: Precision
     gain: float = 1.0
-    precision: Precision = "float32"
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        body = Body(self.config, self.gain, self.precision, name="body")
-        return _dense(1, 1, "out")(body(x))[:, 0]
+        x = self.config.body(self.precision, self.gain)(x)
+        return Dense(1, orthogonal(), name="out")(x)[:, 0]
 
 
 class Critics(nn.Module):
     """`count` values, [count, B], of features alone or with an action."""
 
     config: NetworkConfig
+    precision: Precision
     count: int = 1
     gain: float = 1.0
-    precision: Precision = "float32"
 
     @nn.compact
     def __call__(self, features: Features, action: jax.Array | None = None) -> jax.Array:
         x = Join(self.precision, name="join")(features, action)
-        style = self.config, self.gain, self.precision
-        heads = (Scalar(*style, name=f"head{i}") for i in range(self.count))
-        return jnp.stack([head(x) for head in heads])
+        names = [f"head{index}" for index in range(self.count)]
+        return jnp.stack([Scalar(self.config, self.precision, self.gain, name=n)(x) for n in names])
 
 
 class Actor(nn.Module):
@@ -151,39 +140,21 @@ class Actor(nn.Module):
 
     config: NetworkConfig
     size: int
+    precision: Precision
     has_spread: bool = False
     gain: float = 1.0
-    precision: Precision = "float32"
 
     @nn.compact
-    def __call__(self, features: Features) -> Any:
+    def __call__(self, features: Features) -> jax.Array | tuple[jax.Array, jax.Array]:
         x = Join(self.precision, name="join")(features)
-        x = Body(self.config, self.gain, self.precision, name="body")(x)
-        mean = _dense(self.size, 0.01, "mean")(x)
+        x = self.config.body(self.precision, self.gain)(x)
+        mean = Dense(self.size, orthogonal(0.01), name="mean")(x)
         if not self.has_spread:
             return mean
-        return mean, Dense(self.size, "float32", nn.initializers.zeros, name="spread")(x)
-
-
-@dataclasses.dataclass(frozen=True)
-class Network:
-    """A module as two plain functions of its parameters."""
-
-    module: nn.Module
-
-    def init(self, key: jax.Array, *inputs: Any) -> Any:
-        """The parameters for inputs like these."""
-        return self.module.init(key, *inputs).get("params", {})
-
-    def __call__(self, params: Any, *inputs: Any) -> Any:
-        return self.module.apply({"params": params}, *inputs)
-
-
-def _dense(size: int, gain: float, name: str, precision: Precision = "float32") -> Dense:
-    return Dense(size, precision, nn.initializers.orthogonal(gain), name=name)
+        return mean, Dense(self.size, nn.initializers.zeros, name="spread")(x)
 
 
 def centre_tap(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """The delta-orthogonal kernel of Xiao et al. 2018."""
-    centre = nn.initializers.orthogonal(math.sqrt(2))(key, shape[2:])
+    centre = orthogonal(math.sqrt(2))(key, shape[2:])
     return jnp.zeros(shape).at[shape[0] // 2, shape[1] // 2].set(centre)

@@ -19,9 +19,8 @@ class NormedCell(nn.Module):
 
     @nn.compact
     def __call__(self, latent: Latent, action: jax.Array) -> jax.Array:
-        x, belief = jnp.concatenate([latent.state, action], -1), latent.belief
-        for index, width in enumerate(self.hidden):
-            x = self.style.activate(self.style.dense(width, f"hidden{index}")(x))
+        belief = latent.belief
+        x = self.style.hidden_layers(jnp.concatenate([latent.state, action], -1), self.hidden)
         gates = self.style.dense(3 * belief.shape[-1], "gates", use_bias=False)
         normed = nn.LayerNorm(NORM_EPSILON, name="norm")(gates(jnp.concatenate([x, belief], -1)))
         reset, candidate, update = jnp.split(normed, 3, -1)

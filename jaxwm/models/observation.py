@@ -6,19 +6,21 @@ uses. Other sizes get as many layers as fit.
 
 import dataclasses
 import math
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxwm.key_rules import FOR_IMAGES, Needs
 from jaxwm.models.convolution import Form, choose_form, pad_to_cover
 from jaxwm.models.layers import MLP, Style, glorot
 from jaxwm.settings import Layers, Width
 
 # Each key, with [H, W, C] for an image or [D] for a vector.
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+_IF_CONVOLUTIONAL = Needs("images", one_of=("convolutional",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,16 +30,16 @@ class CoderConfig:
     # Size of each image's embedding, and of the one that all vectors share.
     embedding: Width = 1024
     # Channels next to the image. They double with each layer, up to 8 times this.
-    depth: Width = 32
+    depth: Annotated[Width, _IF_CONVOLUTIONAL, FOR_IMAGES] = 32
     # Hidden layers for vectors, and for dense images.
     hidden: Layers = (1024, 1024)
-    # Dense layers suit images of a few hundred pixels, and leave `depth` unused.
-    images: Literal["convolutional", "dense"] = "convolutional"
+    # The layers that read and draw images. Dense ones suit a few hundred pixels.
+    images: Annotated[Literal["convolutional", "dense"], FOR_IMAGES] = "convolutional"
     # Pads where a stride would miss the last row or column, so that the encoder reads every pixel.
     # By default, except for dm_control, where it is the paper's encoder.
-    keep_edges: bool | None = None
+    keep_edges: Annotated[bool | None, _IF_CONVOLUTIONAL, FOR_IMAGES] = None
     # How convolutions are computed. Every form gives the same values.
-    convolution: Form = "auto"
+    convolution: Annotated[Form, _IF_CONVOLUTIONAL, FOR_IMAGES] = "auto"
 
     def channels(self, layer: int) -> int:
         """Channels of the hidden layer that is `layer` away from the one next to the image."""
@@ -45,7 +47,7 @@ class CoderConfig:
 
 
 class ImageEncoder(nn.Module):
-    """[..., H, W, C] to [..., embedding]."""
+    """Strided convolutions or an MLP: [..., H, W, C] to [..., embedding]."""
 
     config: CoderConfig
     style: Style
@@ -56,15 +58,15 @@ class ImageEncoder(nn.Module):
         if self.config.images == "dense":
             network = MLP(self.config.hidden, self.config.embedding, self.style, name="dense")
             return network(images.reshape(*batch, -1))
-        form, dtype = choose_form(self.config.convolution), self.style.precision
-        x = form.enter(images.reshape(-1, height, width, channels).astype(dtype))
+        form = choose_form(self.config.convolution)
+        x = form.enter(images.reshape(-1, height, width, channels).astype(self.style.precision))
         layer = 0
         while min(x.shape[1:3]) >= 4:
             x = x if self.config.keep_edges is False else pad_to_cover(x, 4, 2)
             shape = (4, 4, channels, self.config.channels(layer))
-            x = form.convolve(x, *_weights(self, layer, shape, shape[3]))
-            x = self.style.activate(x)
-            channels, layer = shape[3], layer + 1
+            channels = shape[3]
+            x = self.style.activate(form.convolve(x, *_weights(self, layer, shape, channels)))
+            layer += 1
         x = form.leave(x).reshape(*batch, -1)
         if x.shape[-1] != self.config.embedding:
             x = self.style.dense(self.config.embedding, "out")(x)
@@ -72,7 +74,7 @@ class ImageEncoder(nn.Module):
 
 
 class ImageDecoder(nn.Module):
-    """[..., F] to float32 [..., H, W, C]."""
+    """Transposed convolutions or an MLP: [..., F] to float32 [..., H, W, C]."""
 
     shape: tuple[int, ...]
     config: CoderConfig
@@ -85,7 +87,8 @@ class ImageDecoder(nn.Module):
             return network(features).reshape(*features.shape[:-1], *self.shape)
         form = choose_form(self.config.convolution)
         # Working back from the image, a kernel of 6 reaches an even side and one of 5 an odd side.
-        grid, kernels = self.shape[:2], []
+        grid = self.shape[:2]
+        kernels = []
         while min(grid) >= 5:
             kernels.append(tuple(6 - side % 2 for side in grid))
             grid = tuple((side - 5) // 2 + 1 for side in grid)
@@ -123,7 +126,7 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    """[..., F] to a dict of preprocessed observations."""
+    """The mirror of `Encoder`: [..., F] to a dict of preprocessed observations."""
 
     shapes: Shapes
     config: CoderConfig
@@ -146,7 +149,7 @@ class Decoder(nn.Module):
 
 def _by_kind(shapes: Shapes) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
     """The shape of each image, and the size of each vector."""
-    images: dict[str, Any] = {key: shape for key, shape in shapes if len(shape) == 3}
+    images: dict[str, tuple] = {key: shape for key, shape in shapes if len(shape) == 3}
     return images, {key: shape[0] for key, shape in shapes if key not in images}
 
 

@@ -7,16 +7,17 @@
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxwm.aliases import Params, PyTree
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.recurrence import recur
-from jaxwm.models.layers import MLP, Style
+from jaxwm.models.layers import MLP, Network, Style
 
 
 class Latent(NamedTuple):
@@ -39,7 +40,8 @@ class Cell(nn.Module):
 
     @nn.compact
     def __call__(self, latent: Latent, action: jax.Array) -> jax.Array:
-        dense, belief = self.style.dense, latent.belief
+        dense = self.style.dense
+        belief = latent.belief
         size = belief.shape[-1]
         x = dense(self.hidden, "in")(jnp.concatenate([latent.state, action], -1))
         x = self.style.activate(x)
@@ -91,55 +93,56 @@ class RSSM:
 
     belief_size: int
     state_size: int
-    cell: nn.Module
-    prior_head: nn.Module
-    posterior_head: nn.Module
+    cell: Network
+    prior_head: Network
+    posterior_head: Network
     # For `observe`: whether the cell runs at an episode's first step, or leaves the belief at zero,
     # and whether it is fed each state's mean instead of a sample.
     steps_at_start: bool = True
     feeds_means: bool = False
 
-    def init(self, key: jax.Array, embedding: jax.Array, action: jax.Array) -> dict[str, Any]:
+    def init(self, key: jax.Array, embedding: jax.Array, action: jax.Array) -> Params:
         """Parameters for embeddings like [1, E] and actions like [1, A]."""
-        keys, latent = jax.random.split(key, 3), self.initial(1)
+        keys = jax.random.split(key, 3)
+        latent = self.initial(1)
 
-        def posterior(head: Any) -> Gaussian:
+        def posterior(head: Posterior) -> Gaussian:
             return head(latent.belief, head.project(embedding))
 
         return {
-            "cell": self.cell.init(keys[0], latent, action).get("params", {}),
-            "prior": self.prior_head.init(keys[1], latent.belief)["params"],
-            "posterior": self.posterior_head.init(keys[2], method=posterior)["params"],
+            "cell": self.cell.init(keys[0], latent, action),
+            "prior": self.prior_head.init(keys[1], latent.belief),
+            "posterior": self.posterior_head.module.init(keys[2], method=posterior)["params"],
         }
 
     def initial(self, *batch: int) -> Latent:
         """The zeros from which every episode and training sequence starts."""
         return Latent(jnp.zeros((*batch, self.belief_size)), jnp.zeros((*batch, self.state_size)))
 
-    def prior(self, params: Any, belief: jax.Array) -> Gaussian:
-        """[..., belief] to the distribution of [..., state]."""
-        return _apply(self.prior_head, params["prior"], belief)
+    def prior(self, params: Params, belief: jax.Array) -> Gaussian:
+        """The distribution of the state, [..., state], given only the belief, [..., belief]."""
+        return self.prior_head(params["prior"], belief)
 
     def imagine(
-        self, params: Any, latent: Latent, action: jax.Array, noise: jax.Array
+        self, params: Params, latent: Latent, action: jax.Array, noise: jax.Array
     ) -> tuple[Latent, Gaussian]:
         """One step without an observation, for `action`, [..., A], and `noise`, [..., state]."""
-        belief = _apply(self.cell, params["cell"], latent, action)
+        belief = self.cell(params["cell"], latent, action)
         prior = self.prior(params, belief)
         return Latent(belief, prior.sample(noise)), prior
 
     def filter(
-        self, params: Any, latent: Latent, embedding: jax.Array, action: jax.Array, noise: jax.Array
+        self, params: Params, latent: Latent, embed: jax.Array, action: jax.Array, noise: jax.Array
     ) -> Latent:
         """One step of `observe` within an episode, for inputs with no time axis."""
-        belief = _apply(self.cell, params["cell"], latent, action)
-        projected = _apply(self.posterior_head, params["posterior"], embedding, method="project")
-        posterior = _apply(self.posterior_head, params["posterior"], belief, projected)
+        belief = self.cell(params["cell"], latent, action)
+        projected = self.posterior_head(params["posterior"], embed, method="project")
+        posterior = self.posterior_head(params["posterior"], belief, projected)
         return Latent(belief, posterior.sample(noise))
 
     def observe(
         self,
-        params: Any,
+        params: Params,
         latent: Latent,
         embedding: jax.Array,
         action: jax.Array,
@@ -161,30 +164,24 @@ class RSSM:
         chex.assert_rank([embedding, action, is_first, noise], [3, 3, 2, 3])
         chex.assert_equal_shape_prefix([embedding, action, is_first, noise], 2)
 
-        def step(
-            params: Any, latent: Latent, inputs: Any
-        ) -> tuple[Latent, tuple[Latent, Gaussian]]:
+        def step(params: Params, latent: Latent, inputs: PyTree) -> tuple[Latent, PyTree]:
             projected, action, is_first, noise, known = inputs
             latent, action = jax.tree.map(
                 lambda x: jnp.where(is_first[:, None], 0, x), (latent, action)
             )
-            belief = _apply(self.cell, params["cell"], latent, action)
+            belief = self.cell(params["cell"], latent, action)
             if not self.steps_at_start:
                 belief = jnp.where(is_first[:, None], 0, belief)
-            state = _apply(self.posterior_head, params["posterior"], belief, projected)
+            state = self.posterior_head(params["posterior"], belief, projected)
             if known is not None:
                 prior = self.prior(params, belief)
                 state = jax.tree.map(lambda q, p: jax.vmap(jnp.where)(known, q, p), state, prior)
             latent = Latent(belief, state.mean if self.feeds_means else state.sample(noise))
             return latent, (latent, state)
 
-        projected = _apply(self.posterior_head, params["posterior"], embedding, method="project")
+        projected = self.posterior_head(params["posterior"], embedding, method="project")
         inputs = _swap_batch_and_time((projected, action, is_first, noise, known))
         return _swap_batch_and_time(recur(step, params, latent, inputs))
-
-
-def _apply(module: nn.Module, params: Any, *inputs: Any, method: str | None = None) -> Any:
-    return module.apply({"params": params}, *inputs, method=method)
 
 
 def _gaussian(output: jax.Array, min_std: float) -> Gaussian:
@@ -192,5 +189,5 @@ def _gaussian(output: jax.Array, min_std: float) -> Gaussian:
     return Gaussian(mean, nn.softplus(raw_std) + min_std)
 
 
-def _swap_batch_and_time(tree: Any) -> Any:
+def _swap_batch_and_time(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxwm.models.layers import MLP, Precision, Style
+from jaxwm.models.layers import MLP, Dense, Precision, Style
 
 _VARIANCE_RANGE = (0.1, 10.0)
 
@@ -15,10 +15,10 @@ _VARIANCE_RANGE = (0.1, 10.0)
 class Context(NamedTuple):
     """T steps of each of B tasks."""
 
-    now: jax.Array  # [B, T, S].
+    obs: jax.Array  # [B, T, S].
     action: jax.Array  # [B, T, A].
     reward: jax.Array  # [B, T, 1].
-    then: jax.Array  # [B, T, S].
+    next_obs: jax.Array  # [B, T, S].
     is_terminal: jax.Array  # [B, T, 1].
     valid: jax.Array  # [B, T] bool: false for padding, wherever it lies.
 
@@ -38,7 +38,7 @@ class PooledEncoder(nn.Module):
         body = MLP((self.hidden,), self.hidden, Style(precision=self.precision), name="body")
         hidden = nn.relu(body(steps))
         # Observations are not normalised, and a usual last layer would start with the tanh flat.
-        codes = nn.Dense(self.size, kernel_init=nn.initializers.normal(2e-3), name="codes")(hidden)
+        codes = Dense(self.size, nn.initializers.normal(2e-3), name="codes")(hidden)
         chex.assert_equal_shape([codes, noise])
         if self.is_stochastic:
             log_variance = self.param("log_variance", nn.initializers.zeros, (self.size,))
@@ -56,16 +56,15 @@ class RecurrentEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, context: Context, noise: jax.Array) -> jax.Array:
-        """It adds no `noise`."""
-        parts = [
-            nn.relu(nn.Dense(self.input_size, name=name)(getattr(context, name)))
-            for name in ("now", "action", "reward")
-        ]
+        """Ignores `noise`, which only the pooled encoder adds."""
+        inputs = {"now": context.obs, "action": context.action, "reward": context.reward}
+        parts = [nn.relu(Dense(self.input_size, name=name)(x)) for name, x in inputs.items()]
 
         def step(cell: nn.GRUCell, memory: jax.Array, x: jax.Array, valid: jax.Array) -> tuple:
             return jnp.where(valid[:, None], cell(memory, x)[0], memory), None
 
         scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False}, in_axes=1)
-        cell, start = nn.GRUCell(self.hidden, name="cell"), jnp.zeros((len(noise), self.hidden))
+        cell = nn.GRUCell(self.hidden, name="cell")
+        start = jnp.zeros((len(noise), self.hidden))
         memory, _ = scan(cell, start, jnp.concatenate(parts, -1), context.valid)
-        return nn.Dense(self.size, name="out")(memory)
+        return Dense(self.size, name="out")(memory)

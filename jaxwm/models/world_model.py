@@ -1,18 +1,18 @@
 """PlaNet's networks, and the preprocessing between raw observations and them."""
 
 import dataclasses
-import functools
-from typing import Annotated, Any
+from typing import Annotated
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.envs.spec import Spec
+from jaxwm.key_rules import FOR_IMAGES
 from jaxwm.maths import images, slicing
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models import convolution, rssm
-from jaxwm.models.layers import MLP, Activation, Precision, Style
+from jaxwm.models.layers import MLP, Activation, Network, Precision, Style
 from jaxwm.models.observation import CoderConfig, Decoder, Encoder
 from jaxwm.settings import Layers, Range, Width
 
@@ -43,11 +43,11 @@ class WorldModelConfig:
     # The type in which layers compute. Parameters, latents and losses stay in float32.
     precision: Precision = "float32"
     # Bits kept of each colour channel.
-    image_bits: Annotated[int, Range(1, 8)] = 5
+    image_bits: Annotated[int, Range(1, 8), FOR_IMAGES] = 5
     # Spreads each colour level with uniform noise; otherwise takes its middle.
-    dequantise: bool = True
+    dequantise: Annotated[bool, FOR_IMAGES] = True
     # Blurs and shrinks each larger image until its shorter side is this many pixels.
-    image_side: Annotated[int, Range(5, 2**16)] | None = None
+    image_side: Annotated[Annotated[int, Range(5, 2**16)] | None, FOR_IMAGES] = None
     # Standardises observations with running statistics of the training batches.
     normalise: bool = False
     coder: CoderConfig = CoderConfig()
@@ -65,36 +65,33 @@ class WorldModel:
     """Pure functions of a dict of parameters, with one entry per network."""
 
     def __init__(self, config: WorldModelConfig, spec: Spec) -> None:
-        self.config, self.spec = config, spec
+        self.config = config
+        self.spec = spec
         style = Style(config.activation, config.precision)
-        head = (config.hidden, config.state, config.min_std, style)
-        cell = rssm.Cell(config.hidden, style)
-        self.rssm = rssm.RSSM(
-            config.belief, config.state, cell, rssm.Prior(*head), rssm.Posterior(*head)
-        )
+        cell = Network(rssm.Cell(config.hidden, style))
+        prior = Network(rssm.Prior(config.hidden, config.state, config.min_std, style))
+        posterior = Network(rssm.Posterior(config.hidden, config.state, config.min_std, style))
+        self.rssm = rssm.RSSM(config.belief, config.state, cell, prior, posterior)
         self._shapes = {entry.key: config.shrunk(entry.shape) for entry in spec.entries}
-        shapes = tuple(self._shapes.items())
-        self._networks: dict[str, nn.Module] = {
-            "encoder": Encoder(shapes, config.coder, style),
-            "decoder": Decoder(shapes, config.coder, style),
-            "reward": MLP(config.head, 1, style),
-        }
-        if config.continuation:
-            self._networks["continuation"] = MLP(config.head, 1, style)
-        self.image_keys = [entry.key for entry in spec.entries if entry.kind == "image"]
+        self._encoder = Network(Encoder(tuple(self._shapes.items()), config.coder, style))
+        self._decoder = Network(Decoder(tuple(self._shapes.items()), config.coder, style))
+        self._head = Network(MLP(config.head, 1, style))
+        self.image_keys = [entry.key for entry in spec.images]
 
-    def init(self, key: jax.Array) -> dict[str, Any]:
+    def init(self, key: jax.Array) -> Params:
         """Fresh parameters."""
+        keys = [jax.random.fold_in(key, index) for index in range(5)]
         observation = {name: jnp.zeros((1, *shape)) for name, shape in self._shapes.items()}
         features = self.rssm.initial(1).features
         params = {
-            name: network.init(
-                jax.random.fold_in(key, index + 1), observation if name == "encoder" else features
-            )["params"]
-            for index, (name, network) in enumerate(self._networks.items())
+            "encoder": self._encoder.init(keys[1], observation),
+            "decoder": self._decoder.init(keys[2], features),
+            "reward": self._head.init(keys[3], features),
         }
-        embedding, action = self.encode(params, observation), jnp.zeros((1, self.spec.action.size))
-        return {**params, "rssm": self.rssm.init(jax.random.fold_in(key, 0), embedding, action)}
+        if self.config.continuation:
+            params["continuation"] = self._head.init(keys[4], features)
+        action = jnp.zeros((1, self.spec.action.size))
+        return params | {"rssm": self.rssm.init(keys[0], self.encode(params, observation), action)}
 
     def initial_normalisers(self) -> dict[str, Normaliser]:
         """One per key, or none if observations are not normalised."""
@@ -105,7 +102,7 @@ class WorldModel:
         """Takes uint8 images, [..., H, W, C], to floats, with no noise if there is no key."""
         observation = dict(observation)
         for index, name in enumerate(self.image_keys):
-            noise: Any = 0.5
+            noise: Array = 0.5
             if self.config.dequantise and key is not None:
                 noise = images.dither(jax.random.fold_in(key, index), observation[name].shape)
             observation[name] = images.preprocess(observation[name], self.config.image_bits, noise)
@@ -120,51 +117,49 @@ class WorldModel:
     def postprocess(self, normalisers: dict[str, Normaliser], decoded: Arrays) -> Arrays:
         """The decoder's output as raw observations."""
         decoded = decoded | {k: n.restore(decoded[k]) for k, n in normalisers.items()}
-        for entry in self.spec.entries:
-            if entry.kind == "image":
-                image = decoded[entry.key]
-                if image.shape[-3:] != entry.shape:
-                    image = images.enlarge(image, entry.shape[:2])
-                decoded[entry.key] = images.postprocess(image, self.config.image_bits)
+        for entry in self.spec.images:
+            image = decoded[entry.key]
+            if image.shape[-3:] != entry.shape:
+                image = images.enlarge(image, entry.shape[:2])
+            decoded[entry.key] = images.postprocess(image, self.config.image_bits)
         return decoded
 
-    def encode(self, params: Any, observation: Arrays) -> jax.Array:
-        """Observations, [..., *shape], to [..., E]."""
-        return self._apply("encoder", params["encoder"], observation)
+    def encode(self, params: Params, observation: Arrays) -> jax.Array:
+        """The embedding, [..., E], of observations, [..., *shape]."""
+        return self._encoder(params["encoder"], observation)
 
-    def decode(self, params: Any, features: jax.Array) -> Arrays:
-        """[..., F] to observations, [..., *shape]."""
-        return self._apply("decoder", params["decoder"], features)
+    def decode(self, params: Params, features: jax.Array) -> Arrays:
+        """The observations, [..., *shape], that `features`, [..., F], predict."""
+        return self._decoder(params["decoder"], features)
 
-    def reward(self, params: Any, features: jax.Array) -> jax.Array:
-        """[..., F] to the reward of the action that led there, [...]."""
-        return self._apply("reward", params["reward"], features)[..., 0]
+    def reward(self, params: Params, features: jax.Array) -> jax.Array:
+        """The reward, [...], of the action that led to `features`, [..., F]."""
+        return self._head(params["reward"], features)[..., 0]
 
-    def continuation_logit(self, params: Any, features: jax.Array) -> jax.Array:
-        """[..., F] to the log-odds that the state is not terminal, [...]."""
-        return self._apply("continuation", params["continuation"], features)[..., 0]
+    def continuation_logit(self, params: Params, features: jax.Array) -> jax.Array:
+        """The log-odds, [...], that the state of `features`, [..., F], is not terminal."""
+        return self._head(params["continuation"], features)[..., 0]
 
-    def encode_batch(self, params: Any, observation: Arrays) -> jax.Array:
+    def encode_batch(self, params: Params, observation: Arrays) -> jax.Array:
         """`encode` for a training batch, [B, T, *shape]."""
-        encoder = functools.partial(self._apply, "encoder")
-        return slicing.map_slices(
-            encoder, self._slices(observation), params["encoder"], observation
-        )
+        slices = self._slices(observation)
+        return slicing.map_slices(self._encoder, slices, params["encoder"], observation)
 
     def squared_error(
-        self, params: Any, features: jax.Array, observation: Arrays, weights: Arrays
+        self, params: Params, features: jax.Array, observation: Arrays, weights: Arrays
     ) -> jax.Array:
         """The decoder's squared error, summed over everything with each key's [B, T] `weights`."""
 
-        def error(decoder: Any, features: jax.Array, targets: Any) -> jax.Array:
+        def error(decoder: Params, features: jax.Array, targets: PyTree) -> jax.Array:
             observation, weights = targets
             total = jnp.zeros(())
-            for name, decoded in self._apply("decoder", decoder, features).items():
+            for name, decoded in self._decoder(decoder, features).items():
                 squares = (decoded - observation[name]) ** 2
                 total += jnp.sum(weights[name] * squares.sum(range(2, squares.ndim)))
             return total
 
-        slices, targets = self._slices(observation), (observation, weights)
+        slices = self._slices(observation)
+        targets = observation, weights
         return slicing.sum_slices(error, slices, params["decoder"], features, targets)
 
     def _slices(self, observation: Arrays) -> int:
@@ -175,6 +170,3 @@ class WorldModel:
             (observation[name].shape for name in self.image_keys), key=lambda s: s[2] * s[3]
         )
         return slicing.count_slices(batch, time, _PIXELS_PER_SLICE // (height * width))
-
-    def _apply(self, name: str, params: Any, inputs: Any) -> Any:
-        return self._networks[name].apply({"params": params}, inputs)

@@ -4,11 +4,10 @@ import base64
 import html
 import io
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from jaxwm import files
+from jaxwm.aliases import Settings
 from jaxwm.reporting import figures, pictures
 from jaxwm.reporting.console import duration
 from jaxwm.reporting.history import History
@@ -27,17 +26,15 @@ _STYLE = (
 )
 
 
-def write_page(
-    folder: Path, history: History, settings: Mapping[str, Any], newest_pictures: Path
-) -> None:
+def write_page(folder: Path, history: History, settings: Settings, newest_pictures: Path) -> None:
     """Writes the page for the run in `folder`."""
-    latest, parts = history.latest, []
+    latest = history.latest
     title = html.escape(f"{settings['name']} on {settings['env.name']}, seed {settings['seed']}")
-    parts.append(
+    parts = [
         f"<h1>{title}</h1><p>Evaluation return <b>{latest['eval/return']:.1f}</b> after "
         f"{latest['env_steps']:,} simulator steps, {latest['updates']:,} updates and "
         f"{duration(latest['seconds'])}.</p>"
-    )
+    ]
     timed = sorted(name for name in latest if name.startswith("time/"))
     learned = _curve_names(history)
     for heading, figure in {
@@ -64,7 +61,7 @@ def write_page(
 
 
 def _curve_names(history: History) -> list[str]:
-    """Earlier phases come last, and one of a single call makes no curve."""
+    """The metrics to plot. Earlier phases come last, and one of a single call makes no curve."""
     names = (name for name in history.latest if "/" in name and not _NOT_LEARNING.search(name))
     shown = (name for name in names if PHASE_MARK not in name or len(history.curve(name).x) > 1)
     return sorted(shown, key=lambda name: (PHASE_MARK in name, name))

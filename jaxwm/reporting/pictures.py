@@ -4,6 +4,8 @@ from pathlib import Path
 
 from jaxwm import folders
 
+# Starts the name of a picture that has no caption of its own.
+OWN_PREFIX = "agent-"
 # By a regular expression for a file's stem, in the order of the report.
 CAPTIONS = {
     "episode-[0-9]{3,}": "Evaluation episodes",
@@ -18,6 +20,7 @@ CAPTIONS = {
     "open_loop_values": "Open-loop prediction of reward and vectors, from actions alone",
     "plan": "One plan: what it really did, above what the model imagined",
     "plan_values": "One plan: its real and imagined reward and vectors",
+    rf"{OWN_PREFIX}\w+": "The agent's own pictures",
 }
 _STEM = f"({'|'.join(CAPTIONS)})"
 
@@ -28,7 +31,7 @@ def folder_of(run: Path, step: int) -> Path:
 
 
 def steps(run: Path) -> list[int]:
-    """Those that have a folder, rising."""
+    """The steps that have a folder of pictures, rising."""
     return sorted(int(path.name) for path in folders.named(run / "videos", "[0-9]{10,}"))
 
 

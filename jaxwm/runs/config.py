@@ -1,6 +1,7 @@
 """The whole of a run's settings."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Set
@@ -9,30 +10,27 @@ from typing import Annotated, Any, Literal, Self
 from jaxwm import files, key_rules, settings
 from jaxwm.agents.base import AgentConfig
 from jaxwm.agents.schedule import Budget, ScheduleConfig
-from jaxwm.aliases import Settings
+from jaxwm.aliases import Json, Settings
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.replay import ReplayConfig
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
-from jaxwm.key_rules import (
-    FOR_COLLECTING,
-    FOR_META_RL,
-    PATH,
-    RESUMABLE,
-    Needs,
-)
+from jaxwm.key_rules import FOR_COLLECTING, FOR_META_RL, PATH, RESUMABLE, Needs
 from jaxwm.runs import earlier_defaults
 from jaxwm.settings import Batch, Count, Environments, Natural, Range, Updates
 
 log = logging.getLogger(__name__)
 
+Changes = Mapping[str, Any]  # New values, by dotted key.
 Context = Literal["offline", "policy", "random", "mismatched"]
 
 # A default may depend on another, as a decay does on a period that follows the action repeat.
 _DEFAULTS_DEPTH = 3
 _IF_PLAYED = Needs("plays_policies", "evaluation.contexts lacks policy")
+# Makes a field that is not a setting.
+_hidden = functools.partial(dataclasses.field, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +39,9 @@ class EvaluationConfig:
 
     # Episodes in an evaluation. For meta-RL, in each task.
     episodes: Batch = 10
-    # Environments that run them side by side.
+    # Environments that run evaluation episodes side by side.
     envs: Environments = 1
-    # Cuts off an episode after this many simulator steps.
+    # Cuts off an evaluation episode after this many simulator steps.
     max_steps: Count = 100_000
     # For meta-RL, where contexts come from. The first gives `eval/return`, on held-out tasks.
     contexts: Annotated[tuple[Context, ...], FOR_META_RL] = ("offline",)
@@ -95,12 +93,12 @@ class ReportConfig:
 class WarmStartConfig:
     """Starts a new run from other weights. A run that has a checkpoint resumes from that."""
 
-    # A run folder or an export.
+    # The run folder or export whose weights a new run starts from.
     path: Annotated[str | None, PATH] = None
-    # The parts to take, such as encoder,rssm. By default, all but the optimiser's state.
+    # The parts that a warm start takes, such as encoder,rssm. By default, all the weights.
     components: tuple[str, ...] = ()
     # Further components, each from a run of its own, as in `warm_start.parts.model=runs/first`.
-    parts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    parts: dict[str, Json] = dataclasses.field(default_factory=dict)
 
     def check(self) -> None:
         """Refuses components with nowhere to take them from."""
@@ -134,15 +132,15 @@ class Config:
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
     # The budget, in simulator steps summed over environments.
     steps: Annotated[Natural, RESUMABLE] = 1_000_000
-    # Updates on the dataset alone, before any of those steps.
+    # Updates on the dataset alone, before any simulator step.
     updates: Annotated[Updates, RESUMABLE] = 0
     # Simulator steps, or offline updates, between evaluations.
     eval_every: Annotated[Count, RESUMABLE] = 100_000
-    # The same between checkpoints.
+    # Simulator steps, or offline updates, between checkpoints.
     checkpoint_every: Annotated[Count, RESUMABLE] = 25_000
     # The newest checkpoints that are kept, beside the best.
     keep_checkpoints: Annotated[Count, RESUMABLE] = 2
-    # The same between rows of losses and timings.
+    # Simulator steps, or offline updates, between rows of losses and timings.
     log_every: Annotated[Count, RESUMABLE] = 1000
     # Fails at the start unless JAX runs on this kind of device.
     device: Annotated[Literal["any", "accelerator"], RESUMABLE] = "any"
@@ -157,74 +155,72 @@ class Config:
     warm_start: WarmStartConfig = WarmStartConfig()
 
     # The rest are not settings. These three serve `override`.
-    _defaults: Callable[["Config"], Mapping[str, Any]] | None = dataclasses.field(
-        default=None, compare=False, repr=False
-    )
-    _chosen: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
-    _resolved: tuple[tuple[str, Any], ...] = dataclasses.field(
-        default=(), compare=False, repr=False
-    )
-    source: Source = dataclasses.field(default=Source(), compare=False, repr=False)
+    _defaults: Callable[["Config"], Changes] | None = _hidden(default=None)
+    _chosen: frozenset[str] = _hidden(default=frozenset())
+    _resolved: tuple[tuple[str, object], ...] = _hidden(default=())
+    source: Source = _hidden(default=Source())
     # See `earlier_defaults`.
-    revision: int = dataclasses.field(default=earlier_defaults.REVISION, compare=False, repr=False)
+    revision: int = _hidden(default=earlier_defaults.REVISION)
 
-    def variant(self, name: str, variants: Mapping[str, Mapping[str, Any]]) -> Self:
-        """With the changes of the named variant, or of none if the name is empty."""
+    def variant(self, name: str, variants: Mapping[str, Changes]) -> Self:
+        """A copy with the changes of the named variant, or of none if the name is empty."""
         if name and name not in variants:
             raise unknown("variant", name, variants)
         return self.preset(variants.get(name, {}))
 
-    def with_defaults(self, defaults: Callable[["Config"], Mapping[str, Any]]) -> Self:
+    def with_defaults(self, defaults: Callable[["Config"], Changes]) -> Self:
         """Applies `defaults(config)`, by dotted key, now and after every `override`."""
         if self._resolved:
             return self._unresolved().with_defaults(defaults).resolved()
         config = dataclasses.replace(self, _defaults=defaults, _chosen=frozenset())
         return config._following(set())
 
-    def override(self, changes: Mapping[str, Any]) -> Self:
+    def override(self, changes: Changes) -> Self:
         """A copy with dotted keys changed. Defaults follow, except those that were set by hand."""
         return dataclasses.replace(self.preset(changes), _chosen=self._chosen | changes.keys())
 
-    def preset(self, changes: Mapping[str, Any]) -> Self:
+    def preset(self, changes: Changes) -> Self:
         """Like `override`, but a key that turns out to do nothing is let pass."""
         if self._resolved:
             return self._unresolved().preset(changes).resolved()
-        current, before = settings.flatten(self), self._defaults(self) if self._defaults else {}
+        current = settings.flatten(self)
+        before = self._defaults(self) if self._defaults else {}
         fixed = {key for key, value in before.items() if current[key] != value}
         return settings.override(self, changes)._following(fixed | self._chosen | changes.keys())
 
     def resolved(self) -> Self:
-        """With a value for each key that is none and left to the task, such as `env.camera`."""
+        """A copy with a value for each key that is left to the task, such as `env.camera`."""
         config = self._unresolved()
         current = settings.flatten(config)
         usual = {"env.camera": config.env.camera_id} | config.agent.defaults_for(config.env)
         changes = {key: value for key, value in usual.items() if current[key] is None}
-        return dataclasses.replace(
-            settings.override(config, changes), _resolved=(*changes.items(),)
-        )
+        config = settings.override(config, changes)
+        return dataclasses.replace(config, _resolved=tuple(changes.items()))
 
     def _unresolved(self) -> Self:
-        """So that those keys can follow another task."""
+        """Undoes `resolved`, so that those keys can follow another task."""
         current = settings.flatten(self)
         untouched = [key for key, value in self._resolved if current.get(key) == value]
         return dataclasses.replace(settings.override(self, dict.fromkeys(untouched)), _resolved=())
 
     def checked(self) -> Self:
-        """Resolved, once every type and range holds and no section contradicts another."""
+        """A resolved copy, once every type and range holds and no sections conflict."""
         typed = settings.override(self, settings.flatten(self))
         return settings.checked(typed.resolved())
 
     def continuing(self, stored: "Config", spec: Spec) -> Self:
-        """For going on with the run that `stored` describes, under the defaults that it had."""
+        """A copy that goes on with the run that `stored` describes, under its own defaults."""
         config = self.under_defaults_of(stored, spec, settings.flatten(stored).keys())
-        old, new = settings.flatten(stored), settings.flatten(config)
+        old = settings.flatten(stored)
+        new = settings.flatten(config)
         # A key that the run began with is no mistake now, even if it does nothing.
         changed = frozenset(key for key in config._chosen if old.get(key, ...) != new.get(key))
         return dataclasses.replace(config, _chosen=changed)
 
     def under_defaults_of(self, stored: "Config", spec: Spec, keys: Set[str]) -> Self:
-        """With the `stored` values of the `keys` whose defaults have changed, unless set here."""
-        old, new = settings.flatten(stored), settings.flatten(self)
+        """A copy that keeps the `stored` value of each of `keys` whose default has changed."""
+        old = settings.flatten(stored)
+        new = settings.flatten(self)
         kept = {
             key: old[key]
             for key in sorted((keys & old.keys() & new.keys()) - self._chosen)
@@ -237,7 +233,7 @@ class Config:
             log.info("Keeping the defaults of an earlier release: %s.", listed)
         return dataclasses.replace(settings.override(self, kept), revision=stored.revision)
 
-    def places(self) -> dict[str, Any]:
+    def places(self) -> Settings:
         """The keys that hold paths, each in the one spelling of its place."""
         paths = key_rules.marked(self, PATH)
         if os.path.isfile(self.dataset.behaviour.rpartition(":")[0] or self.dataset.behaviour):
@@ -251,9 +247,8 @@ class Config:
         config = self
         for _ in range(_DEFAULTS_DEPTH):
             defaults = self._defaults(config) if self._defaults else {}
-            config = settings.override(
-                config, {k: x for k, x in defaults.items() if k not in fixed}
-            )
+            free = {key: value for key, value in defaults.items() if key not in fixed}
+            config = settings.override(config, free)
         return config
 
     def check(self) -> None:
@@ -288,7 +283,8 @@ class Config:
             by_agent |= dict.fromkeys(self.agent.online_keys, "steps is 0")
         if not self.dataset.is_given:
             by_agent |= dict.fromkeys(self.agent.offline_keys, "there is no dataset")
-        unused, values = key_rules.unmet_needs(self, spec), settings.flatten(self)
+        unused = key_rules.unmet_needs(self, spec)
+        values = settings.flatten(self)
         for name, reason in by_agent.items():
             unused |= dict.fromkeys(key_rules.matching(values, [name]), reason)
         shown = "pixels" if spec.images else "state"
@@ -302,9 +298,9 @@ class Config:
         for key in sorted(self._chosen & unused.keys()):
             raise UserError(f"{key} would do nothing: {unused[key]}")
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Json]:
         """The settings, nested, and the import path of the agent's config class."""
-        nested: dict[str, Any] = {}
+        nested: dict[str, Json] = {}
         for key, value in settings.flatten(self).items():
             *parents, name = key.split(".")
             section = nested
@@ -316,10 +312,11 @@ class Config:
         return {"agent_class": reference, "defaults": self.revision, **nested}
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any], known_agent: type | None = None) -> Self:
+    def from_json(cls, content: Mapping[str, Json], known_agent: type | None = None) -> Self:
         """The inverse of `to_json`. A key that is newer than the file keeps the old behaviour."""
         kind = _agent_class(content["agent_class"], known_agent)
-        config, stored = cls(kind(), revision=earlier_defaults.revision_of(content)), {}
+        config = cls(kind(), revision=earlier_defaults.revision_of(content))
+        stored = {}
         for key in settings.flatten(config):
             *parents, name = key.split(".")
             section = content
@@ -338,8 +335,8 @@ def _stored_module(kind: type) -> str:
     return ".".join(parts[:3] if parts[:2] == ["jaxwm", "agents"] else parts)
 
 
-def _agent_class(reference: str, known: type | None) -> Any:
-    """A file's module has other leading parts from another folder, and is still the same."""
+def _agent_class(reference: str, known: type | None) -> type:
+    """The class that `reference` names. A file's module may have other parents now."""
     module, _, name = reference.partition(":")
     stem = module.rpartition(".")[2]
     if known and (stem, name) == (known.__module__.rpartition(".")[2], known.__qualname__):

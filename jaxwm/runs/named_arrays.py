@@ -1,30 +1,41 @@
 """Names the arrays of a pytree, so that files do not depend on Python classes."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
 
 import jax
 import numpy as np
 
+from jaxwm.aliases import Array, PyTree
 from jaxwm.errors import UserError
 
 
-def names(tree: Any) -> Any:
-    """The same tree, with each leaf replaced by its path, such as "params/rssm/cell/in/bias"."""
-    return jax.tree.map_with_path(
-        lambda path, _: jax.tree_util.keystr(path, simple=True, separator="/"), tree
-    )
+def names(tree: PyTree) -> PyTree:
+    """The same tree, with each leaf replaced by its path, such as "params/rssm/cell/in/bias".
+
+    A class whose fields have been renamed keeps its stored names through `stored_as`, which maps
+    regular expressions to their replacements.
+    """
+
+    def name(path: jax.tree_util.KeyPath, _: Array) -> str:
+        text = jax.tree_util.keystr(path, simple=True, separator="/")
+        for pattern, replacement in getattr(tree, "stored_as", {}).items():
+            text = re.sub(pattern, replacement, text)
+        return text
+
+    return jax.tree.map_with_path(name, tree)
 
 
-def flatten(tree: Any) -> dict[str, Any]:
+def flatten(tree: PyTree) -> dict[str, Array]:
     """Each leaf, by name."""
     return dict(zip(jax.tree.leaves(names(tree)), jax.tree.leaves(tree), strict=True))
 
 
-def fill(template: Any, leaf_names: Any, arrays: Mapping[str, np.ndarray], source: object) -> Any:
+def fill(template: PyTree, leaf_names: PyTree, arrays: Mapping[str, Array], source: Path) -> PyTree:
     """`template`, with each leaf replaced by the array that `leaf_names` gives for it."""
 
-    def pick(leaf: Any, name: str) -> np.ndarray:
+    def pick(leaf: Array, name: str) -> np.ndarray:
         if name not in arrays:
             raise UserError(f"{source} has no array {name!r}")
         if arrays[name].shape != leaf.shape:

@@ -11,14 +11,13 @@ from jaxwm.reporting import metrics, page
 from jaxwm.runs import warm_start
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config import Config
-from jaxwm.runs.datasets import SPLIT_FILE
 from jaxwm.runs.run_folder import BEHAVIOUR, CONFIG_FILE, DATASET, Description, read_description
-from jaxwm.runs.weights import EXPORT_DESCRIPTION
+from jaxwm.runs.weights import EXPORT_DESCRIPTION, TASKS_FILE
 
 log = logging.getLogger(__name__)
 
 # A run would replace these, or be mistaken for what they belong to.
-_FILES_AT_RISK = (metrics.FILE_NAME, page.FILE_NAME, SPLIT_FILE, EXPORT_DESCRIPTION, native.HEADER)
+_FILES_AT_RISK = (metrics.FILE_NAME, page.FILE_NAME, TASKS_FILE, EXPORT_DESCRIPTION, native.HEADER)
 # In a user's own agent, these names have been free since the first release, without a mark.
 _FREE_NAMES = (
     "*.convolution", "*optimiser.learning_rate", "*optimiser.decay*", "*optimiser.final_fraction",

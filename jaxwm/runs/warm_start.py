@@ -2,10 +2,11 @@
 
 import collections
 import logging
-from typing import Any
+from collections.abc import Iterable
 
 from jaxwm import files
 from jaxwm.agents.base import AgentConfig
+from jaxwm.aliases import Array, PyTree, Settings
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
 from jaxwm.runs import named_arrays, run_folder
@@ -15,7 +16,7 @@ from jaxwm.runs.weights import Weights, description_path, read_weights
 log = logging.getLogger(__name__)
 
 
-def load(state: Any, config: Config, spec: Spec) -> tuple[Any, list[str]]:
+def load(state: PyTree, config: Config, spec: Spec) -> tuple[PyTree, list[str]]:
     """`state` with what the `warm_start` section asks for, and the components that came whole."""
     loaded = set[str]()
     for path, components in config.warm_start.sources():
@@ -26,7 +27,7 @@ def load(state: Any, config: Config, spec: Spec) -> tuple[Any, list[str]]:
 
 
 def under_defaults_of_sources(config: Config) -> Config:
-    """Weights from an earlier release bring the defaults that gave them their meaning."""
+    """`config`, with the defaults that gave weights of an earlier release their meaning."""
     for path in dict(config.warm_start.sources()):
         stored, spec, _ = run_folder.read_description(description_path(files.as_path(path)))
         keys = {key for group in stored.agent.weight_settings(spec).values() for key in group}
@@ -37,13 +38,13 @@ def under_defaults_of_sources(config: Config) -> Config:
 
 
 def _take(
-    state: Any, source: Weights, components: tuple[str, ...], config: Config, spec: Spec
-) -> tuple[Any, set[str]]:
+    state: PyTree, source: Weights, components: tuple[str, ...], config: Config, spec: Spec
+) -> tuple[PyTree, set[str]]:
     ours = named_arrays.flatten(state)
     # A slow copy that the source lacks starts equal to the network that it follows.
     arrays = {name.replace("params/", "targets/", 1): x for name, x in source.arrays.items()}
     arrays |= source.arrays
-    parts = {name: name.split("/")[:2] for name in ours if _is_weight(name)}
+    parts = {name: name.split("/")[:2] for name in _weights(ours, config.agent)}
     offered = {part for name in parts.keys() & arrays.keys() for part in parts[name]}
     for component in components:
         if component not in offered:
@@ -60,7 +61,7 @@ def _take(
     if not components:
         spec.require_same(source.spec, f"{source.path}, taken whole,")
         # Weights learned on standardised inputs are wrong without their statistics.
-        if extra := [name for name in source.arrays if name not in ours and _is_weight(name)]:
+        if extra := [x for x in _weights(source.arrays, source.config.agent) if x not in ours]:
             raise UserError(
                 f"this agent has no place for {extra[0]!r} of {source.path}; match its config, "
                 "or choose warm_start.components"
@@ -80,17 +81,17 @@ def _scales_inputs(name: str, source: Weights) -> bool:
     return group == "normalisers" and name in source.arrays and is_shared
 
 
-def _is_weight(name: str) -> bool:
-    top = name.partition("/")[0]
-    return "optimiser" not in top and top not in ("scratch", "updates")
+def _weights(names: Iterable[str], agent: AgentConfig) -> list[str]:
+    return [name for name in names if agent.is_weight(name.partition("/")[0])]
 
 
 def _require_same_settings(source: Weights, config: Config, spec: Spec, taken: set[str]) -> None:
-    def of(agent: AgentConfig, spec: Spec) -> dict[str, Any]:
+    def of(agent: AgentConfig, spec: Spec) -> Settings:
         groups = (x for name, x in agent.weight_settings(spec).items() if name in taken)
         return {key: value for group in groups for key, value in group.items()}
 
-    theirs, ours = of(source.config.agent, source.spec), of(config.agent, spec)
+    theirs = of(source.config.agent, source.spec)
+    ours = of(config.agent, spec)
     if differences := [
         f"{key} is {theirs[key]} there and {value} here"
         for key, value in ours.items()
@@ -101,7 +102,7 @@ def _require_same_settings(source: Weights, config: Config, spec: Spec, taken: s
         )
 
 
-def _describe(source: Weights, groups: dict[str, str], taken: dict[str, Any]) -> None:
+def _describe(source: Weights, groups: dict[str, str], taken: dict[str, Array]) -> None:
     sizes = collections.Counter[str]()
     for name, array in sorted(taken.items()):
         sizes[groups[name]] += array.size

@@ -6,13 +6,15 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from jaxwm import files, folders
 from jaxwm.agents.base import Agent
+from jaxwm.agents.parts.building import build_agent
+from jaxwm.aliases import Json, PyTree
 from jaxwm.data import stored
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import NewerFormatError, RunError, UserError
@@ -25,7 +27,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STATE = "state/"
-EXPORT_DESCRIPTION, EXPORT_WEIGHTS = "policy.json", "weights.npz"
+EXPORT_DESCRIPTION = "policy.json"
+EXPORT_WEIGHTS = "weights.npz"
+TASKS_FILE = "tasks.json"
 # How often a live run may delete the checkpoint that is being read.
 _MAX_ATTEMPTS = 20
 
@@ -37,27 +41,31 @@ class Weights:
     path: Path
     config: Config
     spec: Spec
-    description: Mapping[str, Any]  # All of `config.json` or `policy.json`.
+    description: Mapping[str, Json]  # All of `config.json` or `policy.json`.
     step: int
     arrays: dict[str, np.ndarray]
     untrained: Sequence[str]  # Components whose phase the run had not finished.
     is_export: bool
 
-    def restore(self, agent: Agent, select: Callable[[Any], Any]) -> Any:
+    def build_agent(self) -> Agent:
+        """The agent that learned them."""
+        return build_agent(self.config.agent, self.spec)
+
+    def restore(self, agent: Agent, select: Callable[[PyTree], PyTree]) -> PyTree:
         """The part of the agent's state that `select` picks."""
         state = jax.eval_shape(agent.init, jax.random.key(0))
-        return named_arrays.fill(
-            select(state), select(named_arrays.names(state)), self.arrays, self.path
-        )
+        names = named_arrays.names(state)
+        return named_arrays.fill(select(state), select(names), self.arrays, self.path)
 
-    def policy(self, agent: Agent) -> Any:
+    def policy(self, agent: Agent) -> PyTree:
         """The part that acts, on the default device."""
         return jax.device_put(self.restore(agent, agent.policy))
 
 
 def description_path(folder: Path) -> Path:
-    """Of a run folder or an export. If a run was trained over an export, the run is the newer."""
-    of_run, of_export = folder / run_folder.CONFIG_FILE, folder / EXPORT_DESCRIPTION
+    """The JSON file of a run folder or an export. A run trained over an export is the newer."""
+    of_run = folder / run_folder.CONFIG_FILE
+    of_export = folder / EXPORT_DESCRIPTION
     if of_export.is_file() and not (of_run.is_file() and Checkpoints(folder).all()):
         return of_export
     if of_run.is_file():
@@ -75,7 +83,8 @@ def read_weights(path: str | os.PathLike[str], step: int | str | None = None) ->
     provenance.warn_of_edited_agent(folder, content, config)
     is_export = described.name == EXPORT_DESCRIPTION
     if is_export:
-        held, untrained = content.get("step"), content.get("untrained", ())
+        held = content.get("step")
+        untrained = content.get("untrained", ())
         if not isinstance(held, int):
             raise UserError(f"{described} is incomplete: it has no 'step'")
         if step is not None and str(step) != str(held):

@@ -4,10 +4,11 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxwm.aliases import Array, Json, PyTree
 from jaxwm.data import rows
 from jaxwm.data.replay import Replay
 from jaxwm.envs.environment import PhysicsFailure, Step
@@ -23,7 +24,7 @@ from jaxwm.runs.random_streams import Purpose
 log = logging.getLogger(__name__)
 
 # What an environment answered, and the action and extras that led to it.
-_Result = tuple[Step | PhysicsFailure, Any, Any]
+_Result = tuple[Step | PhysicsFailure, Array, dict[str, np.ndarray]]
 
 
 @dataclasses.dataclass
@@ -42,23 +43,27 @@ class Decision(NamedTuple):
     """What a host's N environments are about to do."""
 
     actions: np.ndarray  # [N, A].
-    carry: Any
+    carry: PyTree
     extras: dict[str, np.ndarray]  # [N, ...].
 
 
 class Collector:
-    """Nothing changes until every environment has answered, so a fault leaves a state to save.
+    """Collects steps. A host steps the environments of its pool, and keeps the counters of all.
 
-    A host steps the environments of its pool, but keeps the counters of all. `carry` is its own.
+    Nothing changes until every environment has answered, so a fault leaves a state to save.
 
     Updates that overlap a tick replace the weights that chose its actions. `decision` holds those
     until the tick is over, so that a run which stops in between resumes with the same.
     """
 
     def __init__(self, pool: Pool, actor: Actor, replay: Replay, seed: int, hosts: Hosts) -> None:
-        self._pool, self._actor, self._replay, self._seed = pool, actor, replay, seed
-        count, self._random = pool.config.count, RandomActor(pool.spec)
-        self._hosts, self._held = hosts, hosts.held(count)
+        count = pool.config.count
+        self._pool = pool
+        self._actor = actor
+        self._replay = replay
+        self._seed = seed
+        self._hosts = hosts
+        self._held = hosts.held(count)
         self.counters = CollectorCounters([0] * count, [0] * count, [None] * count)
         self.carry = actor.initial_carry(pool.count)
         self.decision: Decision | None = None
@@ -69,7 +74,7 @@ class Collector:
 
     def tick(
         self,
-        policy: Any | None,
+        policy: PyTree,
         stopwatch: Stopwatch,
         while_acting: Callable[[], None] = lambda: None,
         while_stepping: Callable[[], None] | None = None,
@@ -87,13 +92,14 @@ class Collector:
         for index, (step, _, _) in results.items():
             self._count_if_failed(index, step)
 
-        self.carry, self.decision = decision.carry, None
+        self.carry = decision.carry
+        self.decision = None
         ended = []
         counters.ticks += 1
         for index, (step, action, extras) in results.items():
             if isinstance(step, Step):
                 self._store(index, step, action, extras)
-                tallies[index].add(step, extras)
+                tallies[index].add(step, self._actor.rewards(extras))
                 counters.env_steps += step.simulator_steps
                 if step.is_last:
                     counters.failures_in_a_row[index] = 0
@@ -107,11 +113,7 @@ class Collector:
         return {str(i): np.stack(actions) for i, actions in enumerate(self._actions) if actions}
 
     def restore(
-        self,
-        counters: Mapping[str, Any],
-        carry: Any,
-        actions: Mapping[str, Any],
-        decision: Decision | None,
+        self, counters: Json, carry: PyTree, actions: Mapping[str, Array], decision: Decision | None
     ) -> None:
         """Takes up a saved state. `rebuild_episodes` must follow before the next tick."""
         tallies = [tally and Tally(**tally) for tally in counters["tallies"]]
@@ -165,14 +167,16 @@ class Collector:
                 self._count_if_failed(index, step)
                 counters.resets[index] += 1
                 if isinstance(step, Step):
-                    counters.tallies[index], self._actions[index] = Tally(episode_seeds[index]), []
+                    counters.tallies[index] = Tally(episode_seeds[index])
+                    self._actions[index] = []
                     self._store(index, step, None, {})
         return [tally for tally in counters.tallies if tally]
 
     def _decide(
-        self, policy: Any | None, tallies: list[Tally], meanwhile: Callable[[], None]
+        self, policy: PyTree, tallies: list[Tally], meanwhile: Callable[[], None]
     ) -> Decision:
-        own, actor = self._pool.numbers, self._random if policy is None else self._actor
+        own = self._pool.numbers
+        actor = RandomActor(self._pool.spec) if policy is None else self._actor
         if not own:
             return Decision(np.zeros((0, self._pool.spec.action.size), np.float32), self.carry, {})
         actions, carry, extras = actor.act(
@@ -188,7 +192,7 @@ class Collector:
         return Decision(actions, carry, extras)
 
     def _step(self, decision: Decision, meanwhile: Callable[[], None] | None) -> dict[int, _Result]:
-        """The results of this host's environments."""
+        """Steps this host's environments."""
         actions = dict(zip(self._pool.numbers, decision.actions, strict=True))
         steps = self._pool.call("step", actions, meanwhile)
         return {
@@ -205,7 +209,7 @@ class Collector:
                     sent[index] = step._replace(observation={}), action, extras
         return {i: own.get(i, x) for part in self._hosts.gather(sent) for i, x in part.items()}
 
-    def _store(self, index: int, step: Step, action: np.ndarray | None, extras: Any) -> None:
+    def _store(self, index: int, step: Step, action: Array, extras: dict[str, Array]) -> None:
         if index in self._held:
             self._replay.append(index - self._replay.first, rows.single(step, action, extras))
         self.observations[index] = step.observation

@@ -63,7 +63,8 @@ def behaviour(config: Config, quality: Quality) -> Config:
 
 def behaviour_for(config: Config, spec: Spec) -> Config:
     """The config that collects a run's own dataset, on the same task and observations."""
-    dataset, env = config.dataset, settings.flatten(config.env)
+    dataset = config.dataset
+    env = settings.flatten(config.env)
     assert dataset.collect
     if dataset.collect == "random":
         return config
@@ -81,7 +82,9 @@ class Collection:
 
     def __init__(self, behaviour: Config, wanted: DatasetConfig) -> None:
         assert wanted.collect
-        self._behaviour, self._quality, self._count = behaviour, wanted.collect, wanted.episodes
+        self._behaviour = behaviour
+        self._quality = wanted.collect
+        self._count = wanted.episodes
         self.needs_training = wanted.collect != "random"
 
     def train(self, train_on: Trainer, devices: Devices, stop: StopRequest, folder: Path) -> None:
@@ -110,15 +113,17 @@ class Collection:
 def episodes(
     pool: Pool, config: Config, quality: Quality, count: int, trained: Trained | None
 ) -> Iterator[rows.Rows]:
-    """Those of a dataset of this quality."""
-    evaluator, policy = _at_random(pool, config), None
+    """The episodes of a dataset of this quality."""
+    evaluator = _at_random(pool, config)
+    policy = None
     if trained:
         if quality.endswith("replay"):
             yield from _replayed(*trained)
             return
         weights = read_weights(trained.run, trained.checkpoint.step)
-        agent = weights.config.agent.build(weights.spec)
-        policy, actor = weights.policy(agent), Actor(agent, weights.config.quick_compile)
+        agent = weights.build_agent()
+        policy = weights.policy(agent)
+        actor = Actor(agent, weights.config.quick_compile)
         evaluator = dataclasses.replace(evaluator, actor=actor, explore=quality == "medium")
     yield from (episode.rows for episode in evaluator.run(policy, count, recorded=count))
 

@@ -9,9 +9,11 @@ import time
 import jax
 
 from jaxwm import settings
+from jaxwm.aliases import Settings
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
+from jaxwm.integers import ceil_div
 from jaxwm.machine import describe_bytes, memory_limit
 from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.console import duration
@@ -53,44 +55,47 @@ def dry_run(config: Config) -> dict[str, str]:
             own_dataset = str(folder / run_folder.DATASET) if config.dataset.collect else None
             run = Run(config, pool, Devices(), config.dataset.path or own_dataset)
             run.learner.initialise()
-            pace, process_bytes = forecast.measure(run), memory.peak()
+            pace = forecast.measure(run)
+            process_bytes = memory.peak()
             device_memory = _device_memory(run)
     finally:
         logger.setLevel(level)
 
     if config.steps:
         pace = dataclasses.replace(pace, env=series(rows, "time/env")[1].min() / _TICKS_PER_ROUND)
-    collects = bool(config.dataset.collect and not config.dataset.path)
     lengths = series(rows, "train/length")[1]
     episode_steps = lengths.mean() if len(lengths) else forecast.episode_steps(config)
-    capacity, per_row = run.replay.ring_size * pool.count, run.replay.row_bytes
+    capacity = run.replay.ring_size * pool.count
+    per_row = run.replay.row_bytes
     total_rows = config.steps / config.env.action_repeat + config.steps / episode_steps
     replay_bytes = min(total_rows, capacity) * per_row
     overlap = config.keep_checkpoints * config.checkpoint_every / config.env.action_repeat
     # The best checkpoint may be old enough to need a whole replay of its own.
     disk_rows = min(total_rows, 2 * capacity + overlap)
     disk_bytes = disk_rows * per_row + (config.keep_checkpoints + 2) * checkpoint_bytes
+    projected_time = duration(pace.total(config, episode_steps))
+    if config.dataset.collect and not config.dataset.path:
+        projected_time += ", plus collecting the dataset"
     return {
-        "phases passed": ", ".join(
-            [*(p.name for p in run.phases), "evaluation, report, checkpoint"]
-        ),
+        "phases passed": ", ".join(p.name for p in run.phases) + ", evaluation, report, checkpoint",
         "one update": f"{pace.update:.3g} s",
         "one decision": f"{pace.act:.3g} s to act, {pace.env:.3g} s to simulate",
         "projected memory": f"{describe_bytes(process_bytes + replay_bytes)} "
         f"({describe_bytes(replay_bytes)} replay)",
         **device_memory,
         "projected disk": describe_bytes(disk_bytes),
-        "projected time": duration(pace.total(config, episode_steps))
-        + ", plus collecting the dataset" * collects,
+        "projected time": projected_time,
     }
 
 
 def _device_memory(run: Run) -> dict[str, str]:
     """What each device holds, by the compiler's own account of the programs."""
-    learner, config = run.learner, run.config
+    learner = run.learner
+    config = run.config
     state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(learner.state))
     programs = [learner.lower(p, job, learner.state) for p in run.phases for job in p.jobs]
-    policy, layout = run.agent.policy(learner.state), run.replay.layout
+    policy = run.agent.policy(learner.state)
+    layout = run.replay.layout
     acting = [run.actor.lower(policy, layout, config.evaluation.envs, explore=False)]
     if config.steps:
         acting.append(run.actor.lower(policy, layout, config.env.count, explore=True))
@@ -115,26 +120,23 @@ def _device_memory(run: Run) -> dict[str, str]:
 
 def _shortened(config: Config) -> Config:
     every = _TICKS_PER_ROUND * config.env.action_repeat * config.env.count
-    window = -(-config.schedule.batch_length // _TICKS_PER_ROUND) * every
-    random_steps = min(config.schedule.random_steps, window)
-    changes = {
+    window = ceil_div(config.schedule.batch_length, _TICKS_PER_ROUND) * every
+    changes: Settings = {
         "steps": min(config.steps, window + every),
         "updates": min(config.updates, 1),
         "eval_every": window + every,
         "checkpoint_every": window + every,
         "log_every": every,
-        "schedule.random_steps": random_steps,
+        "schedule.random_steps": min(config.schedule.random_steps, window),
         "schedule.every": window + every,
         "schedule.updates": 1,
         "dataset.collect": config.dataset.collect and "random",
         "evaluation.episodes": 1,
         "evaluation.max_steps": _TICKS_PER_ROUND * config.env.action_repeat,
-        # Random data comes with no policies to gather contexts.
-        "evaluation.contexts": ("offline",)
-        if config.dataset.collect
-        else config.evaluation.contexts,
         "report.wandb_project": None,
     }
+    if config.dataset.collect:  # Random data comes with no policies to gather contexts.
+        changes["evaluation.contexts"] = ("offline",)
     # As a preset, since keys that were set by hand may do nothing in so short a run.
     return settings.override(config, changes).with_defaults(lambda _: {})
 

@@ -3,17 +3,16 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any, cast
 
 import jax
 import numpy as np
 
-from jaxwm.agents.base import Adapter
 from jaxwm.agents.schedule import UPDATE, Job, Phase
+from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows, blank
-from jaxwm.data.tasks import TaskLogs
 from jaxwm.inference.actor import program_inputs
+from jaxwm.integers import ceil_div, round_up
 from jaxwm.runs.config import Config
 from jaxwm.training import memory
 from jaxwm.training.run import Run
@@ -37,11 +36,9 @@ class Pace:
 
     def total(self, config: Config, episode_steps: float) -> float:
         """Seconds for a whole run whose episodes last `episode_steps`."""
-        evaluations = sum(
-            -(-length // config.eval_every) for length in (config.steps, config.updates)
-        )
+        evaluations = sum(ceil_div(x, config.eval_every) for x in (config.steps, config.updates))
         episodes = config.evaluation.episodes * self.evaluation_multiple
-        rounds = evaluations * -(-episodes // config.evaluation.envs)
+        rounds = evaluations * ceil_div(episodes, config.evaluation.envs)
         evaluating = rounds * episode_steps * (self.act_in_evaluation + self.env)
         acting = max(config.steps - config.schedule.random_steps, 0) * self.act
         collecting = (acting + config.steps * self.env) / config.env.count
@@ -49,14 +46,14 @@ class Pace:
 
 
 def episode_steps(config: Config) -> int:
-    """A guess for before any episode has ended: a known limit, or else dm_control's."""
+    """A guess at an episode's length: a known limit, or else dm_control's."""
     env = config.env
     limit = env.time_limit or (env.horizon * env.action_repeat if env.horizon else 1000)
     return min(limit, config.evaluation.max_steps)
 
 
 def measure(run: Run) -> Pace:
-    """Runs on blank rows, and drops the results."""
+    """Times a run's programs on blank rows, and drops their results."""
     jobs = [
         (phase, job, _seconds_each(run, phase, job)) for phase in run.phases for job in phase.jobs
     ]
@@ -67,17 +64,8 @@ def measure(run: Run) -> Pace:
 
     evaluating = _seconds_to_act(run, run.config.evaluation.envs, explore=False)
     acting = _seconds_to_act(run, run.pool.count, explore=True) if run.config.steps else evaluating
-    return Pace(update, total, acting, evaluating, evaluation_multiple=evaluation_multiple(run))
-
-
-def evaluation_multiple(run: Run) -> int:
-    """Meta-RL is scored on every task with every kind of context, and plays some contexts first."""
-    if not isinstance(run.selection, TaskLogs):
-        return 1
-    kinds = run.config.evaluation.contexts
-    played = sum(kind in ("policy", "random") for kind in kinds)
-    per_task = len(kinds) + played * cast(Adapter, run.agent).context_episodes
-    return len(run.selection.tasks) * per_task
+    multiple = run.tasks.episodes_played(run.agent)
+    return Pace(update, total, acting, evaluating, evaluation_multiple=multiple)
 
 
 def _seconds_to_act(run: Run, count: int, explore: bool) -> float:
@@ -92,11 +80,13 @@ def _seconds_to_act(run: Run, count: int, explore: bool) -> float:
 
 
 def _seconds_each(run: Run, phase: Phase, job: Job) -> float:
-    learner, per_call = run.learner, run.learner.per_call(phase, job)
+    learner = run.learner
+    per_call = learner.per_call(phase, job)
 
     def batches(draw: Draw) -> Rows:
-        layout, (size, length) = learner.sources.store(draw).layout, learner.sources.shape(draw)
-        return run.devices.join(blank(layout, per_call, size + -size % run.devices.count, length))
+        layout = learner.sources.store(draw).layout
+        size, length = learner.sources.shape(draw)
+        return run.devices.join(blank(layout, per_call, round_up(size, run.devices.count), length))
 
     count = min(per_call, _MAX_TIMED_UPDATES) if run.devices.is_cpu else per_call
     inputs = each_draw(batches, job.draws), np.array([0, 0, count], np.uint32)
@@ -105,7 +95,7 @@ def _seconds_each(run: Run, phase: Phase, job: Job) -> float:
     compiled = learner.program(phase, job).lower(state, *inputs).compile()
     memory.require_room_for_program(compiled, f"the job {job.name!r}")
 
-    def call() -> Any:
+    def call() -> PyTree:
         nonlocal state
         state, outcomes = compiled(state, *inputs)
         return outcomes
@@ -113,8 +103,8 @@ def _seconds_each(run: Run, phase: Phase, job: Job) -> float:
     return _timed(call) / count
 
 
-def _timed(call: Callable[[], Any]) -> float:
-    """A first call also sets up its kernels, which outweighs a short program. Those run again."""
+def _timed(call: Callable[[], PyTree]) -> float:
+    """Seconds for one call. A short one runs twice, since the first also sets up its kernels."""
     for _ in range(2):
         start = time.perf_counter()
         jax.block_until_ready(call())

@@ -7,11 +7,12 @@ from pathlib import Path
 import jax
 
 from jaxwm import settings
-from jaxwm.agents.parts.critics import ActorConfig
+from jaxwm.agents.parts.actor_critic import ActorConfig
 from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.errors import UserError
 from jaxwm.evaluation.evaluator import warn_of_generated_clips
+from jaxwm.integers import ceil_div, round_up
 from jaxwm.machine import describe_bytes
 from jaxwm.reporting import console
 from jaxwm.runs import provenance
@@ -26,7 +27,7 @@ _LONG_RUN_SECONDS = 3 * 3600
 
 
 def introduce(run: Run, folder: Path) -> None:
-    """On a CPU it also compiles and times the programs of a new run."""
+    """Logs the start-up summary. On a CPU it also compiles and times a new run's programs."""
     config = run.config
     log.info("Run folder: %s", folder)
     _describe_environment(run)
@@ -47,21 +48,20 @@ def introduce(run: Run, folder: Path) -> None:
 
 def why_it_cannot_learn(run: Run) -> str | None:
     """What keeps the policy as it starts, with the key to change."""
-    config, env = run.config, run.config.env
+    config = run.config
     jobs = [(phase, job) for phase in run.phases for job in phase.jobs if job.name == UPDATE]
-    tick = env.count * env.action_repeat
-    last_tick = -(-config.steps // tick) * tick
-    updates = sum(job.due(last_tick if phase.collects else phase.length) for phase, job in jobs)
+    tick = config.env.count * config.env.action_repeat
+    updates = sum(job.due(round_up(x.length, tick) if x.collects else x.length) for x, job in jobs)
     if jobs and not updates:
         _, job = jobs[-1]
-        first = max(-(-job.start // job.every), 1) * job.every
+        first = round_up(max(job.start, 1), job.every)
         key = "schedule.random_steps" if job.start > job.every else "schedule.every"
         return (
             f"steps is {config.steps}, and the first update falls due at step {first}. "
             f"Raise steps, or lower {key}"
         )
     # Every decision may be an episode of its own, with a row for its reset.
-    most_rows = 2 * last_tick // tick
+    most_rows = 2 * ceil_div(config.steps, tick)
     if run.windows and not run.dataset and run.windows.length > most_rows:
         return (
             f"no environment collects a whole sequence of {run.windows.length} rows. Raise steps, "
@@ -77,9 +77,9 @@ def why_it_cannot_learn(run: Run) -> str | None:
 
 
 def advice_for_a_long_run(config: Config) -> str:
-    """The config's `cpu` variant, if it has one and this is not it."""
-    location, variant = config.source.location, config.source.variant
-    if location and variant not in ("cpu", "debug"):
+    """How to finish sooner: the config's `cpu` variant, if it has one and this is not it."""
+    location = config.source.location
+    if location and config.source.variant not in ("cpu", "debug"):
         with contextlib.suppress(UserError):
             load_config(f"{location}:cpu")
             return f"--config {location}:cpu is a smaller variant, made for a CPU."
@@ -88,7 +88,8 @@ def advice_for_a_long_run(config: Config) -> str:
 
 
 def _describe_environment(run: Run) -> None:
-    env, spec = run.config.env, run.pool.spec
+    env = run.config.env
+    spec = run.pool.spec
     log.info("Environment: %d x %s, action repeat %d", env.count, env.name, env.action_repeat)
     if env.renders_observations and run.pool.renderer:
         log.info("  MuJoCo's renderer: %s", run.pool.renderer)

@@ -6,15 +6,16 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxwm.agents.base import Agent
 from jaxwm.agents.schedule import UPDATE, Job, Phase
+from jaxwm.aliases import Array, PyTree
 from jaxwm.data.draws import Sources
 from jaxwm.errors import UserError
+from jaxwm.integers import ceil_div
 from jaxwm.parallel.devices import Devices, shapes_on
 from jaxwm.reporting.stopwatch import Stopwatch
 from jaxwm.runs import random_streams
@@ -35,25 +36,28 @@ class Learner:
     """Owns the agent's state on the devices. Each call reuses its memory for the next state."""
 
     def __init__(self, agent: Agent, config: Config, sources: Sources, devices: Devices) -> None:
-        self.state: Any = None
-        self.ledger, self.batches = Ledger(devices), Batches(config, sources, devices)
-        self._config, self.sources, self._devices = config, sources, devices
-        self._agent, self._init = agent, devices.compile_init(agent.init)
-        self._programs: dict[str, Any] = {}
-        self._queued: collections.deque[Any] = collections.deque()  # A result of each call.
+        self.state: PyTree = None
+        self.sources = sources
+        self.ledger = Ledger(devices)
+        self.batches = Batches(config, sources, devices)
+        self._agent = agent
+        self._config = config
+        self._devices = devices
+        self._init = devices.compile_init(agent.init)
+        self._programs: dict[str, jax.stages.Wrapped] = {}
+        self._queued: collections.deque[Array] = collections.deque()  # A result of each call.
 
     @property
     def counters(self) -> LearnerCounters:
-        """Those of metrics and skips are as of the ledger's last fetch."""
+        """The counts of calls. Those of metrics and skips are as of the ledger's last fetch."""
         return self.ledger.counters
 
     def initialise(self) -> None:
         """Gives the agent a fresh state."""
         # Each threefry draw compiles to a loop of its own, which for all of a model's layers takes
         # longer than compiling the update. This generator is one instruction.
-        key = jax.random.key(
-            random_streams.derive(self._config.seed, Purpose.INITIAL_STATE), impl="rbg"
-        )
+        seed = random_streams.derive(self._config.seed, Purpose.INITIAL_STATE)
+        key = jax.random.key(seed, impl="rbg")
         memory.require_room_for_state(jax.eval_shape(self._agent.init, key), self._devices.runs)
         self.state = self._devices.replicate(jax.device_get(self._init(key)))
 
@@ -65,16 +69,16 @@ class Learner:
         return min(phase.length, _MAX_OFFLINE_STRIDE, *periods)
 
     def per_call(self, phase: Phase, job: Job) -> int:
-        """Splits the updates that fall due together into even calls whose batches stay small."""
+        """The updates in one call: an even share of those due together, with small batches."""
         if job.stops_early:
             return 1
         # Offline, it ignores other jobs' periods, which may follow the data and so the seed.
         stride = self.stride(phase if phase.collects else dataclasses.replace(phase, jobs=[job]))
-        due = job.count * -(-stride // job.every)
+        due = job.count * ceil_div(stride, job.every)
         size = sum(map(self.sources.batch_bytes, job.listed_draws))
         chosen = self._config.schedule.updates_per_call if job.name == UPDATE else None
-        calls = -(-due // (chosen or max(_BYTES_PER_CALL // max(size, 1), 1)))
-        return -(-due // calls)
+        calls = ceil_div(due, chosen or max(_BYTES_PER_CALL // max(size, 1), 1))
+        return ceil_div(due, calls)
 
     def has_stopped(self, phase: Phase) -> bool:
         """Whether a job has ended an offline phase early."""
@@ -84,7 +88,7 @@ class Learner:
             for job in phase.jobs
         )
 
-    def program(self, phase: Phase, job: Job, count: int | None = None) -> Any:
+    def program(self, phase: Phase, job: Job, count: int | None = None) -> jax.stages.Wrapped:
         """`run_updates`, compiled for `count` updates of a job, or for as many as a call holds."""
         capacity = self.per_call(phase, job)
         # A CPU gains nothing from a loop of fixed length, and so compiles one program for all.
@@ -92,12 +96,11 @@ class Learner:
         name = _name(phase, job) + ("/full" if is_full else "")
         if name not in self._programs:
             function = functools.partial(run_updates, job, capacity, is_full=is_full)
-            self._programs[name] = self._devices.compile_update(
-                function, self._config.quick_compile, name
-            )
+            is_quick = self._config.quick_compile
+            self._programs[name] = self._devices.compile_update(function, is_quick, name)
         return self._programs[name]
 
-    def lower(self, phase: Phase, job: Job, state: Any) -> jax.stages.Lowered:
+    def lower(self, phase: Phase, job: Job, state: PyTree) -> jax.stages.Lowered:
         """A job's program for a `state` of these shapes, to be inspected and not run."""
         batches = self.batches.shapes(job, self.per_call(phase, job))
         state, counters = shapes_on(self._devices.replicated, (state, np.zeros(3, np.uint32)))
@@ -109,11 +112,13 @@ class Learner:
         Nothing is drawn beyond `due`, so no batch is drawn before an insert and used after it.
         Only a job that stops early waits for its result.
         """
-        name, counters = _name(phase, job), self.counters
+        name = _name(phase, job)
+        counters = self.counters
         done = counters.done.get(name, 0)
         if done >= due or not self._can_draw(phase, job):
             return
-        seed, capacity = _job_seed(self._config.seed, name), self.per_call(phase, job)
+        seed = _job_seed(self._config.seed, name)
+        capacity = self.per_call(phase, job)
         calls = [range(first, min(first + capacity, due)) for first in range(done, due, capacity)]
         with contextlib.closing(self.batches.of(job, seed, calls, capacity)) as coming:
             for call in calls:
@@ -138,7 +143,7 @@ class Learner:
                 self._queued[-1].block_until_ready()
             self._queued.clear()
 
-    def _queue(self, phase: Phase, job: Job, batches: Any, seed: int, call: range) -> Outcomes:
+    def _queue(self, phase: Phase, job: Job, batches: PyTree, seed: int, call: range) -> Outcomes:
         counters = np.array([seed, call.start, len(call)], np.uint32)
         program = self.program(phase, job, len(call))
         with self._devices.hosts.calling():

@@ -2,17 +2,18 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Callable
-from typing import Any
 
 from jaxwm.agents.schedule import Phase
+from jaxwm.aliases import PyTree
 from jaxwm.errors import Interrupted, UserError
-from jaxwm.evaluation.evaluator import Evaluator, summarise
-from jaxwm.evaluation.model_metrics import Assessment
+from jaxwm.evaluation.evaluator import summarise
+from jaxwm.evaluation.reports import metrics_of
 from jaxwm.reporting.metrics import PHASE_MARK
 from jaxwm.runs import random_streams
 from jaxwm.runs.saver import Saver
-from jaxwm.training.reporter import Reporter, Silence
+from jaxwm.training.reporter import NullReporter, Reporter
 from jaxwm.training.run import Run
 from jaxwm.training.signals import StopRequest
 
@@ -22,23 +23,18 @@ _PREPARATION_ROWS = 100
 
 
 class Loop:
-    """What is due follows from the run's counters alone, so it can stop and go on at any check.
+    """The training loop. Every host runs it, and only the leader has a real `Reporter`.
 
-    Every host runs it. Only the leader has an evaluator and a `Reporter`.
+    What is due follows from the run's counters alone, so it can stop and go on at any check.
     """
 
-    def __init__(
-        self,
-        run: Run,
-        evaluator: Evaluator | None,
-        reporter: Silence,
-        saver: Saver,
-        stop: StopRequest,
-    ) -> None:
-        self._run, self._config, self._saver = run, run.config, saver
-        self._evaluator, self._reporter, self._stop = evaluator, reporter, stop
-        self._policy: Any = None
-        self._assessment = Assessment.if_possible(run.agent, run.config.quick_compile, run.windows)
+    def __init__(self, run: Run, reporter: NullReporter, saver: Saver, stop: StopRequest) -> None:
+        self._run = run
+        self._config = run.config
+        self._reporter = reporter
+        self._saver = saver
+        self._stop = stop
+        self._policy: PyTree = None  # Selected again after each update.
 
     def finish(self) -> None:
         """Trains to the end of the budget. A signal or a fault in the environment saves first."""
@@ -59,6 +55,8 @@ class Loop:
             self._saver.wait()
 
     def _finish_phase(self, phase: Phase) -> None:
+        """Repeats one tick: the jobs that are due, the periodic tasks, and then one decision."""
+        self._run.begin(phase)
         unit = "steps" if phase.collects else "updates"
         self._reporter.progress.start(phase.name, phase.length, unit)
         overlaps = phase.collects and self._config.schedule.overlap
@@ -70,19 +68,21 @@ class Loop:
             self._periodic_tasks(phase)
             if self._run.has_finished(phase):
                 return
-            if not phase.collects:
+            if phase.collects:
+                self._check(phase, "collecting")
+                self._collect(functools.partial(self._run_jobs, phase) if overlaps else None)
+            else:
                 self._move_on(phase)
-                continue
-            self._check(phase, "collecting")
-            self._collect(functools.partial(self._run_jobs, phase) if overlaps else None)
 
     def _run_jobs(self, phase: Phase) -> None:
         run = self._run
-        position = run.scheduled_steps if phase.collects else run.position(phase)
-        has_learned, updates = False, run.learner.counters.updates
+        position = run.scheduled_steps(phase) if phase.collects else run.position(phase)
+        has_learned = False
+        updates = run.learner.counters.updates
         for job in phase.jobs:
             for _ in run.learner.catch_up(phase, job, job.due(position), run.stopwatch):
-                self._policy, has_learned = None, True
+                self._policy = None
+                has_learned = True
                 self._check(phase, "updating")
         if has_learned:
             self._reporter.progress.mark_round(run.position(phase))
@@ -92,7 +92,8 @@ class Loop:
 
     def _move_on(self, phase: Phase) -> None:
         """An offline phase's tick: on to the next thing that falls due, or by a stride at most."""
-        config, milestones = self._config, self._run.milestones[phase.name]
+        config = self._config
+        milestones = self._run.milestones[phase.name]
         periods = [job.every for job in phase.jobs if job.every > 1]
         periods += [self._log_period(phase), config.eval_every, config.checkpoint_every]
         gaps = [period - milestones.position % period for period in periods]
@@ -106,13 +107,13 @@ class Loop:
         milestones.position = milestones.logged = phase.length
 
     def _log_period(self, phase: Phase) -> int:
-        """A preparatory phase may be far shorter than `log_every`."""
+        """The period of a phase's rows. A preparatory one may be far shorter than `log_every`."""
         every = self._config.log_every
         return every if phase.evaluates else min(every, max(phase.length // _PREPARATION_ROWS, 1))
 
     def _collect(self, while_stepping: Callable[[], None] | None) -> None:
         run = self._run
-        is_random = run.scheduled_steps < self._config.schedule.random_steps
+        is_random = run.scheduled_steps() < self._config.schedule.random_steps
         policy = None if is_random else self._acting()
         for tally in run.collector.tick(policy, run.stopwatch, self._await_updates, while_stepping):
             self._write({f"train/{name}": value for name, value in tally.values().items()})
@@ -120,7 +121,8 @@ class Loop:
         self._reporter.show_live(run.pool, run.collector.observations[0])
 
     def _periodic_tasks(self, phase: Phase) -> None:
-        config, milestones = self._config, self._run.milestones[phase.name]
+        config = self._config
+        milestones = self._run.milestones[phase.name]
         position = self._run.position(phase)
 
         def is_due(last: int, every: int) -> bool:
@@ -157,29 +159,31 @@ class Loop:
 
     @random_streams.global_generators_preserved()
     def _evaluate(self, phase: Phase) -> float:
-        """Returns the mean return. The other hosts join the leader's checks until it has one."""
-        run, evaluator, reporter = self._run, self._evaluator, self._reporter
+        """Evaluates, and returns the mean return. Other hosts wait for the leader's."""
+        run = self._run
+        reporter = self._reporter
         self._await_updates()
-        if not (evaluator and isinstance(reporter, Reporter)):
+        if not isinstance(reporter, Reporter):
             while (score := run.hosts.gather(None)[0]) is None:
                 run.hosts.check_in(self._stop.check)
             return score
-        count, state = self._config.evaluation.episodes, run.devices.one_copy(run.learner.state)
+        evaluator = reporter.evaluator
+        count = self._config.evaluation.episodes
+        scores = run.agent.scores_episodes
         with run.stopwatch("eval"):
             evaluator.physics_errors = 0
             evaluator.on_decision = functools.partial(self._check, phase, "evaluating")
-            recorded = count if self._assessment else reporter.episodes_recorded
+            recorded = sys.maxsize if scores else reporter.reports.shown
             ended = evaluator.run(self._acting(), count, recorded, self._config.report.videos)
             episodes = sorted(ended, key=lambda episode: episode.number)
             row = summarise([episode.tally for episode in episodes], self._config.env)
             row |= evaluator.further_scores(self._acting(), count, episodes)
-            if self._assessment:
-                row |= self._assessment.of(state, episodes)
+            report = reporter.reports.of(run.devices.one_copy(run.learner.state), episodes, scores)
         run.hosts.gather(mean := row["eval/return"])
-        self._write(row | {"eval/physics_errors": evaluator.physics_errors})
+        self._write(row | metrics_of(report) | {"eval/physics_errors": evaluator.physics_errors})
         log.info("Step %d: evaluation return %.1f over %d episodes.", run.step, mean, len(episodes))
         with run.stopwatch("report"):
-            reporter.show_evaluation(run.step, state, episodes)
+            reporter.show_evaluation(run.step, episodes, report)
         return mean
 
     def _save(self) -> None:
@@ -196,15 +200,15 @@ class Loop:
     def _await_updates(self) -> None:
         self._run.learner.wait(self._run.stopwatch)
 
-    def _acting(self) -> Any:
+    def _acting(self) -> PyTree:
+        run = self._run
         if self._policy is None:
-            self._policy = self._run.devices.for_acting(
-                self._run.agent.policy(self._run.learner.state)
-            )
+            self._policy = run.devices.for_acting(run.agent.policy(run.learner.state))
         return self._policy
 
     def _write(self, values: dict[str, float]) -> None:
-        run, updates = self._run, self._run.learner.counters.updates
+        run = self._run
+        updates = run.learner.counters.updates
         seconds = round(run.stopwatch.seconds, 3)
         row = {"env_steps": run.env_steps, "updates": updates, "seconds": seconds, **values}
         self._reporter.write(row, int(values.get("phase_step", run.step)))

@@ -5,12 +5,14 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from jaxwm import settings
+from jaxwm.agents.report import Report
 from jaxwm.envs.pool import Pool
+from jaxwm.envs.spec import Observation
 from jaxwm.evaluation.evaluator import Episode, Evaluator
-from jaxwm.evaluation.previews import previews_for, write_episode_video
+from jaxwm.evaluation.reports import Reports, write_episode_video, write_pictures
 from jaxwm.reporting import metrics, pictures, videos
 from jaxwm.reporting.console import ProgressBar, optional
 from jaxwm.reporting.dashboards import (
@@ -31,8 +33,8 @@ from jaxwm.training.run import Run
 _SECONDS_PER_UPLOAD = 60
 
 
-class Silence:
-    """What a host that does not lead has in place of a `Reporter`."""
+class NullReporter:
+    """A reporter that does nothing, for the hosts that do not lead."""
 
     def __init__(self) -> None:
         self.progress = ProgressBar()
@@ -45,36 +47,40 @@ class Silence:
         """Makes sure that every row is stored, and returns the size of their file."""
         return 0
 
-    def show_live(self, pool: Pool, observation: dict[str, Any]) -> None:
+    def show_live(self, pool: Pool, observation: Observation) -> None:
         """Shows the first camera that the agent sees, or without one a rendered frame."""
 
 
-class Reporter(Silence):
-    """Starts from the run's checkpoint, and forgets whatever was reported after it."""
+class Reporter(NullReporter):
+    """The leader's reporter. It forgets whatever was reported after the run's checkpoint."""
 
     def __init__(
         self, folder: Path, run: Run, evaluator: Evaluator, require_newest: Callable[[], None]
     ) -> None:
         super().__init__()
-        config, step = run.config, run.step
-        self._folder, self._config, report = folder, config, config.report
+        config = run.config
+        report = config.report
+        self.evaluator = evaluator
+        self.reports = Reports(run.agent, evaluator, config, run.windows, run.example_batch)
+        self._folder = folder
+        self._config = config
         self._require_newest = require_newest
         self._outbox = Outbox(folder, keeps=(metrics.FILE_NAME, WANDB_ID))
-        self._uploaded, local = time.monotonic(), self._outbox.local
+        self._uploaded = time.monotonic()
+        local = self._outbox.local
         self._metrics = metrics.MetricsFile(local, run.metrics_size)
         self._history = History(metrics.each_row(local) if report.page else ())
-        self._previews = previews_for(evaluator, report, run.example_batch)
-        self.episodes_recorded = report.episodes if self._previews else 0
         for later in pictures.steps(folder):
-            if later > step:
+            if later > run.step:
                 pictures.remove(folder, later)
 
         builders: dict[str, Callable[[], Dashboard]] = {}
         if report.tensorboard:
-            builders["TensorBoard"] = functools.partial(TensorBoard, local, step)
+            builders["TensorBoard"] = functools.partial(TensorBoard, local, run.step)
         if project := report.wandb_project:
-            builders["Weights & Biases"] = lambda: WeightsAndBiases(
-                local, project, config.to_json()
+            stored = config.to_json()
+            builders["Weights & Biases"] = functools.partial(
+                WeightsAndBiases, local, project, stored
             )
         self._dashboards = Dashboards(builders)
         self._live: LiveView | None = None
@@ -110,24 +116,25 @@ class Reporter(Silence):
         self._outbox.send(metrics.FILE_NAME)
         return size
 
-    def show_live(self, pool: Pool, observation: dict[str, Any]) -> None:
-        live, self._live = self._live, None
+    def show_live(self, pool: Pool, observation: Observation) -> None:
+        live = self._live
+        self._live = None  # A failure closes it for good.
         if live is not None:
             with optional("The live view"):
                 images = [x for x in observation.values() if x.ndim == 3]
                 frame = images[0] if images else pool.call("render", {0: WINDOW_SIZE})[0]
                 self._live = live if live.show(videos.as_rgb(frame[None])[0]) else None
 
-    def show_evaluation(self, step: int, state: Any, episodes: Sequence[Episode]) -> None:
+    def show_evaluation(self, step: int, episodes: Sequence[Episode], of_agent: Report) -> None:
         """Writes the pictures of an evaluation, and then the page."""
-        local, report = self._outbox.local, self._config.report
+        local = self._outbox.local
+        report = self._config.report
         folder = pictures.folder_of(local, step)
         with optional("The pictures"):
             folder.mkdir(parents=True, exist_ok=True)
             for episode in episodes[: report.videos]:
                 write_episode_video(folder, episode, report)
-            if self._previews:
-                self._previews.write(folder, state, episodes[: self.episodes_recorded])
+            write_pictures(folder, of_agent)
             for path in sorted(folder.glob("*.*")):
                 self._dashboards.show(path, step)
         if report.page:

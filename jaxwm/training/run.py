@@ -6,19 +6,22 @@ import itertools
 import logging
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxwm.agents import base
+from jaxwm.agents.parts.building import build_agent
 from jaxwm.agents.schedule import UPDATE, Phase
+from jaxwm.aliases import Json, PyTree
 from jaxwm.data import chunks, rows
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.replay import Replay
 from jaxwm.data.selection import Selection
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
+from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.stopwatch import Stopwatch
@@ -34,7 +37,9 @@ from jaxwm.training.ledger import LearnerCounters
 
 log = logging.getLogger(__name__)
 
-_CARRY, _ACTIONS, _DECISION = "carry/", "unfinished_actions/", "decision/"
+_CARRY = "carry/"
+_ACTIONS = "unfinished_actions/"
+_DECISION = "decision/"
 # Rises when a reader is corrected, since the same dataset may then give other rows.
 _READERS_REVISION = 2
 
@@ -49,9 +54,16 @@ class Milestones:
     saved: int = 0
 
 
+class Start(NamedTuple):
+    """The run's counters at the start of a collecting phase."""
+
+    ticks: int = 0
+    env_steps: int = 0
+
+
 @dataclasses.dataclass
 class Scores:
-    """What evaluation has found."""
+    """The best and the latest return of an evaluation."""
 
     best: float | None = None
     latest: float | None = None
@@ -59,33 +71,47 @@ class Scores:
 
 
 class Run:
-    """Call `start` or `resume` before anything else."""
+    """A run's state. Call `start` or `resume` before anything else."""
 
     def __init__(self, config: Config, pool: Pool, devices: Devices, dataset: str | None) -> None:
-        self.config, self.pool, self.devices, self.dataset = config, pool, devices, dataset
-        self.hosts, self._held = devices.hosts, devices.hosts.held(config.env.count)
+        self.config = config
+        self.pool = pool
+        self.devices = devices
+        self.dataset = dataset
+        self.hosts = devices.hosts
+        self._held = held = devices.hosts.held(config.env.count)
         env = dataclasses.replace(config.env, task_vector=())
         devices.follow(repr((config.agent, config.schedule, env)), self._progress)
-        self.agent = config.agent.build(pool.spec)
+        self.agent = build_agent(config.agent, pool.spec)
         self.actor = Actor(self.agent, config.quick_compile, devices)
-        self.selection = self._select() if config.agent.keeps_dataset and dataset else None
+
+        self.tasks = tasks_of(config)
+        self.selection: Selection | None = None
+        if config.agent.keeps_dataset and dataset:
+            self.selection = self.tasks.read(dataset, pool.spec, devices.runs)
+            self.hosts.require_same(self.selection.checksum, f"the contents of {dataset}")
         sizes = self.selection.sizes if self.selection else ()
-        self._declared, self._loaded = base.phases(self.agent, config.budget(*sizes)), list[str]()
-        layout, held = rows.layout(pool.spec, base.stored_extras(self.agent)), self._held
+        self._declared = base.phases(self.agent, config.budget(*sizes))
+        self._loaded: list[str] = []  # The components that a warm start has brought.
+
+        layout = rows.layout(pool.spec, self.agent.stored_extras)
         ring_size = memory.replay_capacity(config, self.phases, layout, devices) // config.env.count
         self.replay = Replay(layout, ring_size * len(held), len(held), held.start)
         sources = Sources(self.replay, self.selection)
         memory.require_room_for_batches(self.phases, sources, devices.runs)
         self.learner = Learner(self.agent, config, sources, devices)
         self.collector = Collector(pool, self.actor, self.replay, config.seed, self.hosts)
+
         self._chunks: list[chunks.Chunk] = []  # As of the last save.
+        self._starts: dict[str, Start] = {}  # Of the collecting phases that have begun.
         self.milestones: dict[str, Milestones] = collections.defaultdict(Milestones)
-        self.scores, self.stopwatch = Scores(), Stopwatch()
+        self.scores = Scores()
+        self.stopwatch = Stopwatch()
         self.metrics_size = 0
 
     @property
     def phases(self) -> list[Phase]:
-        """The agent's, but for those whose result a warm start has brought."""
+        """The agent's phases, but for those whose result a warm start has brought."""
         return [phase for phase in self._declared if not phase.is_covered_by(self._loaded)]
 
     @property
@@ -99,14 +125,8 @@ class Run:
         return self.env_steps if self.config.steps else self.learner.counters.updates
 
     @property
-    def scheduled_steps(self) -> int:
-        """The steps that the ticks so far would have taken if no episode had cut a repeat short."""
-        env = self.config.env
-        return self.collector.counters.ticks * env.count * env.action_repeat
-
-    @property
     def is_finished(self) -> bool:
-        """Whether every phase has."""
+        """Whether every phase has finished."""
         return all(map(self.has_finished, self.phases))
 
     @property
@@ -117,15 +137,32 @@ class Run:
 
     def example_batch(self) -> rows.Rows | None:
         """A batch of those windows to look at. Training never draws it."""
-        draw, sources = self.windows, self.learner.sources
+        draw = self.windows
+        sources = self.learner.sources
         if not (draw and sources.can_draw(draw)):
             return None
         rng = random_streams.generator(self.config.seed, Purpose.REPORT, self.step)
         return sources.draw(draw, [rng]).map(lambda x: x[0])
 
+    def begin(self, phase: Phase) -> None:
+        """Notes where a collecting phase starts, unless it has begun before."""
+        if phase.collects:
+            now = Start(self.collector.counters.ticks, self.env_steps)
+            self._starts.setdefault(phase.name, now)
+
     def position(self, phase: Phase) -> int:
         """How far a phase has come, in its own unit."""
-        return self.env_steps if phase.collects else self.milestones[phase.name].position
+        if not phase.collects:
+            return self.milestones[phase.name].position
+        if not (start := self._starts.get(phase.name)):
+            return 0
+        ends = [later.env_steps for later in self._starts.values() if later > start]
+        return min(ends, default=self.env_steps) - start.env_steps
+
+    def scheduled_steps(self, phase: Phase | None = None) -> int:
+        """The steps of the run, or of a phase, if no episode had cut an action repeat short."""
+        ticks = self.collector.counters.ticks - (self._starts[phase.name].ticks if phase else 0)
+        return ticks * self.config.env.count * self.config.env.action_repeat
 
     def has_finished(self, phase: Phase) -> bool:
         """Whether a phase's budget is spent and its last report made."""
@@ -140,7 +177,7 @@ class Run:
         return is_best
 
     def start(self) -> None:
-        """Fresh weights or a warm start, and the dataset if it belongs in the replay."""
+        """Starts from fresh weights or a warm start, and fills the replay from a dataset."""
         if self.dataset and not self.selection:
             self._fill_replay()
         self.learner.initialise()
@@ -159,7 +196,8 @@ class Run:
         self.learner.ledger.fetch()
         kept, new = chunks.divide(self.replay, self._chunks, self.pool.numbers)
         self._chunks = kept + new
-        collector, arrays = self.collector, {}
+        collector = self.collector
+        arrays = {}
         by_env = _copied(_CARRY, collector.carry) | _copied(_DECISION, collector.decision)
         if self.hosts.is_leader:
             arrays = _copied(weights.STATE, self.learner.state)
@@ -167,7 +205,7 @@ class Run:
         unwritten = saver.copy_rows(self.replay, new)
         return Snapshot(self.step, self._chunks, unwritten, by_env, arrays, self._manifest())
 
-    def _manifest(self) -> dict[str, Any]:
+    def _manifest(self) -> dict[str, Json]:
         is_evaluated = self.scores.latest_moment == self._moment()
         unfinished = itertools.filterfalse(self.has_finished, self.phases)
         return {
@@ -181,6 +219,7 @@ class Run:
             "dataset_readers": _READERS_REVISION,
             "scores": dataclasses.asdict(self.scores),
             "milestones": {name: dataclasses.asdict(x) for name, x in self.milestones.items()},
+            "starts": dict(self._starts),
             "learner": dataclasses.asdict(self.learner.counters),
             "collector": dataclasses.asdict(self.collector.counters),
         }
@@ -190,7 +229,8 @@ class Run:
 
         def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
             with self.hosts.failing_together():
-                self.replay.written[:], self._chunks = 0, checkpoint.chunks()
+                self.replay.written[:] = 0
+                self._chunks = checkpoint.chunks()
                 chunks.load(checkpoints.replay_folder, self._chunks, self.replay)
                 return checkpoint.arrays()
 
@@ -204,17 +244,16 @@ class Run:
             ) from error
         self._restore(checkpoint.manifest(), arrays, checkpoint)
         self._require_phases_in_order()
-        for damaged in candidates[: candidates.index(checkpoint) * self.hosts.is_leader]:
-            checkpoints.set_aside(damaged)
+        if self.hosts.is_leader:
+            for damaged in candidates[: candidates.index(checkpoint)]:
+                checkpoints.set_aside(damaged)
 
     def _restore(
-        self, manifest: Mapping[str, Any], arrays: dict[str, np.ndarray], checkpoint: Checkpoint
+        self, manifest: Mapping[str, Json], arrays: dict[str, np.ndarray], checkpoint: Checkpoint
     ) -> None:
-        def tree(prefix: str, template: Any) -> Any:
+        def tree(prefix: str, like: PyTree) -> PyTree:
             stored = weights.under(prefix, arrays)
-            return named_arrays.fill(
-                template, named_arrays.names(template), stored, checkpoint.path
-            )
+            return named_arrays.fill(like, named_arrays.names(like), stored, checkpoint.path)
 
         if self.selection and self.selection.checksum != manifest["dataset_checksum"]:
             change = f"{self.dataset} has changed since this run began"
@@ -225,23 +264,35 @@ class Run:
         self.learner.state = self.devices.replicate(state)
         self.learner.ledger.counters = LearnerCounters.from_json(manifest["learner"])
         self.milestones.update({k: Milestones(**x) for k, x in manifest["milestones"].items()})
-        self.scores, self.metrics_size = Scores(**manifest["scores"]), manifest["metrics_size"]
-        self.stopwatch.earlier_seconds, self._loaded = manifest["seconds"], manifest["loaded"]
-        carry, decision = self.agent.initial_carry(self.config.env.count), None
+        self.scores = Scores(**manifest["scores"])
+        self.metrics_size = manifest["metrics_size"]
+        self.stopwatch.earlier_seconds = manifest["seconds"]
+        self._loaded = manifest["loaded"]
+        # In a checkpoint of release 0.1.0, collecting is one phase.
+        first = [phase.name for phase in self.phases if phase.collects][:1]
+        starts = manifest.get("starts", dict.fromkeys(first, ()))
+        self._starts = {name: Start(*start) for name, start in starts.items()}
+
+        carry = self.agent.initial_carry(self.config.env.count)
+        decision = None
         if decided := weights.under(_DECISION, arrays):
             extras = weights.under("extras/", decided)
             decision = tree(_DECISION, Decision(decided["actions"], carry, extras))
-        own = self.pool.numbers
-        carry, decision = jax.tree.map(
-            lambda x: x[own.start : own.stop], (tree(_CARRY, carry), decision)
-        )
+        own = slice(self.pool.numbers.start, self.pool.numbers.stop)
+        carry, decision = jax.tree.map(lambda x: x[own], (tree(_CARRY, carry), decision))
         actions = weights.under(_ACTIONS, arrays)
         self.collector.restore(manifest["collector"], carry, actions, decision)
 
     def _require_phases_in_order(self) -> None:
-        later = list(itertools.dropwhile(self.has_finished, self.phases))[1:]
+        unfinished = list(itertools.dropwhile(self.has_finished, self.phases))
+        is_reopened = any(map(self.position, unfinished[1:]))
+        if is_reopened and unfinished[0].collects:
+            raise UserError(
+                f"this run has moved on from its {unfinished[0].name} phase, which these "
+                "settings would lengthen; choose another --workdir"
+            )
         has_stopped_collecting = self.env_steps and not self.config.steps
-        if has_stopped_collecting or any(map(self.position, later)):
+        if has_stopped_collecting or is_reopened:
             raise UserError(
                 "this run has moved on from its offline updates, so `updates` cannot rise and "
                 "`steps` cannot be 0; choose another --workdir"
@@ -254,18 +305,11 @@ class Run:
     def _moment(self) -> list[int]:
         return [self.env_steps, sum(self.learner.counters.done.values())]
 
-    def _select(self) -> Selection:
-        arguments = str(self.dataset), self.config, self.pool.spec, self.devices.runs
-        selection = datasets.select(*arguments)
-        self.hosts.require_same(selection.checksum, f"the contents of {self.dataset}")
-        return selection
-
     def _fill_replay(self) -> None:
         sizes = np.zeros(self.config.env.count, np.int64)
         shards = sizes.reshape(-1, len(self._held))
-        for block in datasets.blocks(
-            str(self.dataset), self.config, self.pool.spec, self.devices.runs
-        ):
+        dataset = datasets.open_dataset(str(self.dataset), self.config)
+        for block in datasets.blocks(dataset, self.config, self.pool.spec, self.devices.runs):
             for part in rows.split_episodes(block, len(sizes)):
                 emptiest = shards.sum(1).argmin()
                 stream = int(emptiest * len(self._held) + shards[emptiest].argmin())
@@ -278,8 +322,7 @@ class Run:
             raise UserError(f"{self.dataset} needs a replay.capacity of at least {needed}")
 
 
-def _copied(prefix: str, tree: Any) -> dict[str, np.ndarray]:
+def _copied(prefix: str, tree: PyTree) -> dict[str, np.ndarray]:
     """A tree's arrays by name. On a CPU, `device_get` alone would share the device's memory."""
-    return {
-        prefix + name: np.array(x) for name, x in named_arrays.flatten(jax.device_get(tree)).items()
-    }
+    arrays = named_arrays.flatten(jax.device_get(tree))
+    return {prefix + name: np.array(x) for name, x in arrays.items()}

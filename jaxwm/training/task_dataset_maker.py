@@ -3,9 +3,9 @@
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Any
 
 from jaxwm import folders
+from jaxwm.aliases import Json
 from jaxwm.data import rows
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.formats import native
@@ -41,16 +41,10 @@ class TaskCollection(dataset_maker.Collection):
         with Pool(self._env) as pool:
             request = seed, wanted.tasks - self._held_out, self._held_out
             self._vectors = pool.call("draw_tasks", {0: request})[0].tolist()
-        self._configs = [
-            behaviour.preset(
-                {
-                    "seed": random_streams.derive(seed, Purpose.TASKS, index),
-                    "env.task_vector": vector,
-                }
-                | _NO_REPORTS
-            )
-            for index, vector in enumerate(self._vectors)
-        ]
+        self._configs = []
+        for index, vector in enumerate(self._vectors):
+            own = {"seed": random_streams.derive(seed, Purpose.TASKS, index)}
+            self._configs.append(behaviour.preset(own | {"env.task_vector": vector} | _NO_REPORTS))
 
     def train(self, train_on: Trainer, devices: Devices, stop: StopRequest, folder: Path) -> None:
         """Trains or resumes every task's run, each in its own part of `folder`."""
@@ -62,9 +56,9 @@ class TaskCollection(dataset_maker.Collection):
         train_together(train_on, devices, stop, named, only_first_speaks=True)
 
     def write(self, out: Path, folder: Path) -> None:
-        """The dataset also gets each task's policy."""
+        """Writes the dataset to `out`, with each task's policy."""
         with Pool(self._env) as pool, folders.staged(out) as partial:
-            details: dict[str, Any] = {"tasks": self._vectors, "held_out": self._held_out}
+            details: dict[str, Json] = {"tasks": self._vectors, "held_out": self._held_out}
             details["versions"] = provenance.versions()
             native.write_header(partial, pool.spec, self._env, **details)
             for index, config in enumerate(self._configs):

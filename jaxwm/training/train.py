@@ -12,26 +12,26 @@ from pathlib import Path
 
 from jaxwm import files, settings
 from jaxwm.agents.base import phases
+from jaxwm.agents.parts.building import build_agent
 from jaxwm.data import rows
 from jaxwm.data.formats import native
-from jaxwm.data.tasks import TaskLogs
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.evaluation import seed_check, task_evaluator
+from jaxwm.evaluation import seed_check
 from jaxwm.evaluation.evaluator import Evaluator, video_size
 from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place, use_compilation_cache
 from jaxwm.parallel.hosts import Hosts
-from jaxwm.reporting import console, dashboards
+from jaxwm.reporting import console, dashboards, page
 from jaxwm.reporting.live import WINDOW_SIZE
-from jaxwm.runs import datasets, locks, resuming, run_folder
+from jaxwm.runs import locks, resuming, run_folder
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config import Config
 from jaxwm.runs.saver import Saver
 from jaxwm.training import dataset_maker, memory
 from jaxwm.training.introduction import introduce
 from jaxwm.training.loop import Loop
-from jaxwm.training.reporter import Reporter, Silence
+from jaxwm.training.reporter import NullReporter, Reporter
 from jaxwm.training.run import Run
 from jaxwm.training.signals import StopRequest
 from jaxwm.training.task_dataset_maker import TaskCollection
@@ -58,7 +58,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path
 
 @contextlib.contextmanager
 def starting(config: Config) -> Iterator[tuple[Devices, StopRequest]]:
-    """What a process sets up once, however many runs it trains."""
+    """Sets up what a process needs once, however many runs it trains."""
     console.show_messages()
     run_cpu_calls_in_place()
     use_compilation_cache()
@@ -72,8 +72,9 @@ def starting(config: Config) -> Iterator[tuple[Devices, StopRequest]]:
 
 
 def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) -> None:
-    """One run, from its checks to its end."""
-    hosts, checkpoints = devices.hosts, Checkpoints(folder)
+    """Trains one run, from its checks to its end."""
+    hosts = devices.hosts
+    checkpoints = Checkpoints(folder)
     with hosts.failing_together(), contextlib.ExitStack() as stack:
         if config.report.wandb_project and hosts.is_leader:
             dashboards.require_wandb()
@@ -89,7 +90,7 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
         pool = stack.enter_context(_training_pool(config, devices))
         if stored_spec:
             pool.spec.require_same(stored_spec, f"the run in {folder}")
-        agent = config.agent.build(pool.spec)
+        agent = build_agent(config.agent, pool.spec)
         config.require_effective(pool.spec)
         # Refusals must come before the run spends time on collecting a dataset.
         layout = rows.layout(pool.spec)
@@ -126,28 +127,29 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
         importing.result()
 
         claim_folder()
-        if evaluator and isinstance(run.selection, TaskLogs):
-            datasets.save_split(folder, run.selection)
+        if hosts.is_leader:
+            run.tasks.save(folder)
         run.collector.rebuild_episodes()
-        reporter = Silence()
+        reporter = NullReporter()
         if evaluator:
             reporter = stack.enter_context(Reporter(folder, run, evaluator, take_over()))
         with Saver(checkpoints, hosts, config.keep_checkpoints) as saver:
-            Loop(run, evaluator, reporter, saver, stop).finish()
+            Loop(run, reporter, saver, stop).finish()
     if not run.learner.counters.done:
         log.warning("The run has ended without a single update.")
     seconds = console.duration(run.stopwatch.seconds)
-    log.info("Finished in %s. See %s", seconds, folder / ("report.html" * config.report.page))
+    shown = folder / page.FILE_NAME if config.report.page else folder
+    log.info("Finished in %s. See %s", seconds, shown)
 
 
 def _import_for_later() -> None:
-    """What saving and reporting need takes seconds to import, and compiling leaves Python idle."""
+    """Imports the slow libraries of saving and reporting, while compiling leaves Python idle."""
     for name in ("orbax.checkpoint", "matplotlib.figure"):
         importlib.import_module(name)
 
 
 def _require_agreement(hosts: Hosts, config: Config, checkpoints: Checkpoints) -> None:
-    """Hosts that differed would make different calls, and wait for each other for ever."""
+    """Refuses hosts that differ, which would wait for each other for ever."""
     own = settings.flatten(config) | {"the checkpoints": [x.path.name for x in checkpoints.all()]}
     first, *others = hosts.gather({key: repr(value) for key, value in own.items()})
     for index, other in enumerate(others, 1):
@@ -160,7 +162,8 @@ def _require_agreement(hosts: Hosts, config: Config, checkpoints: Checkpoints) -
 
 @contextlib.contextmanager
 def _training_pool(config: Config, devices: Devices) -> Iterator[Pool]:
-    env, hosts = config.env, devices.hosts
+    env = config.env
+    hosts = devices.hosts
     draws_live = config.report.live and hosts.is_leader and not env.renders_observations
     if config.schedule.overlap:
         env = dataclasses.replace(env, workers=True)
@@ -180,10 +183,8 @@ def _evaluator(run: Run) -> Iterator[Evaluator]:
     with Pool(config.evaluation_env, size) as pool:
         pool.while_waiting = run.devices.give_way
         seed_check.warn_if_unseeded(pool)
-        plain = Evaluator(
-            pool, run.actor, config.seed, config.evaluation.max_steps, video_size=size
-        )
-        yield task_evaluator.for_config(plain, config, run.selection, run.dataset)
+        limit = config.evaluation.max_steps
+        yield run.tasks.evaluator(Evaluator(pool, run.actor, config.seed, limit, video_size=size))
 
 
 def _own_dataset(
@@ -195,7 +196,8 @@ def _own_dataset(
     claim_folder: Callable[[], None],
 ) -> str:
     """Collects the dataset that `dataset.collect` asks for, unless the folder has it already."""
-    quality, out = config.dataset.collect, folder / run_folder.DATASET
+    quality = config.dataset.collect
+    out = folder / run_folder.DATASET
     if quality and not devices.hosts.gather((out / native.HEADER).exists())[0]:
         behaviour = dataset_maker.behaviour_for(config, spec).checked()
         kind = TaskCollection if config.agent.adapts else dataset_maker.Collection

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.base import Metrics, Sometimes
+from jaxwm.agents.base import MaskedMetric, Metrics
 from jaxwm.agents.schedule import DONE, Job
+from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.maths.changes import Changes, changed, changes_of, no_changes
@@ -30,7 +30,7 @@ class Outcomes:
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
 
-def each_draw(function: Callable[..., Any], draws: Any, *others: Any) -> Any:
+def each_draw(function: Callable, draws: Draw | Mapping[str, Draw], *others: PyTree) -> PyTree:
     """`function(draw, *others)` for a job's one draw, or for each of its named ones."""
     if isinstance(draws, Draw):
         return function(draws, *others)
@@ -38,8 +38,13 @@ def each_draw(function: Callable[..., Any], draws: Any, *others: Any) -> Any:
 
 
 def run_updates(
-    job: Job, capacity: int, state: Any, batches: Any, counters: jax.Array, is_full: bool = False
-) -> tuple[Any, Outcomes]:
+    job: Job,
+    capacity: int,
+    state: PyTree,
+    batches: PyTree,
+    counters: jax.Array,
+    is_full: bool = False,
+) -> tuple[PyTree, Outcomes]:
     """Calls a job on the first batches of `batches`, and returns the new state.
 
     An update with any value that is not finite, in the state or in a metric, changes nothing.
@@ -55,7 +60,7 @@ def run_updates(
     seed, first, count = counters
 
     @changes_of
-    def update(state: Any, index: jax.Array) -> tuple[Any, Metrics]:
+    def update(state: PyTree, index: jax.Array) -> tuple[PyTree, Metrics]:
         batch = each_draw(functools.partial(_batch_at, index), job.draws, batches)
         return job.function(state, batch, jax.random.fold_in(jax.random.key(seed), first + index))
 
@@ -93,13 +98,13 @@ def _choose(is_finite: jax.Array, after: Changes, before: Changes) -> Changes:
 
 
 def _outcome(job: Job, metrics: Metrics, is_finite: jax.Array) -> Outcomes:
-    """Of one update, and so without the axis K."""
+    """The outcome of one update, without the axis K."""
     metrics = dict(metrics)
     is_done = metrics.pop(DONE) if job.stops_early else False
     names = tuple(sorted(metrics))
     listed = [metrics[name] for name in names]
-    values = [x.value if isinstance(x, Sometimes) else x for x in listed]
-    is_measured = [x.is_measured if isinstance(x, Sometimes) else True for x in listed]
+    values = [x.value if isinstance(x, MaskedMetric) else x for x in listed]
+    is_measured = [x.is_measured if isinstance(x, MaskedMetric) else True for x in listed]
     return Outcomes(
         values=jnp.array(values, jnp.float32),
         is_measured=jnp.array(is_measured, bool) & is_finite,

@@ -11,11 +11,12 @@ from gymnasium import spaces
 from scipy.special import expit
 
 import jaxwm
-from jaxwm.agents.base import Sometimes, stored_extras
+from jaxwm.agents.base import MaskedMetric
 from jaxwm.agents.dac import with_absorbing_states
 from jaxwm.agents.parts import discriminator
-from jaxwm.agents.parts.inputs import InputConfig, Inputs, Transitions
-from jaxwm.agents.sac import SoftActorCritic
+from jaxwm.agents.parts.inputs import InputConfig, Inputs
+from jaxwm.agents.parts.preprocessing import Transitions
+from jaxwm.agents.sac import SAC
 from jaxwm.models.heads import Features, Join
 from tests.helpers import make_spec, random_rows
 
@@ -33,7 +34,7 @@ def build(preset, spec=VECTORS, **changes):
 
 def steps(agent, count=15, seed=0, **fields):
     rows = random_rows(
-        agent.spec, count, agent.inputs.length, seed=seed, extras=stored_extras(agent)
+        agent.spec, count, agent.inputs.length, seed=seed, extras=agent.stored_extras
     )
     rows.is_first[:, -1] = False
     return rows._replace(**{k: np.full_like(getattr(rows, k), x) for k, x in fields.items()})
@@ -102,7 +103,7 @@ def test_sac_adds_the_entropy_to_its_target_and_steers_the_temperature():
 
 def test_sac_on_bare_features_returns_the_gradient_of_its_critics_loss():
     agent, _ = build("sac")
-    learner, features = SoftActorCritic(agent.learner.config, 2), Features(jnp.ones((4, 5)))
+    learner, features = SAC(agent.learner.config, 2), Features(jnp.ones((4, 5)))
     state = learner.init(agent.inputs.initial_state(), features, KEY)
 
     def loss(vector):
@@ -121,7 +122,7 @@ def test_the_actor_waits_and_then_steps_on_its_period_while_targets_follow_on_th
     update, history = jax.jit(agent.update), []
     for _ in range(4):
         new, metrics = update(state, steps(agent), KEY)
-        assert isinstance(metrics["loss/actor"], Sometimes)
+        assert isinstance(metrics["loss/actor"], MaskedMetric)
         assert metrics["loss/actor"].is_measured == ("params/actor" in changed(state, new))
         history.append(changed(state, new) - {"params/critic"})
         before, state = state, new
@@ -179,14 +180,14 @@ def test_acting_stacks_the_same_frames_as_training():
         raw, history = inputs.observe(history, {k: x[:, t] for k, x in episode.observation.items()})
         window = np.maximum(np.arange(t - 2, t + 2), 0)
         batch = episode._replace(is_first=is_first).map(lambda x, rows=window: x[:, rows])
-        chex.assert_trees_all_equal(inputs.transitions(batch).now, raw)
+        chex.assert_trees_all_equal(inputs.transitions(batch).obs, raw)
 
 
 @pytest.mark.parametrize("window", [{"crop": 0.84}, {"padding": 2}], ids=str)
 def test_frames_are_always_scaled_and_moved_at_random_only_if_asked(window):
     for is_random in (True, False):
         inputs = Inputs(InputConfig(random_crop=is_random, **window), MIXED)
-        trunk, raw = inputs.init_trunk(KEY)[0], inputs.transitions(random_rows(MIXED, 4, 4)).now
+        trunk, raw = inputs.init_trunk(KEY)[0], inputs.transitions(random_rows(MIXED, 4, 4)).obs
         centre, trained = (inputs.encode(trunk, {}, raw, key).maps[0] for key in (None, KEY))
         assert np.array_equal(centre, trained) != is_random
     dark, bright = (
@@ -266,13 +267,13 @@ def test_the_discriminators_loss_with_a_linear_logit(weights):
     params = state.params["discriminator"]
     params["head"]["out"]["kernel"] = jnp.array(weights, float)[:, None]
     batches = [agent.inputs.transitions(steps(agent, seed=seed)) for seed in (0, 1)]
-    d = [expit(np.concatenate([x.now.vector, x.action], 1) @ weights) for x in batches]
+    d = [expit(np.concatenate([x.obs.vector, x.action], 1) @ weights) for x in batches]
     both = np.concatenate(d)
     entropy = np.mean(-both * np.log(both) - (1 - both) * np.log(1 - both))
     penalty = 10 * (np.linalg.norm(weights) - 1) ** 2
     expected = -np.log(d[0]).mean() - np.log(1 - d[1]).mean() + penalty - 0.5 * entropy
     (loss, _), gradient = jax.value_and_grad(agent.discriminator.loss, has_aux=True)(
-        params, {}, *batches, KEY
+        params, {}, batches, KEY
     )
     assert loss == pytest.approx(expected, rel=1e-4)
     chex.assert_tree_all_finite(gradient)
@@ -301,7 +302,7 @@ def test_the_environments_reward_reaches_an_update_only_through_its_weight(prese
 
 def test_a_discriminator_can_ignore_actions():
     agent, state = build("gail", discriminator__sees_actions=False)
-    judge = state.params["discriminator"], {}, Features(jnp.ones((1, 3)))
+    judge = state.params, {}, Features(jnp.ones((1, 3)))
     assert agent.discriminator.reward(*judge, jnp.ones((1, 2))) == agent.discriminator.reward(
         *judge, -jnp.ones((1, 2))
     )
@@ -312,15 +313,15 @@ def test_only_a_termination_leads_to_the_absorbing_state_which_leads_to_itself()
     batch = steps(agent, 4000, is_last=True)
     ends = batch.is_terminal[:, -1]
     result = with_absorbing_states(agent.inputs.transitions(batch), KEY)
-    np.testing.assert_array_equal(result.then.absorbing, ends)
-    assert not result.is_terminal.any() and not result.now.absorbing[~ends].any()
-    inside = result.now.absorbing == 1
+    np.testing.assert_array_equal(result.next_obs.absorbing, ends)
+    assert not result.is_terminal.any() and not result.obs.absorbing[~ends].any()
+    inside = result.obs.absorbing == 1
     # On average, each termination counts once for entering and once for being inside.
     for part in (inside, ends & ~inside):
         assert result.weight[part].sum() == pytest.approx(ends.sum(), rel=0.1)
     assert (result.weight[~ends] == 1).all() and not result.reward[inside].any()
 
-    seen = np.asarray(Join().apply({}, result.now, result.action))
+    seen = np.asarray(Join().apply({}, result.obs, result.action))
     assert (seen[inside] == [0, 0, 0, 0, 0, 1]).all() and not seen[~inside, -1].any()
 
 

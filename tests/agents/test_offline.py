@@ -10,8 +10,8 @@ from scipy import integrate, stats
 import jaxwm
 from jaxwm import UserError
 from jaxwm.agents.cql import conservative_gap
-from jaxwm.agents.parts.inputs import Transitions
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.preprocessing import Transitions
+from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.envs.spaces import read_spec
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.models.heads import Features
@@ -24,18 +24,18 @@ def transitions(count=8, **fields):
     now, then = np.random.default_rng(0).normal(size=(2, count, 3)).astype(np.float32)
     fields = {"action": (0.5, -0.2), "reward": 1.0, "is_terminal": False, "weight": 1.0} | fields
     arrays = {name: jnp.array([x] * count) for name, x in fields.items()}
-    return Transitions(now=Features(now), then=Features(then), **arrays)
+    return Transitions(obs=Features(now), next_obs=Features(then), **arrays)
 
 
 def build(name, spec=VECTORS, **changes):
     changes = {f"agent.{key.replace('__', '.')}": value for key, value in changes.items()}
     own = {"agent.learner": name, "agent.discount": 0.5}
     learner = jaxwm.load_config("offline_meta:debug", own | changes).agent.build_learner(spec)
-    return learner, jax.jit(learner.init)(Learned.empty({}), transitions().now, KEY)
+    return learner, jax.jit(learner.init)(TrainState.create(), transitions().obs, KEY)
 
 
 def update(learner, state, batch):
-    return jax.jit(learner.update)(state, batch, batch.then, KEY)[:2]
+    return jax.jit(learner.update)(state, batch, batch.next_obs, KEY)[:2]
 
 
 def test_the_conservative_gap_by_hand_and_where_q_is_very_negative():
@@ -59,7 +59,7 @@ def test_cql_raises_the_logged_action_above_the_others():
         batch = transitions(is_terminal=True, action=(0.9, 0.9))
         state, _ = state.scan(lambda x, _: update(learner, x, batch), jnp.arange(60))
         logged, other = (
-            learner._q.values(state.params["critic"], batch.now, x * batch.action) for x in (1, -1)
+            learner.critic(state.params["critic"], batch.obs, x * batch.action) for x in (1, -1)
         )
         return (logged - other).mean()
 
@@ -123,7 +123,7 @@ def test_bracs_weight_changes_the_actors_gradient_and_only_optionally_the_critic
 def test_bracs_dual_loss_by_hand():
     """A steep critic pays, and a merely large one does not."""
     learner, _ = build("brac")
-    learner._dual = lambda dual, features, action: (dual[0] + action @ dual[1:])[None]
+    learner.dual = lambda dual, features, action: (dual[0] + action @ dual[1:])[None]
     batch, ours, mix = transitions(), jnp.zeros((8, 2)), jnp.full((8, 1), 0.3)
     for dual, excess in (([9, 0.6, 0], 0), ([0, 3, 4], 4)):
         logged = np.logaddexp(0, dual[0] + 0.5 * dual[1] - 0.2 * dual[2])
@@ -141,7 +141,7 @@ def test_dqn_by_hand():
         assert update(learner, state, batch)[1]["loss/critic"] == pytest.approx(expected)
     arguments = (
         state.params["critic"],
-        transitions(4000).now,
+        transitions(4000).obs,
         jax.random.split(jax.random.key(0), 4000),
     )
     np.testing.assert_array_equal(learner.decide(*arguments, False).mean(0), (0, 0, 1))

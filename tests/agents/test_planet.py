@@ -8,6 +8,7 @@ import pytest
 
 import jaxwm
 from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.reporting.metrics import read_metrics, series
 from tests.helpers import QUIET, make_spec, random_rows
 
@@ -178,6 +179,7 @@ def test_the_learning_rate_warms_up_from_above_zero_and_decays():
 
 
 def test_gradients_are_clipped_before_adam():
-    adam = OptimiserConfig(learning_rate=1, clip=1, epsilon=1, warmup_updates=2).build()
-    step, _ = adam.update(jnp.array([300.0, 400.0]), adam.init(jnp.zeros(2)))
+    adam = OptimiserConfig(learning_rate=1, clip=1, epsilon=1, warmup_updates=2)
+    state = TrainState.create().add_params(adam, x=jnp.zeros(2))
+    step = state.apply_gradients(adam, x=jnp.array([300.0, 400.0])).params["x"]
     np.testing.assert_allclose(step, [-0.5 * 0.6 / 1.6, -0.5 * 0.8 / 1.8], rtol=1e-4)

@@ -14,6 +14,7 @@ from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.recording import Task
 from jaxwm.data.replay import Replay
 from jaxwm.data.tasks import TaskLogs
+from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.runs import datasets
 from tests.helpers import make_spec
 
@@ -47,7 +48,7 @@ def lengths_of(joined):
 
 def select(path, **changes):
     config = jaxwm.load_config("offline_meta:cpu", {"dataset.path": path, **changes})
-    return datasets.select(path, config, SPEC)
+    return tasks_of(config).read(path, SPEC)
 
 
 def test_folders_are_sorted_by_seed_and_each_keeps_its_own_episodes(tmp_path):

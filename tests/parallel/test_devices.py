@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import jaxwm
 from benchmarks.speed import hlo, scaling
-from jaxwm.agents.base import phases, stored_extras
+from jaxwm.agents.base import phases
 from jaxwm.data import rows
 from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Replay
@@ -66,7 +66,7 @@ def lower_published_configs(count):
         if name == "dqn":
             spec = read_spec(spaces.Box(0, 4, (2,)), spaces.Discrete(5), None)
         agent = config.agent.build(spec)
-        layout = rows.layout(spec, {rows.TASK: ()} if config.agent.adapts else stored_extras(agent))
+        layout = rows.layout(spec, {rows.TASK: ()} if config.agent.adapts else agent.stored_extras)
         state = jax.eval_shape(agent.init, jax.random.key(0))
         sources = Sources(Replay(layout, 1, 1))
         sources.store = lambda _, replay=sources.replay: replay

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import jaxwm
 from jaxwm.agents.base import Prediction
-from jaxwm.evaluation.previews import Previews
+from jaxwm.agents.planet import PlaNet
 from jaxwm.reporting import console, dashboards, videos
 from jaxwm.reporting.live import LiveView
 from jaxwm.reporting.metrics import read_metrics, series
@@ -59,10 +59,12 @@ def test_a_failing_encoder_warns_and_a_plan_step_past_the_end_is_lowered(
     monkeypatch.setattr("imageio_ffmpeg.get_ffmpeg_exe", lambda: shutil.which("false"))
     # A perfect model: each predicted frame must then lie exactly below its real one.
     monkeypatch.setattr(
-        Previews, "predict", lambda _, state, rows, known: Prediction(rows[0], rows[2])
+        PlaNet,
+        "predict",
+        lambda _, state, carry, rows, known: (carry, Prediction(rows[0], rows[2])),
     )
     jaxwm.train(jaxwm.load_config("planet:debug", {"eval_every": 480}), tmp_path)
-    assert "warning: The evaluation video failed: OSError: ffmpeg" in capsys.readouterr().err
+    assert "warning: The picture 'evaluation' failed: OSError: ffmpeg" in capsys.readouterr().err
     assert Checkpoints(tmp_path).all()[0].step == 480 and (tmp_path / "report.html").exists()
     frames = [np.asarray(Image.open(path)) for path in tmp_path.glob("videos/*/plan_frames/*")]
     assert len(frames) == 5 and not any(tmp_path.glob("videos/*/evaluation_frames"))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxwm import RunError
-from jaxwm.agents.base import Sometimes
+from jaxwm.agents.base import MaskedMetric
 from jaxwm.agents.schedule import Job
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import blank, layout
@@ -23,7 +23,7 @@ K = 4
 def summing(state, batch, key):
     """Its loss is the batch's reward, and what it adds to the state is the batch's action."""
     reward = batch.reward[0, 0]
-    metrics = {"loss/x": reward, "odd": Sometimes(reward, reward % 2 == 1)}
+    metrics = {"loss/x": reward, "odd": MaskedMetric(reward, reward % 2 == 1)}
     return state | {"sum": state["sum"] + batch.action[0, 0, 0]}, metrics
 
 

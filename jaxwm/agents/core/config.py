@@ -2,23 +2,28 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, ClassVar
 
 from jaxwm.agents.base import AgentConfig
-from jaxwm.agents.core.model import CoreLossConfig, CoreModelConfig
+from jaxwm.agents.core.model import IF_TRAINED, CoreLossConfig, CoreModelConfig
 from jaxwm.agents.core.perception import ViewConfig
-from jaxwm.agents.parts.critics import ActorConfig, CriticConfig
+from jaxwm.agents.parts.actor_critic import ActorConfig, CriticConfig
 from jaxwm.agents.parts.model_free import network_settings
 from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.agents.sac import EntropyConfig, SoftConfig
+from jaxwm.aliases import Settings
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import CLEAN_IMAGE, Spec
 from jaxwm.errors import UserError
+from jaxwm.key_rules import FOR_IMAGES, Needs
 from jaxwm.models.gated_encoder import EncoderConfig
 from jaxwm.models.layers import Activation
 from jaxwm.settings import Fraction, NonNegative
 
 _HIDDEN = (1024, 1024, 1024)
+_IF_MODEL = Needs("model.kind", none_of=("none",))
+_IF_SCALED = Needs("loss.contrastive")
+_IF_SHARED = Needs("critic_trains_encoder")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +32,7 @@ class CurlConfig:
 
     # Also trains the convolutions to match two crops of a frame.
     enabled: bool = False
-    # The share by which the encoder of the second crop moves towards the learned one.
+    # The share by which CURL's encoder of the second crop moves towards the learned one.
     target_rate: Fraction = 0.05
     optimiser: OptimiserConfig = OptimiserConfig(1e-3)
 
@@ -41,15 +46,17 @@ class CoreSettings(SoftConfig, AgentConfig):
     # The critics' gradient reaches the encoder and the filter.
     critic_trains_encoder: bool = True
     # Adds this times each kernel to the gradient of the model's loss.
-    weight_decay: NonNegative = 0.0
-    view: ViewConfig = ViewConfig()
+    weight_decay: Annotated[NonNegative, IF_TRAINED] = 0.0
+    view: Annotated[ViewConfig, FOR_IMAGES] = ViewConfig()
     encoder: EncoderConfig = EncoderConfig()
-    model: CoreModelConfig = CoreModelConfig()
-    loss: CoreLossConfig = CoreLossConfig()
-    curl: CurlConfig = CurlConfig()
-    optimiser: OptimiserConfig = OptimiserConfig(3e-4, clip=10.0)
-    scale_optimiser: OptimiserConfig = OptimiserConfig(2e-3, clip=10.0)
-    encoder_optimiser: OptimiserConfig = OptimiserConfig(3e-4, clip=100.0)
+    model: Annotated[CoreModelConfig, _IF_MODEL] = CoreModelConfig()
+    loss: Annotated[CoreLossConfig, _IF_MODEL] = CoreLossConfig()
+    curl: Annotated[CurlConfig, Needs("curl.enabled")] = CurlConfig()
+    optimiser: Annotated[OptimiserConfig, IF_TRAINED] = OptimiserConfig(3e-4, clip=10.0)
+    scale_optimiser: Annotated[OptimiserConfig, _IF_SCALED, _IF_MODEL] = OptimiserConfig(
+        2e-3, clip=10.0
+    )
+    encoder_optimiser: Annotated[OptimiserConfig, _IF_SHARED] = OptimiserConfig(3e-4, clip=100.0)
     actor: ActorConfig = ActorConfig(_HIDDEN, period=1, optimiser=OptimiserConfig(1e-3, clip=10.0))
     critic: CriticConfig = CriticConfig(
         _HIDDEN, target_period=1, optimiser=OptimiserConfig(1e-3, clip=100.0)
@@ -63,7 +70,7 @@ class CoreSettings(SoftConfig, AgentConfig):
     )
 
     reads_clean_image: ClassVar[bool] = True
-    acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision", "*.convolution")
+    acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision", "agent.encoder.convolution")
     exploring_keys: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -73,9 +80,10 @@ class CoreSettings(SoftConfig, AgentConfig):
 
     def check(self) -> None:
         """Refuses an encoder that nothing trains, and switches that exclude each other."""
-        loss, model = self.loss, self.model
-        others = dataclasses.replace(loss, pixels=loss.pixels * (not loss.pixels_as_probe))
-        by_model = self.trains_model and others.trains_model
+        loss = self.loss
+        model = self.model
+        without_probe = dataclasses.replace(loss, pixels=0) if loss.pixels_as_probe else loss
+        by_model = self.trains_model and without_probe.trains_model
         by_curl = self.curl.enabled and model.kind == "none" and self.encoder.gate == "off"
         if not (self.critic_trains_encoder or by_curl or by_model):
             raise UserError("nothing would train the encoder; set agent.critic_trains_encoder")
@@ -86,14 +94,14 @@ class CoreSettings(SoftConfig, AgentConfig):
                 "agent.loss.divergence=likelihood needs agent.model.propagate_means, and no classes"
             )
 
-    def defaults_for(self, env: EnvConfig) -> dict[str, Any]:
+    def defaults_for(self, env: EnvConfig) -> Settings:
         return self.view.defaults_for(env, "agent.view", "agent.encoder.keep_edges")
 
     def describe_image(self, shape: tuple[int, ...]) -> str:
         return self.view_for([shape]).describe(shape)
 
     def view_for(self, shapes: Sequence[tuple[int, ...]]) -> ViewConfig:
-        """CURL compares two windows, so it shifts even frames of `shapes` that others would not."""
+        """The view of frames of `shapes`. CURL compares two crops, so it shifts even small ones."""
         is_still = self.view.padding is None and not all(map(self.view.shift, shapes))
         if self.curl.enabled and is_still:
             return dataclasses.replace(self.view, padding=1)
@@ -102,7 +110,8 @@ class CoreSettings(SoftConfig, AgentConfig):
     def require_fitting(self, spec: Spec) -> None:
         """Refuses parts that need frames where there are none, and frames that no part reads."""
         shapes = {entry.key: entry.shape for entry in spec.images}
-        clean, decodes = shapes.pop(CLEAN_IMAGE, None), self.trains_model and self.loss.pixels
+        clean = shapes.pop(CLEAN_IMAGE, None)
+        decodes = self.trains_model and self.loss.pixels
         parts = {
             "loss.pixels": decodes,
             "curl": self.curl.enabled,
@@ -117,45 +126,14 @@ class CoreSettings(SoftConfig, AgentConfig):
             )
 
     def unused(self, spec: Spec) -> dict[str, str]:
-        loss, model, view = self.loss, self.model, self.view
-        weights = ["contrastive", "kl", "reward", "inverse", "pixels"]
-        details = [f"loss.{x.name}" for x in dataclasses.fields(loss) if x.name not in weights]
-        read = (loss.contrastive or loss.pixels) and loss.predict_from == "posterior"
-        reads_posterior = read or loss.inverse or (loss.reward and loss.reward_from == "posterior")
-        groups = [
-            (True, "the critics read the learned encoder", "critic.trunk_target_rate"),
-            (not spec.vectors, "there are no vectors", "encoder.vector_hidden"),
-            (not spec.images, "there are no images", "view.* encoder.[cfkps]*"),
-            (self.encoder.gate == "off", "the gate is off", "encoder.gate_channels"),
-            (not view.random_crop, "crops are not random", "view.padding view.same_crop_over_time"),
-            (not view.has_room, "the crop cannot move", "view.random_crop view.same_*"),
-            (model.kind == "none" and not spec.vectors, "no layer has it", "activation"),
-            (not reads_posterior, "no head reads the posterior", "model.decode_means"),
-            (not self.curl.enabled, "CURL is off", "curl.target_rate curl.optimiser.*"),
-            (not self.critic_trains_encoder, "the critics do not train it", "encoder_optimiser.*"),
-            (not self.trains_model, "the model has no loss", " ".join(details)),
-            (
-                not self.trains_model,
-                "the model has no loss",
-                "*_decay optimiser.* model.decode_means",
-            ),
-            (
-                not loss.contrastive,
-                "there is no InfoNCE",
-                "loss.softmax_over loss.negatives scale_*",
-            ),
-            (not (loss.contrastive or loss.pixels), "nothing is predicted", "loss.predict_from"),
-            (not loss.kl, "there is no KL", "loss.kl_* loss.free_nats loss.divergence"),
-            (loss.divergence != "kl", "a likelihood replaces the KL", "loss.free_nats"),
-            (not loss.reward, "there is no reward head", "loss.reward_from"),
-            (not (loss.reward or loss.inverse), "there are no such heads", "model.head"),
-            (not loss.pixels, "there is no decoder", "loss.pixels_as_probe model.decoder_depth"),
-            (model.kind == "memoryless", "the model has no memory", "model.belief"),
-            (model.kind == "none", "there is no model", "loss.* scale_* model.[!k]*"),
-        ]
-        return {f"agent.{key}": why for holds, why, keys in groups if holds for key in keys.split()}
+        keys = {"agent.critic.trunk_target_rate": "the critics read the learned encoder"}
+        if not self.view.has_room:
+            keys["agent.view.random_crop"] = "the crop cannot move"
+        if self.model.kind == "none" and not spec.vectors:
+            keys["agent.activation"] = "no layer has it"
+        return keys
 
-    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
+    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
         encoder = {
             f"agent.encoder.{key}": getattr(self.encoder, key)
             for key in ("strides", "padded", "gate", "keep_edges")

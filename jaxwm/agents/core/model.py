@@ -1,57 +1,64 @@
 """CoRe's world model: an RSSM that picks the next features out of a batch, and draws no pixels."""
 
 import dataclasses
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from jaxwm.agents.base import Arrays, Metrics
+from jaxwm.agents.base import Arrays, Loss
 from jaxwm.agents.core.perception import Perception
+from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
+from jaxwm.key_rules import Needs
 from jaxwm.maths import slicing
 from jaxwm.maths.contrastive import info_nce
-from jaxwm.maths.distributions import Gaussian
+from jaxwm.maths.distributions import Gaussian, OneHots
 from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Network
-from jaxwm.models.layers import MLP, Style, standardise
+from jaxwm.models.layers import MLP, Network, Style, standardise
 from jaxwm.models.normed_rssm import NoMemory, NormedCell, NormedPosterior, StateHead
 from jaxwm.models.observation import CoderConfig, ImageDecoder
 from jaxwm.models.rssm import RSSM, Latent
 from jaxwm.settings import Fraction, Layers, NonNegative, Range, Width
 
 Source = Literal["prior", "posterior"]
+Negatives = Literal["all", "same_sequence", "other_sequences"]
+
+IF_TRAINED = Needs("agent.trains_model", "the model has no loss")
+_IF_CONTRASTIVE = Needs("contrastive")
+_IF_KL = Needs("kl")
+_IF_POSTERIOR_READ = Needs("agent.loss.reads_posterior", "no head reads the posterior")
 
 
 @dataclasses.dataclass(frozen=True)
 class CoreModelConfig:
     """The `agent.model` section."""
 
-    # `memoryless` has no belief. With `none`, SAC reads the encoder's features.
+    # The world model. `memoryless` has no belief. With `none`, SAC reads the encoder's features.
     kind: Literal["recurrent", "memoryless", "none"] = "recurrent"
     # Size of the belief.
-    belief: Width = 200
+    belief: Annotated[Width, Needs("kind", one_of=("recurrent",))] = 200
     # Size of the stochastic state.
     state: Width = 64
-    # Makes that state one-hot blocks of this size, with straight-through gradients.
+    # Makes the stochastic state one-hot blocks of this size, with straight-through gradients.
     classes: Annotated[int, Range(2, 2**16)] | None = None
     # Hidden layers of the cell, the posterior and the feature predictor. The prior has one more.
     layers: Annotated[int, Range(1, 100)] = 2
-    # The width of the cell's, the posterior's and the prior's.
+    # The width of the hidden layers of the cell, the posterior and the prior.
     hidden: Width = 400
     # Width of the embedding, and of the hidden layers that make it and that predict features.
     embedding: Width = 256
     # Hidden layers of the reward and inverse-dynamics heads.
-    head: Layers = (128, 128)
+    head: Annotated[Layers, Needs("agent.loss.has_heads", "there are no such heads")] = (128, 128)
     # Channels of the pixel decoder next to the image. Its dense layer has 32 times as many.
-    decoder_depth: Width = 32
+    decoder_depth: Annotated[Width, Needs("agent.loss.pixels")] = 32
     # Feeds the cell with each state's mean instead of a sample.
     propagate_means: bool = False
     # The heads read the posterior's mean instead of a sample.
-    decode_means: bool = False
+    decode_means: Annotated[bool, _IF_POSTERIOR_READ] = False
     # SAC reads the posterior's mean instead of a sample.
     control_means: bool = True
 
@@ -65,70 +72,86 @@ class CoreModelConfig:
 class CoreLossConfig:
     """The `agent.loss` section. A head whose weight is 0 is not built."""
 
-    # InfoNCE between predicted and encoded features.
+    # The weight of InfoNCE between predicted and encoded features.
     contrastive: NonNegative = 1.0
     # The state from which features are predicted. The prior has not seen them.
-    predict_from: Source = "prior"
-    # What the softmax chooses among: predictions for given features, the reverse, or both.
-    softmax_over: Literal["both", "predictions", "features"] = "both"
+    predict_from: Annotated[Source, Needs("predicts_features", "nothing is predicted")] = "prior"
+    # What InfoNCE's softmax chooses among: predictions for given features, the reverse, or both.
+    softmax_over: Annotated[Literal["both", "predictions", "features"], _IF_CONTRASTIVE] = "both"
     # The steps that serve as negatives in training.
-    negatives: Literal["all", "same_sequence", "other_sequences"] = "all"
-    # KL from the posterior to the prior.
+    negatives: Annotated[Negatives, _IF_CONTRASTIVE] = "all"
+    # The weight of the KL from the posterior to the prior.
     kl: NonNegative = 0.01
-    # The share of that KL's gradient that reaches the posterior. The rest reaches the prior.
-    kl_posterior_share: Fraction = 0.5
+    # The share of the KL's gradient that reaches the posterior. The rest reaches the prior.
+    kl_posterior_share: Annotated[Fraction, _IF_KL] = 0.5
     # Each step's KL is free up to this many nats.
-    free_nats: NonNegative = 1.0
-    # `likelihood` replaces the KL by the prior's surprise at the posterior's mean.
-    divergence: Literal["kl", "likelihood"] = "kl"
-    # Huber loss of the reward.
+    free_nats: Annotated[NonNegative, Needs("divergence", one_of=("kl",)), _IF_KL] = 1.0
+    # `likelihood` replaces the KL by the prior's negative log-density at the posterior's mean.
+    divergence: Annotated[Literal["kl", "likelihood"], _IF_KL] = "kl"
+    # The weight of the Huber loss of the reward.
     reward: NonNegative = 1.0
-    # The state from which it is predicted.
-    reward_from: Source = "posterior"
-    # Half the squared error of the action between two states.
+    # The state from which the reward is predicted.
+    reward_from: Annotated[Source, Needs("reward")] = "posterior"
+    # The weight of half the squared error of the action that is predicted between two states.
     inverse: NonNegative = 1.0
-    # Huber loss of frames that are decoded from the predicted features, averaged over pixels.
+    # The weight of the Huber loss, per pixel, of frames decoded from the predicted features.
     pixels: NonNegative = 0.0
     # The decoder only watches: its gradient reaches nothing else.
-    pixels_as_probe: bool = False
+    pixels_as_probe: Annotated[bool, Needs("pixels")] = False
 
     @property
     def trains_model(self) -> bool:
         """Whether any weight is positive."""
         return any((self.contrastive, self.kl, self.reward, self.inverse, self.pixels))
 
+    @property
+    def predicts_features(self) -> bool:
+        """Whether a loss needs the encoder's features predicted."""
+        return bool(self.contrastive or self.pixels)
+
+    @property
+    def has_heads(self) -> bool:
+        """Whether the reward or the action is predicted."""
+        return bool(self.reward or self.inverse)
+
+    @property
+    def reads_posterior(self) -> bool:
+        """Whether any prediction is made from the posterior."""
+        for_features = self.predicts_features and self.predict_from == "posterior"
+        for_reward = self.reward and self.reward_from == "posterior"
+        return bool(for_features or for_reward or self.inverse)
+
 
 class Filtered(NamedTuple):
     """Sequences after filtering, [B, T, ...]."""
 
     latent: Latent
-    posterior: Any
+    posterior: Gaussian | OneHots
     sample: jax.Array  # From the posterior.
 
 
 class CoreModel:
-    """Owns `embedding`, `cell`, `posterior`, `prior` and the heads. Row t's action led to row t."""
+    """The model, with the parameters `embedding`, `cell`, `posterior`, `prior` and the heads'."""
 
     filtering = ("embedding", "cell", "posterior")
 
     def __init__(
-        self,
-        config: CoreModelConfig,
-        weights: CoreLossConfig,
-        style: Style,
-        perception: Perception,
-        action_size: int,
+        self, config: CoreModelConfig, weights: CoreLossConfig, style: Style, perception: Perception
     ) -> None:
-        self.config, self._weights, self._style = config, weights, style
-        self._perception, self._action_size = perception, action_size
-        self._remembers, hidden = config.kind == "recurrent", config.layers * (config.hidden,)
+        self.config = config
+        self._weights = weights
+        self._style = style
+        self._perception = perception
+        self._remembers = config.kind == "recurrent"
+        action_size = perception.spec.action.size
+        hidden = config.layers * (config.hidden,)
         state = config.state, config.classes, style
         self.rssm = RSSM(
             config.belief if self._remembers else config.state + action_size,
             config.state,
-            NormedCell(hidden, style) if self._remembers else NoMemory(),
-            StateHead((*hidden, config.hidden), *state),
-            NormedPosterior(hidden, *state, self._remembers),
+            Network(NormedCell(hidden, style) if self._remembers else NoMemory()),
+            Network(StateHead((*hidden, config.hidden), *state)),
+            Network(NormedPosterior(hidden, *state, self._remembers)),
             steps_at_start=False,
             feeds_means=config.propagate_means,
         )
@@ -136,14 +159,15 @@ class CoreModel:
         self._reward = Network(MLP(config.head, 1, style))
         self._inverse = Network(MLP(config.head, action_size, style))
 
-    def init(self, key: jax.Array, features: jax.Array, view: Arrays) -> dict[str, Any]:
+    def init(self, key: jax.Array, features: jax.Array, view: Arrays) -> Params:
         """Parameters for `features` like [1, 1, F] of a `view` like this."""
-        weights, keys = self._weights, jax.random.split(key, 6)
-        embedding, action = jnp.zeros((1, self.config.embedding)), jnp.zeros((1, self._action_size))
-        params = self.rssm.init(keys[0], embedding, action)
+        weights = self._weights
+        keys = jax.random.split(key, 6)
+        action = jnp.zeros((1, self._perception.spec.action.size))
+        params = self.rssm.init(keys[0], jnp.zeros((1, self.config.embedding)), action)
         params["embedding"] = self._embedding.init(keys[1], features)
         state = self._joined(*self.rssm.initial(1))
-        if weights.contrastive or weights.pixels:
+        if weights.predicts_features:
             params["predictor"] = self._predictor(features.shape[-1]).init(keys[2], state)
         if weights.reward:
             params["reward"] = self._reward.init(keys[3], state)
@@ -157,29 +181,22 @@ class CoreModel:
         return params
 
     def filter(
-        self, params: Any, features: jax.Array, rows: Rows, key: jax.Array, known: Any = None
+        self, params: Params, features: jax.Array, rows: Rows, key: jax.Array, known: Array = None
     ) -> Filtered:
-        """Follows [B, T, ...]. Each sequence begins as an episode does."""
+        """Filters sequences, [B, T, ...], each of which begins as an episode does."""
         start = self.rssm.initial(len(features))
         return self._observe(params, start, (features, rows.action, ~_follows(rows)), key, known)
 
     def step(
-        self,
-        params: Any,
-        latent: Latent,
-        features: jax.Array,
-        action: jax.Array,
-        is_first: jax.Array,
-        key: jax.Array,
+        self, params: Params, latent: Latent, inputs: PyTree, key: jax.Array
     ) -> tuple[jax.Array, Latent]:
-        """One step of `filter` for one environment: what SAC reads, and the new latent."""
+        """SAC's state and the new latent, after one environment's features, action and is_first."""
         start = jax.tree.map(lambda x: x[None], latent)
-        inputs = features[None, None], action[None, None], is_first[None, None]
-        filtered = self._observe(params, start, inputs, key)
+        filtered = self._observe(params, start, jax.tree.map(lambda x: x[None, None], inputs), key)
         return jax.tree.map(lambda x: x[0, 0], (self.control_state(filtered), filtered.latent))
 
     def _observe(
-        self, params: Any, start: Latent, inputs: Any, key: jax.Array, known: Any = None
+        self, params: Params, start: Latent, inputs: PyTree, key: jax.Array, known: Array = None
     ) -> Filtered:
         features, action, is_first = inputs
         embedding = standardise(self._embedding(params["embedding"], features))
@@ -194,37 +211,38 @@ class CoreModel:
         state = filtered.posterior.mean if self.config.control_means else filtered.sample
         return self._joined(filtered.latent.belief, state)
 
-    def head_states(self, params: Any, filtered: Filtered, key: jax.Array) -> tuple[Arrays, Any]:
+    def head_states(
+        self, params: Params, filtered: Filtered, key: jax.Array
+    ) -> tuple[Arrays, PyTree]:
         """What the heads read of the posterior and of the prior, [B, T, X], and that prior."""
-        belief, prior = filtered.latent.belief, self.rssm.prior(params, filtered.latent.belief)
+        belief = filtered.latent.belief
+        prior = self.rssm.prior(params, belief)
         state = filtered.posterior.mean if self.config.decode_means else filtered.sample
         guess = prior.sample(jax.random.normal(key, state.shape))
-        return {
-            "posterior": self._joined(belief, state),
-            "prior": self._joined(belief, guess),
-        }, prior
+        states = {"posterior": self._joined(belief, state), "prior": self._joined(belief, guess)}
+        return states, prior
 
-    def predict(self, params: Any, states: jax.Array, size: int) -> jax.Array:
+    def predict(self, params: Params, states: jax.Array, size: int) -> jax.Array:
         """The features that `states`, [..., X], lead the model to expect, [..., size]."""
         return standardise(self._predictor(size)(params["predictor"], states))
 
-    def decode(self, decoder: Any, predicted: jax.Array, view: Arrays) -> Arrays:
-        """[B, T, F] to a frame in [0, 1] for each of the view's targets."""
+    def decode(self, decoder: Params, predicted: jax.Array, view: Arrays) -> Arrays:
+        """Frames in [0, 1] for each of the view's targets, from `predicted` features, [B, T, F]."""
         return {name: x(decoder[name], predicted) for name, x in self._decoders(view).items()}
 
-    def loss(
-        self, params: Any, rows: Rows, key: jax.Array, is_training: bool = True
-    ) -> tuple[jax.Array, Metrics]:
+    def loss(self, params: Params, rows: Rows, key: jax.Array, is_training: bool = True) -> Loss:
         """The weighted sum of the losses on viewed `rows`, [B, T, ...], and each as a metric."""
-        weights, (filter_key, prior_key) = self._weights, jax.random.split(key)
+        weights = self._weights
+        filter_key, prior_key = jax.random.split(key)
         features = self._perception.features(params, rows.observation)
         filtered = self.filter(params, features, rows, filter_key)
         states, prior = self.head_states(params, filtered, prior_key)
         is_step = rows.valid & _follows(rows)
         is_seen = is_step & ~rows.is_unseen
-        losses, metrics = {}, {"model/kl": masked_mean(filtered.posterior.kl(prior), is_seen)}
+        losses = {}
+        metrics = {"model/kl": masked_mean(filtered.posterior.kl(prior), is_seen)}
 
-        if weights.contrastive or weights.pixels:
+        if weights.predicts_features:
             source = states[weights.predict_from]
             if weights.pixels_as_probe and not weights.contrastive:
                 source = stop_gradient(source)  # The predictor is then a part of the probe.
@@ -254,8 +272,10 @@ class CoreModel:
         losses["model"] = jnp.stack(list(losses.values())).sum()
         return losses["model"], metrics | {f"loss/{name}": x for name, x in losses.items()}
 
-    def _pixel_loss(self, decoder: Any, read: jax.Array, view: Arrays, counts: jax.Array) -> Any:
-        def total(decoder: Any, predicted: jax.Array, targets: Any) -> jax.Array:
+    def _pixel_loss(
+        self, decoder: Params, read: jax.Array, view: Arrays, counts: jax.Array
+    ) -> Array:
+        def total(decoder: Params, predicted: jax.Array, targets: PyTree) -> jax.Array:
             frames, shares = targets
             errors = (
                 optax.huber_loss(decoded, frames[name] / 255).mean((2, 3, 4))
@@ -275,8 +295,8 @@ class CoreModel:
         return Network(MLP(self.config.layers * (self.config.embedding,), size, self._style))
 
     def _decoders(self, view: Arrays) -> dict[str, Network]:
-        depth, form = self.config.decoder_depth, self._perception.convolution
-        config = CoderConfig(32 * depth, depth, convolution=form)
+        depth = self.config.decoder_depth
+        config = CoderConfig(32 * depth, depth, convolution=self._perception.config.convolution)
         style = dataclasses.replace(self._style, activation="relu")
         targets = {name: x for name, x in view.items() if name.startswith("target")}
         return {
@@ -297,10 +317,12 @@ def contrastive_loss(
     return jnp.stack([info_nce(side, counts.ravel(), competes) for side in sides]).mean()
 
 
-def balanced_kl(posterior: Any, prior: Any, config: CoreLossConfig) -> jax.Array:
+def balanced_kl(
+    posterior: Gaussian | OneHots, prior: Gaussian | OneHots, config: CoreLossConfig
+) -> jax.Array:
     """Each step's divergence, [B, T], whose gradient the two sides share (Hafner et al. 2021)."""
-    share = config.kl_posterior_share
-    q, p = optax.scale_gradient(posterior, share), optax.scale_gradient(prior, 1 - share)
+    q = optax.scale_gradient(posterior, config.kl_posterior_share)
+    p = optax.scale_gradient(prior, 1 - config.kl_posterior_share)
     if config.divergence == "kl":
         return jnp.maximum(q.kl(p), config.free_nats)
     assert isinstance(p, Gaussian)
@@ -308,5 +330,5 @@ def balanced_kl(posterior: Any, prior: Any, config: CoreLossConfig) -> jax.Array
 
 
 def _follows(rows: Rows) -> jax.Array:
-    """[B, T]: whether a row continues the one before it in its sequence."""
+    """Whether each row, [B, T], continues the one before it in its sequence."""
     return ~rows.is_first & (jnp.arange(rows.is_first.shape[1]) > 0)

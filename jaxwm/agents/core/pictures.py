@@ -1,29 +1,27 @@
 """What CoRe and its baselines see, let through their gate, and expect."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxwm.agents.base import Arrays
 from jaxwm.agents.core.model import CoreModel
 from jaxwm.agents.core.perception import Perception
+from jaxwm.aliases import Params
 from jaxwm.data.rows import Rows
 
 
 def clips(
-    perception: Perception, model: CoreModel | None, params: Any, rows: Rows, known: jax.Array
+    perception: Perception, model: CoreModel | None, params: Params, rows: Rows, known: jax.Array
 ) -> Arrays:
-    """uint8 [B, T, H, W, C] for each camera and kind, by title, from viewed `rows`, [B, T, ...].
+    """Clips, uint8 [B, T, H, W, C], for each camera and kind, of viewed `rows`, [B, T, ...].
 
     The open loop sees only the steps that `known`, [B, T], marks.
     """
-    view, decoded = rows.observation, {}
+    view = rows.observation
+    decoded = {}
     if model and "decoder" in params:
-        features, (key, prior_key) = (
-            perception.features(params, view),
-            jax.random.split(jax.random.key(0)),
-        )
+        features = perception.features(params, view)
+        key, prior_key = jax.random.split(jax.random.key(0))
         states, _ = model.head_states(params, model.filter(params, features, rows, key), prior_key)
         blind = model.filter(params, features, rows, key, known)
         states["open loop"] = model.head_states(params, blind, prior_key)[0]["posterior"]
@@ -32,8 +30,9 @@ def clips(
             decoded[title] = model.decode(params["decoder"], predicted, view)
 
     shown: Arrays = {}
-    for index, camera in enumerate(perception.cameras):
-        stacks, newest = view[f"image{index}"] / 255, slice(-camera.shape[2], None)
+    for index, camera in enumerate(perception.spec.images):
+        stacks = view[f"image{index}"] / 255
+        newest = slice(-camera.shape[2], None)
         own = {"input": stacks[..., newest]}
         if gate := params["gate"].get(f"image{index}"):
             own["gate"] = perception.masks(gate, stacks)[..., newest]

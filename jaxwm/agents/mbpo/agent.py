@@ -6,42 +6,45 @@ With a dataset, it first fits its model and pretrains offline, as MOPO does (Yu 
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxwm.agents.base import AgentConfig, Arrays, Metrics
+from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Metrics, continuous_size
 from jaxwm.agents.mbpo.dynamics import Dynamics, DynamicsConfig, Examples
 from jaxwm.agents.mbpo.imagination import ImaginationConfig, Imagined, imagine, joined_steps
-from jaxwm.agents.parts.critics import continuous_size
-from jaxwm.agents.parts.inputs import InputConfig, Inputs
+from jaxwm.agents.parts import reports
 from jaxwm.agents.parts.model_free import network_settings
-from jaxwm.agents.parts.train_state import Learned
-from jaxwm.agents.sac import SoftActorCritic, SoftConfig
+from jaxwm.agents.parts.preprocessing import Preprocessor
+from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.report import Evaluation, Report
+from jaxwm.agents.sac import SAC, SoftConfig
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
+from jaxwm.aliases import Params, PyTree, Settings
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.envs import terminations
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, summarise
+from jaxwm.integers import ceil_div, round_up
 from jaxwm.models.heads import Features
 from jaxwm.settings import NonNegative
 
 # The real sources of steps, by their names in `agent.mix`.
-SOURCES: dict[str, Any] = {"offline": "dataset", "online": "replay"}
+SOURCES: dict[str, Literal["dataset", "replay"]] = {"offline": "dataset", "online": "replay"}
 
 
 @dataclasses.dataclass(frozen=True)
 class MixConfig:
     """The proportions of a batch. A source that a phase lacks leaves its part to the others."""
 
-    # Steps from the dataset.
+    # The share of a batch that comes from the dataset.
     offline: NonNegative = 0.05
-    # Steps that the run has collected.
+    # The share of a batch that the run has collected.
     online: NonNegative = 0.05
-    # Imagined steps.
+    # The share of a batch that is imagined.
     model: NonNegative = 0.95
 
     def sizes(self, total: int, real: tuple[str, ...]) -> dict[str, int]:
@@ -76,18 +79,25 @@ class MBPOConfig(SoftConfig, AgentConfig):
     def unused(self, spec: Spec) -> dict[str, str]:
         return {
             "schedule.batch_length": "this agent learns from steps",
-            "agent.critic.trunk_target_rate": "there are no images",
             "dataset.holdout": "the model has its own, agent.model.holdout",
         }
 
-    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
+    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
         plain = {"agent.squash": True, "agent.inputs.normalise": False}
         networks = {name: own | plain for name, own in network_settings(self).items()}
         return networks | {"model": {"agent.model.activation": self.model.activation}}
 
 
-class MBPO:
-    """A state is all the observation's vectors, joined in the order of their keys."""
+class MBPOState(TrainState):
+    """A `TrainState` with a buffer of imagined steps."""
+
+    stored_as: ClassVar = {"/steps/obs/": "/steps/now/", "/steps/next_obs/": "/steps/then/"}
+
+
+class MBPO(Agent):
+    """The agent. Its state is all the observation's vectors, joined in the order of their keys."""
+
+    scores_episodes = True
 
     def __init__(self, config: MBPOConfig, spec: Spec) -> None:
         if spec.images:
@@ -95,16 +105,18 @@ class MBPO:
                 f"MBPO models vectors, and cannot read the image {spec.images[0].key!r}; set "
                 "env.observation=state, or use PlaNet"
             )
-        self.config, self.spec, self._inputs = config, spec, Inputs(InputConfig(), spec)
-        self.sizes = sum(entry.shape[0] for entry in spec.entries), continuous_size(spec, "MBPO")
-        self.sac = SoftActorCritic(config, spec.action.size)
+        self.config = config
+        self.spec = spec
+        self._inputs = Preprocessor(spec)
+        self.sizes = self._inputs.vector_size, continuous_size(spec, "MBPO")
+        self.sac = SAC(config, spec.action.size)
         self.dynamics = Dynamics(config.model, *self.sizes, config.precision)
 
-    def init(self, key: jax.Array) -> Learned:
+    def init(self, key: jax.Array) -> TrainState:
         sac_key, model_key = jax.random.split(key)
-        state = self.sac.init(Learned.empty({}), Features(jnp.zeros((1, self.sizes[0]))), sac_key)
+        state = self.sac.init(MBPOState.create(), self._inputs.example(), sac_key)
         imagined = Imagined.empty(self.config.imagination, *self.sizes)
-        return self.dynamics.init(state, model_key).holding(scratch={"imagined": imagined})
+        return self.dynamics.init(state, model_key).with_entries(scratch={"imagined": imagined})
 
     def phases(self, budget: Budget) -> list[Phase]:
         """With a dataset, a fit of the model and `updates` of pretraining. Then `steps` online."""
@@ -112,10 +124,11 @@ class MBPO:
         return [*self.offline_phases(budget), self.online_phase(budget)]
 
     def offline_phases(self, budget: Budget) -> list[Phase]:
-        """Those that need only the dataset."""
+        """The phases that need only the dataset."""
         if not budget.has_dataset:
             return []
-        fit, fill = self._fit_job(("offline",)), self.imagine_job("offline")
+        fit = self._fit_job(("offline",))
+        fill = self.imagine_job("offline")
         phases = [
             Phase("model", [fit], self.config.model.epochs, evaluates=False, provides="model"),
             Phase("imagination", [fill], 1, evaluates=False),
@@ -127,12 +140,14 @@ class MBPO:
         return phases
 
     def online_phase(self, budget: Budget) -> Phase:
-        """Collecting. The model is judged on each new step before it is fitted to it."""
-        config, schedule = self.config, budget.schedule
+        """The collecting phase. The model is judged on each new step before it is fitted to it."""
+        config = self.config
+        schedule = budget.schedule
         real = ("offline", "online") if budget.has_dataset else ("online",)
-        start, period = schedule.random_steps, config.model.refit_period
+        start = schedule.random_steps
+        period = config.model.refit_period
         if not budget.has_dataset:  # Nothing may be imagined before the first fit.
-            start = max(-(-start // period), 1) * period
+            start = round_up(max(start, 1), period)
         later = functools.partial(dataclasses.replace, start=start)
         jobs = [
             budget.on_rollouts("assess", self._assess_collected, period, 2),
@@ -147,7 +162,7 @@ class MBPO:
         draw = Draw("steps", self.config.imagination.starts, source=SOURCES[source])
         return Job("imagine", self.imagine, draw)
 
-    def fit_model(self, state: Learned, batch: Any, key: jax.Array) -> tuple[Learned, Metrics]:
+    def fit_model(self, state: TrainState, batch: PyTree, key: jax.Array) -> Updated:
         """One epoch, on equally many steps from each real source."""
 
         def examples(part: str) -> Examples:
@@ -156,47 +171,47 @@ class MBPO:
 
         return self.dynamics.epoch(state, examples("pool"), examples("holdout"), key)
 
-    def imagine(self, state: Learned, batch: Rows, key: jax.Array) -> tuple[Learned, Metrics]:
+    def imagine(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
         """Adds rollouts from the states of `batch` to the buffer."""
         policy = functools.partial(self.sample_action, state.params["actor"])
         parts = self.config.imagination, self.dynamics, state, policy, self.terminates
-        steps, metrics = imagine(*parts, self._inputs.transitions(batch).now.vector, key)
+        steps, metrics = imagine(*parts, self._inputs.transitions(batch).obs.vector, key)
         imagined = state.scratch["imagined"].extended(steps)
-        return state.holding(scratch={"imagined": imagined}), metrics
+        return state.with_entries(scratch={"imagined": imagined}), metrics
 
     def update(
-        self, state: Learned, batch: Mapping[str, Rows], key: jax.Array, imagined: int = 0
-    ) -> tuple[Learned, Metrics]:
+        self, state: TrainState, batch: Mapping[str, Rows], key: jax.Array, imagined: int = 0
+    ) -> Updated:
         """SAC's update, on the real steps of `batch` and a number of `imagined` ones."""
         sample_key, key = jax.random.split(key)
         real = map(self._inputs.transitions, batch.values())
         steps = joined_steps(state.scratch["imagined"].sample(imagined, sample_key), *real)
-        state, metrics, _ = self.sac.update(state, steps, steps.then, key)
-        return state.counted(), metrics
+        state, metrics, _ = self.sac.update(state, steps, steps.next_obs, key)
+        return state.count_update(), metrics
 
-    def assess(self, state: Learned, batch: Rows) -> Metrics:
+    def report(self, state: TrainState, evaluation: Evaluation) -> Report:
+        return reports.model_metrics(self.assess, state, evaluation)
+
+    def assess(self, state: TrainState, batch: Rows) -> Metrics:
         """How well the model predicts some real steps, [B, 2, ...]."""
         return self.dynamics.assess(state, self.examples(batch))
 
-    def policy(self, state: Learned) -> Any:
-        return state.part("actor")
-
-    def initial_carry(self, count: int) -> Any:
-        return ()
+    def policy(self, state: TrainState) -> PyTree:
+        return state.subset("actor")
 
     def act(
-        self, policy: Learned, carry: Any, observation: Arrays, key: jax.Array, explore: bool
-    ) -> tuple[jax.Array, Any, Arrays]:
+        self, policy: TrainState, carry: PyTree, observation: Arrays, key: jax.Array, explore: bool
+    ) -> Decided:
         features, _ = self._inputs.observe((), observation)
         return self.sac.decide(policy.params["actor"], features, key, explore), carry, {}
 
-    def sample_action(self, actor: Any, states: jax.Array, key: jax.Array) -> jax.Array:
-        """[N, S] to [N, A]."""
+    def sample_action(self, actor: Params, states: jax.Array, key: jax.Array) -> jax.Array:
+        """A sample of the policy, [N, A], for each of `states`, [N, S]."""
         policy = self.sac.distribution(actor, Features(states))
         return jnp.tanh(policy.sample(jax.random.normal(key, policy.mean.shape)))
 
     def terminates(self, states: jax.Array) -> jax.Array:
-        """[N, S] to bool [N]."""
+        """Whether each of `states`, [N, S], is terminal: bool [N]."""
         edges = np.cumsum([entry.shape[0] for entry in self.spec.entries])[:-1]
         keys = [entry.key for entry in self.spec.entries]
         observation = dict(zip(keys, jnp.split(states, edges, -1), strict=True))
@@ -206,14 +221,13 @@ class MBPO:
         """What the model should predict of some real steps, [B, 2, ...]."""
         return Examples.of(self._inputs.transitions(batch), batch.is_unseen[:, -1])
 
-    def _assess_collected(
-        self, state: Learned, batch: Rows, _: jax.Array
-    ) -> tuple[Learned, Metrics]:
+    def _assess_collected(self, state: TrainState, batch: Rows, _: jax.Array) -> Updated:
         return state, {f"collected/{name}": x for name, x in self.assess(state, batch).items()}
 
     def _fit_job(self, real: tuple[str, ...]) -> Job:
-        model, draws = self.config.model, dict[str, Draw]()
-        size = -(-model.epoch_batches * model.batch_size // len(real))
+        model = self.config.model
+        draws: dict[str, Draw] = {}
+        size = ceil_div(model.epoch_batches * model.batch_size, len(real))
         for name in real:
             pool = Draw("steps", size, source=SOURCES[name], share=(model.holdout, 1))
             held = dataclasses.replace(
@@ -225,9 +239,8 @@ class MBPO:
     def _update_job(self, budget: Budget, real: tuple[str, ...]) -> Job:
         sizes = self.config.mix.sizes(budget.schedule.batch_size, real)
         update = functools.partial(self.update, imagined=sizes.pop("model", 0))
-        return Job(
-            UPDATE, update, {k: Draw("steps", n, source=SOURCES[k]) for k, n in sizes.items()}
-        )
+        draws = {name: Draw("steps", size, source=SOURCES[name]) for name, size in sizes.items()}
+        return Job(UPDATE, update, draws)
 
     def _require_termination(self) -> None:
         name = self.config.termination

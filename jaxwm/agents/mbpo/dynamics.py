@@ -1,25 +1,26 @@
 """MBPO's model of one step: an ensemble over the change of state and the reward."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxwm.agents.base import Metrics
-from jaxwm.agents.parts.inputs import Transitions
 from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.preprocessing import Transitions
+from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.schedule import DONE
+from jaxwm.aliases import Array, Params
 from jaxwm.errors import UserError
+from jaxwm.integers import round_up
 from jaxwm.maths.branching import branch
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models import ensemble
-from jaxwm.models.heads import Network
-from jaxwm.models.layers import Activation, Precision
+from jaxwm.models.layers import Activation, Network, Precision
 from jaxwm.settings import Batch, Count, Fraction, Layers, NonNegative, Period, Several
 
 
@@ -29,9 +30,9 @@ class DynamicsConfig:
 
     # Networks in the ensemble.
     members: Several = 7
-    # Those with the least error on the holdout, which alone imagine.
+    # The number of members, with the least error on the holdout, that imagine.
     elites: Several = 5
-    # Hidden layers of each.
+    # The widths of each member's hidden layers.
     hidden: Layers = (200, 200, 200, 200)
     # The activation of each hidden layer.
     activation: Activation = "elu"
@@ -47,7 +48,7 @@ class DynamicsConfig:
     improvement: Fraction = 0.01
     # The share of all real steps, offline and online, that is never trained on.
     holdout: Fraction = 0.1
-    # The most of those that an epoch is judged on, from each source.
+    # The most held-out steps that an epoch is judged on, from each source.
     holdout_size: Batch = 5000
     # Simulator steps between fits while collecting.
     refit_period: Count = 1000
@@ -72,49 +73,46 @@ class Examples(NamedTuple):
 
     @classmethod
     def of(cls, steps: Transitions, is_unseen: jax.Array) -> "Examples":
-        """From real steps. `is_unseen`, [B], marks those whose next state is missing."""
-        change = steps.then.vector - steps.now.vector
+        """The examples of real steps. `is_unseen`, [B], marks those whose next state is missing."""
+        change = steps.next_obs.vector - steps.obs.vector
         known = jnp.c_[jnp.broadcast_to(~is_unseen[:, None], change.shape), jnp.ones(len(change))]
-        inputs = jnp.c_[steps.now.vector, steps.action]
+        inputs = jnp.c_[steps.obs.vector, steps.action]
         return cls(inputs, jnp.c_[change, steps.reward], known * steps.weight[:, None])
 
 
 class Fit(NamedTuple):
     """A fit under way."""
 
-    best: Any  # Each member's parameters at its least holdout error.
+    best: Params  # Each member's parameters at its least holdout error.
     errors: jax.Array  # Those errors, [M].
     epochs: jax.Array
     stalled: jax.Array  # Epochs since any member improved.
 
 
 class Dynamics:
-    """Owns the name `model`. Its inputs are scaled as they were in its first fit, for good."""
+    """The ensemble, under the name `model`. Its inputs stay scaled as in its first fit."""
 
     def __init__(
-        self,
-        config: DynamicsConfig,
-        state_size: int,
-        action_size: int,
-        precision: Precision = "float32",
+        self, config: DynamicsConfig, state_size: int, action_size: int, precision: Precision
     ) -> None:
-        self.config, self._input_size = config, state_size + action_size
-        module = ensemble.GaussianEnsemble(
-            config.hidden, state_size + 1, config.activation, precision
-        )
+        self.config = config
+        self._input_size = state_size + action_size
+        outputs = state_size + 1
+        module = ensemble.GaussianEnsemble(config.hidden, outputs, config.activation, precision)
         self._network = Network(module)
 
-    def init(self, state: Learned, key: jax.Array) -> Learned:
+    def init(self, state: TrainState, key: jax.Array) -> TrainState:
         """Adds the ensemble, its scaler and its elites."""
-        config, zero = self.config, jnp.zeros((), jnp.int32)
+        config = self.config
+        zero = jnp.zeros((), jnp.int32)
         params = self._network.init(key, jnp.zeros((config.members, 1, self._input_size)))
-        return state.adding(config.optimiser, model=params).holding(
+        return state.add_params(config.optimiser, model=params).with_entries(
             normalisers={"model": Normaliser.create((self._input_size,))},
             findings={"model": jnp.arange(config.elites)},
             scratch={"model": Fit(params, jnp.zeros(config.members), zero, zero)},
         )
 
-    def predict(self, state: Learned, inputs: jax.Array, members: Any = None) -> Gaussian:
+    def predict(self, state: TrainState, inputs: jax.Array, members: Array = None) -> Gaussian:
         """What `members`, [M], or all, expect of `inputs`, [B, S + A] or [M, B, S + A]."""
         params = state.params["model"]
         params = params if members is None else ensemble.members(params, members)
@@ -122,27 +120,30 @@ class Dynamics:
         for_each = jnp.broadcast_to(scaled, (len(params["low"]), *scaled.shape[-2:]))
         return self._network(params, for_each)
 
-    def sample(self, state: Learned, inputs: jax.Array, key: jax.Array) -> jax.Array:
+    def sample(self, state: TrainState, inputs: jax.Array, key: jax.Array) -> jax.Array:
         """A sample, [B, S + 1], for each of `inputs`, [B, S + A], from a random elite.
 
         The rows are dealt out among the elites, so each costs one network and not all of them.
         """
-        elites, count = state.findings["model"], len(inputs)
+        elites = state.findings["model"]
+        count = len(inputs)
         order_key, noise_key = jax.random.split(key)
-        order = jax.random.permutation(order_key, count + -count % len(elites))
+        order = jax.random.permutation(order_key, round_up(count, len(elites)))
         dealt = self.predict(state, inputs[order.reshape(len(elites), -1) % count], elites)
         noise = jax.random.normal(noise_key, dealt.mean.shape)
         samples = dealt.sample(noise).reshape(len(order), -1)
         return jnp.zeros_like(samples).at[order].set(samples, unique_indices=True)[:count]
 
     def epoch(
-        self, state: Learned, pool: Examples, holdout: Examples, key: jax.Array
-    ) -> tuple[Learned, Metrics]:
+        self, state: TrainState, pool: Examples, holdout: Examples, key: jax.Array
+    ) -> Updated:
         """One epoch of a fit. The last restores each member's best weights."""
-        config, fit, scaler = self.config, state.scratch["model"], state.normalisers["model"]
+        config = self.config
+        fit = state.scratch["model"]
+        scaler = state.normalisers["model"]
         is_first = scaler.rows == 0
         scaler = scaler.update(pool.inputs, (pool.known[:, -1] > 0) & is_first)
-        state = state.holding(normalisers={"model": scaler})
+        state = state.with_entries(normalisers={"model": scaler})
         # Untrained weights are never the best, however little the first epochs gain on them.
         before = branch(
             (fit.epochs == 0) & ~is_first,
@@ -152,10 +153,10 @@ class Dynamics:
         start = fit._replace(best=state.params["model"], errors=before)
         fit = optax.tree.where(fit.epochs == 0, start, fit)
 
-        def step(trained: Learned, rows: jax.Array) -> tuple[Learned, jax.Array]:
+        def step(trained: TrainState, rows: jax.Array) -> tuple[TrainState, jax.Array]:
             batch = jax.tree.map(lambda x: x[rows], pool)
-            loss, gradient = jax.value_and_grad(self.loss)(trained.params["model"], scaler, batch)
-            return trained.stepped_apart(config.optimiser, model=gradient), loss
+            loss, grads = jax.value_and_grad(self.loss)(trained.params["model"], scaler, batch)
+            return trained.apply_gradients_apart(config.optimiser, model=grads), loss
 
         shape = config.epoch_batches, config.members, config.batch_size
         state, losses = state.scan(step, jax.random.randint(key, shape, 0, len(pool.inputs)))
@@ -163,31 +164,30 @@ class Dynamics:
         errors = self._errors(state, holdout)
         improved = errors < (1 - config.improvement) * fit.errors
         best, least = jax.vmap(optax.tree.where)(improved, (state.params["model"], errors), fit[:2])
-        epochs, stalled = fit.epochs + 1, jnp.where(improved.any(), 0, fit.stalled + 1)
+        epochs = fit.epochs + 1
+        stalled = jnp.where(improved.any(), 0, fit.stalled + 1)
         is_done = (stalled >= config.patience) | (epochs >= config.epochs)
-        state = state.holding(
+        state = state.with_entries(
             params={"model": optax.tree.where(is_done, best, state.params["model"])},
             findings={"model": jnp.argsort(least)[: config.elites]},
             scratch={"model": Fit(best, least, epochs * ~is_done, stalled * ~is_done)},
         )
-        metrics = {
-            "loss/model": losses.mean() / config.members,
-            "model/holdout_error": errors.mean(),
-        }
-        return state, metrics | {DONE: is_done}
+        loss = losses.mean() / config.members
+        return state, {"loss/model": loss, "model/holdout_error": errors.mean(), DONE: is_done}
 
-    def loss(self, params: Any, scaler: Normaliser, batch: Examples) -> jax.Array:
-        """Twice the surprise less a constant, summed over members. `batch` is [M, B, ...]."""
+    def loss(self, params: Params, scaler: Normaliser, batch: Examples) -> jax.Array:
+        """Twice the negative log-likelihood of `batch`, [M, B, ...], summed over members."""
         predicted = self._network(params, scaler.normalise_varying(batch.inputs))
-        surprise = ensemble.surprise(predicted, batch.targets)
+        nll = ensemble.twice_nll(predicted, batch.targets)
         decay = self.config.weight_decay / 2 * optax.tree.norm(params, squared=True)
         bounds = ensemble.bound_penalty(params)
-        return jax.vmap(masked_mean)(surprise, batch.known).sum() + bounds + decay
+        return jax.vmap(masked_mean)(nll, batch.known).sum() + bounds + decay
 
-    def assess(self, state: Learned, examples: Examples) -> Metrics:
+    def assess(self, state: TrainState, examples: Examples) -> Metrics:
         """The elites' errors, and the disagreement of all members, which penalties use."""
         mean, std = self.predict(state, examples.inputs, state.findings["model"])
-        of_mean, known = ((mean - examples.targets) ** 2).mean(0), examples.known
+        known = examples.known
+        of_mean = ((mean - examples.targets) ** 2).mean(0)
         of_sample = of_mean + (std**2).mean(0)
         disagreement = ensemble.disagreement(self.predict(state, examples.inputs).mean)
         return {
@@ -198,7 +198,7 @@ class Dynamics:
             "disagreement": masked_mean(disagreement, known[:, -1]),
         }
 
-    def _errors(self, state: Learned, examples: Examples) -> jax.Array:
+    def _errors(self, state: TrainState, examples: Examples) -> jax.Array:
         """Each member's mean squared error, [M]."""
         errors = (self.predict(state, examples.inputs).mean - examples.targets) ** 2
         return jax.vmap(masked_mean, (0, None))(errors, examples.known)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxwm.agents.base import Metrics
 from jaxwm.agents.mbpo.dynamics import Dynamics
-from jaxwm.agents.parts.inputs import Transitions
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.preprocessing import Transitions
+from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.maths.slicing import map_rows
 from jaxwm.models import ensemble
@@ -25,21 +25,21 @@ Batch = TypeVar("Batch")
 
 @dataclasses.dataclass(frozen=True)
 class ImaginationConfig:
-    """The `agent.imagination` section. D is the disagreement of all the members."""
+    """The `agent.imagination` section."""
 
     # Real states from which one round imagines.
     starts: Annotated[int, Range(1, 10**8)] = 100_000
-    # Steps imagined from each.
+    # Steps imagined from each real state.
     horizon: Several = 5
-    # Simulator steps, or offline updates, between rounds.
+    # Simulator steps, or offline updates, between rounds of imagination.
     period: Count = 250
-    # The buffer has room for this many rounds.
+    # The buffer of imagined steps has room for this many rounds.
     rounds_kept: Several = 1
-    # Takes this times D from imagined rewards.
+    # Takes this times the ensemble's disagreement from imagined rewards.
     reward_penalty: NonNegative = 0.0
-    # Weights an imagined step by 1 / (1 + this times D) in the losses.
+    # Weights an imagined step by 1 / (1 + this times the ensemble's disagreement) in the losses.
     weight_penalty: NonNegative = 0.0
-    # Ends a rollout, without a terminal, before the first step whose D is greater.
+    # Ends a rollout, without a terminal, before the first step with more disagreement than this.
     threshold: NonNegative | None = None
 
     @property
@@ -56,15 +56,17 @@ class Imagined(NamedTuple):
 
     @classmethod
     def empty(cls, config: ImaginationConfig, state_size: int, action_size: int) -> "Imagined":
-        """With room for `rounds_kept` rounds."""
+        """A buffer with room for `rounds_kept` rounds."""
         size = config.starts * config.horizon * config.rounds_kept
-        state, zeros = Features(jnp.zeros((size, state_size))), jnp.zeros(size)
+        state = Features(jnp.zeros((size, state_size)))
+        zeros = jnp.zeros(size)
         steps = Transitions(state, jnp.zeros((size, action_size)), zeros, state, zeros > 0, zeros)
         return cls(steps, jnp.zeros((), jnp.int32))
 
     def extended(self, steps: Transitions) -> "Imagined":
-        """With those `steps` that have a weight, in place of the oldest."""
-        joined, size = joined_steps(steps, self.steps), len(self.steps.weight)
+        """The buffer with those `steps` that have a weight, in place of the oldest."""
+        joined = joined_steps(steps, self.steps)
+        size = len(self.steps.weight)
         is_used = joined.weight > 0
         (kept,) = jnp.nonzero(is_used, size=size)
         count = jnp.minimum(is_used.sum(), size)
@@ -72,7 +74,7 @@ class Imagined(NamedTuple):
         return Imagined(steps._replace(weight=steps.weight * (jnp.arange(size) < count)), count)
 
     def sample(self, size: int, key: jax.Array) -> Transitions:
-        """Uniformly and with replacement. From an empty buffer, they have no weight."""
+        """Draws steps uniformly, with replacement. From an empty buffer, they have no weight."""
         rows = jax.random.randint(key, (size,), 0, self.used)
         return jax.tree.map(lambda x: x[rows], self.steps)
 
@@ -85,7 +87,7 @@ def joined_steps(*batches: Batch) -> Batch:
 def imagine(
     config: ImaginationConfig,
     dynamics: Dynamics,
-    state: Learned,
+    state: TrainState,
     policy: Callable[[jax.Array, jax.Array], jax.Array],
     terminates: Callable[[jax.Array], jax.Array],
     starts: jax.Array,
@@ -97,26 +99,31 @@ def imagine(
     terminates a rollout is kept, and those after it have no weight.
     """
 
+    def disagreement(inputs: jax.Array) -> jax.Array:
+        return ensemble.disagreement(dynamics.predict(state, inputs).mean)
+
     def step(carry: tuple[jax.Array, jax.Array], key: jax.Array) -> tuple[tuple, tuple]:
-        (now, alive), (action_key, model_key) = carry, jax.random.split(key)
-        action = policy(now, action_key)
-        inputs, spread = jnp.c_[now, action], jnp.zeros(len(now))
+        obs, alive = carry
+        action_key, model_key = jax.random.split(key)
+        action = policy(obs, action_key)
+        inputs = jnp.c_[obs, action]
+        spread = jnp.zeros(len(obs))
         outcome = dynamics.sample(state, inputs, model_key)
         if config.needs_disagreement:
-            spread = map_rows(
-                lambda x: ensemble.disagreement(dynamics.predict(state, x).mean),
-                inputs,
-            )
+            spread = map_rows(disagreement, inputs)
         is_broken = alive & ~(jnp.abs(jnp.c_[outcome, spread]) < _LARGEST).all(-1)
         alive &= ~is_broken
         if config.threshold is not None:
             alive &= spread <= config.threshold
-        outcome, spread = jnp.where(alive[:, None], outcome, 0), jnp.where(alive, spread, 0)
+        outcome = jnp.where(alive[:, None], outcome, 0)
+        spread = jnp.where(alive, spread, 0)
 
-        then, reward = now + outcome[:, :-1], outcome[:, -1] - config.reward_penalty * spread
-        ends, weight = terminates(then), alive / (1 + config.weight_penalty * spread)
-        steps = Transitions(Features(now), action, reward, Features(then), ends, weight)
-        return (then, alive & ~ends), (steps, spread, is_broken)
+        next_obs = obs + outcome[:, :-1]
+        reward = outcome[:, -1] - config.reward_penalty * spread
+        ends = terminates(next_obs)
+        weight = alive / (1 + config.weight_penalty * spread)
+        steps = Transitions(Features(obs), action, reward, Features(next_obs), ends, weight)
+        return (next_obs, alive & ~ends), (steps, spread, is_broken)
 
     start = starts, jnp.ones(len(starts), bool)
     _, results = jax.lax.scan(step, start, jax.random.split(key, config.horizon))

@@ -6,30 +6,42 @@ limit this shift by stepping the encoder less often than the policy.
 
 import dataclasses
 import functools
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents import dqn
-from jaxwm.agents.base import EMBEDDING, AgentConfig, Arrays, Metrics
-from jaxwm.agents.brac import DivergenceConfig, Regularised, Unregularised
-from jaxwm.agents.cql import ConservatismConfig, Conservative
-from jaxwm.agents.iql import UNUSED_KEYS as IQL_UNUSED_KEYS
-from jaxwm.agents.iql import ExpectileConfig, Implicit
+from jaxwm import settings
+from jaxwm.agents import dqn, iql
+from jaxwm.agents.base import (
+    EMBEDDING,
+    Agent,
+    AgentConfig,
+    Arrays,
+    Decided,
+    Metrics,
+)
+from jaxwm.agents.brac import BRAC, DivergenceConfig, UnregularisedBRAC
+from jaxwm.agents.cql import CQL, ConservatismConfig
+from jaxwm.agents.iql import IQL, ExpectileConfig
 from jaxwm.agents.offline_meta.task_encoder import TaskEncoder, TaskEncoderConfig
-from jaxwm.agents.parts.critics import ActorConfig, ActorCritic, CriticConfig
-from jaxwm.agents.parts.inputs import InputConfig, Inputs
+from jaxwm.agents.parts import reports
+from jaxwm.agents.parts.actor_critic import ActorConfig, ActorCritic, CriticConfig
 from jaxwm.agents.parts.model_free import network_settings
 from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import Learned
-from jaxwm.agents.sac import EntropyConfig, SoftActorCritic, SoftConfig
+from jaxwm.agents.parts.preprocessing import Preprocessor
+from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.report import Evaluation, Report
+from jaxwm.agents.sac import SAC, EntropyConfig, SoftConfig
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
+from jaxwm.aliases import PyTree, Settings
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import TASK, Rows, blank, layout
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
+from jaxwm.key_rules import Needs
 from jaxwm.models.heads import Features
 from jaxwm.models.task_encoders import Context
 from jaxwm.settings import Batch, Fraction
@@ -37,21 +49,21 @@ from jaxwm.settings import Batch, Fraction
 
 @dataclasses.dataclass(frozen=True)
 class OfflineMetaConfig(SoftConfig, AgentConfig):
-    """The defaults are those of the authors' code, with the encoder delayed."""
+    """The settings of offline meta-RL: those of the authors' code, with the encoder delayed."""
 
-    # `unregularised` is BRAC as that code runs it, with no divergence. Discrete actions need `dqn`.
+    # The offline learner. `unregularised` is BRAC with no divergence. Discrete actions need `dqn`.
     learner: Literal["unregularised", "brac", "sac", "cql", "iql", "dqn"] = "unregularised"
     # Tasks in a batch, drawn with replacement. Each gives `schedule.batch_size` steps.
     tasks: Batch = 16
     # The probability of a random action while DQN gathers a context.
-    exploration: Fraction = 0.3
+    exploration: Annotated[Fraction, Needs("learner", one_of=("dqn",))] = 0.3
     encoder: TaskEncoderConfig = TaskEncoderConfig()
     actor: ActorConfig = ActorConfig(period=1)
     critic: CriticConfig = CriticConfig(target_period=1)
     entropy: EntropyConfig = EntropyConfig(1.0, optimiser=OptimiserConfig(0.0))
-    brac: DivergenceConfig = DivergenceConfig()
-    cql: ConservatismConfig = ConservatismConfig()
-    iql: ExpectileConfig = ExpectileConfig()
+    brac: Annotated[DivergenceConfig, Needs("learner", one_of=("brac",))] = DivergenceConfig()
+    cql: Annotated[ConservatismConfig, Needs("learner", one_of=("cql",))] = ConservatismConfig()
+    iql: Annotated[ExpectileConfig, Needs("learner", one_of=("iql",))] = ExpectileConfig()
 
     keeps_dataset = adapts = True
     acting_keys = ("agent.precision", "agent.encoder.episodes", "agent.encoder.noisy_acting")
@@ -65,59 +77,58 @@ class OfflineMetaConfig(SoftConfig, AgentConfig):
         return OfflineMeta(self, spec)
 
     def build_learner(self, spec: Spec) -> ActorCritic:
-        """What `learner` names."""
+        """The algorithm that `learner` names."""
         size = spec.action.size
-        builders: dict[str, Any] = {
-            "unregularised": lambda: Unregularised(self, size),
-            "brac": lambda: Regularised(self, self.brac, size),
-            "sac": lambda: SoftActorCritic(self, size),
-            "cql": lambda: Conservative(self, self.cql, size),
-            "iql": lambda: Implicit(self, self.iql, size),
-            "dqn": lambda: dqn.DeepQ(self, spec, self.exploration),
+        builders: dict[str, Callable[[], ActorCritic]] = {
+            "unregularised": lambda: UnregularisedBRAC(self, size),
+            "brac": lambda: BRAC(self, self.brac, size),
+            "sac": lambda: SAC(self, size),
+            "cql": lambda: CQL(self, self.cql, size),
+            "iql": lambda: IQL(self, self.iql, size),
+            "dqn": lambda: dqn.DQN(self, spec, self.exploration),
         }
         return builders[self.learner]()
 
     def unused(self, spec: Spec) -> dict[str, str]:
-        keys = self.encoder.unused() | {
-            "schedule.batch_length": "this agent learns from steps and whole episodes",
-            "agent.critic.trunk_target_rate": "there are no images",
-        }
-        others = {"brac", "cql", "iql"} - {self.learner}
-        keys |= {f"agent.{name}.*": f"agent.learner is not {name}" for name in others}
+        keys = {"schedule.batch_length": "this agent learns from steps and whole episodes"}
         if self.learner == "dqn":
-            return keys | dqn.UNUSED_KEYS | {"agent.entropy.*": "DQN has no entropy bonus"}
-        keys["agent.exploration"] = "agent.learner is not dqn"
+            return keys | dqn.UNUSED_KEYS | {"agent.entropy": "DQN has no entropy bonus"}
         if not self.entropy.optimiser.learning_rate:
-            tuning = "agent.entropy.target", "agent.entropy.max_*", "agent.entropy.optimiser.[!l]*"
-            keys |= dict.fromkeys(tuning, "agent.entropy.optimiser.learning_rate is 0")
-        return keys | (IQL_UNUSED_KEYS if self.learner == "iql" else {})
+            own = settings.flatten(self.entropy.optimiser).keys() - {"learning_rate"}
+            for key in ("target", "max_temperature", *(f"optimiser.{name}" for name in own)):
+                keys[f"agent.entropy.{key}"] = "agent.entropy.optimiser.learning_rate is 0"
+        return keys | (iql.UNUSED_KEYS if self.learner == "iql" else {})
 
-    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
+    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
         names = ("kind", "objective")
         encoder = {f"agent.encoder.{name}": getattr(self.encoder, name) for name in names}
         return network_settings(self) | {"encoder": encoder}
 
 
-class OfflineMeta:
-    """The learner reads each state with its task's embedding, through which no gradient passes."""
+class OfflineMeta(Agent):
+    """The agent. Its learner reads each state with its task's embedding, and cannot train that."""
 
     def __init__(self, config: OfflineMetaConfig, spec: Spec) -> None:
-        self.config, self.spec, self._inputs = config, spec, Inputs(InputConfig(), spec)
-        state_size = sum(entry.shape[0] for entry in spec.entries)
-        self.encoder = TaskEncoder(config.encoder, state_size, config.precision)
-        self.learner, self.context_episodes = config.build_learner(spec), config.encoder.episodes
+        self.config = config
+        self.spec = spec
+        self._inputs = Preprocessor(spec)
+        self.encoder = TaskEncoder(config.encoder, self._inputs.vector_size, config.precision)
+        self.learner = config.build_learner(spec)
+        self.context_episodes = config.encoder.episodes
         self._deciding = "critic" if config.learner == "dqn" else "actor"
 
-    def init(self, key: jax.Array) -> Learned:
-        keys, context = jax.random.split(key, 3), self._context(blank(layout(self.spec), 1, 1, 2))
+    def init(self, key: jax.Array) -> TrainState:
+        keys = jax.random.split(key, 3)
+        context = self._context(blank(layout(self.spec), 1, 1, 2))
         fixed = jax.random.uniform(keys[0], (self.config.encoder.size,), minval=-1)
-        state = Learned.empty({}).holding(findings={"fixed_embedding": fixed})
+        state = TrainState.create().with_entries(findings={"fixed_embedding": fixed})
         state = self.encoder.init(state, context, keys[1])
-        return self.learner.init(state, _joined(context.now[:, 0], fixed[None]), keys[2])
+        return self.learner.init(state, _joined(context.obs[:, 0], fixed[None]), keys[2])
 
     def phases(self, budget: Budget) -> list[Phase]:
         """The encoder's pretraining, if it has any, and then `updates`."""
-        encoder, steps = self.config.encoder, budget.schedule.batch_size
+        encoder = self.config.encoder
+        steps = budget.schedule.batch_size
         if budget.steps:
             raise UserError("offline meta-RL collects nothing, so steps must be 0")
         if encoder.objective == "classifier" and budget.tasks not in (0, encoder.classes):
@@ -134,79 +145,82 @@ class OfflineMeta:
         contexts = encoder.repeats if encoder.schedule == "repeated" else 1
         update = functools.partial(self.update, steps=steps, contexts=contexts)
         pretrain = Job("encoder", self.pretrain, draw(0, 1))
-        pretraining = encoder.pretraining * (encoder.schedule == "pretrained")
+        pretraining = encoder.pretraining if encoder.schedule == "pretrained" else 0
         return [
             Phase("encoder", [pretrain], pretraining, evaluates=False, provides="encoder"),
             Phase("offline", [Job(UPDATE, update, draw(steps, contexts))], budget.updates),
         ]
 
-    def pretrain(self, state: Learned, batch: Rows, key: jax.Array) -> tuple[Learned, Metrics]:
+    def pretrain(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
         """One step of the encoder alone."""
         context = self._context(_paired(batch))
         return self.encoder.fit(state, context, _tasks(batch), self.encoder.noise(context, key))
 
     def update(
-        self, state: Learned, batch: Rows, key: jax.Array, steps: int = 0, contexts: int = 1
-    ) -> tuple[Learned, Metrics]:
+        self, state: TrainState, batch: Rows, key: jax.Array, steps: int = 0, contexts: int = 1
+    ) -> Updated:
         """`batch`, [B, 2N, ...], holds pairs of rows: `steps` for the learner, then `contexts`."""
-        config, (encoder_key, learner_key) = self.config.encoder, jax.random.split(key)
-        pairs, task = _paired(batch), _tasks(batch)
+        config = self.config.encoder
+        encoder_key, learner_key = jax.random.split(key)
+        pairs = _paired(batch)
         fresh = jax.tree.map(
             lambda x: jnp.stack(jnp.split(x[:, steps:], contexts, 1)), self._context(pairs)
         )
         inputs = fresh, self.encoder.noise(fresh, encoder_key)
 
-        def fit(state: Learned, inputs: Any) -> tuple[Learned, Metrics]:
-            return self.encoder.fit(state, inputs[0], task, inputs[1])
+        def fit(state: TrainState, inputs: PyTree) -> Updated:
+            return self.encoder.fit(state, inputs[0], _tasks(batch), inputs[1])
 
         if contexts > 1:
             state, _ = state.scan(fit, jax.tree.map(lambda x: x[:-1], inputs))
         last = jax.tree.map(lambda x: x[-1], inputs)
-        embedding, metrics = self.encoder.embed(state.params["encoder"], *last), Metrics()
+        embedding = self.encoder.embed(state.params["encoder"], *last)
+        metrics: Metrics = {}
         if config.schedule != "pretrained":
             is_due = config.schedule != "delayed" or state.updates % config.period == 0
             state, metrics = state.when(is_due, lambda state: fit(state, last))
 
         own = self._inputs.transitions(pairs.map(lambda x: jax.lax.collapse(x[:, :steps], 0, 2)))
-        now, then = (_joined(x.vector, embedding.repeat(steps, 0)) for x in (own.now, own.then))
-        state, more, _ = self.learner.update(
-            state, own._replace(now=now, then=then), then, learner_key
-        )
-        return state.counted(), metrics | more
+        embedding = embedding.repeat(steps, 0)
+        next_obs = _joined(own.next_obs.vector, embedding)
+        own = own._replace(obs=_joined(own.obs.vector, embedding), next_obs=next_obs)
+        state, more, _ = self.learner.update(state, own, next_obs, learner_key)
+        return state.count_update(), metrics | more
 
-    def policy(self, state: Learned) -> Any:
+    def policy(self, state: TrainState) -> PyTree:
         return state.select("encoder", self._deciding), state.findings["fixed_embedding"]
 
-    def embed(self, policy: Any, steps: Rows, key: jax.Array) -> jax.Array:
-        """See `Adapter`."""
-        context, is_noisy = self._context(steps), self.config.encoder.noisy_acting
-        noise = self.encoder.noise(context, key if is_noisy else None)
+    def embed(self, policy: PyTree, steps: Rows, key: jax.Array) -> jax.Array:
+        context = self._context(steps)
+        noise = self.encoder.noise(context, key if self.config.encoder.noisy_acting else None)
         return self.encoder.embed(policy[0]["encoder"], context, noise)
 
-    def initial_carry(self, count: int) -> Any:
-        return ()
+    def report(self, state: TrainState, evaluation: Evaluation) -> Report:
+        return {"rewards": lambda: reports.predicted_rewards(evaluation)}
 
     def act(
-        self, policy: Any, carry: Any, observation: Arrays, key: jax.Array, explore: bool
-    ) -> tuple[jax.Array, Any, Arrays]:
-        (params, fixed), now = policy, self._inputs.observe((), observation)[0].vector
-        embedding = observation.get(EMBEDDING, fixed[None].repeat(len(now), 0))
-        action = self.learner.decide(params[self._deciding], _joined(now, embedding), key, explore)
+        self, policy: PyTree, carry: PyTree, observation: Arrays, key: jax.Array, explore: bool
+    ) -> Decided:
+        params, fixed = policy
+        obs = self._inputs.vector(observation, batch_rank=1)
+        embedding = observation.get(EMBEDDING, fixed[None].repeat(len(obs), 0))
+        action = self.learner.decide(params[self._deciding], _joined(obs, embedding), key, explore)
         if self.config.encoder.objective != "reconstruction":
             return action, carry, {}
-        reward = self.encoder.predict_reward(params["encoder"], embedding, now, action)
+        reward = self.encoder.predict_reward(params["encoder"], embedding, obs, action)
         return action, carry, {"predicted_reward": reward}
 
     def _context(self, pairs: Rows) -> Context:
-        """Of steps, [B, T, 2, ...]."""
+        """The context of steps, [B, T, 2, ...]."""
         chex.assert_shape(pairs.reward, (None, None, 2))
         x = jax.vmap(self._inputs.transitions)(pairs)
-        reward, is_terminal = x.reward[..., None], x.is_terminal[..., None]
-        return Context(x.now.vector, x.action, reward, x.then.vector, is_terminal, x.weight > 0)
+        reward = x.reward[..., None]
+        is_terminal = x.is_terminal[..., None]
+        return Context(x.obs.vector, x.action, reward, x.next_obs.vector, is_terminal, x.weight > 0)
 
 
 def _paired(batch: Rows) -> Rows:
-    """[B, 2N, ...] to [B, N, 2, ...]."""
+    """The steps, [B, N, 2, ...], of rows that come in pairs, [B, 2N, ...]."""
     return batch.map(lambda x: x.reshape(len(x), -1, 2, *x.shape[2:]))
 
 

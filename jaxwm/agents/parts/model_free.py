@@ -1,15 +1,16 @@
-"""What every agent that acts with one feed-forward network has in common."""
+"""The base of every agent that acts with one feed-forward network."""
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 
-from jaxwm.agents.base import AgentConfig, Arrays
+from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided
 from jaxwm.agents.parts.inputs import InputConfig, Inputs
 from jaxwm.agents.parts.precision import PrecisionConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.train_state import TrainState
+from jaxwm.aliases import Params, PyTree, Settings
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.models.heads import Features, NetworkConfig
@@ -17,30 +18,33 @@ from jaxwm.models.heads import Features, NetworkConfig
 
 @dataclasses.dataclass(frozen=True)
 class ModelFreeConfig(PrecisionConfig, AgentConfig):
-    """A subclass adds an `actor`, which is a `NetworkConfig`."""
+    """The settings of a `ModelFree` agent. A subclass adds an `actor`, a `NetworkConfig`."""
 
     inputs: InputConfig = InputConfig()
 
-    acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision", "*.convolution")
+    acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision", "agent.inputs.convolution")
     exploring_keys: ClassVar[tuple[str, ...]] = ()
 
-    def defaults_for(self, env: EnvConfig) -> dict[str, Any]:
+    def defaults_for(self, env: EnvConfig) -> Settings:
         return self.inputs.defaults_for(env, "agent.inputs", "agent.inputs.keep_edges")
 
     def describe_image(self, shape: tuple[int, ...]) -> str:
         return self.inputs.describe(shape)
 
     def unused(self, spec: Spec) -> dict[str, str]:
-        return self.inputs.unused(spec) | {"schedule.batch_length": "this agent learns from steps"}
+        keys = {"schedule.batch_length": "this agent learns from steps"}
+        if self.inputs.normalise and not spec.vectors:
+            keys["agent.inputs.normalise"] = "there are no vectors"
+        return keys
 
-    def weight_settings(self, spec: Spec) -> dict[str, dict[str, Any]]:
-        inputs, networks = self.inputs.weight_settings(spec), network_settings(self)
+    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
+        components: dict[str, Settings] = network_settings(self) | {"trunk": {}}
         if not spec.action.choices:
-            networks["actor"]["agent.squash"] = getattr(self, "squash", True)
-        return {name: own | inputs for name, own in {**networks, "trunk": {}}.items()}
+            components["actor"]["agent.squash"] = getattr(self, "squash", True)
+        return {name: own | self.inputs.weight_settings(spec) for name, own in components.items()}
 
 
-def network_settings(config: AgentConfig) -> dict[str, dict[str, Any]]:
+def network_settings(config: AgentConfig) -> dict[str, Settings]:
     """For each section that is a network, what its weights depend on, by config key."""
     keys = [field.name for field in dataclasses.fields(NetworkConfig)]
     found = {
@@ -54,36 +58,38 @@ def network_settings(config: AgentConfig) -> dict[str, dict[str, Any]]:
     return found
 
 
-class ModelFree(abc.ABC):
-    """The carry is the frame stack, and `trunk` names the convolutions that the actor reads."""
+class ModelFree(Agent):
+    """An agent whose carry is its frame stack. Its actor reads the convolutions named `trunk`."""
 
     acting_params: tuple[str, ...] = ("trunk", "actor")
 
     def __init__(self, config: ModelFreeConfig, spec: Spec) -> None:
-        self.spec, self.inputs = spec, Inputs(config.inputs, spec, config.precision)
+        self.spec = spec
+        self.inputs = Inputs(config.inputs, spec, config.precision)
 
-    def policy(self, state: Learned) -> Any:
-        normalisers = {name: x for name, x in state.normalisers.items() if name == "vector"}
-        return state.select(*self.acting_params), normalisers
+    def policy(self, state: TrainState) -> PyTree:
+        return state.select(*self.acting_params), state.subset("vector").normalisers
 
-    def initial_carry(self, count: int) -> Any:
+    def initial_carry(self, count: int) -> PyTree:
         return self.inputs.initial_history(count)
 
     def act(
-        self, policy: Any, carry: Any, observation: Arrays, key: jax.Array, explore: bool
-    ) -> tuple[jax.Array, Any, Arrays]:
+        self, policy: PyTree, carry: PyTree, observation: Arrays, key: jax.Array, explore: bool
+    ) -> Decided:
         params, normalisers = policy
         raw, carry = self.inputs.observe(carry, observation)
-        features = self.inputs.encode(params["trunk"], normalisers, raw)
-        action, extras = self.decide(params, features, key, explore)
-        return action, carry, extras | ({} if explore else self.remarks(policy, raw, action))
+        obs = self.inputs.encode(params["trunk"], normalisers, raw)
+        action, extras = self.decide(params, obs, key, explore)
+        if not explore:
+            extras |= self.evaluation_extras(policy, raw, action)
+        return action, carry, extras
 
     @abc.abstractmethod
     def decide(
-        self, params: Any, features: Features, key: jax.Array, explore: bool
+        self, params: Params, obs: Features, key: jax.Array, explore: bool
     ) -> tuple[jax.Array, Arrays]:
         """The action, [N, A], and extras. There is one key per environment, [N]."""
 
-    def remarks(self, policy: Any, raw: Features, action: jax.Array) -> Arrays:
+    def evaluation_extras(self, policy: PyTree, raw: Features, action: jax.Array) -> Arrays:
         """Further extras, for evaluations to report."""
         return {}

@@ -7,10 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxwm.key_rules import (
-    RESUMABLE,
-    Needs,
-)
+from jaxwm.key_rules import RESUMABLE, Needs
 from jaxwm.settings import Fraction, NonNegative, Range, Updates
 
 _IF_DECAYING = Needs("decay_updates")
@@ -18,7 +15,7 @@ _IF_DECAYING = Needs("decay_updates")
 
 @dataclasses.dataclass(frozen=True)
 class OptimiserConfig:
-    """Periods count the agent's updates, whether or not this optimiser steps in each."""
+    """An optimiser's settings. Periods count the agent's updates, even those that skip it."""
 
     # The peak learning rate.
     learning_rate: Annotated[NonNegative, RESUMABLE] = 3e-4
@@ -28,19 +25,20 @@ class OptimiserConfig:
     epsilon: Annotated[float, Range(1e-30)] = 1e-8
     # The largest global norm of a gradient.
     clip: Annotated[Annotated[float, Range(1e-30)] | None, RESUMABLE] = None
-    # Updates over which the rate rises linearly to its peak.
+    # Updates over which the learning rate rises linearly to its peak.
     warmup_updates: Updates = 0
-    # How the rate falls.
+    # The curve along which the learning rate falls.
     decay: Annotated[Literal["cosine", "linear", "halving"], RESUMABLE, _IF_DECAYING] = "cosine"
-    # Updates over which the rate falls, or after which it halves again. 0 keeps it constant.
+    # Updates over which the learning rate falls, or between its halvings. 0 keeps it constant.
     decay_updates: Annotated[Updates, RESUMABLE] = 0
-    # The share of the peak below which it never falls.
+    # The share of its peak below which the learning rate never falls.
     final_fraction: Annotated[Fraction, RESUMABLE, _IF_DECAYING] = 0.0
 
     def rate(self, done: jax.Array | int) -> jax.Array:
         """The learning rate after `done` updates."""
         rate = self.learning_rate * jnp.minimum((done + 1) / max(self.warmup_updates, 1), 1)
-        period, final = self.decay_updates, self.final_fraction
+        period = self.decay_updates
+        final = self.final_fraction
         if not period:
             return rate
         if self.decay == "halving":
@@ -58,7 +56,3 @@ class OptimiserConfig:
         """Clipping and Adam, before the learning rate."""
         clip = optax.clip_by_global_norm(self.clip) if self.clip else optax.identity()
         return optax.chain(clip, optax.scale_by_adam(self.beta1, eps=self.epsilon))
-
-    def build(self) -> optax.GradientTransformation:
-        """The whole optimiser, for parameters that step once in every update."""
-        return optax.chain(self.direction(), optax.scale_by_learning_rate(self.rate))

@@ -1,88 +1,91 @@
-"""The state of an agent that has several networks, each under its own name."""
+"""Everything that an agent learns, as one immutable pytree."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxwm.agents.base import Metrics, Sometimes
+from jaxwm.agents.base import MaskedMetric, Metrics
 from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.maths.branching import branch
 from jaxwm.maths.changes import changed, changes_of, no_changes
 from jaxwm.maths.normaliser import Normaliser
 
+Normalisers = dict[str, Normaliser]
+# The state after an update, and that update's metrics.
+Updated = tuple["TrainState", Metrics]
 
-class Learned(NamedTuple):
-    """Each part of an agent adds its own names, and leaves the others alone."""
 
-    params: dict[str, Any]
-    targets: dict[str, Any]  # Slow copies of some of the parameters.
-    normalisers: dict[str, Normaliser]
-    findings: dict[str, Any]  # Results that no gradient changes, such as an ensemble's elites.
+class TrainState(NamedTuple):
+    """Networks and what trains them, by name. Each part of an agent adds its own names."""
+
+    params: dict[str, Params]
+    targets: dict[str, Params]  # Target networks: slow copies of some of the parameters.
+    normalisers: Normalisers
+    findings: dict[str, PyTree]  # Results that no gradient changes, such as an ensemble's elites.
     # A warm start takes none of the rest.
-    optimisers: dict[str, Any]
-    scratch: dict[str, Any]
+    optimisers: dict[str, optax.OptState]
+    scratch: dict[str, PyTree]
     updates: jax.Array
 
     @classmethod
-    def empty(cls, normalisers: dict[str, Normaliser]) -> "Learned":
+    def create(cls, normalisers: Normalisers | None = None) -> Self:
         """A state with no networks yet."""
-        return cls({}, {}, normalisers, {}, {}, {}, jnp.zeros((), jnp.int32))
+        return cls({}, {}, normalisers or {}, {}, {}, {}, jnp.zeros((), jnp.int32))
 
-    def holding(self, **entries: dict[str, Any]) -> "Learned":
-        """With entries added or replaced, as in `holding(params={"actor": actor})`."""
+    def with_entries(self, **entries: PyTree) -> Self:
+        """A copy with entries added or replaced, as in `with_entries(params={"actor": actor})`."""
         return self._replace(**{field: getattr(self, field) | x for field, x in entries.items()})
 
-    def part(self, *names: str) -> "Learned":
-        """Only the parameters, normalisers and findings of these names."""
+    def add_params(self, config: OptimiserConfig, **params: Params) -> Self:
+        """Adds parameters, which share one optimiser."""
+        optimiser = config.direction().init(params)
+        return self.with_entries(params=params, optimisers={_group(params): optimiser})
+
+    def add_targets(self, *names: str) -> Self:
+        """Adds a target network for each of these parameters."""
+        return self.with_entries(targets=self.select(*names))
+
+    def select(self, *names: str) -> dict[str, Params]:
+        """The parameters of these names."""
+        return {name: self.params[name] for name in names}
+
+    def subset(self, *names: str) -> "TrainState":
+        """A state with only the parameters, normalisers and findings of these names."""
         params, normalisers, findings = (
             {name: x for name, x in entries.items() if name in names}
             for entries in (self.params, self.normalisers, self.findings)
         )
-        return Learned(params, {}, normalisers, findings, {}, {}, self.updates)
+        return TrainState(params, {}, normalisers, findings, {}, {}, self.updates)
 
-    def adding(self, config: OptimiserConfig, **params: Any) -> "Learned":
-        """With new parameters, which share one optimiser."""
-        optimiser = {_group(params): config.direction().init(params)}
-        return self.holding(params=params, optimisers=optimiser)
+    def apply_gradients(self, config: OptimiserConfig, **grads: Params) -> Self:
+        """Takes one optimiser step on parameters that were added together."""
+        return self._apply(config, config.rate(self.updates), grads)
 
-    def with_targets(self, *names: str) -> "Learned":
-        """With a slow copy of each of these."""
-        return self.holding(targets=self.select(*names))
+    def apply_gradients_apart(self, config: OptimiserConfig, **grads: Params) -> Self:
+        """`apply_gradients` for a fit between updates, whose rate follows its own steps."""
+        steps = optax.tree.get(self.optimisers[_group(grads)], "count")
+        return self._apply(config, config.rate(steps), grads)
 
-    def select(self, *names: str) -> dict[str, Any]:
-        """Some of the parameters."""
-        return {name: self.params[name] for name in names}
+    def _apply(self, config: OptimiserConfig, rate: jax.Array, grads: Params) -> Self:
+        group = _group(grads)
+        direction, optimiser = config.direction().update(grads, self.optimisers[group])
+        params = jax.tree.map(lambda x, step: x - rate * step, self.select(*grads), direction)
+        return self.with_entries(params=params, optimisers={group: optimiser})
 
-    def stepped(self, config: OptimiserConfig, **gradients: Any) -> "Learned":
-        """After one step of the parameters that were added together."""
-        return self._stepped(config, config.rate(self.updates), gradients)
-
-    def stepped_apart(self, config: OptimiserConfig, **gradients: Any) -> "Learned":
-        """The same for parameters fitted between updates, whose rate follows their own steps."""
-        steps = optax.tree.get(self.optimisers[_group(gradients)], "count")
-        return self._stepped(config, config.rate(steps), gradients)
-
-    def _stepped(self, config: OptimiserConfig, rate: Any, gradients: dict[str, Any]) -> "Learned":
-        group = _group(gradients)
-        direction, optimiser = config.direction().update(gradients, self.optimisers[group])
-        params = jax.tree.map(lambda x, step: x - rate * step, self.select(*gradients), direction)
-        return self.holding(params=params, optimisers={group: optimiser})
-
-    def tracked(self, name: str, rate: Any) -> "Learned":
-        """After a slow copy has moved by `rate` towards its parameters."""
+    def update_target(self, name: str, rate: jax.Array | float) -> Self:
+        """Moves a target network by `rate` towards its parameters (Polyak averaging)."""
         target = optax.incremental_update(self.params[name], self.targets[name], rate)
-        return self.holding(targets={name: target})
+        return self.with_entries(targets={name: target})
 
-    def counted(self) -> "Learned":
-        """After one more update."""
+    def count_update(self) -> Self:
+        """Adds one to `updates`."""
         return self._replace(updates=self.updates + 1)
 
-    def when(
-        self, is_due: Any, step: Callable[["Learned"], tuple["Learned", Metrics]]
-    ) -> tuple["Learned", Metrics]:
+    def when(self, is_due: Array, step: Callable[["TrainState"], Updated]) -> Updated:
         """`step(self)` if `is_due`. Otherwise nothing changes, and its metrics do not count."""
         if is_due is True:
             return step(self)
@@ -90,11 +93,10 @@ class Learned(NamedTuple):
         changes, metrics = branch(
             is_due, lambda: changing(self), lambda: no_changes(changing, self)
         )
-        return changed(self, changes), {name: Sometimes(x, is_due) for name, x in metrics.items()}
+        masked = {name: MaskedMetric(value, is_due) for name, value in metrics.items()}
+        return changed(self, changes), masked
 
-    def scan(
-        self, step: Callable[["Learned", Any], tuple["Learned", Any]], xs: Any
-    ) -> tuple["Learned", Any]:
+    def scan(self, step: Callable[..., tuple[Self, PyTree]], xs: PyTree) -> tuple[Self, PyTree]:
         """`jax.lax.scan` from this state, which carries only what `step` changes."""
         changing = changes_of(step)
         start, _ = no_changes(changing, self, jax.tree.map(lambda x: x[0], xs))
@@ -102,5 +104,5 @@ class Learned(NamedTuple):
         return changed(self, changes), results
 
 
-def _group(params: dict[str, Any]) -> str:
+def _group(params: dict[str, Params]) -> str:
     return "+".join(sorted(params))

@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.base import Arrays, Metrics
+from jaxwm.agents.base import Arrays, Decided, Metrics
 from jaxwm.agents.mbpo.agent import MBPO, SOURCES, MBPOConfig, MixConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.ptgood.novelty import Novelty, NoveltyConfig
 from jaxwm.agents.schedule import Budget, Job, Phase
+from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
+from jaxwm.integers import ceil_div
+from jaxwm.key_rules import Needs
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.maths.slicing import map_rows
 from jaxwm.planning import tree
@@ -26,7 +29,7 @@ from jaxwm.settings import Fraction, NonNegative
 class PlannerConfig(tree.TreeConfig):
     """The `agent.planner` section."""
 
-    # The deviation of the noise on each of the policy's proposals.
+    # The deviation of the planner's noise on each of the policy's proposals.
     noise: NonNegative = 0.3
     # The probability that a collected step is planned. With 0, this is MBPO's fine-tuning.
     probability: Fraction = 1.0
@@ -38,9 +41,9 @@ class PTGOODConfig(MBPOConfig):
 
     mix: MixConfig = MixConfig(1, 1, 1)
     novelty: NoveltyConfig = NoveltyConfig()
-    planner: PlannerConfig = PlannerConfig()
+    planner: Annotated[PlannerConfig, Needs("planner.probability")] = PlannerConfig()
 
-    exploring_keys = ("agent.planner.*",)
+    exploring_keys = ("agent.planner",)
     online_keys = (*MBPOConfig.online_keys, "agent.novelty.refresh_period")
 
     def build(self, spec: Spec) -> "PTGOOD":
@@ -48,41 +51,34 @@ class PTGOODConfig(MBPOConfig):
 
     def unused(self, spec: Spec) -> dict[str, str]:
         keys = super().unused(spec)
-        if not self.novelty.components:
-            keys["agent.novelty.marginal_updates"] = "agent.novelty.components is 0"
-        if not self.planner.probability or self.planner.scoring == "random":
-            keys |= dict.fromkeys(
-                ("agent.planner.depth", "agent.planner.discount"), "no tree is scored"
-            )
-        if not self.planner.probability:
-            names = ("width", "noise", "scoring", "max_nodes")
-            keys |= {f"agent.planner.{name}": "agent.planner.probability is 0" for name in names}
+        if self.planner.scoring == "random":
+            keys["agent.planner.depth"] = keys["agent.planner.discount"] = "no tree is scored"
         return keys
 
 
 class PTGOOD(MBPO):
-    """Only collection plans. Rewards and values play no part in it, and evaluation never plans."""
+    """MBPO that plans for novelty, and not for reward, while it collects."""
 
     def __init__(self, config: PTGOODConfig, spec: Spec) -> None:
         super().__init__(config, spec)
-        self.novelty, self._planner = Novelty(config.novelty, sum(self.sizes)), config.planner
+        self.novelty = Novelty(config.novelty, sum(self.sizes))
+        self._planner = config.planner
 
-    def init(self, key: jax.Array) -> Learned:
+    def init(self, key: jax.Array) -> TrainState:
         novelty_key, key = jax.random.split(key)
         state = self.novelty.init(super().init(key), novelty_key)
-        return state.holding(findings={"baseline": jnp.zeros(())})
+        return state.with_entries(findings={"baseline": jnp.zeros(())})
 
     def offline_phases(self, budget: Budget) -> list[Phase]:
-        """MBPO's, and then the rate's: its encoders, its marginal, and its mean."""
+        """MBPO's phases, and then the rate's: its encoders, its marginal, and its mean."""
         if not budget.has_dataset:
             raise UserError(
                 "PTGOOD fine-tunes from a dataset: set dataset.path, or dataset.collect"
             )
 
         def fitting(job: Job) -> Phase:
-            singly = dataclasses.replace(job, count=1)
-            origins: Any = {"provides": job.name, "builds_on": "encoders"}
-            return Phase(job.name, [singly], job.count, evaluates=False, **origins)
+            phase = Phase(job.name, [dataclasses.replace(job, count=1)], job.count, evaluates=False)
+            return dataclasses.replace(phase, provides=job.name, builds_on="encoders")
 
         *fits, baseline = self._novelty_jobs("offline")
         return [
@@ -93,47 +89,47 @@ class PTGOOD(MBPO):
         ]
 
     def online_phase(self, budget: Budget) -> Phase:
-        phase, period = super().online_phase(budget), self.novelty.config.refresh_period
+        phase = super().online_phase(budget)
+        period = self.novelty.config.refresh_period
         if period is None:
             return phase
-        when: dict[str, Any] = {"every": period, "start": budget.schedule.random_steps}
-        refresh = [dataclasses.replace(job, **when) for job in self._novelty_jobs("online")]
+        later = functools.partial(dataclasses.replace, start=budget.schedule.random_steps)
+        refresh = [later(job, every=period) for job in self._novelty_jobs("online")]
         return dataclasses.replace(phase, jobs=[*phase.jobs, *refresh])
 
-    def fit_encoders(self, state: Learned, batch: Rows, key: jax.Array) -> tuple[Learned, Metrics]:
+    def fit_encoders(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
         """One update, on the real steps of `batch` and imagined ones."""
         sample_key, key = jax.random.split(key)
         real = self.examples(batch).inputs
-        imagined = self._imagined_inputs(
-            state, self.novelty.config.batch_size - len(real), sample_key
-        )
+        missing = self.novelty.config.batch_size - len(real)
+        imagined = self._imagined_inputs(state, missing, sample_key)
         return self.novelty.fit_encoders(state, jnp.concatenate([real, imagined]), key)
 
-    def fit_marginal(self, state: Learned, _: Any, key: jax.Array) -> tuple[Learned, Metrics]:
+    def fit_marginal(self, state: TrainState, _: PyTree, key: jax.Array) -> Updated:
         """One update, on imagined steps: what the pretrained policy is expected to do."""
         inputs = self._imagined_inputs(state, self.novelty.config.batch_size, key)
         return self.novelty.fit_marginal(state, inputs)
 
-    def fit_baseline(self, state: Learned, *_: Any) -> tuple[Learned, Metrics]:
+    def fit_baseline(self, state: TrainState, *_: PyTree) -> Updated:
         """The mean rate of all imagined steps."""
         steps = state.scratch["imagined"].steps
         rate = functools.partial(self.novelty.rate, state)
-        rates = map_rows(rate, jnp.c_[steps.now.vector, steps.action])
+        rates = map_rows(rate, jnp.c_[steps.obs.vector, steps.action])
         baseline = masked_mean(rates, steps.weight > 0)
-        return state.holding(findings={"baseline": baseline}), {"novelty/baseline": baseline}
+        return state.with_entries(findings={"baseline": baseline}), {"novelty/baseline": baseline}
 
-    def assess(self, state: Learned, batch: Rows) -> Metrics:
+    def assess(self, state: TrainState, batch: Rows) -> Metrics:
         rates = self.novelty.rate(state, self.examples(batch).inputs)
         is_fitted = state.normalisers["encoders"].rows > 0
         rate = jnp.where(is_fitted, masked_mean(rates, batch.valid[:, -1]), jnp.nan)
         return super().assess(state, batch) | {"rate": rate}
 
-    def policy(self, state: Learned) -> Any:
-        return state.part("actor", "model", "encoders", "marginal", "baseline")
+    def policy(self, state: TrainState) -> PyTree:
+        return state.subset("actor", "model", "encoders", "marginal", "baseline")
 
     def act(
-        self, policy: Learned, carry: Any, observation: Arrays, key: jax.Array, explore: bool
-    ) -> tuple[jax.Array, Any, Arrays]:
+        self, policy: TrainState, carry: PyTree, observation: Arrays, key: jax.Array, explore: bool
+    ) -> Decided:
         plain, carry, _ = super().act(policy, carry, observation, key, explore)
         if not (explore and self._planner.probability):
             return plain, carry, {}
@@ -144,10 +140,12 @@ class PTGOOD(MBPO):
             plans = jax.random.uniform(coin_key) < self._planner.probability
             return jnp.where(plans, actions[values.argmax()], plain)
 
-        states = jnp.concatenate([observation[entry.key] for entry in self.spec.entries], -1)
+        states = self._inputs.vector(observation, batch_rank=1)
         return jax.vmap(decide)(states, plain, key), carry, {}
 
-    def plan(self, policy: Learned, root: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def plan(
+        self, policy: TrainState, root: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """The proposals at the state `root`, [width, A], and their values, [width]."""
 
         def propose(states: jax.Array, key: jax.Array) -> jax.Array:
@@ -156,7 +154,7 @@ class PTGOOD(MBPO):
             noise = self._planner.noise * jax.random.normal(noise_key, actions.shape)
             return jnp.clip(actions + noise, -1, 1)
 
-        def advance(states: jax.Array, actions: jax.Array, key: jax.Array) -> tuple[Any, Any]:
+        def advance(states: jax.Array, actions: jax.Array, key: jax.Array) -> PyTree:
             elite = jax.random.choice(key, policy.findings["model"], (1,))
             states += self.dynamics.predict(policy, jnp.c_[states, actions], elite).mean[0, :, :-1]
             return states, self.terminates(states)
@@ -168,14 +166,12 @@ class PTGOOD(MBPO):
 
     def _novelty_jobs(self, source: str) -> list[Job]:
         config = self.novelty.config
-        real = Draw("steps", -(-config.batch_size // 2), source=SOURCES[source])
-        return [
-            Job("encoders", self.fit_encoders, real, count=config.updates),
-            *[Job("marginal", self.fit_marginal, {}, count=config.marginal_updates)]
-            * (config.components > 0),
-            Job("baseline", self.fit_baseline, {}),
-        ]
+        real = Draw("steps", ceil_div(config.batch_size, 2), source=SOURCES[source])
+        jobs = [Job("encoders", self.fit_encoders, real, count=config.updates)]
+        if config.components:
+            jobs.append(Job("marginal", self.fit_marginal, {}, count=config.marginal_updates))
+        return [*jobs, Job("baseline", self.fit_baseline, {})]
 
-    def _imagined_inputs(self, state: Learned, size: int, key: jax.Array) -> jax.Array:
+    def _imagined_inputs(self, state: TrainState, size: int, key: jax.Array) -> jax.Array:
         steps = state.scratch["imagined"].sample(size, key)
-        return jnp.c_[steps.now.vector, steps.action]
+        return jnp.c_[steps.obs.vector, steps.action]

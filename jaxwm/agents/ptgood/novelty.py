@@ -4,19 +4,21 @@ The bottleneck is that of Fischer 2020, and its use for exploration that of McIn
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxwm.agents.base import Metrics
+from jaxwm.agents.base import Loss
 from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.aliases import Params
+from jaxwm.key_rules import Needs
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.models import ensemble
-from jaxwm.models.heads import Network
+from jaxwm.models.layers import Network
 from jaxwm.settings import Batch, Count, Fraction, Layers, NoneOrSeveral, NonNegative, Period, Width
 
 # Keeps a component from collapsing onto one point.
@@ -29,11 +31,11 @@ class NoveltyConfig:
 
     # Hidden layers of the forward and the backward encoder.
     hidden: Layers = (256, 128, 64)
-    # The size of a code.
+    # The size of the bottleneck's code.
     size: Width = 8
     # The weight of the residual information, against the contrastive term.
     beta: NonNegative = 0.01
-    # The second view multiplies each input by a random factor within this of 1.
+    # The backward encoder sees each input multiplied by a random factor within this of 1.
     jitter: Fraction = 0.01
     # State-action pairs in a batch. For the encoders, half are real and half imagined.
     batch_size: Batch = 512
@@ -42,21 +44,21 @@ class NoveltyConfig:
     # Gaussians in the learned marginal. With 0 it is a standard normal.
     components: NoneOrSeveral = 32
     # Updates of the marginal.
-    marginal_updates: Period = 50_000
-    # Simulator steps after which both are trained on again, from the collected states.
+    marginal_updates: Annotated[Period, Needs("components")] = 50_000
+    # Simulator steps after which the encoders and marginal train again, from the collected states.
     refresh_period: Count | None = None
     optimiser: OptimiserConfig = OptimiserConfig(1e-3)
 
 
 class Mixture(NamedTuple):
-    """Diagonal Gaussians."""
+    """A mixture of diagonal Gaussians."""
 
     logits: jax.Array  # [C].
     means: jax.Array  # [C, Z].
     log_stds: jax.Array  # [C, Z].
 
     def log_probability(self, codes: jax.Array) -> jax.Array:
-        """[B, Z] to [B]."""
+        """The log-density, [B], of `codes`, [B, Z]."""
         components = Gaussian(self.means, jnp.exp(self.log_stds) + _MIN_COMPONENT_STD)
         joint = components.log_probability(codes[:, None]) + jax.nn.log_softmax(self.logits)
         return jax.nn.logsumexp(joint, -1)
@@ -64,7 +66,7 @@ class Mixture(NamedTuple):
 
 def bottleneck_loss(
     own: Gaussian, other: Gaussian, noise: jax.Array, beta: float
-) -> tuple[Any, Any]:
+) -> tuple[jax.Array, jax.Array]:
     """One direction's loss, and its bound on the information in nats. All arrays are [K, Z].
 
     With z_i sampled from `own`, the loss is the mean over i of
@@ -78,43 +80,45 @@ def bottleneck_loss(
 
 
 class Novelty:
-    """Owns the names `encoders` and `marginal`. Inputs are states and actions, [B, S + A]."""
+    """The networks `encoders` and `marginal`, which rate states and actions, [B, S + A]."""
 
     def __init__(self, config: NoveltyConfig, input_size: int) -> None:
-        self.config, self._input_size = config, input_size
+        self.config = config
+        self._input_size = input_size
         self._encoders = Network(ensemble.GaussianEnsemble(config.hidden, config.size, "relu"))
 
-    def init(self, state: Learned, key: jax.Array) -> Learned:
+    def init(self, state: TrainState, key: jax.Array) -> TrainState:
         """Adds the two encoders, as an ensemble of two with a scaler, and the marginal."""
-        config, zeros = self.config, jnp.zeros((self.config.components, self.config.size))
+        config = self.config
+        zeros = jnp.zeros((config.components, config.size))
         encoders = self._encoders.init(key, jnp.zeros((2, 1, self._input_size)))
-        state = state.adding(config.optimiser, encoders=encoders)
+        state = state.add_params(config.optimiser, encoders=encoders)
         if config.components:
-            state = state.adding(config.optimiser, marginal=Mixture(zeros[:, 0], zeros, zeros))
-        return state.holding(normalisers={"encoders": Normaliser.create((self._input_size,))})
+            state = state.add_params(config.optimiser, marginal=Mixture(zeros[:, 0], zeros, zeros))
+        return state.with_entries(normalisers={"encoders": Normaliser.create((self._input_size,))})
 
-    def encode(self, state: Learned, inputs: jax.Array) -> Gaussian:
-        """The forward encoder, [B, Z]."""
+    def encode(self, state: TrainState, inputs: jax.Array) -> Gaussian:
+        """The forward encoder's distribution of codes, [B, Z]."""
         forward = ensemble.members(state.params["encoders"], jnp.arange(1))
         scaled = state.normalisers["encoders"].normalise_varying(inputs)
         return jax.tree.map(lambda x: x[0], self._codes(forward, scaled[None]))
 
-    def _codes(self, encoders: Any, inputs: jax.Array) -> Gaussian:
+    def _codes(self, encoders: Params, inputs: jax.Array) -> Gaussian:
         # Two views differ by under 1%, which a TPU's usual product would round away.
         with jax.default_matmul_precision("highest"):
             return self._encoders(encoders, inputs)
 
-    def rate(self, state: Learned, inputs: jax.Array) -> jax.Array:
+    def rate(self, state: TrainState, inputs: jax.Array) -> jax.Array:
         """log e(z | x) - log m(z) at the encoder's mean, [B]. High means unfamiliar."""
-        code, size = self.encode(state, inputs), self.config.size
+        code = self.encode(state, inputs)
+        size = self.config.size
         marginal = state.params.get("marginal", Gaussian(jnp.zeros(size), jnp.ones(size)))
         return code.log_probability(code.mean) - marginal.log_probability(code.mean)
 
-    def fit_encoders(
-        self, state: Learned, inputs: jax.Array, key: jax.Array
-    ) -> tuple[Learned, Metrics]:
+    def fit_encoders(self, state: TrainState, inputs: jax.Array, key: jax.Array) -> Updated:
         """One update. The first takes over the model's scaler."""
-        config, own = self.config, state.normalisers["encoders"]
+        config = self.config
+        own = state.normalisers["encoders"]
         view_key, noise_key = jax.random.split(key)
         scaler = optax.tree.where(own.rows == 0, state.normalisers["model"], own)
         x = scaler.normalise_varying(inputs)
@@ -122,7 +126,7 @@ class Novelty:
         factors = jax.random.uniform(view_key, x.shape, x.dtype, *limits)
         noise = jax.random.normal(noise_key, (2, len(x), config.size))
 
-        def loss(encoders: Any) -> tuple[jax.Array, Metrics]:
+        def loss(encoders: Params) -> Loss:
             views = self._codes(encoders, jnp.stack([x, x * factors]))
             swapped = jax.tree.map(lambda x: x[::-1], views)
             both_ways = jax.vmap(bottleneck_loss, (0, 0, 0, None))
@@ -130,18 +134,19 @@ class Novelty:
             total = losses.sum()
             return total, {"loss/encoders": total, "novelty/information": bounds.mean()}
 
-        gradient, metrics = jax.grad(loss, has_aux=True)(state.params["encoders"])
-        state = state.holding(normalisers={"encoders": scaler})
-        return state.stepped_apart(config.optimiser, encoders=gradient), metrics
+        grads, metrics = jax.grad(loss, has_aux=True)(state.params["encoders"])
+        state = state.with_entries(normalisers={"encoders": scaler})
+        return state.apply_gradients_apart(config.optimiser, encoders=grads), metrics
 
-    def fit_marginal(self, state: Learned, inputs: jax.Array) -> tuple[Learned, Metrics]:
+    def fit_marginal(self, state: TrainState, inputs: jax.Array) -> Updated:
         """One update by maximum likelihood. The first puts the components on codes of `inputs`."""
-        codes, mixture = self.encode(state, inputs).mean, state.params["marginal"]
-        shape, log_std = mixture.means.shape, jnp.log(codes.std(0) / 2 + _MIN_COMPONENT_STD)
+        codes = self.encode(state, inputs).mean
+        mixture = state.params["marginal"]
+        shape = mixture.means.shape
+        log_std = jnp.log(codes.std(0) / 2 + _MIN_COMPONENT_STD)
         start = Mixture(mixture.logits, jnp.resize(codes, shape), jnp.broadcast_to(log_std, shape))
         mixture = optax.tree.where(mixture.means.any(), mixture, start)
-        loss, gradient = jax.value_and_grad(lambda m: -m.log_probability(codes).mean())(mixture)
-        state = state.holding(params={"marginal": mixture})
-        return state.stepped_apart(self.config.optimiser, marginal=gradient), {
-            "loss/marginal": loss
-        }
+        loss, grads = jax.value_and_grad(lambda m: -m.log_probability(codes).mean())(mixture)
+        state = state.with_entries(params={"marginal": mixture})
+        state = state.apply_gradients_apart(self.config.optimiser, marginal=grads)
+        return state, {"loss/marginal": loss}

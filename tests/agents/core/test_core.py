@@ -299,7 +299,7 @@ def test_a_step_pairs_states_with_the_action_between_them_and_keeps_its_terminal
         is_terminal=np.arange(4)[None] == 1,
     )
     steps = transitions(np.arange(4.0).reshape(1, 4, 1), rows)
-    assert (steps.now.vector.ravel().tolist(), steps.then.vector.ravel().tolist()) == (
+    assert (steps.obs.vector.ravel().tolist(), steps.next_obs.vector.ravel().tolist()) == (
         [0, 1, 2],
         [1, 2, 3],
     )

@@ -9,7 +9,7 @@ import pytest
 
 import jaxwm
 from jaxwm.agents.mbpo.dynamics import Dynamics, Examples
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.agents.schedule import DONE
 
 torch = pytest.importorskip("torch", reason="the oracle needs the bench extra")
@@ -42,12 +42,12 @@ def from_jaxwm(params):
 
 def twins(overrides):
     config = jaxwm.load_config("mbpo", overrides).agent.model
-    return Dynamics(config, 11, 3), torch_ensemble.TorchEnsemble(config, 11, 3)
+    return Dynamics(config, 11, 3, "float32"), torch_ensemble.TorchEnsemble(config, 11, 3)
 
 
 def test_published_sizes():
     dynamics, baseline = twins({})
-    params = jax.eval_shape(dynamics.init, Learned.empty({}), jax.random.key(0)).params["model"]
+    params = jax.eval_shape(dynamics.init, TrainState.create(), jax.random.key(0)).params["model"]
     theirs = sorted(tuple(x.shape) for x in baseline.parameters())
     assert sorted(x.shape for x in params.values()) == theirs
 
@@ -56,7 +56,7 @@ def test_losses_and_weights_over_several_fits():
     # With a large epsilon, a step follows the gradient's size, and not only its sign.
     changes = {"weight_decay": 0.01, "optimiser.epsilon": 0.01, "optimiser.learning_rate": 0.02}
     dynamics, baseline = twins(TINY | {f"agent.model.{k}": x for k, x in changes.items()})
-    state, rng = dynamics.init(Learned.empty({}), jax.random.key(0)), np.random.default_rng(0)
+    state, rng = dynamics.init(TrainState.create(), jax.random.key(0)), np.random.default_rng(0)
     start = from_jaxwm(state.params["model"])
     baseline.load_state_dict(start)
 

@@ -15,7 +15,7 @@ from jaxwm.agents.mbpo.agent import MixConfig
 from jaxwm.agents.mbpo.dynamics import Dynamics, DynamicsConfig, Examples
 from jaxwm.agents.mbpo.imagination import ImaginationConfig, Imagined, imagine
 from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import Learned
+from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.agents.ptgood.novelty import Mixture, Novelty, NoveltyConfig, bottleneck_loss
 from jaxwm.inference import policy
 from jaxwm.maths.distributions import Gaussian
@@ -33,11 +33,13 @@ KEY = jax.random.key(0, impl="rbg")
 def fixed_model(means, raw=-30.0, elites=(0, 1)):
     """An ensemble over one state and one action, whose members predict `means`, [M, 2]."""
     config = DynamicsConfig(len(means), len(elites), hidden=(), weight_decay=0)
-    dynamics = Dynamics(config, 1, 1)
-    state = dynamics.init(Learned.empty({}), KEY)
+    dynamics = Dynamics(config, 1, 1, "float32")
+    state = dynamics.init(TrainState.create(), KEY)
     bias = jnp.c_[jnp.array(means, float), jnp.full((len(means), 2), raw)][:, None]
     params = state.params["model"] | {"out_bias": bias, "out_kernel": jnp.zeros((len(means), 2, 4))}
-    return dynamics, state.holding(params={"model": params}, findings={"model": jnp.array(elites)})
+    return dynamics, state.with_entries(
+        params={"model": params}, findings={"model": jnp.array(elites)}
+    )
 
 
 def test_the_log_variance_is_bounded_softly_and_the_loss_is_the_surprise():
@@ -65,7 +67,7 @@ def test_an_unseen_state_is_left_out_and_its_reward_is_not():
 def test_each_row_is_sampled_from_an_elite_at_its_own_input():
     dynamics, state = fixed_model([[0, 1], [0, 2], [0, 3]], elites=(0, 2))
     kernel = state.params["model"]["out_kernel"].at[:, 0, 0].set(1)
-    state = state.holding(params={"model": state.params["model"] | {"out_kernel": kernel}})
+    state = state.with_entries(params={"model": state.params["model"] | {"out_kernel": kernel}})
     samples = np.round(dynamics.sample(state, jnp.c_[jnp.arange(101), jnp.zeros(101)], KEY))
     assert samples[:, 0].tolist() == list(range(101))
     assert set(samples[:, 1].tolist()) == {1, 3} and 10 < (samples[:50, 1] == 1).sum() < 40
@@ -73,8 +75,10 @@ def test_each_row_is_sampled_from_an_elite_at_its_own_input():
 
 def test_a_fit_stops_on_its_holdout_restores_the_best_and_keeps_its_scaler():
     options = {"hidden": (16,), "batch_size": 16, "epoch_batches": 20, "patience": 2}
-    dynamics = Dynamics(DynamicsConfig(3, 2, **options, optimiser=OptimiserConfig(1e-2)), 1, 1)
-    state, epoch = dynamics.init(Learned.empty({}), KEY), jax.jit(dynamics.epoch)
+    dynamics = Dynamics(
+        DynamicsConfig(3, 2, **options, optimiser=OptimiserConfig(1e-2)), 1, 1, "float32"
+    )
+    state, epoch = dynamics.init(TrainState.create(), KEY), jax.jit(dynamics.epoch)
     x = jax.random.normal(KEY, (64, 2))
     pool = Examples(5 * x + 9, x, jnp.ones((64, 2)))
 
@@ -99,8 +103,10 @@ def test_a_fit_stops_on_its_holdout_restores_the_best_and_keeps_its_scaler():
 
 def test_a_first_fit_keeps_what_it_learned_and_its_rate_follows_its_own_steps():
     optimiser = OptimiserConfig(1e-5, warmup_updates=10**4)
-    dynamics = Dynamics(DynamicsConfig(1, 1, (), "elu", 4, 100, 1, optimiser=optimiser), 1, 1)
-    state, pool = dynamics.init(Learned.empty({}), KEY), Examples(*jnp.ones((3, 8, 2)))
+    dynamics = Dynamics(
+        DynamicsConfig(1, 1, (), "elu", 4, 100, 1, optimiser=optimiser), 1, 1, "float32"
+    )
+    state, pool = dynamics.init(TrainState.create(), KEY), Examples(*jnp.ones((3, 8, 2)))
     fitted, _ = dynamics.epoch(state, pool, pool, KEY)
     # Under a steady gradient, Adam moves by the sum of its rates.
     moved = fitted.params["model"]["out_bias"][0, 0, 0]
