@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
+from jaxwm.aliases import PyTree
 from jaxwm.maths import platforms
 
+Side = Callable[[], PyTree]
 
-def branch(condition: jax.Array, costly: Callable[[], Any], cheap: Callable[[], Any]) -> Any:
-    """`jax.lax.cond`. Under `vmap` that would always run both sides, and this only if one must.
+
+def branch(condition: jax.Array, costly: Side, cheap: Side) -> PyTree:
+    """`jax.lax.cond`, which under `vmap` runs the `costly` side only if some run needs it.
 
     A GPU runs both sides. To choose, it would have to stop and send the condition to the host.
     """
@@ -27,5 +29,5 @@ def _for_any(condition: jax.Array) -> jax.Array:
 
 
 @_for_any.def_vmap
-def _over_batch(size: int, is_batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
+def _over_batch(size: int, is_batched: list[bool], condition: jax.Array) -> tuple[jax.Array, bool]:
     return _for_any(condition.any()), False

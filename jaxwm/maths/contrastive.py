@@ -1,15 +1,14 @@
 """Contrastive losses: InfoNCE (van den Oord et al. 2018), and FOCAL's (Li et al. 2021)."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
 
+from jaxwm.aliases import Array
 from jaxwm.maths.reductions import masked_mean
 
 
-def info_nce(logits: jax.Array, valid: jax.Array, competes: Any = True) -> jax.Array:
+def info_nce(logits: jax.Array, valid: jax.Array, competes: Array = True) -> jax.Array:
     """The mean cross-entropy of each valid row's softmax, with the diagonal as its label.
 
     Args:
@@ -24,9 +23,10 @@ def info_nce(logits: jax.Array, valid: jax.Array, competes: Any = True) -> jax.A
 
 
 def metric_loss(embeddings: jax.Array, labels: jax.Array) -> jax.Array:
-    """FOCAL's (Li et al. 2021): draws [B, D] of one label, [B], together and others apart."""
+    """FOCAL's loss, which draws [B, D] of one label, [B], together and pushes others apart."""
     chex.assert_rank([embeddings, labels], [2, 1])
     distance = jnp.mean((embeddings[:, None] - embeddings) ** 2, -1)
-    same, other = jnp.triu(labels[:, None] == labels, 1), jnp.triu(labels[:, None] != labels, 1)
+    same = jnp.triu(labels[:, None] == labels, 1)
+    other = jnp.triu(labels[:, None] != labels, 1)
     pull = jnp.sum(same * jnp.sqrt(distance + 0.001)) / (same.sum() + 0.001)
     return pull + jnp.sum(other / (distance + 0.1)) / (other.sum() + 0.001)

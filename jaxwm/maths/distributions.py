@@ -27,7 +27,7 @@ class Gaussian(NamedTuple):
         return jax.scipy.stats.norm.logpdf(x, self.mean, self.std).sum(-1)
 
     def entropy(self) -> jax.Array:
-        """[..., D] to [...]."""
+        """The entropy, summed over the last axis: [..., D] to [...]."""
         return jnp.sum(jnp.log(self.std) + 0.5 * np.log(2 * np.pi * np.e), -1)
 
     def mode(self) -> jax.Array:
@@ -75,11 +75,11 @@ class Categoricals(NamedTuple):
         return Categoricals.from_logits(self._joined() + noise, counts).mode()
 
     def log_probability(self, x: jax.Array) -> jax.Array:
-        """[..., sum(counts)] to [...]."""
+        """The log-probability of `x`, [..., sum(counts)], summed to [...]."""
         return jnp.sum(self._joined() * x, -1)
 
     def entropy(self) -> jax.Array:
-        """Summed over the choices, [...]."""
+        """The entropy, summed over the choices, [...]."""
         return -self.log_probability(jnp.exp(self._joined()))
 
     def mode(self) -> jax.Array:
@@ -108,9 +108,9 @@ class OneHots(NamedTuple):
         return chosen + (self.mean - jax.lax.stop_gradient(self.mean))
 
     def kl(self, other: "OneHots") -> jax.Array:
-        """From this to `other`, summed over the blocks, [...]."""
-        ours, theirs = self.log_probabilities, other.log_probabilities
-        return jnp.sum(jnp.exp(ours) * (ours - theirs), (-2, -1))
+        """KL(self || other), summed over the blocks, [...]."""
+        log_p = self.log_probabilities
+        return jnp.sum(jnp.exp(log_p) * (log_p - other.log_probabilities), (-2, -1))
 
 
 def as_gumbel(noise: jax.Array) -> jax.Array:

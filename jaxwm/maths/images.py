@@ -36,27 +36,27 @@ def postprocess(images: jax.Array, bits: int) -> jax.Array:
 
 
 def crop(images: jax.Array, size: tuple[int, ...], key: jax.Array | None) -> jax.Array:
-    """[B, ..., H, W, C] to [B, ..., *size, C]: at B random offsets, or without a key centred."""
+    """Crops [B, ..., H, W, C] to [B, ..., *size, C]: at B random offsets with a key, or centred."""
     slack = np.subtract(images.shape[-3:-1], size)
     if key is None or not slack.any():
         top, left = slack // 2
         return images[..., top : top + size[0], left : left + size[1], :]
     offsets = jax.random.randint(key, (len(images), 2), 0, slack + 1)
-    between = images.shape[1:-3]
-    shape, zeros = (*between, *size, images.shape[-1]), (0,) * len(between)
-    return jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (*zeros, *at, 0), shape))(
-        images, offsets
-    )
+    shape = (*images.shape[1:-3], *size, images.shape[-1])
+    zeros = (0,) * (images.ndim - 4)
+    crop_each = jax.vmap(lambda x, offset: jax.lax.dynamic_slice(x, (*zeros, *offset, 0), shape))
+    return crop_each(images, offsets)
 
 
 def stack_each(frames: jax.Array, is_first: jax.Array, count: int) -> jax.Array:
-    """[B, count - 1 + T, H, W, C] to [B, T, H, W, count * C], oldest first.
+    """Stacks frames, oldest first: [B, count - 1 + T, H, W, C] to [B, T, H, W, count * C].
 
     The first frame of an episode, which `is_first`, [B, count - 1 + T], marks, stands in for those
     before it.
     """
     chex.assert_equal_shape_prefix([frames, is_first], 2)
-    stack, has_started = [frames[:, count - 1 :]], is_first[:, count - 1 :]
+    stack = [frames[:, count - 1 :]]
+    has_started = is_first[:, count - 1 :]
     for back in range(1, count):
         earlier = np.s_[:, count - 1 - back : -back]
         stack.insert(0, jnp.where(has_started[..., None, None, None], stack[0], frames[earlier]))
@@ -70,7 +70,7 @@ def stack_frames(frames: jax.Array, is_first: jax.Array) -> jax.Array:
 
 
 def shrink(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
-    """[..., H, W, C] to [..., *size, C], through a Gaussian whose deviation is one new pixel.
+    """Shrinks [..., H, W, C] to [..., *size, C], with a Gaussian blur of deviation one new pixel.
 
     A thin object that is drawn slightly out of place shares no pixel with the real one, so a
     squared error cannot say which way to move it. Blurred, the two overlap.
@@ -80,7 +80,7 @@ def shrink(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
 
 
 def enlarge(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
-    """[..., h, w, C] to [..., *size, C], undoing what it safely can of the blur of `shrink`."""
+    """Enlarges [..., h, w, C] to [..., *size, C], undoing what it safely can of `shrink`'s blur."""
     rows, columns = map(_sharpening_weights, images.shape[-3:-1], size)
     # Sharpening magnifies rounding.
     return jnp.einsum("hy,wx,...yxc->...hwc", rows, columns, images, precision="highest")

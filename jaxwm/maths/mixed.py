@@ -4,7 +4,6 @@ Left to automatic differentiation, a weight's gradient would be rounded to bfloa
 and summed over the devices in that type.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -28,12 +27,8 @@ def _affine(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Arra
     return y if bias is None else y + bias.astype(x.dtype)
 
 
-def _forward(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, tuple]:
-    return _affine(x, kernel, bias), (x, kernel, bias)
-
-
-def _backward(saved: tuple, grad: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    x, kernel, bias = saved
+def _backward(inputs: tuple, grad: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    x, kernel, bias = inputs
     rows = tuple(range(x.ndim - 1))
     kernel_grad = jnp.tensordot(x, grad, (rows, rows), preferred_element_type=kernel.dtype)
     bias_grad = None if bias is None else grad.sum(rows, bias.dtype)
@@ -41,7 +36,7 @@ def _backward(saved: tuple, grad: jax.Array) -> tuple[jax.Array, jax.Array, jax.
 
 
 _mixed_affine = jax.custom_vjp(_affine)
-_mixed_affine.defvjp(_forward, _backward)
+_mixed_affine.defvjp(lambda *inputs: (_affine(*inputs), inputs), _backward)
 
 
 def on_frames(layer: Layer, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
@@ -56,13 +51,10 @@ def on_frames(layer: Layer, x: jax.Array, kernel: jax.Array, bias: jax.Array) ->
 
     if x.dtype == kernel.dtype or not 1 < device_count() <= len(x):
         return rounded(x, kernel, bias)
-    divided, whole = PartitionSpec(AXIS), PartitionSpec()
-    on_each_device = functools.partial(
-        jax.shard_map,
-        in_specs=(divided, whole, whole),
-        out_specs=divided,
-        axis_names={AXIS},
-        check_vma=False,
+    by_frame = PartitionSpec(AXIS)
+    in_specs = (by_frame, PartitionSpec(), PartitionSpec())
+    on_each_device = jax.shard_map(
+        rounded, in_specs=in_specs, out_specs=by_frame, axis_names={AXIS}, check_vma=False
     )
     padding = [(0, -len(x) % device_count())] + [(0, 0)] * (x.ndim - 1)
-    return on_each_device(rounded)(jnp.pad(x, padding), kernel, bias)[: len(x)]
+    return on_each_device(jnp.pad(x, padding), kernel, bias)[: len(x)]

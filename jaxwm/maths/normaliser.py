@@ -33,17 +33,18 @@ class Normaliser(NamedTuple):
             return jnp.tensordot(weights, x, valid.ndim, precision="highest")
 
         mean = average(values)
-        share, shift = added / jnp.maximum(self.rows + added, 1), mean - self.mean
+        share = added / jnp.maximum(self.rows + added, 1)
+        shift = mean - self.mean
         within = (1 - share) * self.variance + share * average((values - mean) ** 2)
         between = share * (1 - share) * shift**2
         return Normaliser(self.rows + added, self.mean + share * shift, within + between)
 
     def normalise(self, values: jax.Array, min_std: float = _MIN_STD) -> jax.Array:
-        """[..., *shape] to zero mean and unit variance."""
+        """Brings [..., *shape] to zero mean and unit variance."""
         return (values - self.mean) / self.scale(min_std)
 
     def normalise_varying(self, values: jax.Array) -> jax.Array:
-        """The same with no floor, but an entry that has varied only by rounding is just centred."""
+        """`normalise` with no floor. An entry that has varied only by rounding is just centred."""
         std = jnp.sqrt(self.variance)
         is_constant = std < _ROUNDING * (1 + jnp.abs(self.mean))
         return (values - self.mean) / jnp.where(is_constant, 1, std)
@@ -53,7 +54,7 @@ class Normaliser(NamedTuple):
         return values * self.scale() + self.mean
 
     def scale(self, min_std: float = _MIN_STD) -> jax.Array:
-        """What `normalise` divides by."""
+        """The standard deviation by which `normalise` divides, at least `min_std`."""
         # An image's pixels share one scale, so that the still background stays quiet.
         variance = self.variance.mean() if self.variance.ndim == 3 else self.variance
         return jnp.maximum(jnp.sqrt(variance), min_std)

@@ -29,7 +29,8 @@ class Packed:
     def fetch(self) -> dict[str, np.ndarray]:
         """Waits for the arrays, and returns them on the host in float32."""
         values = np.asarray(self.values)
-        arrays, start = {}, 0
+        arrays = {}
+        start = 0
         for name, shape in self.layout:
             stop = start + math.prod(shape)
             arrays[name] = values[:, start:stop].reshape(len(values), *shape)

@@ -13,5 +13,5 @@ def target() -> str:
 
 
 def is_for_cpu() -> bool:
-    """Whether that is no accelerator."""
+    """Whether the program being traced will run on a CPU."""
     return target() == "cpu"

@@ -6,32 +6,33 @@ its speed. On a CPU these are plain scans, which compile sooner and do no work t
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from jaxwm.aliases import Params, PyTree
+from jaxwm.integers import ceil_div
 from jaxwm.maths.platforms import is_for_cpu
 
 Carry = TypeVar("Carry")
-Tree = Any
-Step = Callable[[Tree, Carry, Tree], tuple[Carry, Tree]]
+Step = Callable[[Params, Carry, PyTree], tuple[Carry, PyTree]]
 
 # Compiling takes longer with every step that is written out.
 _MAX_UNROLLED_STEPS = 25
 
 
 def unrolled_scan(
-    step: Callable[[Carry, Tree], tuple[Carry, Tree]], start: Carry, inputs: Tree
-) -> tuple[Carry, Tree]:
+    step: Callable[[Carry, PyTree], tuple[Carry, PyTree]], start: Carry, inputs: PyTree
+) -> tuple[Carry, PyTree]:
     """`jax.lax.scan`, with steps written out so that they share the kernels that stack them."""
     length = len(jax.tree.leaves(inputs)[0])
-    blocks = 1 + (length - 1) // _MAX_UNROLLED_STEPS
+    blocks = ceil_div(length, _MAX_UNROLLED_STEPS)
     unroll = 1 if is_for_cpu() else max(length // blocks, 1)
     return jax.lax.scan(step, start, inputs, unroll=unroll)
 
 
-def recur(step: Step[Carry], params: Tree, start: Carry, inputs: Tree) -> Tree:
+def recur(step: Step[Carry], params: Params, start: Carry, inputs: PyTree) -> PyTree:
     """The outputs, [T, ...], of `carry, output = step(params, carry, input)` over T `inputs`.
 
     The carry must be floats, and whatever needs a gradient must reach `step` as an argument.
@@ -45,17 +46,17 @@ def recur(step: Step[Carry], params: Tree, start: Carry, inputs: Tree) -> Tree:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _recur(step: Step[Carry], params: Tree, start: Carry, inputs: Tree) -> Tree:
+def _recur(step: Step[Carry], params: Params, start: Carry, inputs: PyTree) -> PyTree:
     return unrolled_scan(functools.partial(step, params), start, inputs)[1]
 
 
-def _forward(step: Step[Carry], params: Tree, start: Carry, inputs: Tree) -> tuple[Tree, Tree]:
-    def nudged_step(carry: Carry, now: Tree) -> tuple[Carry, Tree]:
-        own_input, nudge = now
+def _forward(step: Step[Carry], params: Params, start: Carry, inputs: PyTree) -> tuple:
+    def nudged_step(carry: Carry, pair: PyTree) -> tuple[Carry, PyTree]:
+        own_input, nudge = pair
         new_carry, output = step(params, carry, own_input)
         return jax.tree.map(jnp.add, new_carry, nudge), (output, carry)
 
-    def run(start: Carry, nudges: Carry) -> tuple[Tree, Carry]:
+    def run(start: Carry, nudges: Carry) -> tuple[PyTree, Carry]:
         return unrolled_scan(nudged_step, start, (inputs, nudges))[1]
 
     # The gradient by a zero that is added to each step's result is the gradient by that result.
@@ -65,12 +66,12 @@ def _forward(step: Step[Carry], params: Tree, start: Carry, inputs: Tree) -> tup
     return outputs, (through_time, params, carries, inputs)
 
 
-def _backward(step: Step[Carry], saved: Tree, output_grads: Tree) -> tuple[Tree, Carry, Tree]:
+def _backward(step: Step[Carry], saved: tuple, output_grads: PyTree) -> tuple:
     through_time, params, carries, inputs = saved
     start_grad, carry_grads = through_time(output_grads)
 
     # With every carry and its gradient known, the steps no longer depend on each other.
-    def all_steps(params: Tree, inputs: Tree) -> tuple[Carry, Tree]:
+    def all_steps(params: Params, inputs: PyTree) -> tuple[Carry, PyTree]:
         return jax.vmap(step, (None, 0, 0))(params, carries, inputs)
 
     _, within_steps = jax.vjp(all_steps, params, inputs)

@@ -1,10 +1,10 @@
 """Averages that ignore padding, a minimum with a safe gradient, and a test of finiteness."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
+
+from jaxwm.aliases import PyTree
 
 
 def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
@@ -32,7 +32,7 @@ def least(values: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(len(values))[:, None] == values.argmin(0), values, 0).sum(0)
 
 
-def all_finite(tree: Any) -> jax.Array:
+def all_finite(tree: PyTree) -> jax.Array:
     """Whether no array of a tree holds an infinity or a NaN."""
     # Arrays of one shape, such as a weight and Adam's moments of it, share a reduction.
     by_shape: dict[tuple[int, ...], jax.Array] = {}

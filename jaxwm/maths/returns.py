@@ -12,19 +12,19 @@ def advantages(
     is_terminal: jax.Array,
     is_last: jax.Array,
     discount: float,
-    smoothing: float,
+    lambda_: float,
 ) -> jax.Array:
     """Generalised advantage estimates (Schulman et al. 2016). All arrays are [T].
 
         delta_t = r_t + discount (1 - terminal_t) V(s'_t) - V(s_t)
-        A_t = delta_t + discount smoothing (1 - last_t) A_{t+1}
+        A_t = delta_t + discount lambda (1 - last_t) A_{t+1}
 
     A time limit ends the sum but still bootstraps, from the episode's real last observation.
     """
     chex.assert_rank(reward, 1)
     chex.assert_equal_shape([reward, value, next_value, is_terminal, is_last])
-    errors = reward + discount * ~is_terminal * next_value - value
-    return _accumulate(errors, discount * smoothing * ~(is_last | is_terminal), reverse=True)
+    deltas = reward + discount * ~is_terminal * next_value - value
+    return _accumulate(deltas, discount * lambda_ * ~(is_last | is_terminal), reverse=True)
 
 
 def running_returns(reward: jax.Array, is_last: jax.Array, discount: float) -> jax.Array:

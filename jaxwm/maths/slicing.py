@@ -6,10 +6,15 @@ along time leaves the batch axis whole, so it can still be sharded.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from jaxwm.aliases import Params, PyTree
+from jaxwm.integers import round_up
+
+# From parameters and trees of [B, T, ...] to an array.
+Network = Callable[..., jax.Array]
 
 
 def count_slices(batch: int, time: int, frames_per_slice: int) -> int:
@@ -18,7 +23,7 @@ def count_slices(batch: int, time: int, frames_per_slice: int) -> int:
     return next(n for n in range(1, time + 1) if time % n == 0 and time // n <= steps)
 
 
-def map_slices(function: Callable[..., jax.Array], slices: int, params: Any, xs: Any) -> jax.Array:
+def map_slices(function: Network, slices: int, params: Params, xs: PyTree) -> jax.Array:
     """`function(params, xs)` from a tree of [B, T, ...] to [B, T, ...].
 
     The backward pass computes each slice's activations again, which costs less than storing them.
@@ -26,21 +31,22 @@ def map_slices(function: Callable[..., jax.Array], slices: int, params: Any, xs:
     if slices == 1:
         return function(params, xs)
     one_slice = jax.checkpoint(functools.partial(function, params), prevent_cse=False)
-    return _join(jax.lax.map(one_slice, _split(xs, slices)))
+    ys = jax.lax.map(one_slice, _split(xs, slices))
+    return ys.swapaxes(0, 1).reshape(ys.shape[1], -1, *ys.shape[3:])
 
 
-def map_rows(function: Callable[[Any], jax.Array], xs: Any, size: int = 8192) -> jax.Array:
+def map_rows(function: Callable[[PyTree], jax.Array], xs: PyTree, size: int = 8192) -> jax.Array:
     """`function(xs)` from a tree of [B, ...] to [B], on `size` rows at a time."""
     count = len(jax.tree.leaves(xs)[0])
     if count <= size:
         return function(xs)
-    pieces = jnp.arange(count + -count % size).reshape(-1, size) % count
+    pieces = jnp.arange(round_up(count, size)).reshape(-1, size) % count
     values = jax.lax.map(lambda rows: function(jax.tree.map(lambda x: x[rows], xs)), pieces)
     return values.reshape(-1)[:count]
 
 
 def sum_slices(
-    function: Callable[..., jax.Array], slices: int, params: Any, xs: jax.Array, targets: Any
+    function: Network, slices: int, params: Params, xs: jax.Array, targets: PyTree
 ) -> jax.Array:
     """The scalar `function(params, xs, targets)`, which must be a sum over [B, T].
 
@@ -54,35 +60,28 @@ def sum_slices(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sum(function: Callable[..., jax.Array], params: Any, xs: jax.Array, targets: Any) -> jax.Array:
+def _sum(function: Network, params: Params, xs: jax.Array, targets: PyTree) -> jax.Array:
     return jax.lax.map(lambda pair: function(params, *pair), (xs, targets)).sum()
 
 
-def _sum_forward(
-    function: Callable[..., jax.Array], params: Any, xs: jax.Array, targets: Any
-) -> tuple[jax.Array, Any]:
-    def step(total: Any, pair: Any) -> tuple[Any, Any]:
-        value, (by_params, by_x) = jax.value_and_grad(function, (0, 1))(params, *pair)
-        return jax.tree.map(jnp.add, total, by_params), (value, by_x)
+def _sum_forward(function: Network, params: Params, xs: jax.Array, targets: PyTree) -> tuple:
+    def step(total: Params, pair: PyTree) -> tuple[Params, PyTree]:
+        value, (param_grads, x_grad) = jax.value_and_grad(function, (0, 1))(params, *pair)
+        return jax.tree.map(jnp.add, total, param_grads), (value, x_grad)
 
     zeros = jax.tree.map(jnp.zeros_like, params)
-    by_params, (values, by_xs) = jax.lax.scan(step, zeros, (xs, targets))
-    return values.sum(), (by_params, by_xs)
+    param_grads, (values, x_grads) = jax.lax.scan(step, zeros, (xs, targets))
+    return values.sum(), (param_grads, x_grads)
 
 
-def _sum_backward(_: Any, gradients: Any, scale: jax.Array) -> tuple[Any, ...]:
-    return *jax.tree.map(
-        lambda gradient: (scale * gradient).astype(gradient.dtype), gradients
-    ), None
+def _sum_backward(_: Network, grads: PyTree, scale: jax.Array) -> tuple[Params, jax.Array, None]:
+    param_grads, x_grads = jax.tree.map(lambda grad: (scale * grad).astype(grad.dtype), grads)
+    return param_grads, x_grads, None
 
 
 _sum.defvjp(_sum_forward, _sum_backward)
 
 
-def _split(tree: Any, slices: int) -> Any:
-    """[B, T, ...] to [slices, B, T / slices, ...]."""
+def _split(tree: PyTree, slices: int) -> PyTree:
+    """Splits [B, T, ...] into [slices, B, T / slices, ...]."""
     return jax.tree.map(lambda x: x.reshape(len(x), slices, -1, *x.shape[2:]).swapaxes(0, 1), tree)
-
-
-def _join(x: jax.Array) -> jax.Array:
-    return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])

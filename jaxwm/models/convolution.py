@@ -9,35 +9,38 @@ a stride of 1 the gathers would copy every pixel nine times, so such networks us
 import dataclasses
 import functools
 import itertools
-from typing import Any, Literal
+from typing import Literal
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxwm.integers import ceil_div
 from jaxwm.maths import mixed, sliding
 from jaxwm.maths.platforms import is_for_cpu
 
 Form = Literal["auto", "native", "matmul"]
 Size = tuple[int, int]
+Images = jax.Array  # In the layout of a form.
 
 
 @dataclasses.dataclass(frozen=True)
 class Native:
-    """Works on [N, H, W, C]. It computes in the type of the images, and rounds the weights."""
+    """XLA's convolutions, on [N, H, W, C]. The weights are rounded to the type of the images."""
 
-    def enter(self, images: jax.Array) -> jax.Array:
+    def enter(self, images: jax.Array) -> Images:
         """[N, H, W, C] to this form's layout."""
         return images
 
-    def leave(self, images: jax.Array) -> jax.Array:
+    def leave(self, images: Images) -> jax.Array:
         """This form's layout to [N, H, W, C]."""
         return images
 
-    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Any:
+    def convolve(self, x: Images, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Images:
         """Shrinks each side to (side - k) // stride + 1. `kernel` is [kh, kw, in, out]."""
-        strides, layout = (stride, stride), ("NHWC", "HWIO", "NHWC")
+        strides = (stride, stride)
+        layout = ("NHWC", "HWIO", "NHWC")
 
         def layer(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
             y = jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=layout)
@@ -45,7 +48,7 @@ class Native:
 
         return mixed.on_frames(layer, x, kernel, bias)
 
-    def transpose(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    def transpose(self, x: Images, kernel: jax.Array, bias: jax.Array) -> Images:
         """Grows each side to 2 (side - 1) + k. `kernel` is [kh, kw, out, in]."""
 
         def layer(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
@@ -56,36 +59,36 @@ class Native:
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """The same functions as `Native`, on [C, H, W, N]."""
+    """`Native`'s functions as matrix products and gathers, on [C, H, W, N]."""
 
-    def enter(self, images: jax.Array) -> jax.Array:
+    def enter(self, images: jax.Array) -> Images:
         return images.transpose(3, 1, 2, 0)
 
-    def leave(self, images: jax.Array) -> jax.Array:
+    def leave(self, images: Images) -> jax.Array:
         return images.transpose(3, 1, 2, 0)
 
-    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Any:
+    def convolve(self, x: Images, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Images:
         chex.assert_axis_dimension(x, 0, kernel.shape[2])
-        kernel, bias = kernel.astype(x.dtype), bias.astype(x.dtype)
+        kernel = kernel.astype(x.dtype)
         patches = _unfold(x, kernel.shape[:2], x.shape[1:3], stride)
         matrix = kernel.reshape(-1, kernel.shape[3])
-        y = _product(matrix.T, patches.reshape(len(matrix), -1)) + bias[:, None]
+        y = _product(matrix.T, patches.reshape(len(matrix), -1)) + bias.astype(x.dtype)[:, None]
         return y.reshape(-1, *patches.shape[3:])
 
-    def transpose(self, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    def transpose(self, x: Images, kernel: jax.Array, bias: jax.Array) -> Images:
         chex.assert_axis_dimension(x, 0, kernel.shape[3])
-        kernel, bias = kernel.astype(x.dtype), bias.astype(x.dtype)
+        kernel = kernel.astype(x.dtype)
         patches = _product(kernel.reshape(-1, len(x)), x.reshape(len(x), -1))
         size = tuple(2 * (x.shape[1 + axis] - 1) + kernel.shape[axis] for axis in (0, 1))
         y = _fold(patches.reshape(*kernel.shape[:3], *x.shape[1:]), kernel.shape[:2], size, 2)
-        return y + bias[:, None, None, None]
+        return y + bias.astype(x.dtype)[:, None, None, None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Sliding(Native):
     """`Native`, with a `convolve` whose gradient is fast on a CPU."""
 
-    def convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Any:
+    def convolve(self, x: Images, kernel: jax.Array, bias: jax.Array, stride: int = 2) -> Images:
         return sliding.convolve(x, kernel.astype(x.dtype), stride) + bias.astype(x.dtype)
 
 
@@ -98,12 +101,12 @@ def choose_form(form: Form, is_dense: bool = False) -> Native | Matmul:
     return Sliding() if is_sliding else Matmul()
 
 
-def pad(x: jax.Array, pixels: int) -> jax.Array:
+def pad(x: Images, pixels: int) -> Images:
     """Surrounds images with zeros, in the layout of either form."""
     return jnp.pad(x, ((0, 0), (pixels, pixels), (pixels, pixels), (0, 0)))
 
 
-def pad_to_cover(x: jax.Array, kernel: int, stride: int) -> jax.Array:
+def pad_to_cover(x: Images, kernel: int, stride: int) -> Images:
     """Adds zeros below and to the right, so that a convolution reads the last pixels."""
     below, right = ((kernel - side) % stride for side in x.shape[1:3])
     return jnp.pad(x, ((0, 0), (0, below), (0, right), (0, 0)))
@@ -114,8 +117,10 @@ def pad_to_cover(x: jax.Array, kernel: int, stride: int) -> jax.Array:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
 def _unfold(images: jax.Array, kernel: Size, size: Size, stride: int) -> jax.Array:
     """[C, H, W, N] to every patch, [kh, kw, C, h, w, N]."""
-    (height, width), (kh, kw) = size, kernel
-    rows, columns = (height - kh) // stride + 1, (width - kw) // stride + 1
+    height, width = size
+    kh, kw = kernel
+    rows = (height - kh) // stride + 1
+    columns = (width - kw) // stride + 1
     a, b, c, i, j = np.ogrid[:kh, :kw, : len(images), :rows, :columns]
     return _take(images, (c * height + stride * i + a) * width + stride * j + b)
 
@@ -127,9 +132,11 @@ def _fold(patches: jax.Array, kernel: Size, size: Size, stride: int) -> jax.Arra
     c, y, x = np.ogrid[:channels, : size[0], : size[1]]
     images = jnp.zeros((channels, *size, frames), patches.dtype)
     # Pixel (y, x) lies in the patches that start less than a kernel above it and to its left.
-    for up, left in itertools.product(range(-(-kh // stride)), range(-(-kw // stride))):
-        i, j = y // stride - up, x // stride - left
-        a, b = y - stride * i, x - stride * j
+    for up, left in itertools.product(range(ceil_div(kh, stride)), range(ceil_div(kw, stride))):
+        i = y // stride - up
+        j = x // stride - left
+        a = y - stride * i
+        b = x - stride * j
         exists = (i >= 0) & (i < rows) & (j >= 0) & (j < columns) & (a < kh) & (b < kw)
         index = (((a * kw + b) * channels + c) * rows + i) * columns + j
         images += _take(patches, index * exists) * exists[..., None].astype(patches.dtype)
@@ -138,11 +145,11 @@ def _fold(patches: jax.Array, kernel: Size, size: Size, stride: int) -> jax.Arra
 
 _unfold.defvjp(
     lambda images, *geometry: (_unfold(images, *geometry), None),
-    lambda kernel, size, stride, _, gradient: (_fold(gradient, kernel, size, stride),),
+    lambda kernel, size, stride, _, grad: (_fold(grad, kernel, size, stride),),
 )
 _fold.defvjp(
     lambda patches, *geometry: (_fold(patches, *geometry), None),
-    lambda kernel, size, stride, _, gradient: (_unfold(gradient, kernel, size, stride),),
+    lambda kernel, size, stride, _, grad: (_unfold(grad, kernel, size, stride),),
 )
 
 
@@ -150,9 +157,8 @@ def _take(x: jax.Array, index: np.ndarray) -> jax.Array:
     """Picks from all axes of `x` but the last, flattened: [..., N] to [*index.shape, N]."""
     # Without the barrier, XLA fuses a transpose into the gather, which then copies single numbers.
     vectors = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]))
-    return vectors.at[index.astype(np.int32)].get(
-        mode="promise_in_bounds", wrap_negative_indices=False
-    )
+    chosen = vectors.at[index.astype(np.int32)]
+    return chosen.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @jax.custom_vjp
@@ -161,9 +167,9 @@ def _product(weights: jax.Array, x: jax.Array) -> jax.Array:
     return weights @ x
 
 
-def _product_backward(inputs: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[Any, Any]:
+def _product_backward(inputs: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array, ...]:
     weights, x = inputs
-    return jnp.inner(gradient, x), jax.lax.optimization_barrier(weights.T) @ gradient
+    return jnp.inner(grad, x), jax.lax.optimization_barrier(weights.T) @ grad
 
 
 _product.defvjp(lambda weights, x: (weights @ x, (weights, x)), _product_backward)

@@ -6,13 +6,14 @@ The defaults are PlaNet's planner. Warm starts, correlated noise and kept elites
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxwm.aliases import PyTree
 from jaxwm.errors import UserError
 from jaxwm.maths.distributions import as_gumbel
 from jaxwm.maths.spreading import spread
@@ -23,19 +24,19 @@ from jaxwm.settings import Batch, NonNegative, Range, Several
 class CEMConfig:
     """The size and manner of the search."""
 
-    # Decisions in a plan.
+    # Decisions in each plan that the planner scores.
     horizon: Several = 12
-    # Rounds of sampling and refitting.
+    # The planner's rounds of sampling and refitting, for each decision.
     iterations: Several = 10
-    # Sequences scored in each round.
+    # Action sequences that the planner scores in each round.
     candidates: Batch = 1000
-    # The best sequences, to which the next round's distribution is fitted.
+    # The number of best sequences to which the planner fits its next round's distribution.
     elites: Batch = 100
-    # Elites that compete again in the next round.
+    # The number of best sequences that compete again in the planner's next round.
     kept_elites: Annotated[int, Range(0, 10**6)] = 0
-    # Starts from the previous decision's plan, moved on by one step.
+    # Starts the planner from the previous decision's plan, moved on by one step.
     warm_start: bool = False
-    # Noise has power 1 / frequency ** this along the plan: 0 is white, and 2 a random walk.
+    # The planner's noise has power 1 / frequency ** this over time: 0 is white, 2 a random walk.
     noise_colour: NonNegative = 0.0
 
     def check(self) -> None:
@@ -51,20 +52,20 @@ class CEMConfig:
 class Continuous:
     """Searches [-1, 1] with a Gaussian: a mean and a standard deviation, each [H, A]."""
 
-    def start(self, guess: jax.Array) -> Any:
+    def start(self, guess: jax.Array) -> PyTree:
         """The first distribution, around `guess`, [H, A]. Zeros favour nothing."""
         return guess, jnp.ones_like(guess)
 
-    def sample(self, distribution: Any, noise: jax.Array) -> jax.Array:
+    def sample(self, distribution: PyTree, noise: jax.Array) -> jax.Array:
         """Turns standard normal `noise`, [J, H, A], into actions."""
         mean, std = distribution
         return jnp.clip(mean + std * noise, -1, 1)
 
-    def fit(self, elites: jax.Array) -> Any:
+    def fit(self, elites: jax.Array) -> PyTree:
         """The distribution of `elites`, [K, H, A]."""
         return elites.mean(0), jnp.sqrt(elites.var(0) + 1e-6)
 
-    def mode(self, distribution: Any) -> jax.Array:
+    def mode(self, distribution: PyTree) -> jax.Array:
         """The likeliest plan, [H, A]."""
         return distribution[0]
 
@@ -75,17 +76,17 @@ class Categorical:
 
     counts: tuple[int, ...]
 
-    def start(self, guess: jax.Array) -> Any:
+    def start(self, guess: jax.Array) -> jax.Array:
         return 1 + guess
 
-    def sample(self, distribution: Any, noise: jax.Array) -> jax.Array:
+    def sample(self, distribution: jax.Array, noise: jax.Array) -> jax.Array:
         # Gumbel noise made from the normal noise keeps its correlation in time.
         return self.mode(jnp.log(distribution) + as_gumbel(noise))
 
-    def fit(self, elites: jax.Array) -> Any:
+    def fit(self, elites: jax.Array) -> jax.Array:
         return elites.mean(0) + 1e-3
 
-    def mode(self, distribution: Any) -> jax.Array:
+    def mode(self, distribution: jax.Array) -> jax.Array:
         blocks = jnp.split(distribution, np.cumsum(self.counts)[:-1], -1)
         return jnp.concatenate([jax.nn.one_hot(b.argmax(-1), b.shape[-1]) for b in blocks], -1)
 
@@ -108,11 +109,11 @@ def plan(
     """
     chex.assert_shape(previous, (config.horizon, None))
 
-    def draw(distribution: Any, key: jax.Array, count: int) -> jax.Array:
+    def draw(distribution: PyTree, key: jax.Array, count: int) -> jax.Array:
         noise = coloured_noise(key, (count, *previous.shape), config.noise_colour)
         return space.sample(distribution, noise)
 
-    def improve(search: Any, key: jax.Array) -> tuple[Any, None]:
+    def improve(search: PyTree, key: jax.Array) -> tuple[PyTree, None]:
         distribution, kept = search
         draw_key, objective_key = jax.random.split(key)
         fresh = draw(distribution, draw_key, config.candidates - config.kept_elites)

@@ -24,25 +24,24 @@ Score = Callable[[jax.Array, jax.Array], jax.Array]
 class TreeConfig:
     """The shape of the tree, and how it is scored."""
 
-    # Actions proposed at each node.
+    # Actions proposed at each node of the search tree.
     width: Several = 10
-    # Levels of actions, the first included.
+    # Levels of actions in the search tree, the first included.
     depth: Several = 5
-    # A larger tree is refused. Memory grows with this times `env.count`.
+    # The most nodes that a search tree may have. Memory grows with this times `env.count`.
     max_nodes: Annotated[int, Range(1, 10**8)] = 200_000
-    # The discount per level.
+    # The discount for each level of the search tree.
     discount: Fraction = 0.99
-    # "signed" gives a node after an ending its level's lowest score. "released" is the authors'
-    # code: an absolute first term, no discount on the second, and zero at an ending. "random"
-    # picks any first action, as a control.
+    # How the search tree is scored. "signed" gives a node after an ending its level's lowest score.
+    # "released" is the authors' code: an absolute first term, no discount on the second, and zero
+    # at an ending. "random" picks any first action, as a control.
     scoring: Literal["signed", "released", "random"] = "signed"
 
     def check(self) -> None:
         """Refuses a tree over the limit."""
-        # The exponent is capped, so that an absurd depth is refused at once.
-        nodes = sum(
-            self.width ** min(k + 1, 64) for k in range(min(self.depth, self.max_nodes + 1))
-        )
+        # The levels and the exponent are capped, so that an absurd depth is refused at once.
+        levels = min(self.depth, self.max_nodes + 1)
+        nodes = sum(self.width ** min(level + 1, 64) for level in range(levels))
         if nodes > self.max_nodes:
             raise UserError(
                 f"a tree of width {self.width} and depth {self.depth} has more nodes than "
@@ -64,8 +63,10 @@ def search(
     level are stored so that each parent's children are neighbours.
     """
     chex.assert_rank(root, 1)
-    width, keys = config.width, jax.random.split(key, (config.depth, 2))
-    states, alive = jnp.tile(root, (width, 1)), jnp.ones(width, bool)
+    width = config.width
+    keys = jax.random.split(key, (config.depth, 2))
+    states = jnp.tile(root, (width, 1))
+    alive = jnp.ones(width, bool)
     first = actions = propose(states, keys[0, 0])
     if config.scoring == "random":
         return first, jax.random.uniform(keys[0, 1], (width,))
@@ -74,11 +75,13 @@ def search(
     for level in range(1, config.depth):
         states, ended = advance(states, actions, keys[level, 1])
         alive = alive & ~ended if is_signed else ~ended
-        states, alive = spread(states.repeat(width, 0)), alive.repeat(width)
+        states = spread(states.repeat(width, 0))
+        alive = alive.repeat(width)
         actions = propose(states, keys[level, 0])
         scores = score(states, actions)
         counts = alive & jnp.isfinite(scores)
         lowest = jnp.where(counts.any(), scores.min(where=counts, initial=jnp.inf), 0)
         scores = jnp.where(counts, scores, lowest if is_signed else 0)
-        values += config.discount ** (level - (not is_signed)) * scores.reshape(width, -1).mean(1)
+        weight = config.discount ** (level if is_signed else level - 1)
+        values += weight * scores.reshape(width, -1).mean(1)
     return first, values
