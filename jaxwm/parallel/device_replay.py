@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +18,11 @@ Arrays = dict[str, jax.Array]
 
 
 class DeviceReplay:
-    """Each of this host's devices has all the rows. The NumPy replay still chooses every batch."""
+    """All rows of a replay, on each device of this host. The NumPy replay chooses every batch."""
 
     def __init__(self, replay: Replay, devices: Devices) -> None:
-        self._replay, self._devices = replay, devices
+        self._replay = replay
+        self._devices = devices
         self._sent = np.zeros_like(replay.written)
         allocate = functools.partial(empty_arrays, replay.layout, replay.capacity)
         self._arrays = jax.jit(allocate, out_shardings=devices.on_this_host)()
@@ -43,21 +43,22 @@ class DeviceReplay:
         self._sent = replay.written.copy()
         most = _power_of_two(_MAX_BYTES_PER_WRITE // (2 * replay.row_bytes))
         for start in range(0, len(slots), most):
-            own, before = _padded(slots[start : start + most]), _padded(earlier[start:][:most])
+            own = _padded(slots[start : start + most])
+            before = _padded(earlier[start : start + most])
             rows = replay.gather(Picks.of(own)).named()
             self._arrays = self._write(self._arrays, own, rows, before, replay.is_last_at(before))
 
 
 def empty_arrays(layout: Layout, capacity: int) -> Arrays:
-    """Each array as [capacity] or [capacity, X]. A TPU would pad an image's 3 channels to 128."""
+    """Zeros, each [capacity] or [capacity, X]. A TPU would pad an image's 3 channels to 128."""
     return {
         name: jnp.zeros((capacity, math.prod(shape)) if shape else capacity, dtype)
         for name, (shape, dtype) in layout.items()
     }
 
 
-def compile_gather(layout: Layout, devices: Devices) -> Any:
-    """`gather(arrays, picks)`, in which each device reads only its own copy."""
+def compile_gather(layout: Layout, devices: Devices) -> jax.stages.Wrapped:
+    """Compiles `gather(arrays, picks)`, in which each device reads only its own copy."""
 
     def gather(arrays: Arrays, picks: Picks) -> Rows:
         picked = {}
@@ -84,7 +85,7 @@ def _write(
 
 
 def _padded(slots: np.ndarray) -> np.ndarray:
-    """To a power of two, so that few sizes are compiled."""
+    """`slots`, padded to a power of two, so that few sizes are compiled."""
     missing = _power_of_two(len(slots)) - len(slots)
     return np.pad(slots.astype(np.int32), (0, missing), constant_values=PADDING)
 

@@ -11,6 +11,7 @@ import jax.extend.backend
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxwm.aliases import PyTree
 from jaxwm.data.replay import Picks
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
@@ -19,9 +20,12 @@ from jaxwm.parallel.hosts import Hosts, equal_shares
 
 log = logging.getLogger(__name__)
 
+# A function of pytrees, before or after it is compiled.
+Program = Callable[..., PyTree]
+
 _MAX_CACHE_BYTES = 2 * 2**30
 
-QUICK_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
+QUICK_OPTIONS: dict[str, int | bool] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):  # These still have an older, quicker code generator.
     QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
@@ -32,30 +36,24 @@ class Devices:
     # How many runs share this process, and each of its devices.
     runs = runs_per_device = 1
 
-    def __init__(self, devices: Sequence[Any] | None = None) -> None:
+    def __init__(self, devices: Sequence[jax.Device] | None = None) -> None:
         self._devices = equal_shares(devices or jax.devices())
         self.local = [x for x in self._devices if x.process_index == jax.process_index()]
         self.hosts = Hosts(self._devices)
         self.count = len(self._devices)
-        self._mesh, self._local_mesh = Mesh(self._devices, AXIS), Mesh(self.local, AXIS)
+        self.is_cpu = self._devices[0].platform == "cpu"
+        #: Whether a compiled call waits for no other host or run.
+        self.is_alone = self.hosts.count == 1
+        self._mesh = Mesh(self._devices, AXIS)
+        self._local_mesh = Mesh(self.local, AXIS)
         #: A copy on every device, and a batch of [K, B, ...] divided along B.
         self.replicated = NamedSharding(self._mesh, PartitionSpec())
         self.sharded = NamedSharding(self._mesh, PartitionSpec(None, AXIS))
-        #: The same, on this host's devices alone.
+        #: A copy and a divided batch, on this host's devices alone.
         self.on_this_host = NamedSharding(self._local_mesh, PartitionSpec())
         self.over_this_host = NamedSharding(self._local_mesh, PartitionSpec(None, AXIS))
         #: Moves the valid rows of each batch of [K, B, ...] to its front.
         self.valid_first = jax.jit(_valid_first, out_shardings=self.sharded)
-
-    @property
-    def is_cpu(self) -> bool:
-        """Whether there is no accelerator."""
-        return self._devices[0].platform == "cpu"
-
-    @property
-    def is_alone(self) -> bool:
-        """Whether a compiled call waits for no other host or run."""
-        return self.hosts.count == 1
 
     @property
     def memory_limit(self) -> int | None:
@@ -63,9 +61,10 @@ class Devices:
         return (self.local[0].memory_stats() or {}).get("bytes_limit")
 
     def describe(self) -> str:
-        """For example "4 x TPU v4 (tpu)"."""
-        first, hosts = self._devices[0], f" on {self.hosts.count} hosts" * (self.hosts.count > 1)
-        return f"{len(self._devices)} x {first.device_kind} ({first.platform}){hosts}"
+        """The number and kind of the devices, such as "4 x TPU v4 (tpu)"."""
+        first = self._devices[0]
+        hosts = f" on {self.hosts.count} hosts" if self.hosts.count > 1 else ""
+        return f"{self.count} x {first.device_kind} ({first.platform}){hosts}"
 
     def require(self, kind: str) -> None:
         """Refuses to spend days on a CPU when the config asked for an accelerator."""
@@ -75,26 +74,26 @@ class Devices:
                 "extra, or pass --config.device=any"
             )
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: PyTree) -> PyTree:
         """Copies a tree, which every host must have, to every device."""
-        return _placed(tree, self.replicated)
+        if self.replicated.is_fully_addressable:
+            return jax.device_put(tree, self.replicated)
+        # Across hosts, `device_put` would send every array to all of them to compare it.
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, self.replicated, x.__getitem__), tree
+        )
 
-    def keep(self, tree: Any) -> Any:
+    def keep(self, tree: PyTree) -> PyTree:
         """Copies a tree to this host's devices, as acting returns its carry."""
         return jax.device_put(tree, self.on_this_host)
 
-    def for_acting(self, tree: Any) -> Any:
+    def for_acting(self, tree: PyTree) -> PyTree:
         """This host's copies of a replicated tree."""
         if self.hosts.count == 1:
             return tree
-        return jax.tree.map(
-            lambda x: jax.make_array_from_single_device_arrays(
-                x.shape, self.on_this_host, [shard.data for shard in x.addressable_shards]
-            ),
-            tree,
-        )
+        return jax.tree.map(lambda x: from_shards(x.shape, self.on_this_host, x), tree)
 
-    def one_copy(self, tree: Any) -> Any:
+    def one_copy(self, tree: PyTree) -> PyTree:
         """A replicated tree on one device, for programs that are compiled elsewhere."""
         return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
@@ -116,24 +115,23 @@ class Devices:
 
         def whole(part: jax.Array) -> jax.Array:
             shape = len(part), self.hosts.count * part.shape[1], *part.shape[2:]
-            shards = [shard.data for shard in part.addressable_shards]
-            return jax.make_array_from_single_device_arrays(shape, self.sharded, shards)
+            return from_shards(shape, self.sharded, part)
 
         return own.map(whole)
 
-    def compile_init(self, init: Callable[[jax.Array], Any]) -> Any:
+    def compile_init(self, init: Program) -> Program:
         """Compiles `init(key)`, which runs once."""
         return jit(init, quick=True)
 
-    def compile_update(self, update: Callable[..., Any], quick: bool, name: str) -> Any:
+    def compile_update(self, update: Program, quick: bool, name: str) -> jax.stages.Wrapped:
         """Compiles `update(state, ...)`, which uses up that state. Its results are replicated."""
         traced = _under(self._mesh, update)
         return jit(traced, quick, donate_argnums=0, out_shardings=self.replicated)
 
-    def compile_act(self, act: Callable[..., Any], quick: bool, name: str) -> Any:
+    def compile_act(self, act: Program, quick: bool, name: str) -> jax.stages.Wrapped:
         """Compiles `act(policy, inputs)`, whose inputs and results are [environments, ...]."""
 
-        def divided(policy: Any, inputs: Any) -> Any:
+        def divided(policy: PyTree, inputs: PyTree) -> PyTree:
             if len(self.local) == 1 or len(jax.tree.leaves(inputs)[0]) % len(self.local):
                 # This lets a planner spread its candidates.
                 return _under(self._local_mesh, act)(policy, inputs)
@@ -149,15 +147,21 @@ class Devices:
         """Lets the other runs of this process go on, while this one would only wait."""
 
 
-def shapes_on(sharding: NamedSharding, tree: Any) -> Any:
+def shapes_on(sharding: NamedSharding, tree: PyTree) -> PyTree:
     """Stand-ins for the arrays of a tree, from which a program compiles as it does from them."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
-def _under(mesh: Mesh, function: Callable[..., Any]) -> Callable[..., Any]:
+def from_shards(shape: tuple[int, ...], sharding: NamedSharding, *parts: jax.Array) -> jax.Array:
+    """One array made of this host's shards of `parts`, which are not copied."""
+    shards = [shard.data for part in parts for shard in part.addressable_shards]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+
+def _under(mesh: Mesh, function: Program) -> Program:
     """Lets `function` see the kind and the number of the devices for which it is traced."""
 
-    def on_mesh(*arguments: Any) -> Any:
+    def on_mesh(*arguments: PyTree) -> PyTree:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return function(*arguments)
 
@@ -166,27 +170,18 @@ def _under(mesh: Mesh, function: Callable[..., Any]) -> Callable[..., Any]:
     return on_mesh
 
 
-def _placed(tree: Any, sharding: NamedSharding) -> Any:
-    if sharding.is_fully_addressable:
-        return jax.device_put(tree, sharding)
-    # Across hosts, `device_put` would send every array to all of them to compare it.
-    return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
-    )
-
-
 def _valid_first(batches: Rows) -> Rows:
     order = jnp.argsort(~batches.valid[:, :, -1], axis=1, stable=True)
     return batches.map(lambda x: jax.vmap(lambda rows, order: rows[order])(x, order))
 
 
-def jit(function: Callable[..., Any], quick: bool, **options: Any) -> Any:
+def jit(function: Program, quick: bool, **options: Any) -> jax.stages.Wrapped:
     """`jax.jit`. If `quick`, it compiles several times sooner, to a slower program."""
     return jax.jit(function, compiler_options=QUICK_OPTIONS if quick else None, **options)
 
 
 def run_cpu_calls_in_place() -> None:
-    """On a CPU, Python and a queued call would only take cores and caches from each other.
+    """Stops a CPU from queueing calls, which would only take cores and caches from Python.
 
     It has no effect once JAX has found its devices, or on any other device.
     """
@@ -196,7 +191,8 @@ def run_cpu_calls_in_place() -> None:
 
 def use_compilation_cache() -> None:
     """Keeps compiled programs between runs, unless the user has set up JAX's cache already."""
-    is_set_up, is_alone = jax.config.values["jax_compilation_cache_dir"], jax.process_count() == 1
+    is_set_up = jax.config.values["jax_compilation_cache_dir"]
+    is_alone = jax.process_count() == 1
     if not is_alone and jax.default_backend() == "cpu":
         # Read back from the cache, such programs can deadlock in their sums over hosts.
         jax.config.update("jax_enable_compilation_cache", False)

@@ -6,7 +6,6 @@ stop its own host at once: it travels with the next exchange, and then all stop 
 
 import collections
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ import jax
 
 from jaxwm import machine
 from jaxwm.errors import Interrupted, LostHostError, RunError, UserError, summarise
+from jaxwm.integers import ceil_div
 from jaxwm.parallel import messages
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def join(
         ) from error
 
 
-def equal_shares(devices: Sequence[Any]) -> list[Any]:
+def equal_shares(devices: Sequence[jax.Device]) -> list[jax.Device]:
     """The devices in order of process, and as many from each, since hosts split a batch evenly."""
     by_process = collections.defaultdict(list)
     for device in devices:
@@ -61,24 +61,21 @@ def equal_shares(devices: Sequence[Any]) -> list[Any]:
     return [device for process in sorted(by_process) for device in by_process[process][:share]]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Failure:
-    error: Exception
-
-
-def _gravest(values: Sequence[Any]) -> Exception | None:
-    """Hosts that fail at once must agree on a kind of error, which decides whether they save."""
-    errors = [value.error for value in values if isinstance(value, _Failure)]
+def _gravest(values: Sequence[object]) -> Exception | None:
+    """The worst error among the hosts' values. All must agree on it: it decides if they save."""
     kinds = RunError, UserError, Interrupted
-    return next((error for kind in kinds for error in errors if isinstance(error, kind)), None)
+    return next((value for kind in kinds for value in values if isinstance(value, kind)), None)
 
 
 class Hosts:
     """The processes that own `devices`, which are ordered by process. The first one leads."""
 
-    def __init__(self, devices: Sequence[Any], channel: str = "loop") -> None:
+    def __init__(self, devices: Sequence[jax.Device], channel: str = "loop") -> None:
         processes = sorted({device.process_index for device in devices})
-        self.count, self.index = len(processes), processes.index(jax.process_index())
+        self.count = len(processes)
+        self.index = processes.index(jax.process_index())
+        #: Whether this host evaluates, reports and writes the weights.
+        self.is_leader = self.index == 0
         self._devices = devices
         self._channel = messages.channel(channel) if self.count > 1 else None
         self._known_to_all: Exception | None = None
@@ -90,17 +87,13 @@ class Hosts:
         """The same hosts, for a thread whose exchanges must not mix with these."""
         return Hosts(self._devices, name)
 
-    @property
-    def is_leader(self) -> bool:
-        """Whether this host evaluates, reports and writes the weights."""
-        return self.index == 0
-
     def own(self, envs: int) -> range:
         """The environments that this host steps and saves. The leader always has some."""
-        return range(*(-(-envs * host // self.count) for host in (self.index, self.index + 1)))
+        first = ceil_div(envs * self.index, self.count)
+        return range(first, ceil_div(envs * (self.index + 1), self.count))
 
     def held(self, envs: int) -> range:
-        """Those whose rows it keeps. If hosts cannot have equal shards, each keeps all."""
+        """The environments whose rows this host keeps: all, if hosts cannot have equal shards."""
         return range(envs) if envs % self.count else self.own(envs)
 
     def gather(self, value: T) -> list[T]:
@@ -113,7 +106,7 @@ class Hosts:
             raise failure
         return values
 
-    def require_same(self, value: Any, what: str) -> None:
+    def require_same(self, value: object, what: str) -> None:
         """Refuses what would make the hosts' copies of the state differ."""
         if any(other != value for other in self.gather(value)):
             raise UserError(f"the hosts disagree on {what}")
@@ -155,7 +148,7 @@ class Hosts:
             if self.count > 1 and is_news:
                 self._known_to_all = error
                 told = self._for_others(error)
-                gravest = _gravest(self._exchange(_Failure(told)))
+                gravest = _gravest(self._exchange(told))
                 if gravest and type(gravest) is not type(told):
                     self._known_to_all = gravest
                     raise gravest from error
@@ -168,17 +161,18 @@ class Hosts:
             return type(error)(f"host {self.index}: {error}")
         return RunError(f"host {self.index} failed with {summarise(error)}")
 
-    def _exchange(self, value: Any) -> list[Any]:
+    def _exchange(self, value: T) -> list[T]:
+        """Every host's value. A host that has failed sends its error instead."""
         assert self._channel
-        has_failed = isinstance(value, _Failure)
+        has_failed = isinstance(value, Exception)
         message = value, self._own_stop, self._channel.calls
         try:
             received = self._channel.exchange(message, _FAILURE_SECONDS if has_failed else None)
         except TimeoutError:
-            self._channel.end_all(str(value.error))
+            self._channel.end_all(str(value))
         except LostHostError:
             if has_failed:
-                log.warning("This host had failed: %s", value.error)
+                log.warning("This host had failed: %s", value)
             raise
         values, stops, calls = zip(*received, strict=True)
         if (failure := _gravest(values)) and len(set(calls)) > 1:

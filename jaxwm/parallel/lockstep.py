@@ -6,6 +6,7 @@ compiled call waits until no run can go on. Then the runs that wait for the same
 """
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,25 +18,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxwm.aliases import Array, PyTree
 from jaxwm.data.rows import Rows
 from jaxwm.maths.spreading import AXIS
-from jaxwm.parallel.devices import Devices, jit
+from jaxwm.parallel.devices import Devices, Program, from_shards, jit
 
 _RUNS = "runs"
 _BATCHES = PartitionSpec(None, AXIS)
 
 
+@dataclasses.dataclass(eq=False, slots=True)
 class Slice:
     """One run's entry of an array that holds every run's. It stays on the devices until read."""
 
-    __slots__ = ("index", "whole")
-
-    def __init__(self, whole: Any, index: int) -> None:
-        self.whole, self.index = whole, index
+    whole: Array
+    index: int
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Without the axis of runs."""
+        """The entry's shape, without the axis of runs."""
         return self.whole.shape[1:]
 
     @property
@@ -48,37 +49,37 @@ class Slice:
         return self.whole.is_ready()
 
     def block_until_ready(self) -> None:
-        """Waits for that call."""
+        """Waits for the call that makes it."""
         self.whole.block_until_ready()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(np.asarray(self.whole)[self.index], dtype, copy=copy)
 
 
 class _Call(NamedTuple):
     key: Hashable  # Calls with equal keys can be made as one.
-    program: Callable[..., Any]
-    arguments: Any
+    program: Program
+    arguments: PyTree
     donates: bool = False  # Whether the program uses up its first argument.
 
 
 class Lockstep:
-    """Runs get devices of their own as far as both divide, and share batches over the rest."""
+    """Schedules runs. They get devices as far as both counts divide, and split batches on those."""
 
-    def __init__(self, devices: Sequence[Any], runs: int) -> None:
+    def __init__(self, devices: Sequence[jax.Device], runs: int) -> None:
         self.runs = runs
         self.mesh = Mesh(np.reshape(devices, (math.gcd(runs, len(devices)), -1)), (_RUNS, AXIS))
         self.runs_per_device = runs // self.mesh.shape[_RUNS]
         self._by_run = NamedSharding(self.mesh, PartitionSpec(_RUNS))
         self._batches_by_run = NamedSharding(self.mesh, PartitionSpec(_RUNS, None, AXIS))
-        self._programs: dict[Hashable, Any] = {}
-        self.inits: dict[str, Any] = {}  # By the kind of run.
+        self._programs: dict[Hashable, Program] = {}
+        self.inits: dict[str, Program] = {}  # By the kind of run.
 
     def turns(self, tasks: Sequence[Callable[[Devices], None]]) -> Iterator[None]:
         """Runs each task on a lane to its end, and yields before each shared call."""
         lanes = [Lane(self, index) for index in range(len(tasks))]
         coroutines = [greenlet.greenlet(task) for task in tasks]
-        ready: collections.deque[tuple[int, Any]] = collections.deque(enumerate(lanes))
+        ready: collections.deque[tuple[int, PyTree]] = collections.deque(enumerate(lanes))
         waiting: dict[int, _Call] = {}
         last: Hashable = None
         try:
@@ -101,7 +102,9 @@ class Lockstep:
             for coroutine in filter(None, coroutines):
                 coroutine.throw()  # It closes its environments and files.
 
-    def program(self, name: Hashable, function: Any, quick: bool, donates: bool = False) -> Any:
+    def program(
+        self, name: Hashable, function: Program, quick: bool, donates: bool = False
+    ) -> Program:
         """`function` for all runs, compiled once: the first run's serves the others."""
         if name not in self._programs:
             batched = jax.vmap(function)
@@ -116,24 +119,23 @@ class Lockstep:
         return self._programs[name]
 
     def place_batches(self, batches: Rows) -> Rows:
-        """[runs, K, B, ...] on the devices."""
+        """Puts [runs, K, B, ...] on the devices."""
         if self.mesh.size == 1 and self.mesh.devices.flat[0].platform == "cpu":
             return batches
         return jax.device_put(batches, self._batches_by_run)
 
-    def _make(self, group: dict[int, _Call]) -> Iterator[tuple[int, Any]]:
+    def _make(self, group: dict[int, _Call]) -> Iterator[tuple[int, PyTree]]:
         first = next(iter(group.values()))
         columns = zip(*(jax.tree.leaves(call.arguments) for call in group.values()), strict=True)
         stacked = [self._stack(dict(zip(group, column, strict=True))) for column in columns]
         head, *others = jax.tree.unflatten(jax.tree.structure(first.arguments), stacked)
         if first.donates and len(group) < self.runs:
             head = jax.tree.map(jnp.copy, head)  # Those that sit this call out still need theirs.
-        results = first.program(head, *others)
-        leaves, structure = jax.tree.flatten(results)
+        leaves, structure = jax.tree.flatten(first.program(head, *others))
         for index in group:
             yield index, jax.tree.unflatten(structure, [Slice(leaf, index) for leaf in leaves])
 
-    def _stack(self, leaves: dict[int, Any]) -> Any:
+    def _stack(self, leaves: dict[int, Array]) -> Array:
         """One argument of all runs. Those that sit this call out get a copy of another's."""
         first = next(iter(leaves.values()))
         is_slice = isinstance(first, Slice)
@@ -145,23 +147,22 @@ class Lockstep:
         if is_slice:  # It will come again, and need not be stacked twice.
             whole = jax.device_put(whole, self._by_run)
             for index, leaf in leaves.items():
-                leaf.whole, leaf.index = whole, index
+                leaf.whole = whole
+                leaf.index = index
         return whole
 
     def _stack_batches(self, batches: Sequence[jax.Array]) -> jax.Array:
         """Each run's [K, B, ...], from its copy of the replay, without leaving the devices."""
-        shards = []
+        parts = []
         for row, devices in enumerate(self.mesh.devices):
             mesh = Mesh(devices, AXIS)
             own = batches[row * self.runs_per_device :][: self.runs_per_device]
-            stacked = _stacking(mesh)(jax.device_put(own, NamedSharding(mesh, _BATCHES)))
-            shards += [shard.data for shard in stacked.addressable_shards]
-        shape = (self.runs, *batches[0].shape)
-        return jax.make_array_from_single_device_arrays(shape, self._batches_by_run, shards)
+            parts.append(_stacking(mesh)(jax.device_put(own, NamedSharding(mesh, _BATCHES))))
+        return from_shards((self.runs, *batches[0].shape), self._batches_by_run, *parts)
 
 
 @functools.cache
-def _stacking(mesh: Mesh) -> Any:
+def _stacking(mesh: Mesh) -> Program:
     return jax.jit(jnp.stack, out_shardings=NamedSharding(mesh, PartitionSpec(None, *_BATCHES)))
 
 
@@ -171,47 +172,46 @@ class Lane(Devices):
     def __init__(self, lockstep: Lockstep, index: int) -> None:
         super().__init__(list(lockstep.mesh.devices[index // lockstep.runs_per_device]))
         self.runs_per_device = lockstep.runs_per_device
-        self._lockstep, self.runs = lockstep, lockstep.runs
+        self.runs = lockstep.runs
+        self.is_alone = False
+        self._lockstep = lockstep
         self._scheduler = greenlet.getcurrent()
-        self._kind, self.progress = "", lambda: (0, 0)
-
-    @property
-    def is_alone(self) -> bool:
-        return False
+        self.follow("", lambda: (0, 0))
 
     def follow(self, kind: str, progress: Callable[[], tuple[int, int]]) -> None:
-        self._kind, self.progress = kind, progress
+        self._kind = kind
+        self.progress = progress
 
     def give_way(self) -> None:
         self._scheduler.switch(None)
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: PyTree) -> PyTree:
         # No run has this index, so the first call stacks them.
         return jax.tree.map(lambda x: Slice(np.asarray(x)[None], -1), tree)
 
-    def keep(self, tree: Any) -> Any:
+    def keep(self, tree: PyTree) -> PyTree:
         return self.replicate(tree)
 
-    def one_copy(self, tree: Any) -> Any:
+    def one_copy(self, tree: PyTree) -> PyTree:
         return jax.device_put(jax.device_get(tree))
 
     def join(self, own: Rows) -> Rows:
         key = self._kind, own.reward.shape, *own.extras
         return self._scheduler.switch(_Call(key, self._lockstep.place_batches, (own,)))
 
-    def compile_init(self, init: Callable[[jax.Array], Any]) -> Any:
+    def compile_init(self, init: Program) -> Program:
         return self._lockstep.inits.setdefault(self._kind, super().compile_init(init))
 
-    def compile_update(self, update: Callable[..., Any], quick: bool, name: str) -> Any:
+    def compile_update(self, update: Program, quick: bool, name: str) -> Any:
         return self._shared(update, quick, name, donates=True)
 
-    def compile_act(self, act: Callable[..., Any], quick: bool, name: str) -> Any:
+    def compile_act(self, act: Program, quick: bool, name: str) -> Any:
         return self._shared(act, quick, name, donates=False)
 
-    def _shared(self, function: Callable[..., Any], quick: bool, name: str, donates: bool) -> Any:
+    def _shared(self, function: Program, quick: bool, name: str, donates: bool) -> Any:
         kind = self._kind
 
-        def call(state: Any, *inputs: Any) -> Any:
+        def call(state: PyTree, *inputs: PyTree) -> PyTree:
             key = kind, name, *(leaf.shape for leaf in jax.tree.leaves(inputs))
             program = self._lockstep.program(key, function, quick, donates)
             return self._scheduler.switch(_Call(key, program, (state, *inputs), donates))

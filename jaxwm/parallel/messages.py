@@ -38,9 +38,10 @@ class Channel:
     """A series of exchanges, which every process must make in the same order."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._rounds = name, itertools.count()
+        self._name = name
+        self._rounds = itertools.count()
         self._store: Any = distributed.global_state.client
-        self._process, self._processes = jax.process_index(), jax.process_count()
+        self._process = jax.process_index()
         #: The compiled calls across hosts that this channel's thread has made, or is making.
         self.calls = 0
         _start_pulse(self._store, self._process)
@@ -61,7 +62,7 @@ class Channel:
             self._store.key_value_set(f"{_ENDINGS}/{self._process}", cause, allow_overwrite=True)
         _end(cause)
 
-    def exchange(self, value: Any, seconds: float | None = None) -> list[Any]:
+    def exchange(self, value: object, seconds: float | None = None) -> list[Any]:
         """Every process's value.
 
         Raises:
@@ -69,7 +70,8 @@ class Channel:
             TimeoutError: if `seconds` are given, after them. It comes sooner if a process has
                 begun a compiled call that this one has not made.
         """
-        number, message = next(self._rounds), pickle.dumps(value)
+        number = next(self._rounds)
+        message = pickle.dumps(value)
         deadline = None if seconds is None else time.monotonic() + seconds
         try:
             if self._process == 0:
@@ -82,8 +84,9 @@ class Channel:
         return [pickle.loads(message) for message in messages]
 
     def _collect(self, number: int, own: bytes, deadline: float | None) -> list[bytes]:
-        """The first process answers for all, so that requests grow only as the hosts do."""
-        folder, others = self._folder(number), range(1, self._processes)
+        """All messages, which the first process passes on so that requests grow as hosts do."""
+        folder = self._folder(number)
+        others = range(1, jax.process_count())
         messages = [own, *(self._await(f"{folder}/{other}", deadline) for other in others)]
         self._store.key_value_set_bytes(f"{folder}/all", pickle.dumps(messages))
         # All have come this far, and so have read the round before.
@@ -146,7 +149,7 @@ def _start_pulse(store: Any, process: int) -> None:
 
 
 def _end(cause: str) -> NoReturn:
-    """No exception can reach a thread that waits for a device, so the process exits."""
+    """Exits the process, since no exception can reach a thread that waits for a device."""
     _ending.acquire()  # A second thread waits here, and the message appears once.
     print(f"error: {cause}\n{_HOW_TO_RESUME}", file=sys.stderr, flush=True)
     time.sleep(3 * _PULSE_SECONDS)  # The store goes with host 0, and all must first read the cause.

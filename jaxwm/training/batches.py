@@ -3,21 +3,21 @@
 import collections
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxwm.agents.schedule import Job
+from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.replay import Picks, Replay
 from jaxwm.data.rows import Rows, blank
 from jaxwm.errors import RunError
+from jaxwm.integers import ceil_div, round_up
 from jaxwm.parallel.device_replay import DeviceReplay
-from jaxwm.parallel.devices import Devices
+from jaxwm.parallel.devices import Devices, shapes_on
 from jaxwm.runs import random_streams
 from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
@@ -29,10 +29,11 @@ _CALLS_AHEAD = 2
 
 
 class Batches:
-    """A batch depends on the job's seed, the update's number and the rows, and on nothing else."""
+    """Draws batches. Each depends only on the job's seed, the update's number and the rows."""
 
     def __init__(self, config: Config, sources: Sources, devices: Devices) -> None:
-        self._sources, self._devices = sources, devices
+        self._sources = sources
+        self._devices = devices
         self.are_on_devices = memory.keeps_copy_on_devices(config, sources, devices)
         self._is_sharded = len(sources.replay.written) < config.env.count
         self._copies: dict[Replay, DeviceReplay] = {}
@@ -54,35 +55,34 @@ class Batches:
 
     def of(
         self, job: Job, seed: int, calls: Sequence[range], capacity: int
-    ) -> Generator[Any, None, None]:
+    ) -> Generator[PyTree, None, None]:
         """For each call, which is a range of updates, its batches: [capacity, B, T, ...].
 
         The replay must not change until the last has been taken.
         """
 
-        def gather(updates: range) -> Any:
+        def gather(updates: range) -> PyTree:
             return each_draw(lambda draw: self._gather(draw, seed, updates, capacity), job.draws)
 
         runs_ahead = len(calls) > 1 and not (self.are_on_devices or job.stops_early)
         for own in _ahead(gather, calls) if runs_ahead else map(gather, calls):
             yield each_draw(self._join, job.draws, own)
 
-    def shapes(self, job: Job, capacity: int) -> Any:
+    def shapes(self, job: Job, capacity: int) -> PyTree:
         """What `of` gives for one call, as shapes to compile for."""
 
-        def on_devices(x: np.ndarray, size: int, length: int) -> jax.ShapeDtypeStruct:
-            shape = capacity, size + -size % self._devices.count, length, *x.shape
-            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=self._devices.sharded)
-
         def of_draw(draw: Draw) -> Rows:
+            size, length = self._sources.shape(draw)
+            leading = capacity, round_up(size, self._devices.count), length
             row = blank(self._sources.store(draw).layout)
-            return row.map(lambda x: on_devices(x, *self._sources.shape(draw)))
+            return row.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype))
 
-        return each_draw(of_draw, job.draws)
+        return shapes_on(self._devices.sharded, each_draw(of_draw, job.draws))
 
     def _gather(self, draw: Draw, seed: int, updates: range, capacity: int) -> Rows:
-        """This host's part."""
-        picks, store = self._pick(draw, seed, updates).padded(capacity), self._sources.store(draw)
+        """This host's part of the batches of one draw."""
+        picks = self._pick(draw, seed, updates).padded(capacity)
+        store = self._sources.store(draw)
         if not self.are_on_devices:
             return store.gather(picks)
         if store not in self._copies:
@@ -90,17 +90,17 @@ class Batches:
         return self._copies[store].gather(picks)
 
     def _pick(self, draw: Draw, seed: int, updates: range) -> Picks:
-        devices, hosts = self._devices, self._devices.hosts
+        hosts = self._devices.hosts
         generator = functools.partial(random_streams.generator, seed, Purpose.BATCH)
         if not self._is_from_shards(draw):
-            return devices.own_part(self._sources.pick(draw, list(map(generator, updates))))
+            return self._devices.own_part(self._sources.pick(draw, list(map(generator, updates))))
         # Each host draws its part of the batch from its shard. They take turns at the remainder.
         size = self._sources.shape(draw)[0]
-        part = dataclasses.replace(draw, size=math.ceil(size / hosts.count))
+        part = dataclasses.replace(draw, size=ceil_div(size, hosts.count))
         own = self._sources.pick(part, [generator(update, hosts.index) for update in updates])
         sits_out = (hosts.index + np.array(updates)) % hosts.count < -size % hosts.count
         own.valid[sits_out, -1] = False
-        return own.divisible(len(devices.local))
+        return own.divisible(len(self._devices.local))
 
     def _join(self, draw: Draw, own: Rows) -> Rows:
         batches = self._devices.join(own)
@@ -113,7 +113,7 @@ class Batches:
         return self._is_sharded and draw.source == "replay"
 
 
-def _ahead(gather: Callable[[range], Any], calls: Sequence[range]) -> Iterator[Any]:
+def _ahead(gather: Callable[[range], PyTree], calls: Sequence[range]) -> Iterator[PyTree]:
     """`map(gather, calls)`, with the next few being made on threads."""
     with ThreadPoolExecutor(_CALLS_AHEAD, "batches") as threads:
         coming = collections.deque(threads.submit(gather, call) for call in calls[:_CALLS_AHEAD])

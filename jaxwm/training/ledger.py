@@ -4,14 +4,15 @@ import dataclasses
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxwm.aliases import Json
 from jaxwm.errors import RunError
-from jaxwm.parallel.devices import Devices
+from jaxwm.parallel.devices import Devices, Program
 from jaxwm.training.updates import Outcomes
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,8 @@ class LearnerCounters:
     job_moments: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> Self:
-        """The first release kept each metric's count, sum and sum of squares, in `moments`."""
+    def from_json(cls, content: Mapping[str, Json]) -> Self:
+        """Reads saved counters. The first release's `moments` are counts, sums and squares."""
         counters = cls(**{key: value for key, value in content.items() if key != "moments"})
         for name, (count, total, squares) in content.get("moments", {}).items():
             spread = math.sqrt(max(squares - total**2 / count, 0))
@@ -42,7 +43,7 @@ class LearnerCounters:
 
 
 class Totals(NamedTuple):
-    """Of one job, with M metrics."""
+    """What one job's updates add up to, for M metrics."""
 
     # [M, 3]: the count, the mean, and the root of the summed squared deviations from that mean.
     # Sums of squares would lose a small deviation, or overflow, in float32.
@@ -54,7 +55,7 @@ class Totals(NamedTuple):
 
     @classmethod
     def starting_from(cls, moments: Sequence[Sequence[float]], streak: int) -> "Totals":
-        """On the host, with no skips of its own yet."""
+        """Totals on the host, with no skips of their own yet."""
         counts = [np.array(count, np.int32) for count in (0, streak, 0)]
         stacked = np.array(moments, np.float32).reshape(-1, 3)
         return cls._make([stacked, *counts, np.zeros(len(stacked), bool)])
@@ -85,12 +86,12 @@ def add_up(totals: Totals, outcomes: Outcomes) -> Totals:
 
 
 class Ledger:
-    """Totals go to the host and back unrounded, so it never matters when they are fetched."""
+    """Every job's totals. They reach the host unrounded, so it never matters when they do."""
 
     def __init__(self, devices: Devices) -> None:
         self.counters = LearnerCounters()
         self._devices = devices
-        self._programs: dict[str, Any] = {}
+        self._programs: dict[str, Program] = {}
         self._totals: dict[str, Totals] = {}  # By job, on the devices.
         self._names: dict[str, tuple[str, ...]] = {}
 
@@ -100,18 +101,21 @@ class Ledger:
             self._names[job] = outcomes.names
             self._programs[job] = self._devices.compile_update(add_up, True, f"{job}/totals")
         if job not in self._totals:
-            self._totals[job] = self._devices.replicate(self._from_counters(job))
+            known = self.counters.job_moments.get(job, {})
+            moments = [known.get(name, (0, 0, 0)) for name in self._names[job]]
+            start = Totals.starting_from(moments, self.counters.skipped_in_a_row.get(job, 0))
+            self._totals[job] = self._devices.replicate(start)
         self._totals[job] = self._programs[job](self._totals[job], outcomes)
 
     def fetch(self) -> None:
         """Brings `counters` up to date. Raises `RunError` if learning has diverged."""
-        counters, fetched = self.counters, jax.device_get(self._totals)
+        fetched = jax.device_get(self._totals)
         self._totals = {}
         for job, totals in fetched.items():
             moments = zip(self._names[job], totals.moments.tolist(), strict=True)
-            counters.job_moments[job] = {name: x for name, x in moments if x[0]}
-            counters.skipped_in_a_row[job] = int(totals.streak)
-            counters.skipped += int(totals.skipped)
+            self.counters.job_moments[job] = {name: x for name, x in moments if x[0]}
+            self.counters.skipped_in_a_row[job] = int(totals.streak)
+            self.counters.skipped += int(totals.skipped)
             if totals.skipped:
                 self._report_skips(job, totals)
 
@@ -132,14 +136,10 @@ class Ledger:
                 row[name.replace("/", "_std/", 1)] = math.sqrt(squares.sum() / counts.sum())
         return row
 
-    def _from_counters(self, job: str) -> Totals:
-        known = self.counters.job_moments.get(job, {})
-        moments = [known.get(name, (0, 0, 0)) for name in self._names[job]]
-        return Totals.starting_from(moments, self.counters.skipped_in_a_row.get(job, 0))
-
     def _report_skips(self, job: str, totals: Totals) -> None:
         names = np.array(self._names[job])[totals.was_non_finite]
-        culprits, done = ", ".join(names) or "parameters", self.counters.done[job]
+        culprits = ", ".join(names) or "parameters"
+        done = self.counters.done[job]
         if totals.longest_streak >= _MAX_SKIPPED_IN_A_ROW:
             raise RunError(
                 f"{_MAX_SKIPPED_IN_A_ROW} updates in a row, among the first {done} of {job}, gave "

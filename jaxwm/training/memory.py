@@ -5,8 +5,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxwm import machine
 from jaxwm.agents.schedule import Phase
+from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Sources
 from jaxwm.data.rows import Layout, row_bytes
 from jaxwm.errors import UserError
@@ -16,7 +19,8 @@ from jaxwm.runs import named_arrays
 from jaxwm.runs.config import Config
 
 # A worker process with MuJoCo and its renderer, and one with little more than NumPy.
-_MUJOCO_WORKER_BYTES, _PLAIN_WORKER_BYTES = 150 * 2**20, 40 * 2**20
+_MUJOCO_WORKER_BYTES = 150 * 2**20
+_PLAIN_WORKER_BYTES = 40 * 2**20
 # The host copies the state to place it on the devices, and to save it.
 _STATE_COPIES = 2
 # The rest of a device's memory is left to the state and the compiled programs.
@@ -29,9 +33,9 @@ def peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def of_program(compiled: Any) -> int:
+def of_program(compiled: jax.stages.Compiled) -> int:
     """What a compiled program holds on each device while it runs, its arguments included."""
-    sizes = compiled.memory_analysis()
+    sizes: Any = compiled.memory_analysis()
     results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + results
 
@@ -41,18 +45,18 @@ def replay_capacity(
 ) -> int:
     """The rows to keep: `replay.capacity`, or enough for a rollout if nothing else is drawn."""
     draws = [draw for phase in phases for job in phase.jobs for draw in job.listed_draws]
-    draws, count = [draw for draw in draws if draw.source == "replay"], config.env.count
+    draws = [draw for draw in draws if draw.source == "replay"]
+    count = config.env.count
     # Each step may be an episode of its own, with a row for its reset.
     rollouts = [2 * draw.size + draw.length * count for draw in draws if draw.kind == "rollout"]
-    others = [
-        (draw.length + (draw.kind == "steps")) * count for draw in draws if draw.kind != "rollout"
-    ]
-    if others and config.replay.capacity < max(others):
+    others = [draw for draw in draws if draw.kind != "rollout"]
+    lengths = [draw.length + 1 if draw.kind == "steps" else draw.length for draw in others]
+    if config.replay.capacity < (least := count * max(lengths, default=0)):
         raise UserError(
-            f"replay.capacity ({config.replay.capacity}) must be at least {max(others)}, to hold a "
+            f"replay.capacity ({config.replay.capacity}) must be at least {least}, to hold a "
             "window for each environment"
         )
-    capacity = max(count, *rollouts, config.replay.capacity * bool(others))
+    capacity = max(count, *rollouts, config.replay.capacity if others else 0)
     copies = devices.runs * len(devices.hosts.held(count)) / count
     require_room(capacity, row_bytes(layout), copies, _worker_bytes(config, devices))
     return capacity
@@ -62,8 +66,8 @@ def require_room(capacity: int, per_row: int, copies: float = 1, worker_bytes: i
     """Checks that full replays fit. A process holds one for each seed, or its share of one."""
     room = max(machine.room() - worker_bytes, 0)
     if (needed := capacity * per_row * copies) > room:
-        times = f", {copies:.3g} times" * (copies != 1)
-        workers = f", its workers {describe_bytes(worker_bytes)}" * bool(worker_bytes)
+        times = f", {copies:.3g} times" if copies != 1 else ""
+        workers = f", its workers {describe_bytes(worker_bytes)}" if worker_bytes else ""
         raise UserError(
             f"the replay needs {needed / GIB:,.1f} GiB ({capacity:,} rows of {per_row:,} bytes"
             f"{times}){workers} and the process about 1 GiB, but the memory limit is "
@@ -78,7 +82,7 @@ def require_room_for_workers(config: Config, devices: Devices) -> None:
     _require(_worker_bytes(config, devices), "the environments' workers need about", advice)
 
 
-def require_room_for_state(shapes: Any, runs: int) -> None:
+def require_room_for_state(shapes: PyTree, runs: int) -> None:
     """Checks the agent's state, which has these shapes in each of `runs`."""
     sizes = {name: x.size * x.dtype.itemsize for name, x in named_arrays.flatten(shapes).items()}
     if sizes:
@@ -94,7 +98,7 @@ def require_room_for_batches(phases: Sequence[Phase], sources: Sources, runs: in
         _require(size * runs, f"a batch of the job {job.name!r} needs", advice)
 
 
-def require_room_for_program(compiled: Any, name: str) -> None:
+def require_room_for_program(compiled: jax.stages.Compiled, name: str) -> None:
     """Checks a program for the CPU, whose sizes may each be modest and their product not."""
     _require(of_program(compiled), f"{name} needs", "lower its batch, its layers or its candidates")
 
@@ -108,9 +112,9 @@ def _require(size: int, subject: str, advice: str) -> None:
 
 
 def _worker_bytes(config: Config, devices: Devices) -> int:
-    env, hosts = config.env, devices.hosts
-    count = len(hosts.own(env.count)) if env.uses_workers or config.schedule.overlap else 0
-    if hosts.is_leader and config.evaluation_env.uses_workers:
+    env = config.env
+    count = len(devices.hosts.own(env.count)) if env.uses_workers or config.schedule.overlap else 0
+    if devices.hosts.is_leader and config.evaluation_env.uses_workers:
         count += config.evaluation.envs
     is_heavy = env.family == "dmc" or env.renders_observations
     return count * devices.runs * (_MUJOCO_WORKER_BYTES if is_heavy else _PLAIN_WORKER_BYTES)
@@ -126,10 +130,8 @@ def keeps_copy_on_devices(config: Config, sources: Sources, devices: Devices) ->
     if chosen is None:
         return not devices.is_cpu and needed <= _COPY_SHARE * (available or 0)
     if available is None:  # A CPU's devices share the host's memory with the replay itself.
-        available, needed = (
-            machine.room(),
-            sources.stored_bytes * devices.runs * (1 + len(devices.local)),
-        )
+        available = machine.room()
+        needed = sources.stored_bytes * devices.runs * (1 + len(devices.local))
     if needed > available:
         raise UserError(
             f"replay.on_device needs {describe_bytes(needed)}, and there is room for "

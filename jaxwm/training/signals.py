@@ -8,7 +8,7 @@ from jaxwm.errors import Interrupted
 
 
 class StopRequest:
-    """A second Ctrl-C stops at once. Schedulers repeat SIGTERM, so that never does."""
+    """Notes a signal. A second Ctrl-C stops at once, but not SIGTERM, which schedulers repeat."""
 
     def __init__(self) -> None:
         self.signal: int | None = None

@@ -29,12 +29,14 @@ def train_together(
     runs: Mapping[str, tuple[Config, Path]],
     only_first_speaks: bool = False,
 ) -> None:
-    """Hosts divide the named `runs`. If one fails the others go on, and its error comes last."""
-    hosts, errors = devices.hosts, list[Exception]()
+    """Trains the `runs`, which hosts divide. One's error is raised once the rest have ended."""
+    hosts = devices.hosts
+    errors: list[Exception] = []
     own = list(runs)[hosts.index :: hosts.count]
 
     def train(name: str, lane: Devices) -> None:
-        (config, folder), is_first = runs[name], name == own[0]
+        config, folder = runs[name]
+        is_first = name == own[0]
         level = logging.WARNING if only_first_speaks and not is_first else logging.NOTSET
         with console.speaking_as(name, level):
             try:
@@ -55,7 +57,7 @@ def train_together(
 
 
 def _in_company(config: Config, is_first: bool) -> Config:
-    """A process has one window and one profiler, and one global random state and GL display."""
+    """`config` for a run that shares a process's window, profiler, random state and GL display."""
     changes = {} if is_first else {"report.live": False, "report.profile": False}
     env = config.env
     renders = env.renders_observations or config.report.videos or config.report.live
