@@ -39,7 +39,8 @@ class Interrupted(Exception):  # noqa: N818
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> UserError:
     """The error for a misspelt name: it gives the nearest valid ones, or lists a few."""
-    valid, message = sorted(valid), f"unknown {kind} {name!r}"
+    valid = sorted(valid)
+    message = f"unknown {kind} {name!r}"
     if nearest := suggestions.nearest(name, valid):
         return UserError(f"{message}; did you mean {' or '.join(map(repr, nearest))}?")
     if 0 < len(valid) <= _MAX_LISTED:

@@ -11,8 +11,9 @@ import re
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
+from jaxwm.aliases import Json
 from jaxwm.errors import NewerFormatError, RunError, UserError
 
 # One number covers run folders, exports and datasets. docs/formats.md says when it must rise.
@@ -73,15 +74,17 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, Json]) -> None:
     """Writes `content`, stamped with the format version."""
     write_bytes(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode())
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Json]:
     """Reads what `write_json` wrote, and refuses a newer format."""
     try:
-        content = json.loads(_read(path))
+        with reaching(path):
+            text = path.read_bytes()
+        content = json.loads(text)
         is_newer = content["format_version"] > FORMAT_VERSION
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"cannot read {path}: {type(error).__name__}: {error}") from error
@@ -93,14 +96,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read(path: Path) -> bytes:
-    with reaching(path):
-        return path.read_bytes()
-
-
 @contextlib.contextmanager
 def reaching(path: Path) -> Iterator[None]:
-    """A bucket's driver raises many kinds of error, and none shows that a file is damaged."""
+    """Turns the many errors of a bucket's driver into `RunError`: none means a damaged file."""
     try:
         yield
     except Exception as error:
@@ -110,11 +108,11 @@ def reaching(path: Path) -> Iterator[None]:
 
 
 def is_bucket_failure(error: Exception) -> bool:
-    """Whether the driver raised it. Any look at a bucket's path may, with errors of many kinds."""
+    """Whether a bucket's driver raised it, as it may at any look at a path, in many kinds."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_globals.get("__package__") == "fsspec" for frame, _ in frames)
 
 
-def by_number(path: Path) -> list[Any]:
+def by_number(path: Path) -> list[int | str]:
     """A sort key under which `episode_2` comes before `episode_10`."""
     return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]+)", path.name))]

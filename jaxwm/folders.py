@@ -103,7 +103,7 @@ def on_disk(folder: Path, writes: bool) -> Iterator[Path]:
 
 
 def _json_last(folder: Path) -> list[Path]:
-    """Readers take a JSON file as the sign that the others are whole."""
+    """The children, JSON files last: readers take those as the sign that the others are whole."""
     return sorted(children(folder), key=lambda path: path.suffix == ".json")
 
 

@@ -76,7 +76,7 @@ def room() -> int:
 
 
 def describe_bytes(size: float) -> str:
-    """For example "12 MiB"."""
+    """A size in words, such as "12 MiB"."""
     if size >= GIB:
         return f"{size / GIB:,.1f} GiB"
     return f"{size / 2**20:,.0f} MiB" if size >= 2**20 else f"{size / 2**10:,.0f} KiB"

@@ -14,6 +14,7 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
+from jaxwm.aliases import Settings
 from jaxwm.errors import UserError, unknown
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
-def flatten(config: Any) -> dict[str, Any]:
+def flatten(config: object) -> Settings:
     """Every setting, by dotted key."""
     return {
         prefix + name: value
@@ -60,7 +61,7 @@ def flatten(config: Any) -> dict[str, Any]:
     }
 
 
-def sections(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def sections(config: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """`config` and each dataclass inside it, with the prefix of its keys."""
     yield prefix, config
     for name, value in _fields(config).items():
@@ -68,16 +69,19 @@ def sections(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from sections(value, f"{prefix}{name}.")
 
 
-def override(config: T, changes: Mapping[str, Any]) -> T:
+def override(config: T, changes: Mapping[str, object]) -> T:
     """A copy with `changes` applied. Text is parsed as the type that its key declares."""
     current = flatten(config)
     for key, value in changes.items():
         parent, _, entry = key.rpartition(".")
         if isinstance(current.get(parent), dict):
             entries = operator.attrgetter(parent)(config)
-            key, value = parent, {**entries, entry: _literal(value)}
+            key = parent
+            value = {**entries, entry: _literal(value)}
         if key not in current:
-            raise _unknown_key(key, list(current))
+            if inside := [name for name in current if name.startswith(f"{key}.")]:
+                raise UserError(f"config key {key!r} is a section; set one of {', '.join(inside)}")
+            raise unknown("config key", key, current)
         config = _replace(config, key.split("."), value, key)
     return config
 
@@ -91,19 +95,12 @@ def checked(config: T) -> T:
     return config
 
 
-def _fields(section: Any) -> dict[str, Any]:
+def _fields(section: Any) -> dict[str, object]:
     fields = dataclasses.fields(section)
     return {field.name: getattr(section, field.name) for field in fields if field.compare}
 
 
-def _unknown_key(key: str, valid: list[str]) -> UserError:
-    inside = [name for name in valid if name.startswith(f"{key}.")]
-    if inside:
-        return UserError(f"config key {key!r} is a section; set one of {', '.join(inside)}")
-    return unknown("config key", key, valid)
-
-
-def _replace(section: Any, path: list[str], value: Any, key: str) -> Any:
+def _replace(section: Any, path: list[str], value: object, key: str) -> Any:
     name, *rest = path
     if rest:
         value = _replace(getattr(section, name), rest, value, key)
@@ -119,7 +116,7 @@ def type_hints(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind, include_extras=True)
 
 
-def _literal(value: Any) -> Any:
+def _literal(value: object) -> Any:
     """Text as the Python or JSON value that it spells, if it spells one."""
     if not isinstance(value, str):
         return value
@@ -131,8 +128,10 @@ def _literal(value: Any) -> Any:
     return value
 
 
-def _convert(value: Any, hint: Any, key: str) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+def _convert(value: object, hint: Any, key: str) -> object:
+    """`value` as the type that `hint` declares, or else a `UserError` that names `key`."""
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         if types.NoneType in arguments and _literal(value) is None:
             return None
@@ -172,8 +171,8 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
     return _scalar(value, hint, key)
 
 
-def _scalar(value: Any, kind: type, key: str) -> Any:
-    parsed = value if kind is str else _literal(value)
+def _scalar(value: object, kind: type, key: str) -> object:
+    parsed: Any = value if kind is str else _literal(value)
     if kind in (str, bool) and isinstance(parsed, kind):
         return parsed
     if kind is str and hasattr(parsed, "__fspath__"):

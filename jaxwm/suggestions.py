@@ -25,15 +25,16 @@ def nearest(name: str, valid: Iterable[str]) -> list[str]:
 
 
 def _likeness(name: str, candidate: str) -> tuple[float, float]:
-    """Of the last parts, which decides, and of what leads up to them, which settles a tie."""
+    """How alike the last parts are, and then what leads up to them, which settles a tie."""
     if _plain(name) == _plain(candidate):
         return 2.0, 0.0
-    (start, last), (own_start, own_last) = _split(name), _split(candidate)
+    start, last = map(_plain, _split(name))
+    own_start, own_last = _split(candidate)
     words = re.findall(r"[^\W_]+", own_last.casefold())
     short_forms = [re.sub(r"-v[0-9]+$", "", own_last), "".join(word[0] for word in words)]
-    is_short_form = len(_plain(last)) > 1 and _plain(last) in map(_plain, short_forms)
-    score = max(_ratio(last, own_last), 0.99 * is_short_form)
-    return score, _ratio(start, own_start) if start else 0.0
+    is_short_form = len(last) > 1 and last in map(_plain, short_forms)
+    score = max(_ratio(last, _plain(own_last)), 0.99 if is_short_form else 0.0)
+    return score, _ratio(start, _plain(own_start))
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -42,12 +43,11 @@ def _split(name: str) -> tuple[str, str]:
 
 
 def _ratio(first: str, second: str) -> float:
-    first, second = _plain(first), _plain(second)
     if not first:
         return 0.0
-    # Letters that were swapped cost a short name too much otherwise.
     likeness = difflib.SequenceMatcher(None, first, second).ratio()
-    return max(likeness, _MIN_LIKENESS * (sorted(first) == sorted(second)))
+    # Letters that were swapped cost a short name too much otherwise.
+    return max(likeness, _MIN_LIKENESS) if sorted(first) == sorted(second) else likeness
 
 
 def _plain(name: str) -> str:

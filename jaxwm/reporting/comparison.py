@@ -1,14 +1,13 @@
 """`jaxwm plot`: learning curves over seeds, and their interquartile mean over tasks."""
 
-import csv
-import io
 import logging
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 from scipy.stats import trim_mean
 
 from jaxwm import files
@@ -16,6 +15,7 @@ from jaxwm.errors import UserError
 from jaxwm.reporting import grouping
 from jaxwm.reporting.figures import panels
 from jaxwm.reporting.grouping import Curve, Groups
+from jaxwm.reporting.tables import write_table
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +56,8 @@ def plot(runs: Sequence[Path], out: Path, metric: str, x: str, bins: int) -> Pat
     with files.replacing(out) as file:
         kind = out.suffix.lower().removeprefix(".")
         figure.savefig(file, format=kind, dpi=150, metadata={"Creator": _CREATOR})
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(_header(column))
-    writer.writerows((_text(p.task), _text(p.config), *p[2:]) for p in points)
-    files.write_bytes(table, text.getvalue().encode())
+    rows = [(_text(point.task), _text(point.config), *point[2:]) for point in points]
+    write_table(table, [_header(column), *rows])
     return table
 
 
@@ -68,8 +66,10 @@ def _table_beside(out: Path) -> Path:
     names = out.with_suffix(".csv"), out.with_name(f"{out.stem}-points.csv")
     if out.exists() and out.stat().st_size:
         # The first release did not sign its figures, but always wrote the table.
-        is_signed = out.is_file() and _CREATOR.encode() in out.read_bytes()
-        if not (is_signed or (out.is_file() and _is_own_table(names[0]))):
+        is_own = out.is_file() and (
+            _CREATOR.encode() in out.read_bytes() or _is_own_table(names[0])
+        )
+        if not is_own:
             raise UserError(f"{out} exists, and jaxwm did not draw it; choose another --out")
     for name in names:
         if not name.exists() or _is_own_table(name):
@@ -97,8 +97,10 @@ def summarise(groups: Groups, bins: int) -> list[Point]:
     for label, tasks in sorted(groups.items()):
         for task, seeds in sorted(tasks.items()):
             for x, values in _binned(seeds, bins):
-                mean, std, count = np.nanmean(values), np.nanstd(values), np.isfinite(values).sum()
-                points.append(Point(task, label, x, mean, mean - std, mean + std, int(count)))
+                mean = np.nanmean(values)
+                std = np.nanstd(values)
+                count = int(np.isfinite(values).sum())
+                points.append(Point(task, label, x, mean, mean - std, mean + std, count))
         if len(tasks) > 1:
             points += _across_tasks(label, list(tasks.values()), bins)
     if any(point.task == _ALL_TASKS for point in points):
@@ -143,21 +145,18 @@ def _binned(curves: Sequence[Curve], bins: int) -> Iterator[tuple[float, np.ndar
     for index in np.unique(np.concatenate(indices)):
         members = [(curve, own == index) for curve, own in zip(curves, indices, strict=True)]
         x = max(float(curve.x[inside].max()) for curve, inside in members if inside.any())
-        values = [
-            curve.y[inside].mean()
-            if inside.any()
-            else np.interp(x, curve.x, curve.y, np.nan, np.nan)
-            for curve, inside in members
-        ]
-        yield x, np.array(values)
+        values = np.array([np.interp(x, curve.x, curve.y, np.nan, np.nan) for curve in curves])
+        for run, (curve, inside) in enumerate(members):
+            if inside.any():
+                values[run] = curve.y[inside].mean()
+        yield x, values
 
 
-def _draw(points: Sequence[Point], groups: Groups, metric: str, x_label: str) -> Any:
+def _draw(points: Sequence[Point], groups: Groups, metric: str, x_label: str) -> Figure:
     tasks = sorted({point.task for point in points}, key=lambda task: (task == _ALL_TASKS, task))
-    titles = [
-        f"{task}: IQM, 95% interval" if task == _ALL_TASKS else textwrap.fill(task, 48)
-        for task in tasks
-    ]
+    titles = [textwrap.fill(task, 48) for task in tasks]
+    if _ALL_TASKS in tasks:
+        titles[-1] += ": IQM, 95% interval"
     figure, axes = panels(titles, x_label)
     labels = sorted({point.config for point in points})
     for task, axis in zip(tasks, axes, strict=True):
@@ -168,8 +167,9 @@ def _draw(points: Sequence[Point], groups: Groups, metric: str, x_label: str) ->
                 axis.plot(x, value, color=f"C{colour}", marker="o", markersize=3)
                 axis.fill_between(x, low, high, color=f"C{colour}", alpha=0.2, linewidth=0)
                 count = "-".join(f"{n:.0f}" for n in sorted({runs.min(), runs.max()}))
-                covers = f", {len(groups[label])} of {len(tasks) - 1} tasks" * (task == _ALL_TASKS)
-                names.append(textwrap.fill(f"{label} (n={count}{covers})", 50))
+                if task == _ALL_TASKS:
+                    count += f", {len(groups[label])} of {len(tasks) - 1} tasks"
+                names.append(textwrap.fill(f"{label} (n={count})", 50))
         axis.set_ylabel(metric, parse_math=False)
         for text in axis.legend(axis.lines, names, frameon=False, fontsize=7).get_texts():
             text.set_parse_math(False)

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 # Without a terminal, the bar becomes a line in the log this often.
 _SECONDS_PER_LINE = 30.0
-_SECONDS_PER_FRAME, _SECONDS_PER_MARK = 0.05, 0.5
+_SECONDS_PER_FRAME = 0.05
+_SECONDS_PER_MARK = 0.5
 
 # What messages start with, and the lowest level that is printed.
 _speaker = contextvars.ContextVar("speaker", default=("", logging.NOTSET))
@@ -62,7 +63,7 @@ def optional(what: str) -> Iterator[None]:
 
 
 def duration(seconds: float) -> str:
-    """For example "40 s", "12 min", "3.5 h" or "9.1 days"."""
+    """A length of time in words, such as "40 s", "12 min", "3.5 h" or "9.1 days"."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     if seconds < 2 * 3600:
@@ -77,18 +78,17 @@ class ProgressBar:
     _is_taken: ClassVar[bool] = False
 
     def __init__(self) -> None:
-        self._console = Console()
         self._is_drawn = False
         text = TextColumn("{task.description}", markup=False)
-        self._bar = Progress(BarColumn(12), text, console=self._console)
+        self._bar = Progress(BarColumn(12), text, console=Console())
         self._task = self._bar.add_task("")
         self._last_shown = time.monotonic()
         self._marks: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
-        self._phase, self._total, self._unit = "", 0, ""
+        self.start("", 0, "")
         self.latest_return: float | None = None
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal and not self._is_taken:
+        if self._bar.console.is_terminal and not self._is_taken:
             ProgressBar._is_taken = self._is_drawn = True
             self._bar.start()
         return self
@@ -100,12 +100,14 @@ class ProgressBar:
 
     def start(self, phase: str, total: int, unit: str) -> None:
         """Begins the bar anew."""
-        self._phase, self._total, self._unit = phase, total, unit
+        self._phase = phase
+        self._total = total
+        self._unit = unit
         self._marks.clear()
         self._bar.reset(self._task, total=total)
 
     def mark_round(self, position: int) -> None:
-        """Throughput is measured over whole rounds, since steps stand still during updates."""
+        """Notes a round's end. Throughput spans whole rounds, as steps stand still in updates."""
         now = time.monotonic()
         if not self._marks or now - self._marks[-1][0] > _SECONDS_PER_MARK:
             self._marks.append((now, position))
@@ -122,7 +124,8 @@ class ProgressBar:
         if self.latest_return is not None:
             parts.append(f"return {self.latest_return:.1f}")
         if self._marks and self._marks[-1][1] > self._marks[0][1]:
-            (start, first), (end, last) = self._marks[0], self._marks[-1]
+            start, first = self._marks[0]
+            end, last = self._marks[-1]
             rate = (last - first) / (end - start)
             left = duration(max(self._total - position, 0) / rate)
             parts += [f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s", f"{left} left"]

@@ -7,11 +7,12 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from PIL import Image
 
+from jaxwm.aliases import Json
 from jaxwm.errors import UserError
 from jaxwm.reporting.console import optional
 from jaxwm.reporting.metrics import Row
@@ -42,7 +43,8 @@ class TensorBoard:
             from tensorboardX import event_file_writer, summary
             from tensorboardX.proto import event_pb2
 
-        self._summary, self._event = summary, event_pb2.Event
+        self._summary = summary
+        self._event = event_pb2.Event
         self._writer = event_file_writer.EventsWriter(str(folder / "events"))
         # Tells TensorBoard to forget what a killed process logged after its last checkpoint.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
@@ -61,7 +63,7 @@ class TensorBoard:
     def close(self) -> None:
         self._writer.close()
 
-    def _add(self, step: int, **content: Any) -> None:
+    def _add(self, step: int, **content: object) -> None:
         self._writer.write_event(self._event(step=step, wall_time=time.time(), **content))
         self._writer.flush()
 
@@ -80,7 +82,7 @@ def _without(module: str) -> Iterator[None]:
 class WeightsAndBiases:
     """One W&B run per run folder. `WANDB_MODE` and `WANDB_ENTITY` work as usual."""
 
-    def __init__(self, folder: Path, project: str, config: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, project: str, config: Mapping[str, Json]) -> None:
         self._wandb = importlib.import_module("wandb")
         id_file = folder / WANDB_ID
         if not id_file.exists():
@@ -100,24 +102,23 @@ class WeightsAndBiases:
         self._run.log({**row, "step": step})
 
     def show(self, path: Path, step: int) -> None:
-        is_video = path.suffix == ".mp4"
-        media = (
-            self._wandb.Video(str(path), format="mp4") if is_video else self._wandb.Image(str(path))
-        )
-        self._run.log({f"{'video' if is_video else 'image'}/{path.stem}": media, "step": step})
+        if path.suffix == ".mp4":
+            self.write({f"video/{path.stem}": self._wandb.Video(str(path), format="mp4")}, step)
+        else:
+            self.write({f"image/{path.stem}": self._wandb.Image(str(path))}, step)
 
     def close(self) -> None:
         self._run.finish()
 
 
 def require_wandb() -> None:
-    """Refuses at the start what could only fail later."""
+    """Refuses to start a run that reports to W&B if the package is missing."""
     if importlib.util.find_spec("wandb") is None:
         raise UserError('report.wandb_project needs the wandb extra: pip install ".[wandb]"')
 
 
 class Dashboards:
-    """Any number of dashboards. One that fails is dropped with a warning."""
+    """Several dashboards as one. One that fails is dropped with a warning."""
 
     def __init__(self, builders: Mapping[str, Callable[[], Dashboard]]) -> None:
         self._open: dict[str, Dashboard] = {}

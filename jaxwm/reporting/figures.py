@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxwm.integers import ceil_div
 from jaxwm.reporting.history import History
 from jaxwm.reporting.metrics import PHASE_MARK
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 # A good prediction would otherwise hide the real line.
@@ -26,16 +27,17 @@ _RETURN_TITLES = {
 
 def panels(
     titles: Sequence[str], x_label: str, x_is_count: bool = True
-) -> tuple[Figure, list[Any]]:
+) -> tuple[Figure, list[Axes]]:
     """A figure with one pair of axes per title. A count is labelled as in 10k."""
     # Importing takes up to a second, which a run spends while it compiles.
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
     columns = min(3, len(titles))
-    rows = math.ceil(len(titles) / columns)
-    width, height = 4.2 * columns, 2.9 * rows
-    figure, axes = Figure(figsize=(width, height)), []
+    rows = ceil_div(len(titles), columns)
+    width = 4.2 * columns
+    height = 2.9 * rows
+    figure = Figure(figsize=(width, height))
     # Fixed margins, in inches: an automatic layout takes longer than the drawing.
     margins = 0.8 / width, 0.55 / height, 1 - 0.15 / width, 1 - 0.35 / height
     figure.subplots_adjust(*margins, wspace=0.26, hspace=0.45)
@@ -47,8 +49,7 @@ def panels(
             axis.xaxis.set_major_formatter(EngFormatter(sep=""))
         axis.grid(alpha=0.25)
         axis.spines[["top", "right"]].set_visible(False)
-        axes.append(axis)
-    return figure, axes
+    return figure, figure.axes
 
 
 def returns(history: History) -> Figure:
@@ -106,7 +107,7 @@ def histograms(samples: Mapping[str, np.ndarray]) -> Figure:
     return figure
 
 
-def _curve(axis: Any, history: History, name: str, spread: str, label: str) -> None:
+def _curve(axis: Axes, history: History, name: str, spread: str, label: str) -> None:
     x, y, _ = history.curve(name)
     marker = "o" if len(x) < 20 else None
     (line,) = axis.plot(x, y, _LINES.get(label, "-"), label=label, marker=marker, markersize=3)

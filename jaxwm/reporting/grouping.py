@@ -7,13 +7,13 @@ import collections
 import dataclasses
 import fnmatch
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxwm import files, folders
+from jaxwm.aliases import Json, Settings
 from jaxwm.errors import UserError, unknown
 from jaxwm.reporting import metrics
 
@@ -42,7 +42,7 @@ class Curve:
     folder: Path
     seed: int | None
     code: Sequence[str]  # Fingerprints of the user's own agent.
-    settings: dict[str, Any]
+    settings: Settings
     places: dict[str, str]  # What each setting that is a path names.
     points: dict[str, np.ndarray]  # By counter, [P].
     y: np.ndarray
@@ -56,7 +56,8 @@ Groups = dict[str, dict[str, list[Curve]]]
 
 def read(paths: Sequence[Path], metric: str, column: str) -> tuple[list[Curve], str]:
     """The curves of the runs at or inside `paths`, and the counter that they are drawn against."""
-    names, left_out = set[str](), dict[Path, str]()
+    names: set[str] = set()
+    left_out: dict[Path, str] = {}
     curves = [_curve(run, metric, names) for run in _runs(paths, left_out)]
     if column == "env_steps" and not any(curve.collects for curve in curves):
         column = "updates"  # Runs that collect nothing have only their updates to go by.
@@ -79,7 +80,7 @@ def read(paths: Sequence[Path], metric: str, column: str) -> tuple[list[Curve], 
 
 
 def group(curves: Sequence[Curve]) -> Groups:
-    """Settings that differ only between tasks are taken for the tasks' defaults."""
+    """Sorts curves into lines and panels. What differs only between tasks is a task's default."""
     _respell_paths(curves)
     tasks = _tasks(curves)
     groups: Groups = collections.defaultdict(dict)
@@ -118,7 +119,9 @@ def _runs_in(path: Path, depth: int, left_out: dict[Path, str]) -> list[Path]:
 
 def _curve(folder: Path, metric: str, names: set[str]) -> Curve:
     """Keeps one metric of each row, and adds the others' `names`."""
-    content, rows, collects = files.read_json(folder / "config.json"), [], False
+    content = files.read_json(folder / "config.json")
+    rows = []
+    collects = False
     for row in metrics.each_row(folder):
         names.update(row)
         collects = collects or bool(row["env_steps"])
@@ -130,21 +133,20 @@ def _curve(folder: Path, metric: str, names: set[str]) -> Curve:
         log.warning("%s: left out %d values that are not finite.", folder, (~is_finite).sum())
     *counters, y = table[is_finite].T
     settings = _settings(folder, content)
-    code, places = settings.pop("agent_code", ()), dict(_flatten(content.get("places", {})))
+    code = settings.pop("agent_code", ())
+    places = dict(_flatten(content.get("places", {})))
     points = dict(zip(metrics.COUNTERS, counters, strict=True))
     return Curve(folder, content.get("seed"), code, settings, places, points, y, collects)
 
 
-def _settings(folder: Path, content: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(folder: Path, content: Mapping[str, Json]) -> Settings:
     flat = dict(_flatten(content))
     if not {"name", "env.name"} <= flat.keys():
         raise UserError(f"{folder / 'config.json'} is incomplete: it has no name or env.name")
     has_images = any(entry["kind"] == "image" for entry in flat.get("spec.entries", ()))
     ignored = _INCIDENTAL + (() if has_images else _IMAGE_KEYS)
     return {
-        key: value
-        for key, value in flat.items()
-        if _matches(key, _TASK_KEYS) or not _matches(key, ignored)
+        key: flat[key] for key in flat if _matches(key, _TASK_KEYS) or not _matches(key, ignored)
     }
 
 
@@ -157,7 +159,7 @@ def _respell_paths(curves: Sequence[Curve]) -> None:
         curve.settings[key] = typed[place] if uses[typed[place]] == 1 else place
 
 
-def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(content: Mapping[str, Json], prefix: str = "") -> Iterator[tuple[str, Json]]:
     for name, value in content.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{name}.")
@@ -179,7 +181,8 @@ def _labels(curves: Sequence[Curve], tasks: Sequence[str]) -> list[str]:
     names = [curve.settings["name"] or "run" for curve in curves]
     shown: dict[str, set[str]] = collections.defaultdict(set)
     by_both = _varying_within(curves, list(zip(names, tasks, strict=True)))
-    by_name, by_task = _varying_within(curves, names), _varying_within(curves, tasks)
+    by_name = _varying_within(curves, names)
+    by_task = _varying_within(curves, tasks)
     for name, of_both, of_name, of_task in zip(names, by_both, by_name, by_task, strict=True):
         shown[name].update(of_both, {"env.observation"} & set(of_name))
         shown[name].update(set(_SCORING_KEYS) & set(of_task))
@@ -191,7 +194,7 @@ def _named(curve: Curve, name: str, keys: Iterable[str]) -> str:
     return ", ".join([name, *(f"{key}={curve.settings.get(key)}" for key in keys)])
 
 
-def _varying_within(curves: Sequence[Curve], kinds: Sequence[Any]) -> list[list[str]]:
+def _varying_within(curves: Sequence[Curve], kinds: Sequence[Hashable]) -> list[list[str]]:
     """For each curve, the keys that vary among the curves of its kind."""
     members = collections.defaultdict(list)
     for curve, kind in zip(curves, kinds, strict=True):
@@ -201,7 +204,7 @@ def _varying_within(curves: Sequence[Curve], kinds: Sequence[Any]) -> list[list[
 
 
 def _varying(curves: Sequence[Curve]) -> list[str]:
-    """A key that a run lacks is newer than the run, unless it is an entry of a dict."""
+    """The keys whose values differ. One that a run lacks is newer, unless it is a dict's entry."""
     varied = []
     for key in sorted({key for curve in curves for key in curve.settings}):
         is_entry = key.startswith(("env.options.", "warm_start.parts."))
@@ -212,7 +215,8 @@ def _varying(curves: Sequence[Curve]) -> list[str]:
 
 
 def _warn_of_unlike_seeds(seeds: Sequence[Curve]) -> None:
-    first, by_seed = seeds[0], dict[int | None, Curve]()
+    first = seeds[0]
+    by_seed: dict[int | None, Curve] = {}
     for curve in seeds:
         if (twin := by_seed.setdefault(curve.seed, curve)) is not curve:
             log.warning("%s and %s have one seed, and count as two.", twin.folder, curve.folder)

@@ -21,7 +21,7 @@ class Curve(NamedTuple):
 
 
 class _Points:
-    """When it is full, neighbours merge, and each later point takes twice as many rows."""
+    """One metric's points. When full, neighbours merge, and later ones take twice as many rows."""
 
     def __init__(self) -> None:
         self._rows_per_point = 1
@@ -41,7 +41,7 @@ class _Points:
 
 
 class History:
-    """Takes each row once."""
+    """The curve and the newest value of every metric, from rows that are each added once."""
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         #: The newest value of every name.
@@ -65,6 +65,6 @@ class History:
         return axis_of([self.latest])[1]
 
     def curve(self, name: str) -> Curve:
-        """Of a metric in `latest`."""
+        """The points of a metric that is in `latest`."""
         steps, updates, total, count = np.array(self._metrics[name].points, float).T
         return Curve(steps if self.latest["env_steps"] else updates, total / count, total)

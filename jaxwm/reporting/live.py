@@ -9,7 +9,7 @@ WINDOW_SIZE = 256
 
 
 class LiveView:
-    """Raises if there is no display. Closing the window leaves training running."""
+    """A pygame window, which needs a display. Closing it leaves training running."""
 
     def __init__(self, title: str) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")

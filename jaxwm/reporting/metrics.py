@@ -62,16 +62,14 @@ class MetricsFile:
                 if mended.tell() + len(line) > size:
                     break
                 mended.write(line)
-        log.warning(
-            "%s has been cut or rewritten, so the run goes on from its whole rows. What it held "
-            "is in %s.",
-            *(FILE_NAME, original.name),
-        )
+        cause = f"{FILE_NAME} has been cut or rewritten, so the run goes on from its whole rows"
+        log.warning("%s. What it held is in %s.", cause, original.name)
 
 
 def each_row(folder: Path) -> Iterator[Row]:
     """Every whole row. A last line that is still being written is left out without a warning."""
-    path, damaged = folder / FILE_NAME, []
+    path = folder / FILE_NAME
+    damaged = []
     if not path.is_file():
         raise UserError(f"{folder} is not a run folder: it has no {FILE_NAME}")
     opened = path.open("rb") if files.is_local(path) else io.BytesIO(path.read_bytes())

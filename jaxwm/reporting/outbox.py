@@ -9,11 +9,12 @@ from jaxwm import files
 
 
 class Outbox:
-    """`local` is the run folder itself, or else a scratch folder that is copied to its bucket."""
+    """Where reports go: `local` is the run folder, or a scratch folder copied to its bucket."""
 
     def __init__(self, folder: Path, keeps: Iterable[str]) -> None:
         """The files that it `keeps` are carried on from an earlier process."""
-        self._folder, self._is_copy = folder, not files.is_local(folder)
+        self._folder = folder
+        self._is_copy = not files.is_local(folder)
         self.local = Path(tempfile.mkdtemp()) / folder.name if self._is_copy else folder
         self._sent: dict[Path, tuple[int, int]] = {}
         if self._is_copy:

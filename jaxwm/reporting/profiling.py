@@ -15,7 +15,7 @@ _SECONDS = 3
 
 
 class Profile:
-    """Starts after a first round of updates, which holds their compilation, and runs once."""
+    """One trace, which starts after the first round of updates, since that one compiles."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

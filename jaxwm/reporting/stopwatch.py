@@ -38,7 +38,8 @@ class Stopwatch:
 
     def take_metrics(self) -> dict[str, float]:
         """The seconds under each name since the last call, and their share of the wall time."""
-        now, row = time.monotonic(), {}
+        now = time.monotonic()
+        row = {}
         for name, seconds in sorted(self._spent.items()):
             row[f"time/{name}"] = round(seconds, 4)
             row[f"time_share/{name}"] = round(seconds / (now - self._last_taken), 4)

@@ -4,7 +4,6 @@ import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,12 +15,13 @@ def write_results(
 ) -> None:
     """Writes `episodes.csv`, a row per episode, and `summary.tsv`, a row per metric."""
     episodes = zip(range(len(seeds)), seeds, *columns.values(), strict=True)
-    _write(folder / "episodes.csv", [("episode", "seed", *columns), *episodes], ",")
+    write_table(folder / "episodes.csv", [("episode", "seed", *columns), *episodes])
     known = {name: [x for x in values if x is not None] for name, values in columns.items()}
     summary = [(name, rf"{np.mean(x):.3f} $\pm$ {np.std(x):.3f}") for name, x in known.items()]
-    _write(folder / "summary.tsv", summary, "\t")
+    write_table(folder / "summary.tsv", summary, "\t")
 
 
-def _write(path: Path, rows: Iterable[Iterable[Any]], delimiter: str) -> None:
+def write_table(path: Path, rows: Iterable[Iterable[object]], delimiter: str = ",") -> None:
+    """Writes a whole CSV file."""
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
     files.write_bytes(path, text.getvalue().encode())

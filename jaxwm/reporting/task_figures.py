@@ -24,18 +24,18 @@ def paths(episodes: Mapping[str, tuple[np.ndarray, ...]], view: tuple[float, flo
 
 def embedding_map(embeddings: np.ndarray, vectors: np.ndarray, is_held_out: np.ndarray) -> Figure:
     """`embeddings`, [N, D], on their first principal axes, coloured along that of their tasks."""
-    figure, axes = panels(
-        ["Training tasks", "Held-out tasks"], "first principal component", x_is_count=False
-    )
-    points, colours = _principal(embeddings), _principal(vectors)[:, 0]
+    titles = ["Training tasks", "Held-out tasks"]
+    figure, axes = panels(titles, "first principal component", x_is_count=False)
+    points = _principal(embeddings)
+    colours = _principal(vectors)[:, 0]
     limits = {"vmin": colours.min(), "vmax": colours.max()}
     for axis, own in zip(axes, (~is_held_out, is_held_out), strict=True):
-        axis.scatter(*points[own].T, 12, colours[own], cmap="turbo", **limits)
+        axis.scatter(points[own, 0], points[own, 1], 12, colours[own], cmap="turbo", **limits)
         axis.update_datalim(points)
     return figure
 
 
 def _principal(x: np.ndarray) -> np.ndarray:
-    """[N, D] to [N, 2]."""
+    """The first two principal components: [N, D] to [N, 2]."""
     centred = np.pad(x - x.mean(0), ((0, 0), (0, 1)))
     return centred @ np.linalg.svd(centred, full_matrices=False).Vh[:2].T

@@ -14,7 +14,9 @@ _SHOWN_HEIGHT = 128
 MAX_FRAMES = 1001
 FPS = 30
 _TITLE_WIDTH = 72
-_CAPTION_WIDTH, _LINE_HEIGHT, _MAX_LINES = 256, 14, 24
+_CAPTION_WIDTH = 256
+_LINE_HEIGHT = 14
+_MAX_LINES = 24
 
 
 def as_rgb(frames: np.ndarray) -> np.ndarray:
@@ -26,8 +28,8 @@ def as_rgb(frames: np.ndarray) -> np.ndarray:
 
 def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     """Tiles clips, each [T, H, W, 3], into one. A short clip holds its last frame."""
-    length, height, width, _ = np.max([clip.shape for row in rows for clip in row], axis=0)
-    height, width = height + 2, width + 2
+    largest = np.max([clip.shape for row in rows for clip in row], axis=0)
+    length, height, width = np.add(largest[:3], (0, 2, 2))  # A cell has a border of one pixel.
     canvas = np.full((length, len(rows) * height, max(map(len, rows)) * width, 3), 255, np.uint8)
     for i, row in enumerate(rows):
         for j, clip in enumerate(row):
@@ -40,7 +42,8 @@ def titled_grid(rows: Sequence[tuple[str, Sequence[np.ndarray]]]) -> np.ndarray:
     """`grid`, with each row's title on its left."""
     tiles = grid([clips for _, clips in rows])
     length, height, _, _ = tiles.shape
-    margin, font = Image.new("RGB", (_TITLE_WIDTH, height), "white"), ImageFont.load_default(13)
+    margin = Image.new("RGB", (_TITLE_WIDTH, height), "white")
+    font = ImageFont.load_default(13)
     for index, (title, _) in enumerate(rows):
         middle = (index + 0.5) * height / len(rows)
         ImageDraw.Draw(margin).text((4, middle), title, "black", font, anchor="lm")
@@ -52,10 +55,12 @@ def captioned(
 ) -> list[np.ndarray]:
     """Puts each frame, [H, W, 3], above a black panel with a line for each name of any caption."""
     names = list(dict.fromkeys(name for caption in captions for name in caption))[:_MAX_LINES]
-    (height, width, _), font = frames[0].shape, ImageFont.load_default(_LINE_HEIGHT - 3)
+    height, width, _ = frames[0].shape
+    font = ImageFont.load_default(_LINE_HEIGHT - 3)
     size = max(width, _CAPTION_WIDTH), height + _LINE_HEIGHT * len(names) + 8
     tops = {name: height + 4 + _LINE_HEIGHT * line for line, name in enumerate(names)}
-    panel, result = Image.new("RGB", size), []
+    panel = Image.new("RGB", size)
+    result = []
     for name, top in tops.items():
         ImageDraw.Draw(panel).text((6, top), " ".join(name.split())[:32], "silver", font)
     for frame, caption in zip(frames, captions, strict=True):
@@ -82,9 +87,8 @@ def write_video(path: Path, frames: Sequence[np.ndarray] | np.ndarray, fps: int 
     result = subprocess.run(command, input=pixels, capture_output=True, start_new_session=True)
     if result.returncode:
         path.unlink(missing_ok=True)
-        raise OSError(
-            f"ffmpeg exited with {result.returncode}: {result.stderr.decode(errors='replace')}"
-        )
+        said = result.stderr.decode(errors="replace")
+        raise OSError(f"ffmpeg exited with {result.returncode}: {said}")
 
 
 def write_frames(folder: Path, frames: np.ndarray) -> None:

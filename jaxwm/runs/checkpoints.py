@@ -24,6 +24,7 @@ import jax
 import numpy as np
 
 from jaxwm import files, folders
+from jaxwm.aliases import Json
 from jaxwm.data import chunks
 from jaxwm.data.chunks import Chunk
 from jaxwm.data.rows import Rows
@@ -51,14 +52,14 @@ class Checkpoint:
 
     @property
     def number(self) -> int:
-        """Counts up with each save."""
+        """The number of the save, which counts up with each."""
         return int(self.path.name.partition("-")[2])
 
     def exists(self) -> bool:
-        """A live run deletes its older checkpoints, the manifest first."""
+        """Whether it has its manifest, which a live run deletes first when it prunes."""
         return (self.path / _MANIFEST).exists()
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> dict[str, Json]:
         """Its counters, replay chunks, evaluation return and checksums."""
         content = files.read_json(self.path / _MANIFEST)
         if missing := {"chunks", "checksums", "eval_return"} - content.keys():
@@ -72,11 +73,9 @@ class Checkpoint:
     def arrays(self) -> dict[str, np.ndarray]:
         """Its arrays by name, on the host, whatever devices they were saved from."""
         checksums = self.manifest()["checksums"]
+        folder = self.path / "arrays"
         try:
-            with (
-                folders.on_disk(self.path / "arrays", writes=False) as path,
-                _checkpointer() as orbax,
-            ):
+            with folders.on_disk(folder, writes=False) as path, _checkpointer() as orbax:
                 stored = orbax.restore(path)
             arrays = {name: np.asarray(stored[str(i)]) for i, name in enumerate(checksums)}
         except RunError:
@@ -92,10 +91,11 @@ class Checkpoints:
     """A run's `checkpoints` and `replay` folders."""
 
     def __init__(self, run: Path) -> None:
-        self.folder, self.replay_folder = run / "checkpoints", run / "replay"
+        self.folder = run / "checkpoints"
+        self.replay_folder = run / "replay"
 
     def all(self) -> list[Checkpoint]:
-        """Newest first."""
+        """Every whole checkpoint, newest first."""
         while True:
             listed = self._folders()
             found = list(filter(Checkpoint.exists, listed))
@@ -104,14 +104,13 @@ class Checkpoints:
                 return sorted(found, key=lambda checkpoint: -checkpoint.number)
 
     def best(self) -> Checkpoint | None:
-        """The earliest with the highest evaluation return."""
-        scored = [
-            (c, m["eval_return"]) for c, m in self._readable() if m["eval_return"] is not None
-        ]
-        return max(reversed(scored), key=lambda pair: pair[1])[0] if scored else None
+        """The earliest checkpoint with the highest evaluation return."""
+        returns = {checkpoint: manifest["eval_return"] for checkpoint, manifest in self._readable()}
+        scored = [checkpoint for checkpoint in reversed(returns) if returns[checkpoint] is not None]
+        return max(scored, key=returns.__getitem__, default=None)
 
     def choose(self, step: int | str | None) -> list[Checkpoint]:
-        """Those that `--step` may mean, newest first."""
+        """The checkpoints that `--step` may mean, newest first."""
         everything = self.all()
         if not everything:
             raise UserError(f"{self.folder.parent} has no checkpoint yet")
@@ -132,7 +131,7 @@ class Checkpoints:
             chunks.write(self.replay_folder, chunk, rows)
 
     def save(
-        self, step: int, arrays: Mapping[str, np.ndarray], manifest: Mapping[str, Any]
+        self, step: int, arrays: Mapping[str, np.ndarray], manifest: Mapping[str, Json]
     ) -> None:
         """Adds a checkpoint after the newest. If that fails, the others are as they were."""
         newest = next(iter(self.all()), None)
@@ -141,7 +140,8 @@ class Checkpoints:
             # Orbax gives dots and slashes in keys a meaning, and users' keys may hold them.
             numbered = {str(index): array for index, array in enumerate(arrays.values())}
             with folders.on_disk(path / "arrays", writes=True) as local:
-                (_write_in_child if jax.process_index() else _write)(local, numbered)
+                write = _write_in_child if jax.process_index() else _write
+                write(local, numbered)
             checksums = {name: _checksum(array) for name, array in arrays.items()}
             files.write_json(path / _MANIFEST, {**manifest, "checksums": checksums})
 
@@ -180,7 +180,7 @@ class Checkpoints:
     def _folders(self) -> list[Checkpoint]:
         return list(map(Checkpoint, folders.named(self.folder, _FOLDER_NAME)))
 
-    def _readable(self) -> Iterator[tuple[Checkpoint, dict[str, Any]]]:
+    def _readable(self) -> Iterator[tuple[Checkpoint, dict[str, Json]]]:
         for checkpoint in self.all():
             try:
                 yield checkpoint, checkpoint.manifest()
@@ -195,7 +195,7 @@ def _write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def _write_in_child(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Orbax silently drops the arrays of any host but the first, so others use a process apart."""
+    """`_write` in a process apart: orbax silently drops the arrays of any host but the first."""
     code = f"import pickle, sys, {__name__} as m; m._write(*pickle.load(sys.stdin.buffer))"
     # A scheduler signals every process of a job, and this one has to finish the save. It inherits
     # the mask, which unlike a handler also covers its start.
@@ -232,13 +232,12 @@ def _checkpointer() -> Iterator[Any]:
 
 @functools.cache
 def _hide_repeated_errors() -> None:
-    """A failed save raises its error, but also prints a traceback for each thread and array."""
-    logging.getLogger("absl").addFilter(
-        lambda record: "_SignalingThread" not in record.getMessage()
-    )
+    """Hides the traceback that a failed save prints for each thread and array, beside its error."""
+    absl = logging.getLogger("absl")
+    absl.addFilter(lambda record: "_SignalingThread" not in record.getMessage())
     report = sys.unraisablehook
 
-    def report_others(unraisable: Any) -> None:
+    def report_others(unraisable: "sys.UnraisableHookArgs") -> None:
         # The other arrays' writes end after orbax has stopped waiting for them.
         if str(unraisable.exc_value) != "Event loop is closed":
             report(unraisable)
@@ -251,7 +250,7 @@ def _checksum(array: np.ndarray) -> int:
 
 
 def _cause(error: Exception) -> str:
-    """Tensorstore's messages run to several paths and source files before they give it."""
+    """An error's cause, without the paths and source files in which tensorstore wraps it."""
     if code := re.search(r"os_error_code='([0-9]+)'", str(error)):
         return os.strerror(int(code[1]))
     return str(error).partition("\n")[0].partition(" [source locations")[0][:300]

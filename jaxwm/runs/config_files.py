@@ -11,7 +11,6 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from jaxwm import configs
 from jaxwm.errors import UserError, summarise, unknown
@@ -24,7 +23,7 @@ _ALIAS = "_config_"
 
 
 def load_config(
-    source: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    source: str | os.PathLike[str], overrides: Mapping[str, object] | None = None
 ) -> Config:
     """The config that `--config SOURCE` names, with dotted keys overridden.
 
@@ -35,7 +34,8 @@ def load_config(
     source = os.fspath(source)
     location, separator, variant = source.rpartition(":")
     if not separator or source.endswith(".py"):
-        location, variant = source, ""
+        location = source
+        variant = ""
     try:
         module = _import_file(Path(location)) if location.endswith(".py") else _preset(location)
         if not hasattr(module, "get_config"):
@@ -73,9 +73,8 @@ def _preset(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     path = path.expanduser()
     if not path.is_file():
-        raise unknown(
-            "config file", str(path), [*map(str, path.parent.glob("*.py")), *preset_names()]
-        )
+        beside = map(str, path.parent.glob("*.py"))
+        raise unknown("config file", str(path), [*beside, *preset_names()])
     for folder in (path.resolve().parent, Path.cwd()):
         make_importable(str(folder))
     name = _module_name(path.resolve())

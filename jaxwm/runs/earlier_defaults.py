@@ -5,7 +5,8 @@ dataclass or of a preset, raise `REVISION` and list the key under the new number
 """
 
 from collections.abc import Mapping
-from typing import Any
+
+from jaxwm.aliases import Json
 
 REVISION = 2
 
@@ -32,8 +33,8 @@ WHEN_ABSENT = {
 }
 
 
-def revision_of(description: Mapping[str, Any]) -> int:
-    """Of a `config.json` or a `policy.json`."""
+def revision_of(description: Mapping[str, Json]) -> int:
+    """The revision of the defaults in a `config.json` or a `policy.json`."""
     return description.get("defaults", 1)
 
 

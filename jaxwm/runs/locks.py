@@ -38,7 +38,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 def take_over(folder: Path) -> Callable[[], None]:
     """Makes this process the newest writer. Returns a check that it still is."""
-    path, token = folder / _LOCK_FILE, uuid.uuid4().hex
+    path = folder / _LOCK_FILE
+    token = uuid.uuid4().hex
     path.write_text(token)
 
     def require_newest() -> None:

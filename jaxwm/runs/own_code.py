@@ -24,7 +24,7 @@ def of_class(kind: type) -> Sources:
 
 
 def of_modules(modules: Iterable[ModuleType]) -> Sources:
-    """Their files, and those of the user's that they import. Nothing is imported to find them."""
+    """The modules' files, and those of the user's that they import. Nothing is imported."""
     roots = [module for module in modules if getattr(module, "__file__", None)]
     packages = {_top(module.__name__) for module in roots}
     waiting = [(Path(str(module.__file__)), module.__package__ or "") for module in roots]

@@ -8,9 +8,9 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from jaxwm import files
+from jaxwm.aliases import Json
 from jaxwm.runs import own_code
 from jaxwm.runs.config import Config
 
@@ -26,7 +26,7 @@ _PACKAGES = (
 
 
 def versions() -> dict[str, str]:
-    """Of Python and of the packages that decide a run's numbers."""
+    """The versions of Python and of the packages that decide a run's numbers."""
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -34,9 +34,9 @@ def versions() -> dict[str, str]:
     return found
 
 
-def record(config: Config, stored: Mapping[str, Any], step: int) -> dict[str, Any]:
+def record(config: Config, stored: Mapping[str, Json], step: int) -> dict[str, Json]:
     """The values of `KEYS` for a run that goes on from `step`, with a warning if they differ."""
-    now: dict[str, Any] = {
+    now: dict[str, Json] = {
         "versions": versions(),
         "git_commit": _git_commit(),
         "agent_code": sorted(own_code.of_class(type(config.agent))),
@@ -64,8 +64,8 @@ def keep_code(folder: Path, config: Config) -> None:
             files.write_bytes(path, text)
 
 
-def warn_of_edited_agent(folder: Path, stored: Mapping[str, Any], config: Config) -> None:
-    """Weights mean nothing without their code, and an edit rarely changes their shapes."""
+def warn_of_edited_agent(folder: Path, stored: Mapping[str, Json], config: Config) -> None:
+    """Warns if the agent's code has changed since training. The weights' shapes rarely show it."""
     now = own_code.of_class(type(config.agent))
     if edited := own_code.changed_files(stored.get("agent_code", ()), now):
         log.warning(
@@ -75,14 +75,14 @@ def warn_of_edited_agent(folder: Path, stored: Mapping[str, Any], config: Config
         )
 
 
-def warn_of_other_versions(folder: Path, stored: Mapping[str, Any]) -> None:
-    """Another simulator or compiler gives other numbers."""
+def warn_of_other_versions(folder: Path, stored: Mapping[str, Json]) -> None:
+    """Warns if a package has changed since training, as that may give other numbers."""
     if changes := _changed_versions(stored):
         log.warning("Since %s was trained, %s. Scores may differ.", folder, ", and ".join(changes))
 
 
 def warn_if_unloadable(config: Config) -> None:
-    """Loading a run imports its agent's class by name, in another process."""
+    """Warns if another process could not import the agent's class by name, to load the run."""
     kind = type(config.agent)
     is_named = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is not None
     if kind.__module__ == "__main__" or not is_named:
@@ -94,7 +94,7 @@ def warn_if_unloadable(config: Config) -> None:
         )
 
 
-def _changed_versions(stored: Mapping[str, Any]) -> list[str]:
+def _changed_versions(stored: Mapping[str, Json]) -> list[str]:
     before = stored.get("versions", {})
     return [
         f"{name} went from {before[name]} to {version}"
@@ -104,7 +104,7 @@ def _changed_versions(stored: Mapping[str, Any]) -> list[str]:
 
 
 def _git_commit() -> str | None:
-    """Of the current folder, which holds either a clone or the user's own code."""
+    """The commit of the current folder, which holds either a clone or the user's own code."""
     try:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None

@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Purpose(enum.IntEnum):
-    """Keeps streams apart. The values are part of what makes a run repeatable."""
+    """What a stream is for. The values are part of what makes a run repeatable."""
 
     INITIAL_STATE = 1
     UPDATE = 2
@@ -35,8 +35,9 @@ def derive(seed: int, purpose: Purpose, *counters: int) -> int:
 
 @contextlib.contextmanager
 def global_generators_preserved() -> Iterator[None]:
-    """Shields a training environment that draws from them against a copy in the same process."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Restores Python's and NumPy's global generators, which a training environment may use."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         yield
     finally:

@@ -48,13 +48,9 @@ def settle(folder: Path, config: Config) -> tuple[Config, Spec | None]:
     if not has_same_keys or type(stored.config.agent).__name__ != type(config.agent).__name__:
         raise UserError(f"{folder} holds a run of another agent; choose another --workdir")
     config = config.continuing(stored.config, stored.spec)
-    changes = [
-        change
-        for key, change in _changes(stored, config).items()
-        # Before its first checkpoint, only the data that a run has collected ties it down.
-        if has_checkpoint or key.startswith(("env.", "dataset.", "seed"))
-    ]
-    if changes:
+    # Before its first checkpoint, only the data that a run has collected ties it down.
+    prefixes = ("",) if has_checkpoint else ("env.", "dataset.", "seed")
+    if changes := _changes(stored, config, prefixes):
         raise UserError(f"cannot resume {folder}: {'; '.join(changes)}. Choose another --workdir")
     return config, stored.spec
 
@@ -66,7 +62,7 @@ def free_keys(config: Config) -> set[str]:
 
 
 def _require_unused(folder: Path) -> None:
-    """Loose files, such as a scheduler's log, are harmless."""
+    """Refuses a folder that holds more than harmless loose files, such as a scheduler's log."""
     if folder.is_file():
         raise UserError(f"{folder} is a file; choose another --workdir")
     for path in folders.children(folder):
@@ -76,17 +72,16 @@ def _require_unused(folder: Path) -> None:
             )
 
 
-def _changes(stored: Description, config: Config) -> dict[str, str]:
-    """The keys that must not change and have. A path that names the same place has not."""
-    old, new = settings.flatten(stored.config), settings.flatten(config)
+def _changes(stored: Description, config: Config, prefixes: tuple[str, ...]) -> list[str]:
+    """The forbidden changes to keys with these prefixes. A path to the same place is no change."""
+    old = settings.flatten(stored.config)
+    new = settings.flatten(config)
     old_places = stored.content.get("places") or stored.config.places()
     same_places = {key for key, place in config.places().items() if old_places.get(key) == place}
     may_differ = same_places | free_keys(config)
-    return {
-        key: f"{key} was {old[key]!r} and is now {new[key]!r}"
-        for key in new
-        if old[key] != new[key] and key not in may_differ
-    }
+    fixed = [key for key in new if key.startswith(prefixes) and key not in may_differ]
+    changed = [key for key in fixed if old[key] != new[key]]
+    return [f"{key} was {old[key]!r} and is now {new[key]!r}" for key in changed]
 
 
 def _has_saved(folder: Path, config: Config) -> bool:

@@ -5,9 +5,10 @@ import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxwm import files, folders
+from jaxwm.aliases import Json
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.runs import provenance
@@ -16,7 +17,8 @@ from jaxwm.runs.config import Config
 
 CONFIG_FILE = "config.json"
 # The dataset that a run collected for itself, and the run whose policy collected it.
-DATASET, BEHAVIOUR = "dataset", "behaviour"
+DATASET = "dataset"
+BEHAVIOUR = "behaviour"
 
 _UNSAFE = re.compile(r"[^\w.-]+")
 _MAX_NAME_BYTES = 255
@@ -27,7 +29,7 @@ class Description(NamedTuple):
 
     config: Config
     spec: Spec
-    content: Mapping[str, Any]
+    content: Mapping[str, Json]
 
 
 def default_folder(config: Config) -> Path:
@@ -52,9 +54,10 @@ def default_folder(config: Config) -> Path:
 
 def describe_run(folder: Path, config: Config, spec: Spec) -> None:
     """Writes the `config.json` of a run that is about to start or go on, and copies its code."""
-    path, saved = folder / CONFIG_FILE, Checkpoints(folder).all()
-    stored, step = (files.read_json(path), saved[0].step) if saved else ({}, 0)
-    origin = provenance.record(config, stored, step)
+    path = folder / CONFIG_FILE
+    saved = Checkpoints(folder).all()
+    stored = files.read_json(path) if saved else {}
+    origin = provenance.record(config, stored, saved[0].step if saved else 0)
     write_description(path, config, spec, places=config.places(), **origin)
     provenance.keep_code(folder, config)
 

@@ -3,10 +3,11 @@
 import contextvars
 import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from jaxwm.aliases import Json
 from jaxwm.data import chunks
 from jaxwm.data.chunks import Chunk
 from jaxwm.data.replay import Replay
@@ -28,21 +29,24 @@ class Snapshot(NamedTuple):
     by_env: dict[str, np.ndarray]  # [its environments, ...]. The hosts' parts are joined.
     # Only the leader's are used.
     arrays: dict[str, np.ndarray]
-    manifest: dict[str, Any]
+    manifest: dict[str, Json]
 
 
 class Saver:
-    """One save is under way at a time. Its error is raised by a later call."""
+    """Writes one checkpoint at a time, on a thread. Its error is raised by a later call."""
 
     def __init__(self, checkpoints: Checkpoints, hosts: Hosts, keep: int) -> None:
-        self._checkpoints, self._hosts, self._keep = checkpoints, hosts.on_channel("saves"), keep
+        self._checkpoints = checkpoints
+        self._hosts = hosts.on_channel("saves")
+        self._keep = keep
         self._thread = ThreadPoolExecutor(1, "saver")
         self._saving: Future[None] | None = None
         self._has_checkpoint = bool(checkpoints.all())
 
     def copy_rows(self, replay: Replay, new: list[Chunk]) -> dict[Chunk, Rows]:
         """The rows of the `new` chunks, but for those that it has to write now."""
-        copies, room = {}, _MAX_COPIED_BYTES
+        copies = {}
+        room = _MAX_COPIED_BYTES
         for chunk in new:
             rows = chunks.read(replay, chunk)
             room -= len(rows.reward) * replay.row_bytes
@@ -62,12 +66,13 @@ class Saver:
 
     def wait(self) -> None:
         """Returns once the last save is whole on disk."""
-        saving, self._saving = self._saving, None
+        saving = self._saving
+        self._saving = None
         if saving:
             saving.result()
 
     def raise_if_failed(self) -> None:
-        """Does not wait. Several hosts must stop at the same place, so they learn it in `wait`."""
+        """Raises an ended save's error. Several hosts must stop together, and do so in `wait`."""
         if self._saving and self._saving.done() and self._hosts.count == 1:
             self.wait()
 
@@ -78,18 +83,17 @@ class Saver:
         self._thread.shutdown()
 
     def _write(self, snapshot: Snapshot) -> None:
-        """Each host writes its own rows. Once all have, the leader writes the rest."""
-        hosts, checkpoints = self._hosts, self._checkpoints
-        with hosts.failing_together():
+        """Writes this host's rows. Once all hosts have, the leader writes the rest."""
+        with self._hosts.failing_together():
             for chunk, rows in snapshot.unwritten.items():
-                checkpoints.save_rows(chunk, rows)
-            saved, parts = zip(*hosts.gather((snapshot.chunks, snapshot.by_env)), strict=True)
-            if hosts.is_leader:
+                self._checkpoints.save_rows(chunk, rows)
+            saved, parts = zip(*self._hosts.gather((snapshot.chunks, snapshot.by_env)), strict=True)
+            if self._hosts.is_leader:
                 joined = {
                     name: np.concatenate([part[name] for part in parts if name in part])
                     for name in snapshot.by_env
                 }
                 manifest = snapshot.manifest | {"chunks": list(itertools.chain(*saved))}
-                checkpoints.save(snapshot.step, snapshot.arrays | joined, manifest)
+                self._checkpoints.save(snapshot.step, snapshot.arrays | joined, manifest)
                 with optional("Removing old checkpoints"):
-                    checkpoints.prune(self._keep)
+                    self._checkpoints.prune(self._keep)
