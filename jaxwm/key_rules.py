@@ -44,7 +44,6 @@ class Needs:
 FOR_IMAGES = Needs("spec.images", "there are no images")
 FOR_VECTORS = Needs("spec.vectors", "there are no vectors")
 FOR_COLLECTING = Needs("run.steps")
-FOR_DATASETS = Needs("run.dataset.is_given", "there is no dataset")
 FOR_META_RL = Needs("agent.adapts", "this agent learns one task")
 
 

@@ -5,7 +5,6 @@ No run is joined with a different one, or left out, without a message.
 
 import collections
 import dataclasses
-import fnmatch
 import logging
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 from jaxwm import files, folders
 from jaxwm.aliases import Json, Settings
 from jaxwm.errors import UserError, unknown
+from jaxwm.key_rules import matches
 from jaxwm.reporting import metrics
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def group(curves: Sequence[Curve]) -> Groups:
         for seeds in by_task.values():
             _warn_of_unlike_seeds(seeds)
         keys = _varying([curve for seeds in by_task.values() for curve in seeds])
-        if others := [key for key in keys if key != "env.name" and not _matches(key, _TASK_KEYS)]:
+        if others := [key for key in keys if key != "env.name" and not matches(key, _TASK_KEYS)]:
             log.info("Over its tasks, %r joins runs that differ in %s.", label, ", ".join(others))
     return groups
 
@@ -145,9 +145,7 @@ def _settings(folder: Path, content: Mapping[str, Json]) -> Settings:
         raise UserError(f"{folder / 'config.json'} is incomplete: it has no name or env.name")
     has_images = any(entry["kind"] == "image" for entry in flat.get("spec.entries", ()))
     ignored = _INCIDENTAL + (() if has_images else _IMAGE_KEYS)
-    return {
-        key: flat[key] for key in flat if _matches(key, _TASK_KEYS) or not _matches(key, ignored)
-    }
+    return {key: flat[key] for key in flat if matches(key, _TASK_KEYS) or not matches(key, ignored)}
 
 
 def _respell_paths(curves: Sequence[Curve]) -> None:
@@ -171,7 +169,7 @@ def _tasks(curves: Sequence[Curve]) -> list[str]:
     """Each run's `env.name`, and the options that tell tasks of that name apart."""
     varied = _varying_within(curves, [curve.settings["env.name"] for curve in curves])
     return [
-        _named(curve, curve.settings["env.name"], (x for x in keys if _matches(x, _TASK_KEYS)))
+        _named(curve, curve.settings["env.name"], (x for x in keys if matches(x, _TASK_KEYS)))
         for curve, keys in zip(curves, varied, strict=True)
     ]
 
@@ -223,7 +221,3 @@ def _warn_of_unlike_seeds(seeds: Sequence[Curve]) -> None:
         if curve.code and first.code and curve.code != first.code:
             message = "%s and %s share a line, but their agent's code differs."
             log.warning(message, first.folder, curve.folder)
-
-
-def _matches(key: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatch(key, pattern) for pattern in patterns)
