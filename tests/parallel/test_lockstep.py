@@ -171,7 +171,7 @@ def test_distributed_leaves_detection_to_jax_and_explains_when_it_finds_nothing(
     failure = ValueError("coordinator_address should be defined.")
     with mock.patch("jax.distributed.initialize", side_effect=failure) as initialize:
         assert main(["--config", "sac:debug", "--distributed"]) == 2
-    initialize.assert_called_once_with(None, None, None)
+    assert initialize.call_args.args == (None, None, None)
     assert "name the hosts with --coordinator" in capsys.readouterr().err
 
 

@@ -145,7 +145,7 @@ def test_the_update_period_follows_an_action_repeat_that_follows_the_task():
         ),
         ("planet", {"agent.loss.continuation": 1}, "continuation is false"),
         ("sac", {"env.image_size": 32}, "env.image_size would do nothing"),
-        ("sac", {"dataset.skip_faulty": True}, "there is no dataset.path"),
+        ("sac", {"dataset.skip_faulty": True}, "dataset.path is none"),
         ("sac", {"dataset.path": "x", "dataset.subsample": 2}, "whole dataset in its replay"),
         ("sac", {"updates": 5}, "which needs data"),
         ("sac", {"steps": 0}, "both 0"),
