@@ -100,7 +100,7 @@ def run(request, tmp_path_factory):
             name: stack.enter_context(
                 mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
             )
-            for name in ("update", "act", "report")
+            for name in ("update", "act", "predict")
             if hasattr(kind, name)
         }
         check = stack.enter_context(mock.patch("jaxwm.training.signals.StopRequest.check"))
@@ -129,7 +129,7 @@ def test_a_run_passes_through_every_phase(run):
 
 def test_nothing_is_traced_twice(run):
     phases = (run.config.steps > 0) + (run.config.updates > 0)
-    assert run.traces["update"] == phases and run.traces.get("report", 1) == 1
+    assert run.traces["update"] == phases and run.traces.get("predict", 1) == 1
     # One form explores, and one does not. An adapter's forecast times one with no embedding.
     assert run.traces["act"] == 1 + (run.config.steps > 0) + 2 * run.config.agent.adapts
 

@@ -6,7 +6,6 @@ import pytest
 
 import jaxwm
 from jaxwm import settings
-from jaxwm.agents.planet import PlanetConfig
 from jaxwm.models import world_model
 from jaxwm.models.rssm import Latent
 from tests.helpers import make_spec, random_rows
@@ -31,8 +30,9 @@ NARROW = {
 }
 
 
-def twins(overrides, base=PlanetConfig()):  # noqa: B008
-    config, rng = settings.override(base, overrides), np.random.default_rng(0)
+def twins(overrides, preset="planet"):
+    config = settings.override(jaxwm.load_config(preset).agent, overrides)
+    rng = np.random.default_rng(0)
     agent, baseline = config.build(SPEC), TorchPlanet(config, 6)
 
     def draw(leaf):  # Biases too, which start at zero and so would hide a mistake.
@@ -61,7 +61,7 @@ def test_losses_and_gradients(overrides, monkeypatch):
 
 
 def test_the_cpu_variant():
-    agent, params, baseline = twins({}, jaxwm.load_config("planet:cpu").agent)
+    agent, params, baseline = twins({}, "planet:cpu")
     model, normalisers = agent.model, agent.model.initial_normalisers()
     rng = np.random.default_rng(1)
     for brightest in (256, 100):  # The second batch moves the running statistics.

@@ -19,7 +19,7 @@ from jaxwm.parallel.lockstep import Lockstep
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.weights import read_weights
-from jaxwm.training import dataset_maker, forecast
+from jaxwm.training import dataset_maker
 from jaxwm.training.run import Run
 from tests.helpers import QUIET, flags
 from tests.toys import Sides
@@ -204,7 +204,7 @@ def test_the_forecast_counts_every_episode_that_an_evaluation_plays(trained):
     own = read_weights(trained).config.override(contexts)
     with Pool(own.env) as pool:
         run = Run(own, pool, Devices(), own.dataset.path)
-    assert forecast.evaluation_multiple(run) == starts.call_count > 18
+    assert run.tasks.episodes_played(run.agent) == starts.call_count > 18
 
 
 @pytest.mark.slow

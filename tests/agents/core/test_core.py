@@ -428,10 +428,10 @@ def test_it_learns_to_act_on_a_frame_that_is_gone(tmp_path, name):
         ),
         ("recon", {"env.observation": "state"}, "needs an image"),
         ("core", {"schedule.batch_length": 1}, "at least 2"),
-        ("rad", {"agent.model.belief": 3}, "would do nothing: there is no model"),
+        ("rad", {"agent.model.belief": 3}, "would do nothing: agent.model.kind is none"),
         ("rsac", {"agent.optimiser.clip": 3}, "would do nothing: the model has no loss"),
-        ("recon", {"agent.loss.negatives": "all"}, "would do nothing: there is no InfoNCE"),
-        ("core", {"agent.curl.target_rate": 1}, "would do nothing: CURL is off"),
+        ("recon", {"agent.loss.negatives": "all"}, "would do nothing: agent.loss.contrastive is 0"),
+        ("core", {"agent.curl.target_rate": 1}, "would do nothing: agent.curl.enabled is false"),
         (
             "core",
             {"env.name": "gym/CartPole-v1", "env.observation": "state"},
