@@ -120,6 +120,8 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
             "agent.encoder.kind": "deterministic",
             "agent.encoder.episodes": 4 if is_planar else 1,
         }
+        if agent.relabel.share:  # Rewards alone tell tasks apart more slowly than behaviour does.
+            defaults["agent.encoder.optimiser.learning_rate"] = 3e-3
         defaults |= CPU_GRID if is_grid else {}
     return defaults
 

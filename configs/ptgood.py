@@ -1,6 +1,6 @@
 """PTGOOD (McInroe et al. 2024): pretrain MBPO on a dataset, and fine-tune with a planner.
 
-Variants: none for the published settings, `accelerator`, `cpu` and `debug`.
+Variants: none for the published settings, `accelerator`, `cpu`, `sparse` and `debug`.
 """
 
 from typing import Any
@@ -60,6 +60,20 @@ CPU = {
     "agent.planner.depth": 4,
 }
 
+# Only the hilltop pays, and random actions do not reach it in so short an episode.
+SPARSE = {
+    **CPU,
+    "env.name": "gym/MountainCarContinuous-v0",
+    "env.action_repeat": 2,
+    "env.time_limit": 200,
+    "updates": 2000,
+    "steps": 12_000,
+    "eval_every": 1000,
+    "schedule.random_steps": 0,
+    # The model smears the goal's reward over nearby states, where a policy would linger for it.
+    "agent.imagination.threshold": 0.3,
+}
+
 DEBUG = {
     **mbpo.DEBUG,
     "updates": 12,
@@ -89,6 +103,7 @@ WIDTHS = {
 VARIANTS: dict[str, dict[str, Any]] = {
     "accelerator": sac.ON_ACCELERATOR,
     "cpu": CPU,
+    "sparse": SPARSE,
     "debug": DEBUG,
 }
 
@@ -106,7 +121,7 @@ def get_config(variant: str = "") -> Config:
         return {
             "agent.termination": tasks.termination(config.env),
             "dataset.collect": None if config.dataset.path else "random",
-            **({} if variant in sac.SMALL else sizes),
+            **({} if variant in (*sac.SMALL, "sparse") else sizes),
         }
 
     config = Config(PTGOODConfig()).preset(PUBLISHED).variant(variant, VARIANTS)

@@ -1,9 +1,10 @@
 """Offline meta-RL on the point robot, the grid and cheetah-dir, and a table of its parts.
 
-    python -m benchmarks.learning.meta [robot] [table] [grid] [cheetah] [--seeds 0 1 2] [--runs DIR]
+    python -m benchmarks.learning.meta [NAME ...] [--seeds 0 1 2] [--runs DIR]
 
-Finished runs are skipped. Each run collects its own data, except that those of the table share the
-point robot's of seed 0. The cheetah takes only the first seed.
+Finished runs are skipped. Each run collects its own data, except that `relabelled` learns from the
+point robot's of its seed, and `table` and `periods` from that of seed 0. The cheetah takes only the
+first seed, and `periods` always takes eight.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 import jaxwm
 from benchmarks.learning.curves import final_return, write_curves, write_table
@@ -30,16 +32,10 @@ Row = dict[str, Any]
 CONTEXTS = ("offline", "policy", "random", "mismatched")
 TABLE = {"evaluation.contexts": "offline", "report.episodes": 0, "report.page": False}
 ARMS: dict[str, dict[str, Any]] = {
-    **{
-        f"{objective}-{period}": {
-            "agent.encoder.objective": objective,
-            "agent.encoder.period": period,
-        }
-        for objective in ("reconstruction", "metric", "classifier")
-        for period in (1, 2)
-    },
-    **{name: {"agent.learner": name} for name in ("unregularised", "sac", "cql", "iql")},
+    name: {"agent.learner": name} for name in ("unregularised", "sac", "cql", "iql")
 }
+PERIODS = (1, 2, 4)
+PERIOD_SEEDS = range(8)
 
 
 def train(family: str, seed: int, runs: Path) -> Path:
@@ -149,7 +145,7 @@ def one_family(family: str, more: Callable[[Path], Row], seeds: Sequence[int], r
 
 
 def table(seeds: Sequence[int], runs: Path) -> None:
-    """Each arm changes one thing of the `cpu` variant. Its seeds train together."""
+    """Each arm changes the learner of the `cpu` variant. Its seeds train together."""
     common, points = TABLE | {"dataset.path": train("point-robot", 0, runs) / "dataset"}, []
     for arm, changes in ARMS.items():
         config = jaxwm.load_config("offline_meta:cpu", common | changes)
@@ -164,10 +160,50 @@ def table(seeds: Sequence[int], runs: Path) -> None:
     write_table("meta-table", ("arm", "seed", "step", "reward", "seconds"), points)
 
 
+def relabelled(seeds: Sequence[int], runs: Path) -> None:
+    """The point robot again, on the same data, with half of its contexts relabelled."""
+    folders = {}
+    for seed in seeds:
+        data = train("point-robot", seed, runs) / "dataset"
+        changes = {"seed": seed, "agent.relabel.share": 0.5, "evaluation.contexts": CONTEXTS}
+        config = jaxwm.load_config("offline_meta:cpu", changes | {"dataset.path": data})
+        folders[seed] = jaxwm.train(config, runs / f"meta-relabelled-seed{seed}")
+    table = [{"seed": seed, **scores(folder)} for seed, folder in folders.items()]
+    write_curves("meta-relabelled", folders)
+    write_table("meta-relabelled-scores", table[0], [row.values() for row in table])
+    print("relabelled", *table, sep="\n", flush=True)
+
+
+def periods(runs: Path) -> None:
+    """Each objective with each period of the encoder. Gains over period 1 are paired by seed."""
+    common = TABLE | {"dataset.path": train("point-robot", 0, runs) / "dataset"}
+    table = []
+    for objective in ("reconstruction", "metric", "classifier"):
+        finals = {}
+        for period in PERIODS:
+            changes = {"agent.encoder.objective": objective, "agent.encoder.period": period}
+            config = jaxwm.load_config("offline_meta:cpu", common | changes)
+            workdir = runs / f"meta-periods-{objective}-{period}"
+            folders = jaxwm.train_seeds(config, PERIOD_SEEDS, workdir)
+            finals[period] = own = np.array([final_return(folder) for folder in folders])
+            figures = [*with_interval(own), *with_interval(own - finals[1]), *own]
+            table.append([objective, period, *np.round(figures, 2)])
+            print(*table[-1], flush=True)
+    header = ["objective", "period", "mean", "margin", "gain", "margin of the gain"]
+    write_table("meta-periods", header + [f"seed {seed}" for seed in PERIOD_SEEDS], table)
+
+
+def with_interval(values: np.ndarray) -> tuple[float, float]:
+    """The mean, and the half-width of its 95% interval by Student's t."""
+    return values.mean(), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+
+
 def main() -> None:
     """Runs the named benchmarks, or all."""
     benchmarks: dict[str, Callable[[Sequence[int], Path], None]] = {
         "robot": functools.partial(one_family, "point-robot", robot),
+        "relabelled": relabelled,
+        "periods": lambda _, runs: periods(runs),
         "table": table,
         "grid": functools.partial(one_family, "grid", grid),
         "cheetah": lambda seeds, runs: one_family("cheetah-dir", cheetah, seeds[:1], runs),

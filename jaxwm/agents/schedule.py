@@ -81,6 +81,7 @@ class Phase:
     evaluates: bool = True
     provides: str | None = None  # The component that it trains.
     builds_on: str | None = None  # Another, whose training would make that one worthless.
+    evaluates_at_end: bool = True  # False if a later phase evaluates the same policy.
 
     def is_covered_by(self, loaded: Collection[str]) -> bool:
         """Whether a warm start that has brought these components can skip it."""

@@ -39,6 +39,7 @@ _ADROIT = {
 }
 TASKS = {
     "Pendulum-v1": Task("never"),
+    "MountainCarContinuous-v0": Task("mountain_car"),
     **{f"{name}-v{version}": task for name, task in _MUJOCO.items() for version in (4, 5)},
     "HopperNoTermination-v5": Task("never", _HOPPER, "Hopper-v5", _STAYS_UP),
     "Walker2dNoTermination-v5": Task("never", _WALKER, "Walker2d-v5", _STAYS_UP),
@@ -48,7 +49,7 @@ TASKS = {
     "FrankaKitchen-v1": Task("never"),
 }
 # Options that move a task's limits, or the entries that its rule reads.
-_VOIDING_OPTIONS = ("healthy_", "exclude_current_positions", "terminate_when", "xml_file")
+_VOIDING_OPTIONS = ("healthy_", "exclude_current_positions", "terminate_when", "xml_file", "goal_")
 
 
 def find(env: EnvConfig) -> Task | None:

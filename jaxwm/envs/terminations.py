@@ -28,6 +28,11 @@ def _walker(observation: Mapping[str, Array]) -> Array:
     return ~((height > 0.8) & (height < 2) & (abs(angle) < 1))
 
 
+def _mountain_car(observation: Mapping[str, Array]) -> Array:
+    position, velocity = observation["state"].T
+    return ~((position < 0.45) | (velocity < 0))
+
+
 def _height_within(low: float, high: float) -> Rule:
     return lambda x: ~((x["state"][:, 0] >= low) & (x["state"][:, 0] <= high))
 
@@ -39,6 +44,7 @@ RULES: dict[str, Rule] = {
     "ant": _height_within(0.2, 1),
     "humanoid": _height_within(1, 2),
     "inverted_pendulum": lambda x: ~(abs(x["state"][:, 1]) <= 0.2),
+    "mountain_car": _mountain_car,
 }
 
 

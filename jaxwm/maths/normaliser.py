@@ -39,6 +39,11 @@ class Normaliser(NamedTuple):
         between = share * (1 - share) * shift**2
         return Normaliser(self.rows + added, self.mean + share * shift, within + between)
 
+    def split(self, size: int) -> tuple["Normaliser", "Normaliser"]:
+        """The statistics of the first `size` entries of a vector, and those of the others."""
+        first = self._replace(mean=self.mean[:size], variance=self.variance[:size])
+        return first, self._replace(mean=self.mean[size:], variance=self.variance[size:])
+
     def normalise(self, values: jax.Array, min_std: float = _MIN_STD) -> jax.Array:
         """Brings [..., *shape] to zero mean and unit variance."""
         return (values - self.mean) / self.scale(min_std)

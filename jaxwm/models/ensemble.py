@@ -54,6 +54,14 @@ def members(params: Params, indices: jax.Array) -> Params:
     return jax.tree.map(lambda x: x[indices], params)
 
 
+def reset_outputs(params: Params, mask: jax.Array) -> Params:
+    """The parameters, with the outputs that `mask`, [size], marks back at a wide zero."""
+    both = jnp.tile(mask, 2)  # Each output has a mean and a log-variance.
+    last = {name: jnp.where(both, 0, params[name]) for name in ("out_kernel", "out_bias")}
+    bounds = {name: jnp.where(mask, x, params[name]) for name, x in _LOG_VARIANCE_BOUNDS.items()}
+    return params | last | bounds
+
+
 def twice_nll(predicted: Gaussian, targets: jax.Array) -> jax.Array:
     """Twice the negative log-density of each entry, less a constant."""
     return ((predicted.mean - targets) / predicted.std) ** 2 + 2 * jnp.log(predicted.std)

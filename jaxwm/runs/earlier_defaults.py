@@ -21,6 +21,7 @@ _CHANGED = {
         "agent.inputs.keep_edges",
         "agent.encoder.keep_edges",
         "agent.model.coder.keep_edges",
+        "agent.model.standardise_targets",
     ),
 }
 
@@ -30,6 +31,7 @@ WHEN_ABSENT = {
     "agent.inputs.keep_edges": False,
     "agent.encoder.keep_edges": False,
     "agent.model.coder.keep_edges": False,
+    "agent.model.standardise_targets": False,
 }
 
 

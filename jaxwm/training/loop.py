@@ -133,7 +133,8 @@ class Loop:
             milestones.logged = position
         is_best = False
         if phase.evaluates and is_due(milestones.evaluated, config.eval_every):
-            is_best = self._run.note_evaluation(self._evaluate(phase))
+            if position < phase.length or phase.evaluates_at_end:
+                is_best = self._run.note_evaluation(self._evaluate(phase))
             milestones.evaluated = position
         if phase.length == 1 and not phase.evaluates:
             return  # One call, such as a round of imagination, is quicker to repeat than to save.

@@ -42,6 +42,18 @@ def test_each_rule_agrees_with_its_simulator(name, size, ends):
     assert ("success" in step.infos[0]) == config.task.startswith(("Adroit", "Franka"))
 
 
+def test_the_mountain_cars_rule_agrees_with_its_simulator_on_a_run_to_the_goal():
+    config = EnvConfig("gym/MountainCarContinuous-v0", "state")
+    with Pool(config) as pool:
+        steps = [pool.call("reset", {0: 0})[0]]
+        while not steps[-1].is_last:
+            push = np.where(steps[-1].observation["state"][1:] < 0, -1, 1).astype(np.float32)
+            steps.append(pool.call("step", {0: push})[0])
+    states = np.stack([step.observation["state"] for step in steps])
+    predicted = terminations.find(tasks.termination(config))({"state": states})
+    assert predicted.tolist() == [step.is_terminal for step in steps] and predicted[-1]
+
+
 def test_a_large_negative_or_missing_value_ends_a_hopper():
     states = np.tile(np.array([1.2, *[0] * 10]), (3, 1))
     states[1:, 5] = -101, np.nan

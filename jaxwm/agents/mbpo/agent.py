@@ -85,7 +85,8 @@ class MBPOConfig(SoftConfig, AgentConfig):
     def weight_settings(self, spec: Spec) -> dict[str, Settings]:
         plain = {"agent.squash": True, "agent.inputs.normalise": False}
         networks = {name: own | plain for name, own in network_settings(self).items()}
-        return networks | {"model": {"agent.model.activation": self.model.activation}}
+        keys = ("activation", "standardise_targets")
+        return networks | {"model": {f"agent.model.{x}": getattr(self.model, x) for x in keys}}
 
 
 class MBPOState(TrainState):

@@ -23,6 +23,11 @@ from jaxwm.models import ensemble
 from jaxwm.models.layers import Activation, Network, Precision
 from jaxwm.settings import Batch, Count, Fraction, Layers, NonNegative, Period, Several
 
+# A constant entry of the state must stay so in imagination: no input has ever had it otherwise.
+_MIN_TARGET_STD = 1e-6
+# A target gets a new scale once its deviation is this many times the old one.
+_OUTGROWN = 3
+
 
 @dataclasses.dataclass(frozen=True)
 class DynamicsConfig:
@@ -55,6 +60,8 @@ class DynamicsConfig:
     # The weight of half the squared parameters in the loss.
     weight_decay: NonNegative = 1e-5
     optimiser: OptimiserConfig = OptimiserConfig(1e-3)
+    # Standardises what the ensemble predicts, as its inputs always are.
+    standardise_targets: bool = True
 
     def check(self) -> None:
         """Refuses elites and a holdout that cannot be had."""
@@ -90,7 +97,7 @@ class Fit(NamedTuple):
 
 
 class Dynamics:
-    """The ensemble, under the name `model`. Its inputs stay scaled as in its first fit."""
+    """The ensemble, under the name `model`. Its inputs keep the scaling of its first fit."""
 
     def __init__(
         self, config: DynamicsConfig, state_size: int, action_size: int, precision: Precision
@@ -100,6 +107,8 @@ class Dynamics:
         outputs = state_size + 1
         module = ensemble.GaussianEnsemble(config.hidden, outputs, config.activation, precision)
         self._network = Network(module)
+        # One scaler holds the statistics of the inputs, and then those of the targets.
+        self._scaled_size = self._input_size + (outputs if config.standardise_targets else 0)
 
     def init(self, state: TrainState, key: jax.Array) -> TrainState:
         """Adds the ensemble, its scaler and its elites."""
@@ -107,7 +116,7 @@ class Dynamics:
         zero = jnp.zeros((), jnp.int32)
         params = self._network.init(key, jnp.zeros((config.members, 1, self._input_size)))
         return state.add_params(config.optimiser, model=params).with_entries(
-            normalisers={"model": Normaliser.create((self._input_size,))},
+            normalisers={"model": Normaliser.create((self._scaled_size,))},
             findings={"model": jnp.arange(config.elites)},
             scratch={"model": Fit(params, jnp.zeros(config.members), zero, zero)},
         )
@@ -116,9 +125,40 @@ class Dynamics:
         """What `members`, [M], or all, expect of `inputs`, [B, S + A] or [M, B, S + A]."""
         params = state.params["model"]
         params = params if members is None else ensemble.members(params, members)
-        scaled = state.normalisers["model"].normalise_varying(inputs)
+        of_inputs, of_targets = self._scalers(state.normalisers["model"])
+        scaled = of_inputs.normalise_varying(inputs)
         for_each = jnp.broadcast_to(scaled, (len(params["low"]), *scaled.shape[-2:]))
-        return self._network(params, for_each)
+        mean, std = self._network(params, for_each)
+        if not of_targets:
+            return Gaussian(mean, std)
+        return Gaussian(mean * of_targets.std + of_targets.mean, std * of_targets.std)
+
+    def _scalers(self, scaler: Normaliser) -> tuple[Normaliser, Gaussian | None]:
+        """The inputs' part of `scaler`, and the targets' mean and scale if it has those."""
+        of_inputs, of_targets = scaler.split(self._input_size)
+        if not self.config.standardise_targets:
+            return of_inputs, None
+        return of_inputs, Gaussian(of_targets.mean, of_targets.scale(_MIN_TARGET_STD))
+
+    def _rescale_outgrown(self, state: TrainState, examples: Examples) -> TrainState:
+        """Gives a new scale to each target that has outgrown its own, and learns that one afresh.
+
+        A sparse reward, or a door that the dataset never opens, is constant in the first fit.
+        """
+        scaler = state.normalisers["model"]
+        _, of_targets = scaler.split(self._input_size)
+        squares = (examples.targets - of_targets.mean) ** 2
+        variance = jax.vmap(masked_mean, 1)(squares, examples.known)
+        is_outgrown = variance > (_OUTGROWN * of_targets.scale(_MIN_TARGET_STD)) ** 2
+        variance = jnp.where(is_outgrown, variance, of_targets.variance)
+        scaler = scaler._replace(variance=scaler.variance.at[self._input_size :].set(variance))
+        # Its old, narrow Gaussian would give gradients so large that Adam stalled after them.
+        params = ensemble.reset_outputs(state.params["model"], is_outgrown)
+        fit = state.scratch["model"]
+        fit = fit._replace(best=ensemble.reset_outputs(fit.best, is_outgrown))
+        return state.with_entries(
+            params={"model": params}, normalisers={"model": scaler}, scratch={"model": fit}
+        )
 
     def sample(self, state: TrainState, inputs: jax.Array, key: jax.Array) -> jax.Array:
         """A sample, [B, S + 1], for each of `inputs`, [B, S + A], from a random elite.
@@ -139,11 +179,15 @@ class Dynamics:
     ) -> Updated:
         """One epoch of a fit. The last restores each member's best weights."""
         config = self.config
-        fit = state.scratch["model"]
         scaler = state.normalisers["model"]
         is_first = scaler.rows == 0
-        scaler = scaler.update(pool.inputs, (pool.known[:, -1] > 0) & is_first)
+        columns = jnp.c_[pool.inputs, pool.targets][:, : self._scaled_size]
+        scaler = scaler.update(columns, (pool.known[:, -1] > 0) & is_first)
         state = state.with_entries(normalisers={"model": scaler})
+        if config.standardise_targets:
+            state = self._rescale_outgrown(self._rescale_outgrown(state, pool), holdout)
+            scaler = state.normalisers["model"]
+        fit = state.scratch["model"]
         # Untrained weights are never the best, however little the first epochs gain on them.
         before = branch(
             (fit.epochs == 0) & ~is_first,
@@ -177,8 +221,12 @@ class Dynamics:
 
     def loss(self, params: Params, scaler: Normaliser, batch: Examples) -> jax.Array:
         """Twice the negative log-likelihood of `batch`, [M, B, ...], summed over members."""
-        predicted = self._network(params, scaler.normalise_varying(batch.inputs))
-        nll = ensemble.twice_nll(predicted, batch.targets)
+        of_inputs, of_targets = self._scalers(scaler)
+        predicted = self._network(params, of_inputs.normalise_varying(batch.inputs))
+        targets = batch.targets
+        if of_targets:
+            targets = (targets - of_targets.mean) / of_targets.std
+        nll = ensemble.twice_nll(predicted, targets)
         decay = self.config.weight_decay / 2 * optax.tree.norm(params, squared=True)
         bounds = ensemble.bound_penalty(params)
         return jax.vmap(masked_mean)(nll, batch.known).sum() + bounds + decay
@@ -199,6 +247,8 @@ class Dynamics:
         }
 
     def _errors(self, state: TrainState, examples: Examples) -> jax.Array:
-        """Each member's mean squared error, [M]."""
-        errors = (self.predict(state, examples.inputs).mean - examples.targets) ** 2
-        return jax.vmap(masked_mean, (0, None))(errors, examples.known)
+        """Each member's mean squared error, [M], in the units that it is trained in."""
+        errors = self.predict(state, examples.inputs).mean - examples.targets
+        if of_targets := self._scalers(state.normalisers["model"])[1]:
+            errors /= of_targets.std
+        return jax.vmap(masked_mean, (0, None))(errors**2, examples.known)

@@ -26,6 +26,7 @@ from jaxwm.agents.base import (
 from jaxwm.agents.brac import BRAC, DivergenceConfig, UnregularisedBRAC
 from jaxwm.agents.cql import CQL, ConservatismConfig
 from jaxwm.agents.iql import IQL, ExpectileConfig
+from jaxwm.agents.offline_meta.relabelling import RelabelConfig, Relabeller
 from jaxwm.agents.offline_meta.task_encoder import TaskEncoder, TaskEncoderConfig
 from jaxwm.agents.parts import reports
 from jaxwm.agents.parts.actor_critic import ActorConfig, ActorCritic, CriticConfig
@@ -64,10 +65,21 @@ class OfflineMetaConfig(SoftConfig, AgentConfig):
     brac: Annotated[DivergenceConfig, Needs("learner", one_of=("brac",))] = DivergenceConfig()
     cql: Annotated[ConservatismConfig, Needs("learner", one_of=("cql",))] = ConservatismConfig()
     iql: Annotated[ExpectileConfig, Needs("learner", one_of=("iql",))] = ExpectileConfig()
+    relabel: Annotated[RelabelConfig, Needs("relabel.share")] = RelabelConfig()
 
     keeps_dataset = adapts = True
     acting_keys = ("agent.precision", "agent.encoder.episodes", "agent.encoder.noisy_acting")
     online_keys = ("replay.capacity",)
+
+    @property
+    def counts_tasks(self) -> bool:
+        """Whether a network has an input or an output for each training task."""
+        return self.encoder.objective == "classifier" or self.relabel.share > 0
+
+    def check(self) -> None:
+        """Refuses a share of relabelled contexts that rounds to none."""
+        if self.relabel.share and (self.tasks < 2 or not round(self.relabel.share * self.tasks)):
+            raise UserError("agent.relabel.share would relabel no context; raise it or agent.tasks")
 
     def build(self, spec: Spec) -> "OfflineMeta":
         if spec.images:
@@ -113,6 +125,7 @@ class OfflineMeta(Agent):
         self.spec = spec
         self._inputs = Preprocessor(spec)
         self.encoder = TaskEncoder(config.encoder, self._inputs.vector_size, config.precision)
+        self.relabeller = Relabeller(config.relabel, config.encoder.classes, config.precision)
         self.learner = config.build_learner(spec)
         self.context_episodes = config.encoder.episodes
         self._deciding = "critic" if config.learner == "dqn" else "actor"
@@ -123,6 +136,8 @@ class OfflineMeta(Agent):
         fixed = jax.random.uniform(keys[0], (self.config.encoder.size,), minval=-1)
         state = TrainState.create().with_entries(findings={"fixed_embedding": fixed})
         state = self.encoder.init(state, context, keys[1])
+        if self.config.relabel.share:
+            state = self.relabeller.init(state, context, jax.random.fold_in(keys[1], 1))
         return self.learner.init(state, _joined(context.obs[:, 0], fixed[None]), keys[2])
 
     def phases(self, budget: Budget) -> list[Phase]:
@@ -131,7 +146,7 @@ class OfflineMeta(Agent):
         steps = budget.schedule.batch_size
         if budget.steps:
             raise UserError("offline meta-RL collects nothing, so steps must be 0")
-        if encoder.objective == "classifier" and budget.tasks not in (0, encoder.classes):
+        if self.config.counts_tasks and budget.tasks not in (0, encoder.classes):
             raise UserError(
                 f"there are {budget.tasks} training tasks; set agent.encoder.classes to that"
             )
@@ -153,8 +168,10 @@ class OfflineMeta(Agent):
 
     def pretrain(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
         """One step of the encoder alone."""
-        context = self._context(_paired(batch))
-        return self.encoder.fit(state, context, _tasks(batch), self.encoder.noise(context, key))
+        state, context, metrics = self._training_context(state, _paired(batch), _tasks(batch))
+        noise = self.encoder.noise(context, key)
+        state, more = self.encoder.fit(state, context, _tasks(batch), noise)
+        return state, metrics | more
 
     def update(
         self, state: TrainState, batch: Rows, key: jax.Array, steps: int = 0, contexts: int = 1
@@ -163,9 +180,9 @@ class OfflineMeta(Agent):
         config = self.config.encoder
         encoder_key, learner_key = jax.random.split(key)
         pairs = _paired(batch)
-        fresh = jax.tree.map(
-            lambda x: jnp.stack(jnp.split(x[:, steps:], contexts, 1)), self._context(pairs)
-        )
+        episodes = pairs.map(lambda x: x[:, steps:])
+        state, context, metrics = self._training_context(state, episodes, _tasks(batch))
+        fresh = jax.tree.map(lambda x: jnp.stack(jnp.split(x, contexts, 1)), context)
         inputs = fresh, self.encoder.noise(fresh, encoder_key)
 
         def fit(state: TrainState, inputs: PyTree) -> Updated:
@@ -175,10 +192,10 @@ class OfflineMeta(Agent):
             state, _ = state.scan(fit, jax.tree.map(lambda x: x[:-1], inputs))
         last = jax.tree.map(lambda x: x[-1], inputs)
         embedding = self.encoder.embed(state.params["encoder"], *last)
-        metrics: Metrics = {}
         if config.schedule != "pretrained":
             is_due = config.schedule != "delayed" or state.updates % config.period == 0
-            state, metrics = state.when(is_due, lambda state: fit(state, last))
+            state, more = state.when(is_due, lambda state: fit(state, last))
+            metrics |= more
 
         own = self._inputs.transitions(pairs.map(lambda x: jax.lax.collapse(x[:, :steps], 0, 2)))
         embedding = embedding.repeat(steps, 0)
@@ -209,6 +226,16 @@ class OfflineMeta(Agent):
             return action, carry, {}
         reward = self.encoder.predict_reward(params["encoder"], embedding, obs, action)
         return action, carry, {"predicted_reward": reward}
+
+    def _training_context(
+        self, state: TrainState, pairs: Rows, task: jax.Array
+    ) -> tuple[TrainState, Context, Metrics]:
+        """The context of steps, [B, T, 2, ...]. With relabelling, its model learns from them."""
+        context = self._context(pairs)
+        if not self.config.relabel.share:
+            return state, context, {}
+        state, metrics = self.relabeller.fit(state, context, task)
+        return state, self.relabeller.relabel(state, context, task), metrics
 
     def _context(self, pairs: Rows) -> Context:
         """The context of steps, [B, T, 2, ...]."""

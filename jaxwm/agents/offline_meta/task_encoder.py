@@ -39,8 +39,8 @@ class TaskEncoderConfig:
     objective: Literal["reconstruction", "metric", "classifier"] = "reconstruction"
     # Members of each of the decoder's two ensembles.
     members: Annotated[Several, Needs("objective", one_of=("reconstruction",))] = 1
-    # The classifier's outputs: the number of training tasks.
-    classes: Annotated[Width, Needs("objective", one_of=("classifier",))] = 20
+    # The number of training tasks, for the classifier and for relabelling.
+    classes: Annotated[Width, Needs("agent.counts_tasks", "nothing counts the tasks")] = 20
     # When the encoder steps: each update, one in `period`, `repeats` times in each, or before.
     schedule: Literal["plain", "delayed", "repeated", "pretrained"] = "delayed"
     # Updates between the steps of a delayed encoder.

@@ -80,9 +80,10 @@ class PTGOOD(MBPO):
             phase = Phase(job.name, [dataclasses.replace(job, count=1)], job.count, evaluates=False)
             return dataclasses.replace(phase, provides=job.name, builds_on="encoders")
 
+        pretraining = super().offline_phases(budget)
         *fits, baseline = self._novelty_jobs("offline")
         return [
-            *super().offline_phases(budget),
+            *(dataclasses.replace(x, evaluates_at_end=False) for x in pretraining),
             Phase("rollouts", [self.imagine_job("offline")], 1, evaluates=False),
             *map(fitting, fits),
             Phase("baseline", [baseline], 1),

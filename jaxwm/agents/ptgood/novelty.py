@@ -120,7 +120,8 @@ class Novelty:
         config = self.config
         own = state.normalisers["encoders"]
         view_key, noise_key = jax.random.split(key)
-        scaler = optax.tree.where(own.rows == 0, state.normalisers["model"], own)
+        of_model, _ = state.normalisers["model"].split(self._input_size)
+        scaler = optax.tree.where(own.rows == 0, of_model, own)
         x = scaler.normalise_varying(inputs)
         limits = 1 - config.jitter, 1 + config.jitter
         factors = jax.random.uniform(view_key, x.shape, x.dtype, *limits)

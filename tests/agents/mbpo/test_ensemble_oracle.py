@@ -41,7 +41,9 @@ def from_jaxwm(params):
 
 
 def twins(overrides):
-    config = jaxwm.load_config("mbpo", overrides).agent.model
+    config = jaxwm.load_config(
+        "mbpo", overrides | {"agent.model.standardise_targets": False}
+    ).agent.model
     return Dynamics(config, 11, 3, "float32"), torch_ensemble.TorchEnsemble(config, 11, 3)
 
 

@@ -104,13 +104,38 @@ def test_a_fit_stops_on_its_holdout_restores_the_best_and_keeps_its_scaler():
 def test_a_first_fit_keeps_what_it_learned_and_its_rate_follows_its_own_steps():
     optimiser = OptimiserConfig(1e-5, warmup_updates=10**4)
     dynamics = Dynamics(
-        DynamicsConfig(1, 1, (), "elu", 4, 100, 1, optimiser=optimiser), 1, 1, "float32"
+        DynamicsConfig(1, 1, (), "elu", 4, 100, 1, optimiser=optimiser, standardise_targets=False),
+        1,
+        1,
+        "float32",
     )
     state, pool = dynamics.init(TrainState.create(), KEY), Examples(*jnp.ones((3, 8, 2)))
     fitted, _ = dynamics.epoch(state, pool, pool, KEY)
     # Under a steady gradient, Adam moves by the sum of its rates.
     moved = fitted.params["model"]["out_bias"][0, 0, 0]
     assert moved == pytest.approx(1e-9 * sum(range(101)), rel=1e-2)
+
+
+def test_targets_of_any_size_are_learned_alike_even_one_that_was_constant_at_first():
+    options = {"hidden": (32,), "batch_size": 32, "epoch_batches": 300, "epochs": 1}
+    config = DynamicsConfig(1, 1, **options, optimiser=OptimiserConfig(1e-2))
+    dynamics = Dynamics(config, 3, 1, "float32")
+    state, epoch = dynamics.init(TrainState.create(), KEY), jax.jit(dynamics.epoch)
+    x = jax.random.normal(KEY, (256, 4))
+    for sizes in ([1e4, 1e-3, 1, 0], [1e4, 1e-3, 1, 100]):
+        sizes = np.array(sizes)
+        pool = Examples(x, sizes * (x + 5), jnp.ones_like(x))
+        for _ in range(3):
+            state, _ = epoch(state, pool, pool, KEY)
+        mean, std = dynamics.predict(state, x)
+        assert (np.abs(mean[0] - pool.targets).mean(0) < 0.1 * sizes + 1e-6).all()
+        assert (std[0].mean(0) < 0.3 * sizes + 1e-6).all()
+
+
+def test_the_pretrained_policy_is_evaluated_once_before_fine_tuning(tmp_path):
+    config = jaxwm.load_config("ptgood:debug", QUIET | {"steps": 0, "eval_every": 6})
+    evaluations = [x for x in read_metrics(jaxwm.train(config, tmp_path)) if "eval/return" in x]
+    assert [(row["updates"], "eval/rate" in row) for row in evaluations] == [(6, False), (12, True)]
 
 
 def test_a_constant_input_is_not_magnified():
@@ -309,7 +334,7 @@ def test_each_phase_loads_from_another_run_and_an_export_plans_as_its_run_does(t
     assert read_weights(tmp_path / "first").untrained == ["model", "critic", "encoders", "marginal"]
     first = train("first", {"steps": 0})
     evaluations = [row for row in read_metrics(first) if "eval/return" in row]
-    assert [(x["env_steps"], "eval/rate" in x) for x in evaluations] == [(0, False), (0, True)]
+    assert [(x["env_steps"], "eval/rate" in x) for x in evaluations] == [(0, True)]
     policy.export(first, tmp_path / "export")
     run, export = jaxwm.load_policy(first), jaxwm.load_policy(tmp_path / "export")
     actions = [

@@ -12,7 +12,11 @@ from scipy.special import logsumexp
 import jaxwm
 from jaxwm import UserError
 from jaxwm.agents.base import phases
+from jaxwm.agents.offline_meta.relabelling import RelabelConfig, Relabeller
+from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.maths.contrastive import metric_loss
+from jaxwm.models.task_encoders import Context
 from tests.agents.test_model_free import KEY, VECTORS, changed, with_outputs
 from tests.helpers import random_rows
 
@@ -174,3 +178,30 @@ def test_a_setting_that_would_do_nothing_is_refused(changes):
     key = list(changes)[-1].replace("__", ".")
     with pytest.raises(UserError, match=f"{key} would do nothing"):
         configure(**changes).require_effective(VECTORS)
+
+
+def test_a_relabelled_context_has_another_tasks_steps_and_its_own_tasks_rewards():
+    """Task 0 pays the next state's first entry, and task 1 the opposite."""
+    relabeller = Relabeller(RelabelConfig(0.5, (32,), OptimiserConfig(1e-2)), 2, "float32")
+    obs, action, next_obs = jax.random.uniform(KEY, (3, 4, 50, 1), minval=-1)
+    task, sign = jnp.array([0, 1, 0, 1]), jnp.array([1, -1, 1, -1])[:, None, None]
+    context = Context(obs, action, sign * next_obs, next_obs, obs > 9, jnp.ones((4, 50), bool))
+    state = relabeller.init(TrainState.create(), context, KEY)
+    state, _ = state.scan(lambda state, _: relabeller.fit(state, context, task), jnp.arange(500))
+
+    mixed = relabeller.relabel(state, context, task)
+    np.testing.assert_array_equal(mixed.next_obs, np.asarray(next_obs)[[1, 2, 2, 3]])
+    assert np.abs(mixed.reward - sign * mixed.next_obs).mean() < 0.03
+    np.testing.assert_array_equal(mixed.reward[2:], context.reward[2:])
+
+
+def test_relabelling_reaches_the_encoder_and_a_share_of_no_context_is_refused():
+    losses = []
+    for share in (0, 0.7):
+        _, state, update, batch = build(relabel__share=share, encoder__schedule="plain")
+        new, metrics = update(state, batch, KEY)
+        assert ("params/reward_model" in changed(state, new)) == (share > 0)
+        losses.append(metrics["loss/encoder"])
+    assert losses[0] != losses[1]
+    with pytest.raises(UserError, match="would relabel no context"):
+        configure(relabel__share=0.1)
