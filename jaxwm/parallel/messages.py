@@ -152,7 +152,9 @@ def _end(cause: str) -> NoReturn:
     """Exits the process, since no exception can reach a thread that waits for a device."""
     _ending.acquire()  # A second thread waits here, and the message appears once.
     print(f"error: {cause}\n{_HOW_TO_RESUME}", file=sys.stderr, flush=True)
-    time.sleep(3 * _PULSE_SECONDS)  # The store goes with host 0, and all must first read the cause.
+    # All must read the cause before any leaves. Host 0 leaves last, or JAX would abort the others.
+    pulses = 5 if distributed.global_state.process_id == 0 else 2
+    time.sleep(pulses * _PULSE_SECONDS)
     os._exit(1)
 
 

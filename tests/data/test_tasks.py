@@ -1,5 +1,7 @@
 """Datasets of several tasks: CORRO's folders, and the draws that meta-RL makes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,7 +17,6 @@ from jaxwm.data.recording import Task
 from jaxwm.data.replay import Replay
 from jaxwm.data.tasks import TaskLogs
 from jaxwm.evaluation.tasks import tasks_of
-from jaxwm.runs import datasets
 from tests.helpers import make_spec
 
 SPEC = make_spec((2,), 2)
@@ -123,18 +124,26 @@ def test_one_task_is_an_ordinary_dataset_and_several_are_not(tmp_path):
 def test_a_saved_split_notices_every_change(tmp_path):
     for seed in (1, 2, 3, 4):
         write_log(tmp_path / f"data/seed_{seed}_goal_0_{seed}", [3])
-    datasets.save_split(tmp_path, first := select(tmp_path / "data"))
-    datasets.require_saved_split(tmp_path, select(tmp_path / "data/seed_*"), may_differ=False)
-    more = select(tmp_path / "data", **{"dataset.held_out_tasks": 3})
-    assert more.checksum != first.checksum
+    config = jaxwm.load_config("offline_meta:cpu", {"dataset.path": tmp_path / "data"})
+    trained = tasks_of(config)
+    first = trained.read(tmp_path / "data", SPEC)
+    trained.save(tmp_path)
+    weights = SimpleNamespace(path=tmp_path, spec=SPEC, is_export=False, description={})
+
+    def restore(overrides):
+        tasks_of(config.override(overrides)).restore(weights, overrides)
+
+    restore({})
+    restore({"dataset.path": tmp_path / "data/seed_*"})
+    assert select(tmp_path / "data", **{"dataset.held_out_tasks": 3}).checksum != first.checksum
     with pytest.raises(UserError, match="seed_2_goal_0_2 would count as held out"):
-        datasets.require_saved_split(tmp_path, more, may_differ=True)
+        restore({"dataset.held_out_tasks": 3})
     with pytest.raises(UserError, match="recorded with action repeat 1"):
         select(tmp_path / "data", **{"env.action_repeat": 2})
     (tmp_path / "data/seed_4_goal_0_4").rename(tmp_path / "data/seed_4_goal_0_5")
     assert select(tmp_path / "data").checksum != first.checksum
     with pytest.raises(UserError, match="no longer those in"):
-        datasets.require_saved_split(tmp_path, select(tmp_path / "data"), may_differ=False)
+        restore({})
 
 
 @settings(max_examples=30)
