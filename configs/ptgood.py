@@ -72,6 +72,8 @@ SPARSE = {
     "schedule.random_steps": 0,
     # The model smears the goal's reward over nearby states, where a policy would linger for it.
     "agent.imagination.threshold": 0.3,
+    # Throttle costs reward, so the policy idles, and proposals near it could not climb the hill.
+    "agent.planner.noise": 1.0,
 }
 
 DEBUG = {
