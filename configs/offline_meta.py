@@ -38,6 +38,14 @@ CPU = {
     "agent.cql.samples": 2,
 }
 
+# Rewards alone tell tasks apart more slowly than behaviour does.
+CPU_RELABELLED = {
+    "updates": 16_000,
+    "eval_every": 4000,
+    "agent.encoder.period": 1,
+    "agent.encoder.optimiser.learning_rate": 3e-3,
+}
+
 # One network must hold a maze for each of 60 tasks.
 CPU_GRID = {
     "updates": 16_000,
@@ -120,8 +128,7 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
             "agent.encoder.kind": "deterministic",
             "agent.encoder.episodes": 4 if is_planar else 1,
         }
-        if agent.relabel.share:  # Rewards alone tell tasks apart more slowly than behaviour does.
-            defaults["agent.encoder.optimiser.learning_rate"] = 3e-3
+        defaults |= CPU_RELABELLED if agent.relabel.share else {}
         defaults |= CPU_GRID if is_grid else {}
     return defaults
 

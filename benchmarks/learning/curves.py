@@ -69,7 +69,6 @@ BENCHMARKS = {
     "sac-inverted-pendulum": Benchmark("sac:cpu", INVERTED),
     "ppo-cartpole": Benchmark("ppo:cpu"),
     "ppo-hopper": Benchmark("ppo:cpu", HOPPER | {"steps": 1_000_000}, seeds=(0,)),
-    **{f"{x}-pendulum": Benchmark(f"{x}:cpu", {}, "sac-pendulum") for x in ("bc", "gail", "dac")},
     "dac-inverted-pendulum": Benchmark("dac:cpu", INVERTED, "sac-inverted-pendulum"),
     "mbpo-pendulum": Benchmark("mbpo:cpu", {"eval_every": 500}),
     "sac-pendulum-short": Benchmark("sac:cpu", {"steps": 4000, "eval_every": 500}),

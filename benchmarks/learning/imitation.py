@@ -16,9 +16,9 @@ import jaxwm
 from benchmarks.learning import curves
 from jaxwm.evaluation import evaluate
 
-AGENTS = ("bc", "gail", "dac")
+# The sets of demonstrations for each agent. BC takes seconds, and depends most on its set.
+SETS = {"bc": 20, "gail": 5, "dac": 5}
 COUNTS = (1, 3, 10)
-SETS = range(5)
 EXPERT = "sac-pendulum"
 # Only the final checkpoint is scored.
 QUIET = {"eval_every": 10**6, "report.page": False, "report.tensorboard": False}
@@ -36,18 +36,19 @@ def demonstrations(expert: Path, number: int, count: int) -> Path:
 def main() -> None:
     """Trains the agents, and writes one table of returns and scores."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("agents", nargs="*", default=AGENTS, metavar="AGENT")
+    parser.add_argument("agents", nargs="*", default=list(SETS), metavar="AGENT")
     parser.add_argument("--runs", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     expert = curves.train(EXPERT, 0, options)
     # The expert and random actions are scored on the same episodes as each run.
-    lows = [curves.random_return(EXPERT, number) for number in SETS]
-    highs = [evaluate.score(evaluate.Request(expert, {"seed": x}))["mean_return"] for x in SETS]
+    numbers = range(max(SETS.values()))
+    lows = [curves.random_return(EXPERT, number) for number in numbers]
+    highs = [evaluate.score(evaluate.Request(expert, {"seed": x}))["mean_return"] for x in numbers]
 
     table = []
     for agent, count in itertools.product(options.agents, COUNTS):
         scores = []
-        for number in SETS:
+        for number in range(SETS[agent]):
             own = {"seed": number, "dataset.path": demonstrations(expert, number, count)}
             config = jaxwm.load_config(f"{agent}:cpu", QUIET | own)
             folder = jaxwm.train(config, options.runs / f"imitation-{agent}-{count}-set{number}")

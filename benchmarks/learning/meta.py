@@ -161,11 +161,11 @@ def table(seeds: Sequence[int], runs: Path) -> None:
 
 
 def relabelled(seeds: Sequence[int], runs: Path) -> None:
-    """The point robot again, on the same data, with half of its contexts relabelled."""
+    """The point robot again, on the same data, with most of its contexts relabelled."""
     folders = {}
     for seed in seeds:
         data = train("point-robot", seed, runs) / "dataset"
-        changes = {"seed": seed, "agent.relabel.share": 0.5, "evaluation.contexts": CONTEXTS}
+        changes = {"seed": seed, "agent.relabel.share": 0.75, "evaluation.contexts": CONTEXTS}
         config = jaxwm.load_config("offline_meta:cpu", changes | {"dataset.path": data})
         folders[seed] = jaxwm.train(config, runs / f"meta-relabelled-seed{seed}")
     table = [{"seed": seed, **scores(folder)} for seed, folder in folders.items()]
