@@ -1,6 +1,9 @@
 """What the tests of several hosts run in each process."""
 
 import contextlib
+import os
+import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -102,6 +105,16 @@ def fail_unheard():
         if jax.process_index():
             threading.Event().wait()
         raise jaxwm.UserError("a bad disk")
+
+
+def outlive(how):
+    """Host 1 is killed or exits, while host 0 is busy with something other than an exchange."""
+    Hosts(jax.devices()).meet()
+    if jax.process_index():
+        os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else sys.exit(0)
+    with mock.patch.multiple("jaxwm.parallel.messages", SILENT_SECONDS=1, _STUCK_SECONDS=1):
+        time.sleep(30 if how == "killed" else 6)
+    sys.exit(0)
 
 
 def fail_within_a_call():

@@ -24,6 +24,8 @@ from jaxwm.errors import LostHostError
 # A host may take any time to answer, as long as its pulse goes on. JAX aborts after 100 s without.
 SILENT_SECONDS = 60.0
 _PULSE_SECONDS = 1
+# If no exchange has reported a silent host this much later, this one is stuck in a compiled call.
+_STUCK_SECONDS = 20.0
 # A host that is a call ahead may yet fail in that call too, and then answer.
 _AHEAD_SECONDS = 10.0
 _PULSES = "jaxwm/pulse"
@@ -112,8 +114,7 @@ class Channel:
             first_seen = {pulse: first_seen.get(pulse, now) for pulse in pulses}
             for (name, _), since in first_seen.items():
                 if now - since > SILENT_SECONDS:
-                    host = name.rpartition("/")[2]
-                    raise _lost(f"host {host} has been silent for {SILENT_SECONDS:.0f} s")
+                    raise _lost(_silence(name))
 
     def _folder(self, number: int) -> str:
         return f"jaxwm/{self._name}/{number}"
@@ -130,15 +131,26 @@ def channel(name: str) -> Channel:
 def _start_pulse(store: Any, process: int) -> None:
     has_ended = threading.Event()
 
+    def publish(count: int) -> None:
+        calls = {name: each.calls for name, each in _channels.copy().items()}
+        pulse = {"count": count, "calls": calls, "has_ended": has_ended.is_set()}
+        store.key_value_set(f"{_PULSES}/{process}", json.dumps(pulse), allow_overwrite=True)
+
     def beat() -> None:
+        first_seen: dict[tuple[str, str], int] = {}
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # An exchange will report it.
             for count in itertools.count():
-                calls = {name: each.calls for name, each in _channels.copy().items()}
-                pulse = json.dumps({"count": count, "calls": calls})
-                store.key_value_set(f"{_PULSES}/{process}", pulse, allow_overwrite=True)
+                publish(count)
                 for _, cause in store.key_value_dir_get(_ENDINGS):
                     _end(cause)
+                pulses = store.key_value_dir_get(_PULSES)
+                first_seen = {pulse: first_seen.get(pulse, count) for pulse in pulses}
+                for (name, pulse), since in first_seen.items():
+                    is_lost = (count - since) * _PULSE_SECONDS > SILENT_SECONDS + _STUCK_SECONDS
+                    if is_lost and not json.loads(pulse)["has_ended"]:
+                        _end(f"contact with another host is lost ({_silence(name)})")
                 if has_ended.wait(_PULSE_SECONDS):
+                    publish(count)
                     return
 
     thread = threading.Thread(target=beat, name="pulse", daemon=True)
@@ -156,6 +168,11 @@ def _end(cause: str) -> NoReturn:
     pulses = 5 if distributed.global_state.process_id == 0 else 2
     time.sleep(pulses * _PULSE_SECONDS)
     os._exit(1)
+
+
+def _silence(pulse_key: str) -> str:
+    host = pulse_key.rpartition("/")[2]
+    return f"host {host} has been silent for {SILENT_SECONDS:.0f} s"
 
 
 def _lost(cause: str) -> LostHostError:

@@ -128,6 +128,13 @@ def test_a_failure_that_strands_a_host_ends_both_with_the_error(failure, failed,
     assert time.monotonic() - start < hosts._FAILURE_SECONDS
 
 
+@pytest.mark.parametrize(("how", "statuses"), [("killed", [1, -9]), ("finished", [0, 0])])
+def test_a_busy_host_tells_a_lost_host_from_a_finished_one(how, statuses, capfd):
+    with host.cluster() as call:
+        assert call(on_hosts.outlive, how) == statuses
+    assert ("host 1 has been silent" in capfd.readouterr().err) == (how == "killed")
+
+
 def test_a_call_that_fails_on_both_hosts_strands_neither(on_both):
     assert list(map(str, on_both(on_hosts.fail_within_a_call))) == ["a bad shape"] * 2
 
