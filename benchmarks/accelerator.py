@@ -2,11 +2,12 @@
 
     python benchmarks/accelerator.py [PART ...] [--out FILE] [--minutes 7.5] [--tiny]
 
-It needs the `bench` and `dev` extras. Each part is a process. They first compile side by side, and
-are then timed one at a time. With --tiny it rehearses on any device, and its figures mean nothing.
+It needs the `bench` and `dev` extras. Each part is a process. They compile side by side, and then
+wait to be timed one at a time. With --tiny it rehearses on any device, and its figures mean nothing.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import signal
@@ -15,11 +16,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
+# As a script, it would not find the package that it is in.
+sys.path.insert(0, str(ROOT))
+
+from benchmarks.speed.timing import READY  # noqa: E402
+
 RESULTS = ROOT / "benchmarks/results/accelerator.json"
 
 TESTS = (
@@ -30,46 +35,65 @@ TESTS = (
     "test_evaluating_saving_and_a_replay_on_the_devices_do_not_disturb_training[planet]",
 )
 _THROUGHPUT = ("benchmarks/throughput.py", "--json", "--precision")
-# Python's arguments for each part that is timed. The slowest to compile come last.
+# Python's arguments for each part that is timed.
 TIMED = {
     "eager_bfloat16": (*_THROUGHPUT, "bfloat16"),
     "busy": ("-m", "benchmarks.speed.busy"),
     "eager_float32": (*_THROUGHPUT, "float32"),
-    "seeds": (*_THROUGHPUT, "bfloat16", "--seeds", "1", "8"),
+    "seeds": (*_THROUGHPUT, "bfloat16", "--seeds", "8"),
     "compiled_bfloat16": (*_THROUGHPUT, "bfloat16", "--compile"),
     "compiled_float32": (*_THROUGHPUT, "float32", "--compile"),
 }
 PARTS = ("tests", *TIMED)
 
-_COMPILING_SHARE = 0.55
-_CORES_PER_PART = 2
+_COMPILING_SHARE = 0.75
+_POLL_SECONDS = 0.05
 _LOG_LINES = 15
 
 
-def run(arguments: Sequence[str], environment: Mapping[str, str], deadline: float) -> str:
-    """The output of Python with these arguments. Raises `RuntimeError` if it fails or is late."""
-    if time.monotonic() >= deadline:
-        raise RuntimeError("no time was left")
-    with subprocess.Popen(
-        [sys.executable, *arguments],
-        cwd=ROOT,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,  # Its compilers and workers must end with it.
-    ) as process:
-        try:
-            output, errors = process.communicate(timeout=deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            raise RuntimeError("it ran out of time") from None
-        finally:
-            if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
-    if process.returncode:
-        tails = [line for text in (output, errors) for line in text.splitlines()[-_LOG_LINES:]]
-        raise RuntimeError("\n".join([f"it ended with status {process.returncode}:", *tails]))
-    return output
+class Part:
+    """A Python process, whose output goes to a file."""
+
+    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        self._log = log
+        with log.open("w") as file:
+            self._process = subprocess.Popen(
+                [sys.executable, *arguments],
+                cwd=ROOT,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Its compilers and workers must end with it.
+            )
+
+    def settle(self, deadline: float) -> None:
+        """Waits until it has ended or awaits its turn, and kills it if that is too late."""
+        while self._process.poll() is None and READY not in self._lines():
+            if time.monotonic() > deadline:
+                self.kill()
+            time.sleep(_POLL_SECONDS)
+
+    def finish(self, deadline: float) -> list[str]:
+        """Gives it its turn, and returns its output. Raises `RuntimeError` if it fails."""
+        assert self._process.stdin
+        self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(deadline - time.monotonic())
+        self.kill()
+        if status := self._process.returncode:
+            cause = "it ran out of time" if status == -signal.SIGKILL else f"its status is {status}"
+            raise RuntimeError("\n".join([cause, *self._lines()[-_LOG_LINES:]]))
+        return self._lines()
+
+    def kill(self) -> None:
+        """Ends it, unless it has ended."""
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _lines(self) -> list[str]:
+        return self._log.read_text(errors="replace").splitlines()
 
 
 def describe_device() -> dict[str, str]:
@@ -92,30 +116,28 @@ def child_environment(platform: str) -> dict[str, str]:
 
 def measure(names: Sequence[str], results: dict[str, Any], options: argparse.Namespace) -> None:
     """Adds each part that finishes to `results`, and to the file."""
-    environment, seconds = child_environment(results["machine"]["platform"]), 60 * options.minutes
-    start, flags = time.monotonic(), ["--tiny"] if options.tiny else []
-    timed = [name for name in names if name in TIMED]
-
-    def finish(name: str, arguments: Sequence[str]) -> None:
-        try:
-            lines = run(arguments, environment, start + seconds).splitlines()
-        except RuntimeError as error:
-            print(f"{name} is not finished: {error}", file=sys.stderr, flush=True)
-            return
-        objects = [json.loads(line) for line in lines if line.startswith("{")]
-        results[name] = objects if name in TIMED else lines[-1]
-        options.out.write_text(json.dumps(results, indent=2) + "\n")
-        print(f"{name}: {json.dumps(results[name])}", flush=True)
-
-    with ThreadPoolExecutor(max((os.cpu_count() or 1) // _CORES_PER_PART, 2)) as threads:
-        if "tests" in names:
-            threads.submit(finish, "tests", ["-m", "pytest", "-q", *TESTS])
-        # These only fill the caches. If one fails, its timed run will say so.
-        for name in timed:
-            deadline = start + _COMPILING_SHARE * seconds
-            threads.submit(run, [*TIMED[name], *flags], environment, deadline)
-    for name in timed:
-        finish(name, [*TIMED[name], *flags])
+    environment = child_environment(results["machine"]["platform"])
+    flags = ["--wait", "--tiny"] if options.tiny else ["--wait"]
+    start = time.monotonic()
+    seconds = 60 * options.minutes
+    with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as stack:
+        parts = {}
+        for name in names:
+            arguments = [*TIMED[name], *flags] if name in TIMED else ["-m", "pytest", "-q", *TESTS]
+            parts[name] = Part(arguments, environment, Path(logs) / name)
+            stack.callback(parts[name].kill)
+        for part in parts.values():
+            part.settle(start + _COMPILING_SHARE * seconds)
+        for name, part in parts.items():
+            try:
+                lines = part.finish(start + seconds)
+            except RuntimeError as error:
+                print(f"{name} is not finished: {error}", file=sys.stderr, flush=True)
+                continue
+            objects = [json.loads(line) for line in lines if line.startswith('{"')]
+            results[name] = objects if name in TIMED else lines[-1]
+            options.out.write_text(json.dumps(results, indent=2) + "\n")
+            print(f"{name}: {json.dumps(results[name])}", flush=True)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Times PlaNet's update and planning decision at the paper's sizes, against PyTorch.
 
     python benchmarks/throughput.py [--json] [--repeats N] [--precision float32 bfloat16]
-        [--seeds 1 8] [--compile] [--tiny]
+        [--seeds 1 8] [--compile] [--tiny] [--wait]
 
 The sides take turns, and each ratio is the median over turns. An update starts from uint8 frames
 on the device, and a decision from a frame on the host. Both end when a result is back on the host.
@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jaxwm
 from benchmarks.baselines.torch_planet import TorchPlanet
-from benchmarks.speed.timing import Call, compare
+from benchmarks.speed.timing import Call, compare, wait_for_turn
 from benchmarks.speed.workload import TINY, prepared, random_replay, updates
 from jaxwm.data.replay import Replay
 from jaxwm.envs.spaces import read_spec
@@ -94,8 +94,8 @@ def torch_work(config: Any, replay: Replay, device: str, calls: int, compiles: b
     if compiles:
         update()  # It fills a cache of `kl_divergence` that the compiler cannot trace.
         model.compile_graphs()
-        for call in (update, plan) * 2:  # CUDA graphs are recorded only after a first run.
-            call()
+    for call in (update, plan) * (1 + compiles):  # CUDA graphs are recorded after a first run.
+        call()
     return {"update": update, "plan": plan}
 
 
@@ -105,17 +105,21 @@ def measure(
     rivals: dict[str, Work],
     seeds: int,
     calls: int,
-    repeats: int,
+    options: argparse.Namespace,
 ) -> dict[str, float]:
     """Seconds per call and seed. Our seeds share calls, and PyTorch's would run in turn."""
     result: dict[str, float] = {}
 
     def run(seed: int, devices: Devices) -> None:
         work = jaxwm_work(config.override({"seed": seed}), replay, devices, calls)
+        for call in work.values():
+            call()
+        if options.wait and seed == 0:
+            wait_for_turn()
         for name, ours in work.items():
             # Each shared call waits for every seed, so the first can time them all.
             theirs = {rival: x[name] for rival, x in rivals.items() if seed == 0}
-            times = compare(name, ours, theirs, repeats, calls, seeds)
+            times = compare(name, ours, theirs, options.repeats, calls, seeds)
             result.update(times if seed == 0 else {})
 
     if seeds == 1:
@@ -135,6 +139,7 @@ def main() -> None:
     add("--seeds", nargs="+", type=int, default=[1], help="how many train together")
     add("--compile", action="store_true", help="time the baseline under torch.compile too")
     add("--tiny", action="store_true", help="rehearse at sizes that say nothing about speed")
+    add("--wait", action="store_true", help="compile, then wait for the input to close")
     add("--json", action="store_true", help="print one JSON object for each")
     options = parser.parse_args()
     if min(options.repeats, *options.seeds) < 1:
@@ -164,7 +169,7 @@ def main() -> None:
             for name in ["torch", *["compiled"] * options.compile]
         }
         for seeds in options.seeds:
-            times = measure(config, replay, rivals, seeds, calls, options.repeats)
+            times = measure(config, replay, rivals, seeds, calls, options)
             result = machine | {"precision": precision, "seeds": seeds} | times
             lines = "".join(f"{key:26}{value}\n" for key, value in result.items())
             print(json.dumps(result) if options.json else lines, flush=True)

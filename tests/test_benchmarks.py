@@ -84,3 +84,23 @@ def test_parts_that_fail_or_run_late_are_left_and_finished_ones_are_skipped(tmp_
     with pytest.raises(SystemExit) as refusal:
         call(good=one)
     assert refusal.value.code == 2
+
+
+def test_a_part_is_timed_only_when_the_others_are_ready_or_have_ended(tmp_path, monkeypatch):
+    def part(compiling):
+        return (
+            "-c",
+            "import json, time; from benchmarks.speed.timing import wait_for_turn\n"
+            f"time.sleep({compiling}); ready = time.time(); wait_for_turn()\n"
+            "start = time.time(); time.sleep(0.1)\n"
+            "print(json.dumps({'ready': ready, 'start': start, 'end': time.time()}))",
+        )
+
+    monkeypatch.setattr(sys, "argv", ["", "--tiny", f"--out={tmp_path}/out.json"])
+    monkeypatch.setattr(accelerator, "describe_device", lambda: {"platform": "cpu"})
+    monkeypatch.setattr(accelerator, "TIMED", {"quick": part(0), "slow": part(0.5)})
+    monkeypatch.setattr(accelerator, "PARTS", ("quick", "slow"))
+    accelerator.main()
+    results = json.loads((tmp_path / "out.json").read_text())
+    (quick,), (slow,) = results["quick"], results["slow"]
+    assert slow["ready"] <= quick["start"] < quick["end"] <= slow["start"]

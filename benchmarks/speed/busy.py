@@ -1,6 +1,6 @@
 """Trains `planet:accelerator` briefly on dm_control, and prints how busy the device was.
 
-    python -m benchmarks.speed.busy [--tiny]
+    python -m benchmarks.speed.busy [--tiny] [--wait]
 
 The share is of a three-second trace after the first updates, in which any kernel or copy runs.
 """
@@ -16,6 +16,7 @@ from pathlib import Path
 import jax
 
 import jaxwm
+from benchmarks.speed.timing import wait_for_turn
 from benchmarks.speed.workload import TINY
 from jaxwm.reporting.metrics import read_metrics
 
@@ -72,10 +73,19 @@ def main() -> None:
     """Prints one JSON object: the share, the steps a second, and where the host's time went."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--tiny", action="store_true", help="rehearse on any device")
-    changes = BRIEF | (REHEARSAL if parser.parse_args().tiny else {})
+    parser.add_argument(
+        "--wait", action="store_true", help="compile, then wait for the input to close"
+    )
+    options = parser.parse_args()
+    config = jaxwm.load_config("planet:accelerator", BRIEF | (REHEARSAL if options.tiny else {}))
     with tempfile.TemporaryDirectory() as scratch:
+        if options.wait:
+            one_tick = config.env.count * config.env.action_repeat
+            short = {"steps": config.schedule.random_steps + one_tick, "report.profile": False}
+            jaxwm.train(config.override(short), Path(scratch) / "compiling")
+            wait_for_turn()
         with contextlib.redirect_stdout(sys.stderr):
-            folder = jaxwm.train(jaxwm.load_config("planet:accelerator", changes), scratch)
+            folder = jaxwm.train(config, Path(scratch) / "timed")
         share = covered_share(device_spans(next(folder.glob("profile/**/*.xplane.pb"))))
         *_, before, last = (row for row in read_metrics(folder) if "time/env" in row)
     rate = (last["env_steps"] - before["env_steps"]) / (last["seconds"] - before["seconds"])
