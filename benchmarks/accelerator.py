@@ -3,7 +3,7 @@
     python benchmarks/accelerator.py [PART ...] [--out FILE] [--minutes 7.5] [--tiny]
 
 It needs the `bench` and `dev` extras. Each part is a process. They compile side by side, and then
-wait to be timed one at a time. With --tiny it rehearses on any device, and its figures mean nothing.
+wait to be timed one at a time. --tiny rehearses on any device, and its figures mean nothing.
 """
 
 import argparse
