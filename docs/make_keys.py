@@ -21,6 +21,7 @@ PAGE = Path(__file__).with_name("keys.md")
 # A preset that is missing here comes last, with all its keys.
 BASES = {
     "planet": None,
+    "tdmpc2": None,
     "sac": None,
     "td3": "sac",
     "ddpg": "td3",

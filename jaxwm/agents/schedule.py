@@ -47,8 +47,8 @@ class Job:
     """Calls `function(state, batch, key)` `count` times at each multiple of `every` from `start`.
 
     The batch is `Rows` for one draw, and a dict of them for a dict of draws. Periods are in the
-    phase's unit. A job that `stops_early` skips the rest of a round once its metric `done` is
-    true. Offline, that ends the phase.
+    phase's unit. The first round has `burst` more calls. A job that `stops_early` skips the rest
+    of a round once its metric `done` is true. Offline, that ends the phase.
     """
 
     name: str
@@ -58,6 +58,7 @@ class Job:
     count: int = 1
     start: int = 0
     stops_early: bool = False
+    burst: int = 0
 
     @property
     def listed_draws(self) -> list[Draw]:
@@ -67,7 +68,8 @@ class Job:
     def due(self, position: int) -> int:
         """How many calls should have been made by `position` in the phase."""
         rounds_skipped = max(self.start - 1, 0) // self.every
-        return max(position // self.every - rounds_skipped, 0) * self.count
+        rounds = position // self.every - rounds_skipped
+        return self.burst + rounds * self.count if rounds > 0 else 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,11 +114,16 @@ class Budget:
         return Job(name, function, Draw("rollout", ticks * self.envs, length), ticks * tick)
 
     def off_policy_phases(
-        self, update: Update, draws: Draw | Mapping[str, Draw], online: Sequence[Job] = ()
+        self,
+        update: Update,
+        draws: Draw | Mapping[str, Draw],
+        online: Sequence[Job] = (),
+        burst: int = 0,
     ) -> list[Phase]:
         """`updates` on the dataset alone, then `steps` of collecting beside the `online` jobs."""
         schedule = self.schedule
-        job = Job(UPDATE, update, draws, schedule.every, schedule.updates, schedule.random_steps)
+        timing = schedule.every, schedule.updates, schedule.random_steps
+        job = Job(UPDATE, update, draws, *timing, burst=burst)
         return [
             Phase("offline", [Job(UPDATE, update, draws)], self.updates),
             Phase("online", [*online, job], self.steps, collects=True),

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 from typing import Annotated, Any, Literal
 
-from jaxwm.envs import names
+import gymnasium
+
+from jaxwm.envs import names, plugins
 from jaxwm.envs.distractions.config import DistractionConfig, Split
 from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
@@ -24,6 +26,8 @@ _PUBLISHED_REPEATS = {
 # Camera 0 shows the quadruped as a speck. Dreamer and DrQ-v2 use this one.
 _USUAL_CAMERAS = {"quadruped": 2}
 _IF_RENDERED = Needs("renders_observations", "the agent sees no frames that jaxwm renders")
+
+_DM_CONTROL_STEPS = 1000
 
 DOT = "jaxwm.envs.dot:Dot"
 
@@ -137,3 +141,17 @@ class EnvConfig:
 def published_action_repeat(env: EnvConfig) -> int:
     """PlaNet's repeat for its six domains, 2 for other dm_control tasks, and otherwise 1."""
     return _PUBLISHED_REPEATS.get(env.task.partition("-")[0], 2) if env.family == "dmc" else 1
+
+
+def episode_limit(env: EnvConfig) -> int:
+    """The most simulator steps in an episode, where that is declared. Otherwise, dm_control's."""
+    limits = [env.time_limit, env.horizon and env.horizon * env.action_repeat]
+    if env.family == "dmc":
+        limits.append(_DM_CONTROL_STEPS)
+    if env.family == "gym":
+        plugins.register(env.task)
+        registered = gymnasium.registry.get(env.task)
+        limits.append(
+            env.options.get("max_episode_steps", registered and registered.max_episode_steps)
+        )
+    return min((x for x in limits if isinstance(x, int) and x > 0), default=_DM_CONTROL_STEPS)

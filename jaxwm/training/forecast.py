@@ -11,6 +11,7 @@ from jaxwm.agents.schedule import UPDATE, Job, Phase
 from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows, blank
+from jaxwm.envs.config import episode_limit
 from jaxwm.inference.actor import program_inputs
 from jaxwm.integers import ceil_div, round_up
 from jaxwm.runs.config import Config
@@ -47,9 +48,7 @@ class Pace:
 
 def episode_steps(config: Config) -> int:
     """A guess at an episode's length: a known limit, or else dm_control's."""
-    env = config.env
-    limit = env.time_limit or (env.horizon * env.action_repeat if env.horizon else 1000)
-    return min(limit, config.evaluation.max_steps)
+    return min(episode_limit(config.env), config.evaluation.max_steps)
 
 
 def measure(run: Run) -> Pace:

@@ -1,0 +1,111 @@
+"""TD-MPC2 (Hansen et al. 2024).
+
+Variants: none for the paper's settings, `accelerator`, `cpu` and `debug`.
+"""
+
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.tdmpc2 import TDMPC2Config
+from jaxwm.envs.config import episode_limit
+from jaxwm.integers import ceil_div
+
+PUBLISHED = {
+    "env.name": "dmc/walker-walk",
+    "env.observation": "state",
+    "schedule.updates": 1,
+    "schedule.batch_size": 256,
+    "schedule.batch_length": 4,  # Three steps.
+}
+
+ACCELERATOR = {
+    "device": "accelerator",
+    "env.count": 8,
+    "evaluation.envs": 10,
+    "schedule.overlap": True,
+    "agent.precision": "bfloat16",
+}
+
+CPU = {
+    "steps": 100_000,
+    "eval_every": 25_000,
+    "env.count": 4,
+    "env.image_size": 32,
+    "evaluation.envs": 5,
+    "replay.capacity": 200_000,
+    "schedule.batch_size": 128,
+    "agent.target_rate": 0.02,
+    "agent.model.size": "small",
+    "agent.model.channels": 16,
+    "agent.model.dropout": 0.0,
+    "agent.model.bins": 51,
+    "agent.model.bin_limit": 6.0,
+    "agent.optimiser.learning_rate": 1e-3,
+    "agent.prior.optimiser.learning_rate": 1e-3,
+    "agent.planner.iterations": 3,
+    "agent.planner.candidates": 64,
+    "agent.planner.proposals": 8,
+    "agent.planner.elites": 8,
+}
+
+DEBUG = {
+    "quick_compile": True,
+    "env.name": "gym/Pendulum-v1",
+    "env.image_size": 16,
+    "env.time_limit": 20,
+    "steps": 100,
+    "eval_every": 60,
+    "checkpoint_every": 40,
+    "log_every": 20,
+    "evaluation.episodes": 2,
+    "replay.capacity": 1000,
+    "schedule.random_steps": 20,
+    "schedule.every": 4,
+    "schedule.updates": 2,
+    "schedule.batch_size": 6,
+    "agent.first_updates": 4,
+    "agent.model.encoder": (8,),
+    "agent.model.hidden": 8,
+    "agent.model.latent": 16,
+    "agent.model.q_count": 3,
+    "agent.model.channels": 2,
+    "agent.model.bins": 11,
+    "agent.planner.iterations": 2,
+    "agent.planner.candidates": 12,
+    "agent.planner.proposals": 2,
+    "agent.planner.elites": 4,
+}
+
+VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ACCELERATOR, "cpu": CPU, "debug": DEBUG}
+
+
+def task_defaults(config: Config, variant: str) -> dict[str, Any]:
+    """The paper's rules, which follow from the length of an episode and whether it can end."""
+    env = config.env
+    terminates = env.family != "dmc"  # dm_control's episodes end only by time limit.
+    decisions = ceil_div(episode_limit(env), env.action_repeat)
+    defaults: dict[str, Any] = {
+        "env.action_repeat": 1 if terminates else 2,
+        "agent.discount": min(max(1 - 5 / decisions, 0.95), 0.99 if terminates else 0.995),
+        "agent.model.termination": terminates,
+        "agent.loss.decay": 0.7 if terminates else 0.5,
+    }
+    if variant == "debug":
+        return defaults
+    is_pretrained = config.updates or config.warm_start.path
+    defaults |= {
+        "schedule.random_steps": 0
+        if is_pretrained
+        else max(1000, 5 * decisions) * env.action_repeat,
+        "agent.first_updates": config.schedule.random_steps // env.action_repeat,
+        "schedule.every": env.action_repeat * (2 if variant == "cpu" else 1),
+    }
+    if variant == "cpu":
+        defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
+    return defaults
+
+
+def get_config(variant: str = "") -> Config:
+    """The dataclasses' defaults are the paper's, so a variant lists only what it changes."""
+    config = Config(TDMPC2Config()).preset(PUBLISHED).variant(variant, VARIANTS)
+    return config.with_defaults(lambda config: task_defaults(config, variant))

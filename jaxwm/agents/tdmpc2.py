@@ -1,0 +1,440 @@
+"""TD-MPC2 (Hansen et al. 2024): plan a few steps in a latent model, and let Q value the rest."""
+
+import dataclasses
+from typing import Annotated, ClassVar, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax.lax import stop_gradient
+
+from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Loss, continuous_size
+from jaxwm.agents.parts import reports
+from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.precision import PrecisionConfig
+from jaxwm.agents.parts.preprocessing import CropConfig, Preprocessor
+from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.report import Evaluation, Report
+from jaxwm.agents.schedule import Budget, Phase
+from jaxwm.aliases import Params, PyTree, Settings
+from jaxwm.data.draws import Draw
+from jaxwm.data.rows import Rows
+from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.key_rules import FOR_COLLECTING, FOR_IMAGES, Needs
+from jaxwm.maths import images
+from jaxwm.maths.distributions import Gaussian
+from jaxwm.maths.recurrence import unrolled_scan
+from jaxwm.maths.reductions import masked_mean
+from jaxwm.models.heads import Features
+from jaxwm.models.latent_model import LatentModel, LatentModelConfig
+from jaxwm.planning import mppi
+from jaxwm.settings import Fraction, NonNegative, Updates
+
+_IF_PLANNING = Needs("agent.plans")
+_PUBLISHED_SHIFT = 3
+# TD-M(PC)^2's term has weight 1 for an action of this length, and starts at this scale of Q.
+_FULL_WEIGHT_ACTION = 61
+_FOLLOWING_SCALE = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class LossConfig:
+    """Weights of the model's losses."""
+
+    # The weight of the squared error between predicted and encoded latents.
+    consistency: NonNegative = 20.0
+    # The weight of the reward's cross-entropy.
+    reward: NonNegative = 0.1
+    # The weight of the Q functions' cross-entropy.
+    value: NonNegative = 0.1
+    # The weight of the termination head's cross-entropy.
+    termination: Annotated[NonNegative, Needs("agent.model.termination")] = 1.0
+    # Each step of a sequence counts this much of the one before, also for the policy prior.
+    decay: Fraction = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class PriorConfig:
+    """How the policy prior learns."""
+
+    # The weight of its entropy, beside Q divided by the running scale.
+    entropy: NonNegative = 1e-4
+    # The share by which the running scale moves towards the spread of a batch's Q values.
+    scale_rate: Fraction = 0.01
+    # The weight of TD-M(PC)^2's pull towards what the planner did (Lin et al. 2025). Theirs is 1.
+    follow_planner: Annotated[NonNegative, _IF_PLANNING, FOR_COLLECTING] = 0.0
+    optimiser: OptimiserConfig = OptimiserConfig(3e-4, epsilon=1e-5, clip=20.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class TDMPC2Config(PrecisionConfig, AgentConfig):
+    """The settings of TD-MPC2. The defaults are the paper's."""
+
+    # The discount of one decision. The preset derives it from the length of an episode.
+    discount: Fraction = 0.99
+    # Acts by planning. Otherwise the policy prior acts alone, which is far quicker.
+    plans: bool = True
+    # Further updates in the first round. The preset makes one for each random decision.
+    first_updates: Annotated[Updates, FOR_COLLECTING] = 2500
+    # The share by which the target Q functions move towards the learned ones in each update.
+    target_rate: Fraction = 0.01
+    # The encoder's learning rate, as a share of the model's.
+    encoder_rate: NonNegative = 0.3
+    view: Annotated[CropConfig, FOR_IMAGES] = CropConfig(frames=3, crop=1.0)
+    model: LatentModelConfig = LatentModelConfig()
+    loss: LossConfig = LossConfig()
+    optimiser: OptimiserConfig = OptimiserConfig(3e-4, clip=20.0)
+    prior: PriorConfig = PriorConfig()
+    planner: Annotated[mppi.MPPIConfig, _IF_PLANNING] = mppi.MPPIConfig()
+
+    acting_keys: ClassVar[tuple[str, ...]] = (
+        "agent.plans",
+        "agent.planner",
+        "agent.precision",
+        "agent.model.convolution",
+    )
+    exploring_keys: ClassVar[tuple[str, ...]] = ()
+
+    def build(self, spec: Spec) -> "TDMPC2":
+        return TDMPC2(self, spec)
+
+    def defaults_for(self, env: EnvConfig) -> Settings:
+        return {
+            "agent.model.keep_edges": not env.has_margin,
+            "agent.view.padding": _PUBLISHED_SHIFT if env.has_margin else None,
+        }
+
+    def describe_image(self, shape: tuple[int, ...]) -> str:
+        return self.view.describe(shape)
+
+    def unused(self, spec: Spec) -> dict[str, str]:
+        keys = {}
+        if spec.action.size < mppi.LONG_ACTION:
+            keys["agent.planner.long_action_iterations"] = "the action is shorter than that"
+        if not self.view.has_room:
+            keys["agent.view.random_crop"] = "the crop cannot move"
+        return keys
+
+    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
+        bins: Settings = {"agent.model.bin_limit": self.model.bin_limit}
+        view = {"agent.view.crop": self.view.crop, "agent.model.keep_edges": self.model.keep_edges}
+        return {"reward": bins, "q": bins, "encoder": view if spec.images else {}}
+
+
+class Sequences(NamedTuple):
+    """B sequences of T steps, whose first observation is in `start`."""
+
+    start: Features  # [B, ...], raw.
+    next_latent: jax.Array  # [B, T, L], encoded without a gradient.
+    rows: Rows  # [B, T, ...]. A step is valid if the sequence is still in its first episode.
+    is_valid: jax.Array  # [B], false for padding.
+
+
+class UpdateNoise(NamedTuple):
+    """All that is random in an update, apart from crops. A `keep` is None without dropout."""
+
+    target_pair: jax.Array  # [2].
+    target_action: jax.Array  # [B, T, A].
+    model_keep: jax.Array | None  # [K, B, T, hidden].
+    prior_pair: jax.Array  # [2].
+    prior_action: jax.Array  # [B, T + 1, A].
+    prior_keep: jax.Array | None  # [2, B, T + 1, hidden].
+
+
+class Carry(NamedTuple):
+    """What an environment's last decision leaves for the next."""
+
+    history: PyTree  # The frame stack.
+    plan: jax.Array  # [H, A], the planner's last mean.
+
+
+class TDMPC2(Agent):
+    """The agent. `findings["prior"]` is the running scale by which the prior divides Q."""
+
+    def __init__(self, config: TDMPC2Config, spec: Spec) -> None:
+        self.config = config
+        self.spec = spec
+        self.action_size = continuous_size(spec, "TD-MPC2")
+        self.inputs = Preprocessor(spec, config.view.frames)
+        self.model = LatentModel(config.model, self.action_size, config.precision)
+        if config.prior.follow_planner:
+            self.stored_extras = dict.fromkeys(("plan_mean", "plan_std"), (self.action_size,))
+
+    def init(self, key: jax.Array) -> TrainState:
+        params = self.model.init(key, self._viewed(self.inputs.example(), None))
+        prior = params.pop("prior")
+        state = TrainState.create().add_params(self.config.optimiser, **params).add_targets("q")
+        state = state.add_params(self.config.prior.optimiser, prior=prior)
+        return state.with_entries(findings={"prior": jnp.ones(())})
+
+    def policy(self, state: TrainState) -> PyTree:
+        return state.params
+
+    def phases(self, budget: Budget) -> list[Phase]:
+        """`updates` on a dataset, then `steps` online, from windows of the replay."""
+        schedule = budget.schedule
+        if schedule.batch_length < 2:
+            raise UserError("schedule.batch_length must be at least 2, to hold a step")
+        draw = Draw("windows", schedule.batch_size, self.inputs.frames - 1 + schedule.batch_length)
+        return budget.off_policy_phases(self.update, draw, burst=self.config.first_updates)
+
+    def update(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
+        crop_key, noise_key = jax.random.split(key)
+        sequences = self.sequences(state.params["encoder"], batch, crop_key)
+        noise = self.update_noise(noise_key, *sequences.rows.reward.shape)
+        state, latents, metrics = self.update_model(state, sequences, noise)
+        state, more = self.update_prior(state, latents, sequences, noise)
+        return state.update_target("q", self.config.target_rate).count_update(), metrics | more
+
+    def sequences(self, encoder: Params, batch: Rows, key: jax.Array) -> Sequences:
+        """Reads `batch`, [B, frames + T, ...]. Each frame stack gets a crop of its own."""
+        frames = self.inputs.frames
+        rows = batch.map(lambda x: x[:, frames - 1 :])
+        size, length = rows.reward.shape
+        cameras = (batch.observation[entry.key] for entry in self.spec.images)
+        stacks = tuple(images.stack_each(x, batch.is_first, frames) for x in cameras)
+        raw = Features(self.inputs.vector(rows.observation, batch_rank=2), stacks)
+        start_key, later_key = jax.random.split(key)
+        start = self._viewed(jax.tree.map(lambda x: x[:, 0], raw), start_key)
+        later = jax.tree.map(lambda x: x[:, 1:].reshape(size * (length - 1), *x.shape[2:]), raw)
+        next_latent = self.model.encode(encoder, self._viewed(later, later_key))
+
+        steps = rows._replace(observation={}).map(lambda x: x[:, 1:])
+        steps = steps._replace(valid=steps.valid & (jnp.cumsum(steps.is_first, 1) == 0))
+        return Sequences(start, next_latent.reshape(size, length - 1, -1), steps, rows.valid[:, 0])
+
+    def td_target(self, state: TrainState, sequences: Sequences, noise: UpdateNoise) -> jax.Array:
+        """y = r + discount (1 - terminal) min over a pair of target Q(z', prior(z')): [B, T]."""
+        latent, rows = sequences.next_latent, sequences.rows
+        action = self._prior_action(state.params, latent, noise.target_action)
+        value = self.model.pair_values(state.targets["q"], noise.target_pair, latent, action).min(0)
+        return rows.reward + self.config.discount * ~rows.is_terminal * value
+
+    def model_loss(
+        self, params: Params, sequences: Sequences, target: jax.Array, keep: jax.Array | None
+    ) -> tuple[jax.Array, tuple[jax.Array, Arrays]]:
+        """The weighted sum of the losses, the latents, [B, T + 1, L], and each loss as a metric."""
+        model, rows = self.model, sequences.rows
+        chex.assert_equal_shape([target, rows.reward])
+
+        def step(latent: jax.Array, action: jax.Array) -> tuple[jax.Array, jax.Array]:
+            latent = model.step(params["dynamics"], latent, action)
+            return latent, latent
+
+        first = model.encode(params["encoder"], sequences.start)
+        predicted = unrolled_scan(step, first, rows.action.swapaxes(0, 1))[1].swapaxes(0, 1)
+        latents = jnp.concatenate([first[:, None], predicted], 1)
+        reward_logits = model.logits(params["reward"], latents[:, :-1], rows.action)
+        q_logits = model.q_logits(params["q"], latents[:, :-1], rows.action, keep)
+
+        squared_error = jnp.mean((predicted - sequences.next_latent) ** 2, -1)
+        reward_error = model.bins.cross_entropy(reward_logits, rows.reward)
+        value_error = model.bins.cross_entropy(q_logits, target).mean(0)
+        losses = {
+            "consistency": self._decayed_mean(squared_error, rows.valid & ~rows.is_unseen),
+            "reward": self._decayed_mean(reward_error, rows.valid),
+            "value": self._decayed_mean(value_error, rows.valid),
+        }
+        if self.config.model.termination:
+            logit = model.termination_logit(params["termination"], predicted)
+            error = optax.sigmoid_binary_cross_entropy(logit, rows.is_terminal)
+            losses["termination"] = masked_mean(error, rows.valid)
+
+        losses = {name: getattr(self.config.loss, name) * x for name, x in losses.items()}
+        losses["model"] = jnp.stack(list(losses.values())).sum()
+        return losses["model"], (latents, {f"loss/{name}": x for name, x in losses.items()})
+
+    def update_model(
+        self, state: TrainState, sequences: Sequences, noise: UpdateNoise
+    ) -> tuple[TrainState, jax.Array, Arrays]:
+        """Steps all but the prior. Also returns the latents from before the step, and metrics."""
+        params = {name: x for name, x in state.params.items() if name != "prior"}
+        target = self.td_target(state, sequences, noise)
+        gradient = jax.grad(self.model_loss, has_aux=True)
+        grads, (latents, metrics) = gradient(params, sequences, target, noise.model_keep)
+        metrics["model/gradient_norm"] = optax.tree.norm(grads)
+        metrics["critic/target"] = masked_mean(target, sequences.rows.valid)
+
+        state = state.apply_gradients(self.config.optimiser, **grads)
+        # Shortening the encoder's step lowers its rate, and leaves one norm to clip.
+        stepped, share = state.params["encoder"], self.config.encoder_rate
+        encoder = optax.incremental_update(stepped, params["encoder"], share)
+        return state.with_entries(params={"encoder": encoder}), latents, metrics
+
+    def prior_loss(
+        self,
+        prior: Params,
+        state: TrainState,
+        latents: jax.Array,
+        sequences: Sequences,
+        noise: UpdateNoise,
+    ) -> Loss:
+        """-(Q / scale + weight * entropy) at `latents`, [B, T + 1, L], and the new scale."""
+        config = self.config.prior
+        policy = self.model.prior(prior, latents)
+        action = jnp.tanh(policy.sample(noise.prior_action))
+        pair = state.params["q"], noise.prior_pair
+        value = self.model.pair_values(*pair, latents, action, noise.prior_keep).mean(0)
+
+        first_values = jnp.where(sequences.is_valid, stop_gradient(value[:, 0]), jnp.nan)
+        low, high = jnp.nanpercentile(first_values, jnp.array([5.0, 95.0]))
+        scale = state.findings["prior"]
+        scale += config.scale_rate * (jnp.maximum(high - low, 1) - scale)
+
+        # As published, only the Gaussian's part is multiplied by the action's length.
+        surprise = jnp.log(policy.std) - jax.scipy.stats.norm.logpdf(noise.prior_action)
+        entropy = jnp.sum(self.action_size * surprise + jnp.log(1 - action**2 + 1e-6), -1)
+        is_state = jnp.concatenate([sequences.is_valid[:, None], sequences.rows.valid], 1)
+        loss = -self._decayed_mean(value / scale + config.entropy * entropy, is_state)
+        if config.follow_planner:
+            distance = self._distance_from_planner(action[:, :-1], sequences.rows)
+            loss += config.follow_planner * (scale > _FOLLOWING_SCALE) * distance / scale
+        metrics = {"prior/scale": scale, "prior/entropy": masked_mean(entropy, is_state)}
+        return loss, metrics | {"loss/prior": loss}
+
+    def update_prior(
+        self, state: TrainState, latents: jax.Array, sequences: Sequences, noise: UpdateNoise
+    ) -> Updated:
+        """Steps the prior and its running scale, through the Q functions as they now are."""
+        gradient = jax.grad(self.prior_loss, has_aux=True)
+        grads, metrics = gradient(state.params["prior"], state, latents, sequences, noise)
+        state = state.apply_gradients(self.config.prior.optimiser, prior=grads)
+        return state.with_entries(findings={"prior": metrics["prior/scale"]}), metrics
+
+    def update_noise(self, key: jax.Array, size: int, steps: int) -> UpdateNoise:
+        """The noise for `size` sequences. Padding at their end changes none of the others'."""
+        keys = jax.random.split(key, 6)
+        rate, sizes = self.config.model.dropout, self.model.sizes
+
+        def keep(key: jax.Array, members: int, length: int) -> jax.Array | None:
+            if not rate:
+                return None
+            uniform = images.dither(key, (size, members, length, sizes.hidden)).swapaxes(0, 1)
+            return (uniform >= rate) / (1 - rate)
+
+        return UpdateNoise(
+            target_pair=self.model.draw_pair(keys[0]),
+            target_action=jax.random.normal(keys[1], (size, steps, self.action_size)),
+            model_keep=keep(keys[2], sizes.q_count, steps),
+            prior_pair=self.model.draw_pair(keys[3]),
+            prior_action=jax.random.normal(keys[4], (size, steps + 1, self.action_size)),
+            prior_keep=keep(keys[5], 2, steps + 1),
+        )
+
+    def _distance_from_planner(self, action: jax.Array, rows: Rows) -> jax.Array:
+        """TD-M(PC)^2's weighted negative log-likelihood of `action`, [B, T, A]."""
+        std = rows.extras["plan_std"]
+        was_planned = std[..., 0] > 0  # Random steps and datasets have no plan.
+        planner = Gaussian(rows.extras["plan_mean"], jnp.where(std > 0, std, 1))
+        distance = self._decayed_mean(-planner.log_probability(action), rows.valid & was_planned)
+        return distance * self.action_size**2 / _FULL_WEIGHT_ACTION
+
+    def _decayed_mean(self, values: jax.Array, mask: jax.Array) -> jax.Array:
+        """The mean of `values`, [B, T], in which each step counts less than the one before."""
+        by_step = jax.vmap(masked_mean, 1)(values, mask)
+        return jnp.mean(by_step * self.config.loss.decay ** jnp.arange(len(by_step)))
+
+    def _viewed(self, raw: Features, key: jax.Array | None) -> Features:
+        """Crops raw features, [N, ...]: at random with a key, or else at the centre."""
+        maps = []
+        for index, stack in enumerate(raw.maps):
+            own = None if key is None else jax.random.fold_in(key, index)
+            maps.append(self.config.view.window(stack, own))
+        return Features(raw.vector, tuple(maps))
+
+    def _prior_action(self, params: Params, latent: jax.Array, noise: jax.Array) -> jax.Array:
+        """The prior's action for `noise`, [..., A], in a `latent` that broadcasts to [..., L]."""
+        mean, std = self.model.prior(params["prior"], latent)
+        return jnp.tanh(mean + std * noise)
+
+    def initial_carry(self, count: int) -> Carry:
+        plan = jnp.zeros((count, self.config.planner.horizon, self.action_size))
+        return Carry(self.inputs.initial_history(count), plan)
+
+    def act(
+        self, policy: PyTree, carry: Carry, observation: Arrays, key: jax.Array, explore: bool
+    ) -> Decided:
+        raw, history = self.inputs.observe(carry.history, observation)
+        latent = self.model.encode(policy["encoder"], self._viewed(raw, None))
+
+        def decide(latent: jax.Array, previous: jax.Array, key: jax.Array) -> Decided:
+            plan_key, explore_key = jax.random.split(key)
+            noise = explore * jax.random.normal(explore_key, (self.action_size,))
+            if not self.config.plans:
+                return self._prior_action(policy, latent, noise), previous, {}
+            plan = self.plan(policy, latent, previous, *self.plan_noise(plan_key))
+            action = jnp.clip(plan.actions[0] + plan.std[0] * noise, -1, 1)
+            extras = {"predicted_reward": self.model.reward(policy["reward"], latent, action)}
+            if self.stored_extras:
+                extras |= {"plan_mean": plan.mean[0], "plan_std": plan.std[0]}
+            return action, plan.mean, extras
+
+        action, plan, extras = jax.vmap(decide)(latent, carry.plan, key)
+        return action, Carry(history, plan), extras
+
+    def plan_noise(self, key: jax.Array) -> tuple[jax.Array, mppi.Noise]:
+        """The noise of the prior's proposals, [H, P, A], and that of the search."""
+        planner, size = self.config.planner, self.action_size
+        rounds = planner.rounds(size)
+        proposal_key, pair_key, action_key, search_key = jax.random.split(key, 4)
+        pairs = jax.vmap(self.model.draw_pair)(jax.random.split(pair_key, rounds))
+        last_actions = jax.random.normal(action_key, (rounds, planner.candidates, size))
+        proposals = jax.random.normal(proposal_key, (planner.horizon, planner.proposals, size))
+        return proposals, mppi.draw_noise(search_key, (pairs, last_actions), size, planner)
+
+    def plan(
+        self,
+        params: Params,
+        latent: jax.Array,
+        previous: jax.Array,
+        proposal_noise: jax.Array,
+        noise: mppi.Noise,
+    ) -> mppi.Plan:
+        """Searches from one latent, [L], and the `previous` mean, [H, A]."""
+
+        def follow_prior(carry: PyTree, noise: jax.Array) -> tuple[PyTree, jax.Array]:
+            latent = self.model.step(params["dynamics"], *carry)
+            action = self._prior_action(params, latent, noise)
+            return (latent, action), action
+
+        def objective(candidates: jax.Array, noise: PyTree) -> jax.Array:
+            return self.score(params, latent, candidates, *noise)
+
+        first = self._prior_action(params, latent, proposal_noise[0])
+        start = jnp.broadcast_to(latent, (len(first), *latent.shape)), first
+        _, later = unrolled_scan(follow_prior, start, proposal_noise[1:])
+        proposals = jnp.concatenate([first[None], later]).swapaxes(0, 1)
+        return mppi.plan(objective, proposals, previous, noise, self.config.planner)
+
+    def score(
+        self,
+        params: Params,
+        latent: jax.Array,
+        candidates: jax.Array,
+        pair: jax.Array,
+        noise: jax.Array,
+    ) -> jax.Array:
+        """The return, [J], of `candidates`, [J, H, A], then of the prior with `noise`, [J, A]."""
+        model = self.model
+
+        def step(carry: PyTree, action: jax.Array) -> tuple[PyTree, None]:
+            latent, total, weight = carry
+            total += weight * model.reward(params["reward"], latent, action)
+            latent = model.step(params["dynamics"], latent, action)
+            weight *= self.config.discount
+            if self.config.model.termination:
+                weight *= model.termination_logit(params["termination"], latent) <= 0
+            return (latent, total, weight), None
+
+        # The first step is taken apart, since there all candidates share one latent.
+        count = len(candidates)
+        carry, _ = step((latent, jnp.zeros(count), jnp.ones(count)), candidates[:, 0])
+        (last, total, weight), _ = unrolled_scan(step, carry, candidates[:, 1:].swapaxes(0, 1))
+        action = self._prior_action(params, last, noise)
+        return total + weight * model.pair_values(params["q"], pair, last, action).mean(0)
+
+    def report(self, state: TrainState, evaluation: Evaluation) -> Report:
+        return {"rewards": lambda: reports.predicted_rewards(evaluation)}
