@@ -43,6 +43,8 @@ TIMED = {
     "seeds": (*_THROUGHPUT, "bfloat16", "--seeds", "8"),
     "compiled_bfloat16": (*_THROUGHPUT, "bfloat16", "--compile"),
     "compiled_float32": (*_THROUGHPUT, "float32", "--compile"),
+    "tdmpc2_bfloat16": (*_THROUGHPUT, "bfloat16", "--agent", "tdmpc2", "--compile"),
+    "tdmpc2_float32": (*_THROUGHPUT, "float32", "--agent", "tdmpc2", "--compile"),
 }
 PARTS = ("tests", *TIMED)
 

@@ -64,6 +64,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "planet": Workload("planet"),
+    "tdmpc2": Workload("tdmpc2"),
     "core": Workload("core"),
     "ensemble": Workload("mbpo", "fit"),
     "sac": Workload("sac"),

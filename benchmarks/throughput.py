@@ -1,10 +1,10 @@
-"""Times PlaNet's update and planning decision at the paper's sizes, against PyTorch.
+"""Times an agent's update and planning decision at its paper's sizes, against PyTorch.
 
-    python benchmarks/throughput.py [--json] [--repeats N] [--precision float32 bfloat16]
-        [--seeds 1 8] [--compile] [--tiny] [--wait]
+    python benchmarks/throughput.py [--agent planet|tdmpc2] [--json] [--repeats N]
+        [--precision float32 bfloat16] [--seeds 1 8] [--compile] [--tiny] [--wait]
 
-The sides take turns, and each ratio is the median over turns. An update starts from uint8 frames
-on the device, and a decision from a frame on the host. Both end when a result is back on the host.
+The sides take turns, and each ratio is the median over turns. An update starts from rows on the
+device, and a decision from an observation on the host. Both end when a result is back on the host.
 It needs the `bench` extra and no simulator, and uses a GPU where there is one.
 """
 
@@ -15,7 +15,6 @@ import os
 import platform
 import sys
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -26,9 +25,9 @@ from gymnasium.spaces import Box
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jaxwm
-from benchmarks.baselines.torch_planet import TorchPlanet
+from benchmarks.speed.rivals import RIVALS
 from benchmarks.speed.timing import Call, compare, wait_for_turn
-from benchmarks.speed.workload import TINY, prepared, random_replay, updates
+from benchmarks.speed.workload import TINY, TINY_TDMPC2, prepared, random_replay, updates
 from jaxwm.data.replay import Replay
 from jaxwm.envs.spaces import read_spec
 from jaxwm.envs.spec import Spec
@@ -36,64 +35,62 @@ from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place
 from jaxwm.parallel.lockstep import Lockstep
 
-ACTIONS = 6
+# A walker's.
+STATE_SIZE, ACTIONS = 24, 6
 ROWS = 20_000  # They overflow a CPU's cache.
 
 # Calls of each kind in a turn. On a GPU, updates queue up behind one another, as in training.
 CALLS = {"cpu": 1, "cuda": 20}
 
+# Each agent's key for its precision, and its sizes in a rehearsal.
+AGENTS = {"planet": ("agent.model.precision", TINY), "tdmpc2": ("agent.precision", TINY_TDMPC2)}
+
 Work = dict[str, Call]
 
 
 def spec_of(config: jaxwm.Config) -> Spec:
-    """Frames of the config's size, and a cheetah's actions."""
+    """Frames of the config's size, or states."""
     side = config.env.image_size
-    return read_spec(Box(0, 255, (side, side, 3), np.uint8), Box(-1, 1, (ACTIONS,)), None)
+    frames, states = Box(0, 255, (side, side, 3), np.uint8), Box(-1, 1, (STATE_SIZE,))
+    observations = frames if config.env.renders_observations else states
+    return read_spec(observations, Box(-1, 1, (ACTIONS,)), None)
 
 
 def jaxwm_work(config: jaxwm.Config, replay: Replay, devices: Devices, calls: int) -> Work:
     """The calls that training makes, drawing from the replay included."""
     agent, learner = prepared(config, spec_of(config), replay, devices)
     actor, policy = Actor(agent, devices=devices), devices.for_acting(agent.policy(learner.state))
-    carry, frame = actor.initial_carry(1), {"image": replay.read(0, 0, 1).observation["image"][0]}
+    carry = actor.initial_carry(1)
+    observation = {key: x[0] for key, x in replay.read(0, 0, 1).observation.items()}
 
     def plan() -> None:
         for _ in range(calls):
-            actor.act(policy, carry, [frame], [0], [1], explore=False)
+            actor.act(policy, carry, [observation], [0], [1], explore=False)
 
     return {"update": updates(config, spec_of(config), replay, devices, calls), "plan": plan}
 
 
-def torch_work(config: Any, replay: Replay, device: str, calls: int, compiles: bool) -> Work:
+def torch_work(
+    config: jaxwm.Config, replay: Replay, device: str, calls: int, compiles: bool
+) -> Work:
     """The same calls in PyTorch, which is spared the drawing: it keeps one batch on the device."""
-    agent, schedule, rng = config.agent, config.schedule, np.random.default_rng(0)
-    model = TorchPlanet(agent, ACTIONS, config.env.image_size).to(device)
-    optimiser = agent.optimiser
-    adam = torch.optim.Adam(
-        model.parameters(), optimiser.learning_rate, eps=optimiser.epsilon, fused=True
-    )
-    # PyTorch's own replay would hold channels-first frames, so the layout is changed beforehand.
-    picks = replay.sample([rng], schedule.batch_size, schedule.batch_length)
-    rows = replay.gather(picks)
-    pixels = np.moveaxis(rows.observation["image"], -1, 3)
-    arrays = pixels, rows.action, rows.reward, rows.is_first
-    batch = [torch.tensor(array[0].swapaxes(0, 1)).contiguous() for array in arrays]
-    frame, batch = batch[0][0, :1], [tensor.to(device) for tensor in batch]
-    shapes = (1, agent.model.belief), (1, agent.model.state), (agent.planner.horizon, 1, ACTIONS)
-    carry = [torch.zeros(shape, device=device) for shape in shapes]
+    schedule = config.schedule
+    picks = replay.sample([np.random.default_rng(0)], schedule.batch_size, schedule.batch_length)
+    rows = replay.gather(picks).map(lambda x: x[0].swapaxes(0, 1))
+    rival = RIVALS[type(config.agent)](config.agent, rows, device)
 
     def update() -> None:
         for _ in range(calls):
-            loss = model.update(adam, *batch)
+            loss = rival.update()
         loss.item()
 
     def plan() -> None:
         for _ in range(calls):
-            model.decide(frame.to(device), *carry).cpu()
+            rival.decide().cpu()
 
     if compiles:
         update()  # It fills a cache of `kl_divergence` that the compiler cannot trace.
-        model.compile_graphs()
+        rival.compile()
     for call in (update, plan) * (1 + compiles):  # CUDA graphs are recorded after a first run.
         call()
     return {"update": update, "plan": plan}
@@ -134,6 +131,7 @@ def main() -> None:
     """Prints the medians and their ratios, for each precision and number of seeds."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
+    add("--agent", choices=AGENTS, default="planet")
     add("--repeats", type=int, default=5, help="timed turns, after one to warm up")
     add("--precision", nargs="+", choices=("float32", "bfloat16"), default=["float32"])
     add("--seeds", nargs="+", type=int, default=[1], help="how many train together")
@@ -160,10 +158,12 @@ def main() -> None:
         "jax": jax.__version__,
         "torch": str(torch.__version__),
     }
-    replay, calls = random_replay(spec_of(jaxwm.load_config("planet")), ROWS), CALLS[device]
+    replay = random_replay(spec_of(jaxwm.load_config(options.agent)), ROWS)
+    calls = CALLS[device]
+    precision_key, tiny = AGENTS[options.agent]
     for precision in options.precision:
-        sizes = TINY if options.tiny else {}
-        config = jaxwm.load_config("planet", sizes | {"agent.model.precision": precision})
+        sizes = tiny if options.tiny else {}
+        config = jaxwm.load_config(options.agent, sizes | {precision_key: precision})
         rivals = {
             name: torch_work(config, replay, device, calls, compiles=name == "compiled")
             for name in ["torch", *["compiled"] * options.compile]

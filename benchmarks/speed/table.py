@@ -29,7 +29,7 @@ from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "64000000000"}
 
 
-def planet(source: str, part: str, calls: int) -> tuple[Call, Call]:
+def agent_call(source: str, part: str, calls: int) -> tuple[Call, Call]:
     """Our update or decision, and PyTorch's."""
     config = jaxwm.load_config(source)
     replay = random_replay(throughput.spec_of(config), throughput.ROWS)
@@ -39,10 +39,12 @@ def planet(source: str, part: str, calls: int) -> tuple[Call, Call]:
 
 # What makes both sides' calls, and the units of work in a turn.
 WORK: dict[str, tuple[Callable[[int], tuple[Call, Call]], int]] = {
-    "planet_update": (functools.partial(planet, "planet", "update"), 1),
-    "planet_decision": (functools.partial(planet, "planet", "plan"), 2),
-    "planet_cpu_update": (functools.partial(planet, "planet:cpu", "update"), 300),
-    "planet_cpu_decision": (functools.partial(planet, "planet:cpu", "plan"), 125),
+    "planet_update": (functools.partial(agent_call, "planet", "update"), 1),
+    "planet_decision": (functools.partial(agent_call, "planet", "plan"), 2),
+    "planet_cpu_update": (functools.partial(agent_call, "planet:cpu", "update"), 300),
+    "planet_cpu_decision": (functools.partial(agent_call, "planet:cpu", "plan"), 125),
+    "tdmpc2_update": (functools.partial(agent_call, "tdmpc2", "update"), 5),
+    "tdmpc2_decision": (functools.partial(agent_call, "tdmpc2", "plan"), 5),
     "core_update": (torch_core.work, 1),
     "ensemble_step": (torch_ensemble.work, 128),
 }

@@ -28,6 +28,11 @@ TINY = {
     "agent.planner.candidates": 8,
     "agent.planner.elites": 2,
 }
+TINY_TDMPC2 = {
+    "schedule.batch_size": 2,
+    "agent.model.size": "small",
+    "agent.planner.candidates": 64,
+}
 
 
 def random_replay(spec: Spec, rows: int) -> Replay:
