@@ -46,6 +46,11 @@ CHANGES = {
     },
     "ppo": {"env.name": "gym/CartPole-v1", "env.count": 2, "env.workers": False},
     "dac": {"agent.learner": "sac", "env.name": "gym/InvertedPendulum-v5"},
+    "tdmpc2": {
+        "env.name": "examples.custom_env:make",
+        "env.repeatable": True,
+        "agent.prior.follow_planner": 1.0,
+    },
     "td3": {"updates": 30, "dataset.collect": "random"},
     "recon": {"env.distraction.paired": True, "agent.encoder.gate": "free"},
     "rsac": {"env.name": "examples.custom_env:make", "env.repeatable": True},

@@ -55,6 +55,16 @@ BENCHMARKS = {
         for task in PLANET_TASKS
     },
     "planet-cartpole-pixels": Benchmark("planet:cpu"),
+    **{
+        f"tdmpc2-{task}": Benchmark("tdmpc2:cpu", {"env.name": f"dmc/{task}"}, seeds=(0,))
+        for task in ("cartpole-swingup", *PLANET_TASKS, "quadruped-walk")
+        if task != "walker-walk"
+    },
+    "tdmpc2-walker-walk": Benchmark("tdmpc2:cpu", {"eval_every": 10_000}),
+    "tdmpc2-hopper": Benchmark("tdmpc2:cpu", {"env.name": "gym/Hopper-v5"}, seeds=(0,)),
+    "tdmpc2-finger-spin-pixels": Benchmark(
+        "tdmpc2:cpu", {"env.name": "dmc/finger-spin", "env.observation": "pixels"}, seeds=(0,)
+    ),
     **{f"{x}-cartpole": Benchmark(f"{x}:cpu", CARTPOLE, seeds=(0,)) for x in ("core", "rad")},
     "core-cartpole-easy": Benchmark("core:cpu", CARTPOLE | EASY, seeds=(0,)),
     **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("sac", "td3", "ddpg")},

@@ -128,7 +128,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=as_path, metavar="DIR", help="result folder (default: in RUN/evaluations)")
     add("--json", action="store_true", help="print one JSON object")
 
-    add = command("export", "Copy a run's policy into a small, movable folder.").add_argument
+    acting_keys = "--config.agent.KEY=VALUE changes how it acts, such as the size of its planner."
+    summary = "Copy a run's policy into a small, movable folder."
+    add = command("export", summary, acting_keys).add_argument
     add("run", type=as_path, metavar="RUN")
     add("out", type=as_path, metavar="OUT")
     add("--step", metavar="S", help=step_help)

@@ -84,7 +84,7 @@ def export(options: Namespace) -> None:
 
     devices.use_cpu()
     show_messages()
-    step = policy.export(options.run, options.out, options.step)
+    step = policy.export(options.run, options.out, options.step, options.overrides)
     print(f"Exported the policy of step {step} to {options.out}")
 
 

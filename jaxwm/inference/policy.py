@@ -1,5 +1,6 @@
 """A trained policy on its own, with no simulator or replay, and its export."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,12 +11,13 @@ import numpy as np
 
 from jaxwm import files, folders
 from jaxwm.agents.base import EMBEDDING
-from jaxwm.aliases import PyTree
+from jaxwm.aliases import PyTree, Settings
 from jaxwm.data import stored
 from jaxwm.data.context import read_context
 from jaxwm.envs.spec import CLEAN_IMAGE
 from jaxwm.errors import UserError
 from jaxwm.inference.actor import Actor, require_finite
+from jaxwm.key_rules import matches
 from jaxwm.parallel.devices import jit
 from jaxwm.runs import named_arrays, provenance, run_folder
 from jaxwm.runs.weights import EXPORT_DESCRIPTION, EXPORT_WEIGHTS, TASKS_FILE, Weights, read_weights
@@ -91,10 +93,17 @@ def load_policy(path: str | os.PathLike[str], step: int | str | None = None) -> 
     return Policy(read_weights(path, step))
 
 
-def export(run: Path, out: Path, step: int | str | None = None) -> int:
-    """Writes the weights that act, and their description, to a new folder. Returns their step."""
+def export(
+    run: Path, out: Path, step: int | str | None = None, overrides: Settings | None = None
+) -> int:
+    """Writes the weights that act, and their description, to a new folder. Returns their step.
+
+    `overrides` change how the export acts, such as the size of its planner.
+    """
     folders.require_empty(out)
     weights = read_weights(run, step)
+    if overrides:
+        weights = _acting_with(weights, overrides)
     agent = weights.build_agent()
     names = agent.policy(named_arrays.names(jax.eval_shape(agent.init, jax.random.key(0))))
     arrays = jax.tree.leaves(weights.restore(agent, agent.policy))
@@ -108,3 +117,13 @@ def export(run: Path, out: Path, step: int | str | None = None) -> int:
         path = partial / EXPORT_DESCRIPTION
         run_folder.write_description(path, weights.config, weights.spec, **details)
     return weights.step
+
+
+def _acting_with(weights: Weights, overrides: Settings) -> Weights:
+    config = weights.config.override(overrides)
+    for key in overrides:
+        if not matches(key, config.agent.acting_keys):
+            raise UserError(f"{key} cannot be changed in an export")
+    config = config.checked()
+    config.require_effective(weights.spec)
+    return dataclasses.replace(weights, config=config)

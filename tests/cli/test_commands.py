@@ -46,7 +46,7 @@ def run(tmp_path_factory):
         ("train", "--config"),
         ("evaluate nowhere", "neither a run folder nor an export"),
         ("evaluate nowhere --episodes 0", "from 1 to 1,000,000"),
-        ("export a b --config.seed=1", "takes no --config"),
+        ("plot a --out b.png --config.seed=1", "takes no --config"),
         ("plot nowhere --out a.png", "nowhere does not exist"),
         ("dataset info nowhere", "not a dataset"),
         ("dataset collect out --quality random --workdir run", "--workdir would do nothing"),
