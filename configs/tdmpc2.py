@@ -102,6 +102,9 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     }
     if variant == "cpu":
         defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
+        # Such a step is quicker than a message to a worker process.
+        is_quick = env.family != "factory" and not env.renders_observations
+        defaults["env.workers"] = False if is_quick and not config.schedule.overlap else None
     return defaults
 
 
