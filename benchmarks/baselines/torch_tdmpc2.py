@@ -112,7 +112,7 @@ class TorchTDMPC2(nn.Module):
         model, prior = self.config.optimiser, self.config.prior.optimiser
         heads = filter(None, (self.dynamics, self.reward, self.termination, self.q))
         encoder_rate = model.learning_rate * self.config.encoder_rate
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": list(self.encoder.parameters()), "lr": encoder_rate},
             {"params": [x for head in heads for x in head.parameters()]},
         ]
@@ -213,7 +213,7 @@ class TorchTDMPC2(nn.Module):
         self.q.requires_grad_(True)
         with torch.no_grad():
             self.scale.copy_(scale)
-            targets, learned = list(self.target_q.parameters()), list(self.q.parameters())
+            targets, learned = tuple(self.target_q.parameters()), tuple(self.q.parameters())
             torch._foreach_lerp_(targets, learned, self.config.target_rate)
         return losses
 

@@ -84,4 +84,8 @@ _sum.defvjp(_sum_forward, _sum_backward)
 
 def _split(tree: PyTree, slices: int) -> PyTree:
     """Splits [B, T, ...] into [slices, B, T / slices, ...]."""
-    return jax.tree.map(lambda x: x.reshape(len(x), slices, -1, *x.shape[2:]).swapaxes(0, 1), tree)
+
+    def split(x: jax.Array) -> jax.Array:
+        return x.reshape(len(x), slices, x.shape[1] // slices, *x.shape[2:]).swapaxes(0, 1)
+
+    return jax.tree.map(split, tree)

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jaxwm.aliases import Params
 from jaxwm.errors import UserError
 from jaxwm.key_rules import FOR_IMAGES, FOR_VECTORS
+from jaxwm.maths import slicing
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.two_hot import TwoHot
-from jaxwm.models.convolution import Form, choose_form, pad_to_cover
+from jaxwm.models.convolution import Form, Native, choose_form, pad_to_cover
 from jaxwm.models.heads import Features
 from jaxwm.models.layers import NORM_EPSILON, Dense, Network, Precision
 from jaxwm.settings import Layers, Range, Width
@@ -23,6 +24,8 @@ _KERNEL_INIT = nn.initializers.normal(0.02)
 _CONVOLUTION_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 # The side and the stride of each convolution.
 _CONVOLUTIONS = ((7, 2), (5, 2), (3, 2), (3, 1))
+# On a CPU, more pixels than this go through the convolutions in slices.
+_PIXELS_PER_SLICE = 2**15
 _SIMPLEX = 8
 _LOG_STD_RANGE = (-10.0, 2.0)
 # Beyond this, tanh(softplus(x)) rounds to 1.
@@ -197,7 +200,7 @@ class LatentModel:
         self.config = config
         self.sizes = sizes = config.sizes
         self.bins = TwoHot(config.bins, config.bin_limit)
-        self.encode = Network(LatentEncoder(config, precision))
+        self._encoder = Network(LatentEncoder(config, precision))
         self.step = Network(Head(sizes.hidden, sizes.latent, precision, "latent"))
         #: The logits of a reward, or of one Q function's value.
         self.logits = Network(Head(sizes.hidden, config.bins, precision, "starts_at_zero"))
@@ -213,7 +216,7 @@ class LatentModel:
         q_keys = jax.random.split(keys[0], self.sizes.q_count)
         members = [self.logits.init(own, latent, action) for own in q_keys]
         params = {
-            "encoder": self.encode.init(keys[1], raw),
+            "encoder": self._encoder.init(keys[1], raw),
             "dynamics": self.step.init(keys[2], latent, action),
             "reward": self.logits.init(keys[3], latent, action),
             "q": jax.tree.map(lambda *x: jnp.stack(x), *members),
@@ -222,6 +225,20 @@ class LatentModel:
         if self.config.termination:
             params["termination"] = self._termination.init(keys[5], latent)
         return params
+
+    def encode(self, params: Params, raw: Features) -> jax.Array:
+        """The latents, [N, L], of raw features, [N, ...]."""
+        count = len(raw.vector)
+        if not raw.maps or choose_form(self.config.convolution) == Native():
+            return self._encoder(params, raw)
+        pixels = sum(x.shape[1] * x.shape[2] for x in raw.maps)
+        slices = slicing.count_slices(1, count, _PIXELS_PER_SLICE // pixels)
+
+        def one_slice(params: Params, raw: Features) -> jax.Array:
+            return self._encoder(params, jax.tree.map(lambda x: x[:, 0], raw))[:, None]
+
+        sliced = jax.tree.map(lambda x: x.reshape(count // slices, slices, *x.shape[1:]), raw)
+        return slicing.map_slices(one_slice, slices, params, sliced).reshape(count, -1)
 
     def reward(self, params: Params, latent: jax.Array, action: jax.Array) -> jax.Array:
         """The reward, [...], of `action`, [..., A], in `latent`, [..., L]."""
