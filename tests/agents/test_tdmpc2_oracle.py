@@ -27,9 +27,8 @@ NARROW = {
     "planner.proposals": 5,
     "planner.elites": 8,
 }
-SIZES = pytest.mark.parametrize(
-    "overrides", [pytest.param({}, marks=pytest.mark.slow), NARROW], ids=["5M", "terminating"]
-)
+PAPER = pytest.param({}, marks=[pytest.mark.thorough, pytest.mark.akin])
+SIZES = pytest.mark.parametrize("overrides", [PAPER, NARROW], ids=["5M", "terminating"])
 
 
 class Replayed:
