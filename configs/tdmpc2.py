@@ -38,8 +38,6 @@ CPU = {
     "agent.model.size": "small",
     "agent.model.channels": 16,
     "agent.model.dropout": 0.0,
-    "agent.model.bins": 51,
-    "agent.model.bin_limit": 6.0,
     "agent.optimiser.learning_rate": 1e-3,
     "agent.prior.optimiser.learning_rate": 1e-3,
     "agent.planner.iterations": 3,
@@ -92,16 +90,17 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     }
     if variant == "debug":
         return defaults
-    is_pretrained = config.updates or config.warm_start.path
+    random_decisions = 0 if config.updates else max(1000, 5 * decisions)
     defaults |= {
-        "schedule.random_steps": 0
-        if is_pretrained
-        else max(1000, 5 * decisions) * env.action_repeat,
+        "schedule.random_steps": random_decisions * env.action_repeat,
         "agent.first_updates": config.schedule.random_steps // env.action_repeat,
         "schedule.every": env.action_repeat * (2 if variant == "cpu" else 1),
     }
     if variant == "cpu":
         defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
+        # dm_control pays at most 1 a step, so half of the paper's bins hold all its values.
+        defaults["agent.model.bins"] = 51 if env.family == "dmc" else 101
+        defaults["agent.model.bin_limit"] = 6.0 if env.family == "dmc" else 10.0
         # Such a step is quicker than a message to a worker process.
         is_quick = env.family != "factory" and not env.renders_observations
         defaults["env.workers"] = False if is_quick and not config.schedule.overlap else None

@@ -113,7 +113,10 @@ class TDMPC2Config(PrecisionConfig, AgentConfig):
     def unused(self, spec: Spec) -> dict[str, str]:
         keys = {}
         if spec.action.size < mppi.LONG_ACTION:
-            keys["agent.planner.long_action_iterations"] = "the action is shorter than that"
+            keys["agent.planner.long_action_iterations"] = "the action has fewer than 20 entries"
+        encoder = self.model.encoder if spec.vectors else ()
+        if None not in (encoder, self.model.hidden, self.model.latent, self.model.q_count):
+            keys["agent.model.size"] = "each size that it would give is set"
         if not self.view.has_room:
             keys["agent.view.random_crop"] = "the crop cannot move"
         return keys
@@ -171,7 +174,7 @@ class TDMPC2(Agent):
         return state.with_entries(findings={"prior": jnp.ones(())})
 
     def policy(self, state: TrainState) -> PyTree:
-        return state.params
+        return state.params if self.config.plans else state.select("encoder", "prior")
 
     def phases(self, budget: Budget) -> list[Phase]:
         """`updates` on a dataset, then `steps` online, from windows of the replay."""
@@ -232,11 +235,13 @@ class TDMPC2(Agent):
 
         squared_error = jnp.mean((predicted - sequences.next_latent) ** 2, -1)
         reward_error = model.bins.cross_entropy(reward_logits, rows.reward)
-        value_error = model.bins.cross_entropy(q_logits, target).mean(0)
+        value_error = model.bins.cross_entropy(q_logits, target)
+        # The members are averaged last. XLA's GPU compiler fails on one sum over them and the bins.
+        by_member = jax.vmap(self._decayed_mean, (0, None))(value_error, rows.valid)
         losses = {
             "consistency": self._decayed_mean(squared_error, rows.valid & ~rows.is_unseen),
             "reward": self._decayed_mean(reward_error, rows.valid),
-            "value": self._decayed_mean(value_error, rows.valid),
+            "value": by_member.mean(),
         }
         if self.config.model.termination:
             logit = model.termination_logit(params["termination"], predicted)

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 from typing import Annotated, Any, Literal
 
-import gymnasium
-
 from jaxwm.envs import names, plugins
 from jaxwm.envs.distractions.config import DistractionConfig, Split
 from jaxwm.envs.families import FAMILIES
@@ -149,9 +147,5 @@ def episode_limit(env: EnvConfig) -> int:
     if env.family == "dmc":
         limits.append(_DM_CONTROL_STEPS)
     if env.family == "gym":
-        plugins.register(env.task)
-        registered = gymnasium.registry.get(env.task)
-        limits.append(
-            env.options.get("max_episode_steps", registered and registered.max_episode_steps)
-        )
+        limits.append(env.options.get("max_episode_steps", plugins.registered_limit(env.task)))
     return min((x for x in limits if isinstance(x, int) and x > 0), default=_DM_CONTROL_STEPS)

@@ -9,6 +9,7 @@ import gymnasium
 
 from jaxwm.envs import robotics
 from jaxwm.errors import UserError
+from jaxwm.imports import import_object
 
 
 class Plugin(NamedTuple):
@@ -44,3 +45,14 @@ def register(task_id: str) -> None:
             extra = plugin.extra
             raise UserError(f'gym/{task_id} needs the {extra} extra: pip install ".[{extra}]"')
     robotics.mend_if_loaded()
+
+
+def registered_limit(task: str) -> int | None:
+    """The time limit of "ID" or "module:ID". An id without a version means the newest."""
+    module, _, task_id = task.rpartition(":")
+    if module:
+        import_object(f"{module}:__name__")
+    register(task_id)
+    known = gymnasium.registry.values()
+    found = [spec for spec in known if task_id in (spec.id, spec.id.rpartition("-v")[0])]
+    return max(found, key=lambda spec: spec.version or 0).max_episode_steps if found else None

@@ -147,7 +147,10 @@ class LatentEncoder(nn.Module):
         return simnorm(x)
 
     def _convolved(self, stack: jax.Array, name: str) -> jax.Array:
-        """uint8 [N, H, W, C] to [N, F], through those convolutions that the frame has room for."""
+        """uint8 [N, H, W, C] to [N, F], through those convolutions that the frame has room for.
+
+        A later one is also left out if it would leave fewer features than the latent has.
+        """
         form = choose_form(self.config.convolution)
         x = form.enter((stack / 255 - 0.5).astype(self.precision))
         inputs, outputs = stack.shape[-1], self.config.channels
@@ -155,8 +158,11 @@ class LatentEncoder(nn.Module):
         for layer, (side, stride) in enumerate(_CONVOLUTIONS):
             if min(x.shape[1:3]) < side:
                 continue
-            x = x if is_first else nn.relu(x)
-            x = x if self.config.keep_edges is False else pad_to_cover(x, side, stride)
+            padded = x if self.config.keep_edges is False else pad_to_cover(x, side, stride)
+            rows, columns = ((length - side) // stride + 1 for length in padded.shape[1:3])
+            if rows * columns * outputs < self.config.sizes.latent and not is_first:
+                continue
+            x = padded if is_first else nn.relu(padded)
             shape = (side, side, inputs, outputs)
             kernel = self.param(f"{name}_kernel{layer}", _CONVOLUTION_INIT, shape)
             bias = self.param(f"{name}_bias{layer}", nn.initializers.zeros, (outputs,))

@@ -14,6 +14,7 @@ from jaxwm.envs.pool import Pool
 from jaxwm.inference import policy
 from jaxwm.models.latent_model import mish
 from jaxwm.reporting.metrics import read_metrics, series
+from jaxwm.training import doctor
 from tests.helpers import QUIET, make_spec, random_rows
 
 pytestmark = pytest.mark.usefixtures("without_pages")
@@ -74,6 +75,7 @@ def test_the_published_sizes():
         ({"env.time_limit": 100}, 0.95, 2000, 1000),
         ({"env.name": "gym/Hopper-v5"}, 0.99, 5000, 5000),
         ({"env.name": "gym/Pendulum-v1"}, 0.975, 1000, 1000),
+        ({"env.name": "gym/gymnasium.envs:Pendulum"}, 0.975, 1000, 1000),
         ({"schedule.random_steps": 60}, 0.99, 60, 30),
         ({"updates": 5, "dataset.collect": "random"}, 0.99, 0, 0),
     ],
@@ -86,6 +88,20 @@ def test_the_rules_for_the_discount_and_the_start(changes, discount, random_step
     first = max(random_steps, job.every)
     due = [job.due(x) for x in (first - 1, first, first + job.every)]
     assert due == [0, first_updates + 1, first_updates + 2]
+
+
+@pytest.mark.parametrize("side", [10, 28, 32, 33, 64])
+def test_convolutions_never_squeeze_a_frame_below_the_latents_size(side):
+    changes = {"env.name": "gym/Pendulum-v1", "env.observation": "pixels"}
+    agent = build(changes, make_spec((side, side, 3)), "tdmpc2:cpu")
+    encoder = jax.eval_shape(agent.init, KEY).params["encoder"]
+    assert "out" not in encoder or encoder["out"]["kernel"].shape[0] >= 64
+
+
+def test_the_doctors_dry_run_makes_one_update():
+    config = doctor._shortened(jaxwm.load_config("tdmpc2"))
+    (job,) = config.agent.build(SPEC).phases(config.budget())[-1].jobs
+    assert job.due(config.steps) == 1
 
 
 def test_discrete_actions_are_refused_by_name():
@@ -171,6 +187,8 @@ def test_q_looks_past_the_horizon_and_the_prior_alone_can_be_exported(tmp_path):
     alone = jaxwm.load_policy(tmp_path / "prior")
     (action,) = {alone.act(np.zeros(2), alone.initial_state(seed))[0].item() for seed in range(3)}
     assert action < 0.3
+    stored = np.load(tmp_path / "prior/weights.npz")
+    assert {name.split("/")[1] for name in stored} == {"encoder", "prior"}
     with pytest.raises(UserError, match=r"agent\.discount cannot be changed in an export"):
         policy.export(tmp_path / "run", tmp_path / "other", overrides={"agent.discount": 0.5})
 
