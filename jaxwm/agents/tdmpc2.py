@@ -24,8 +24,9 @@ from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.key_rules import FOR_COLLECTING, FOR_IMAGES, Needs
-from jaxwm.maths import images
+from jaxwm.maths import images, slicing
 from jaxwm.maths.distributions import Gaussian
+from jaxwm.maths.platforms import is_for_cpu
 from jaxwm.maths.recurrence import unrolled_scan
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Features
@@ -231,17 +232,13 @@ class TDMPC2(Agent):
         predicted = unrolled_scan(step, first, rows.action.swapaxes(0, 1))[1].swapaxes(0, 1)
         latents = jnp.concatenate([first[:, None], predicted], 1)
         reward_logits = model.logits(params["reward"], latents[:, :-1], rows.action)
-        q_logits = model.q_logits(params["q"], latents[:, :-1], rows.action, keep)
 
         squared_error = jnp.mean((predicted - sequences.next_latent) ** 2, -1)
         reward_error = model.bins.cross_entropy(reward_logits, rows.reward)
-        value_error = model.bins.cross_entropy(q_logits, target)
-        # The members are averaged last. XLA's GPU compiler fails on one sum over them and the bins.
-        by_member = jax.vmap(self._decayed_mean, (0, None))(value_error, rows.valid)
         losses = {
             "consistency": self._decayed_mean(squared_error, rows.valid & ~rows.is_unseen),
             "reward": self._decayed_mean(reward_error, rows.valid),
-            "value": by_member.mean(),
+            "value": self._value_loss(params["q"], latents[:, :-1], rows, target, keep),
         }
         if self.config.model.termination:
             logit = model.termination_logit(params["termination"], predicted)
@@ -251,6 +248,30 @@ class TDMPC2(Agent):
         losses = {name: getattr(self.config.loss, name) * x for name, x in losses.items()}
         losses["model"] = jnp.stack(list(losses.values())).sum()
         return losses["model"], (latents, {f"loss/{name}": x for name, x in losses.items()})
+
+    def _value_loss(
+        self,
+        members: Params,
+        latents: jax.Array,
+        rows: Rows,
+        target: jax.Array,
+        keep: jax.Array | None,
+    ) -> jax.Array:
+        """The Q functions' mean cross-entropy at `latents`, [B, T, L], for `target`, [B, T]."""
+
+        def total(shared: PyTree, members: Params, keep: jax.Array | None) -> jax.Array:
+            latents, action, target, valid = shared
+            members, keep = jax.tree.map(lambda x: x[0], (members, keep))
+            logits = self.model.q_logits(members, latents, action, keep)
+            errors = self.model.bins.cross_entropy(logits, target)
+            # The members are summed last. XLA's GPU compiler fails on one sum over them and bins.
+            return jax.vmap(self._decayed_mean, (0, None))(errors, valid).sum()
+
+        # A CPU takes one member at a time, which spares it most of the update's fresh memory.
+        count = self.model.sizes.q_count
+        shared = latents, rows.action, target, rows.valid.astype(jnp.float32)
+        sliced = jax.tree.map(lambda x: x[None], (members, keep))
+        return slicing.sum_slices(total, count if is_for_cpu() else 1, shared, *sliced) / count
 
     def update_model(
         self, state: TrainState, sequences: Sequences, noise: UpdateNoise

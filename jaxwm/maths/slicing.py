@@ -46,7 +46,7 @@ def map_rows(function: Callable[[PyTree], jax.Array], xs: PyTree, size: int = 81
 
 
 def sum_slices(
-    function: Network, slices: int, params: Params, xs: jax.Array, targets: PyTree
+    function: Network, slices: int, params: Params, xs: PyTree, targets: PyTree
 ) -> jax.Array:
     """The scalar `function(params, xs, targets)`, which must be a sum over [B, T].
 
@@ -60,11 +60,11 @@ def sum_slices(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sum(function: Network, params: Params, xs: jax.Array, targets: PyTree) -> jax.Array:
+def _sum(function: Network, params: Params, xs: PyTree, targets: PyTree) -> jax.Array:
     return jax.lax.map(lambda pair: function(params, *pair), (xs, targets)).sum()
 
 
-def _sum_forward(function: Network, params: Params, xs: jax.Array, targets: PyTree) -> tuple:
+def _sum_forward(function: Network, params: Params, xs: PyTree, targets: PyTree) -> tuple:
     def step(total: Params, pair: PyTree) -> tuple[Params, PyTree]:
         value, (param_grads, x_grad) = jax.value_and_grad(function, (0, 1))(params, *pair)
         return jax.tree.map(jnp.add, total, param_grads), (value, x_grad)
@@ -74,7 +74,7 @@ def _sum_forward(function: Network, params: Params, xs: jax.Array, targets: PyTr
     return values.sum(), (param_grads, x_grads)
 
 
-def _sum_backward(_: Network, grads: PyTree, scale: jax.Array) -> tuple[Params, jax.Array, None]:
+def _sum_backward(_: Network, grads: PyTree, scale: jax.Array) -> tuple[Params, PyTree, None]:
     param_grads, x_grads = jax.tree.map(lambda grad: (scale * grad).astype(grad.dtype), grads)
     return param_grads, x_grads, None
 
