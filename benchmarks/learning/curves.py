@@ -63,7 +63,9 @@ BENCHMARKS = {
     "tdmpc2-walker-walk": Benchmark("tdmpc2:cpu", {"eval_every": 10_000}),
     "tdmpc2-hopper": Benchmark("tdmpc2:cpu", {"env.name": "gym/Hopper-v5"}, seeds=(0,)),
     "tdmpc2-finger-spin-pixels": Benchmark(
-        "tdmpc2:cpu", {"env.name": "dmc/finger-spin", "env.observation": "pixels"}, seeds=(0,)
+        "tdmpc2:cpu",
+        {"env.name": "dmc/finger-spin", "env.observation": "pixels", "steps": 50_000},
+        seeds=(0,),
     ),
     **{f"{x}-cartpole": Benchmark(f"{x}:cpu", CARTPOLE, seeds=(0,)) for x in ("core", "rad")},
     "core-cartpole-easy": Benchmark("core:cpu", CARTPOLE | EASY, seeds=(0,)),
