@@ -177,7 +177,16 @@ def test_the_prior_follows_only_planned_steps_and_only_once_values_have_spread(f
 
 def test_q_looks_past_the_horizon_and_the_prior_alone_can_be_exported(tmp_path):
     """Falling pays most at once, so a plan of one step avoids it only through Q."""
-    config = jaxwm.load_config("tdmpc2:debug", TOY | {"env.name": "tests.toys:Cliff"})
+    # Plans seek the cliff's very edge, so the rate decays until the heads agree on where it is.
+    changes = {
+        "env.name": "tests.toys:Cliff",
+        **dict.fromkeys(("steps", "eval_every", "checkpoint_every"), 1200),
+        "schedule.random_steps": 800,
+        "schedule.batch_size": 32,
+        "agent.first_updates": 600,
+        "agent.optimiser.decay_updates": 1100,
+    }
+    config = jaxwm.load_config("tdmpc2:debug", TOY | changes)
     rows = read_metrics(jaxwm.train(config, tmp_path / "run"))
     assert series(rows, "train/length")[1][:20].mean() < 5
     assert rows[-1]["eval/length"] >= 9
