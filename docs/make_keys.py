@@ -22,6 +22,8 @@ PAGE = Path(__file__).with_name("keys.md")
 BASES = {
     "planet": None,
     "tdmpc2": None,
+    "dreamer": None,
+    "plan2explore": "dreamer",
     "sac": None,
     "td3": "sac",
     "ddpg": "td3",
@@ -56,7 +58,8 @@ the values that a run would use.
 A key marked ↻ [may change when a run resumes](runs.md#what-may-change-on-resume)."""
 
 OPTIMISERS = """\
-Every optimiser is Adam and has these keys, as in `agent.critic.optimiser.clip`. Its periods count
+Every optimiser but Dreamer's is Adam. All have these keys, as in `agent.critic.optimiser.clip`.
+Their periods count
 the agent's updates, whether or not the optimiser steps in each. An optimiser's row in the tables
 below gives only the defaults that differ from these."""
 

@@ -172,8 +172,8 @@ def spoiling(is_bad):
     """Makes the rewards NaN in the batch of each update for which `is_bad(job's seed, number)`."""
     gather = Batches._gather
 
-    def spoil(batches, draw, seed, updates, capacity):
-        rows = gather(batches, draw, seed, updates, capacity)
+    def spoil(batches, draw, seed, updates, *others):
+        rows = gather(batches, draw, seed, updates, *others)
         rows.reward[[i for i, number in enumerate(updates) if is_bad(seed, number)]] = np.nan
         return rows
 

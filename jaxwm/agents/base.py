@@ -46,8 +46,9 @@ class Prediction(NamedTuple):
 class Agent:
     """Pure functions over pytrees of arrays, which the loop compiles, scans and shards."""
 
-    #: The shapes of those extras of `act` that go into the replay, and come back in batches.
-    stored_extras: Mapping[str, tuple[int, ...]] = {}
+    #: Those extras of `act` that go into the replay, and come back in batches. Each has its shape,
+    #: or a `jax.ShapeDtypeStruct` if it is not stored as float32.
+    stored_extras: Mapping[str, tuple[int, ...] | jax.ShapeDtypeStruct] = {}
     #: Whether `report` needs every episode of an evaluation, and not only those that are shown.
     scores_episodes = False
     #: The episodes that `embed` reads.
@@ -142,6 +143,10 @@ class AgentConfig(abc.ABC):
         """By component, the settings that give its weights their meaning, for a warm start."""
         return {}
 
+    def for_one_update(self, rows_per_decision: float) -> Settings:
+        """Changes with which a dry run makes only one update, and so reads this many rows."""
+        return {}
+
 
 def phases(agent: Agent, budget: Budget) -> list[Phase]:
     """Those of the agent's phases that the budget gives a length."""
@@ -152,7 +157,7 @@ def continuous_size(spec: Spec, agent: str) -> int:
     """The length of an action, for an agent that refuses discrete ones."""
     if spec.action.choices:
         raise UserError(
-            f"{agent} needs continuous actions, and this environment's are discrete; PPO, DQN, BC, "
-            "GAIL and PlaNet take those"
+            f"{agent} needs continuous actions, and this environment's are discrete; Dreamer, PPO, "
+            "DQN, BC, GAIL and PlaNet take those"
         )
     return spec.action.size

@@ -20,13 +20,14 @@ from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.key_rules import FOR_IMAGES, FOR_VECTORS, Needs
+from jaxwm.maths import images
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.recurrence import unrolled_scan
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.rssm import Latent
 from jaxwm.models.world_model import WorldModel, WorldModelConfig
 from jaxwm.planning import cem
-from jaxwm.settings import Fraction, NoneOrSeveral, NonNegative
+from jaxwm.settings import Fraction, NoneOrSeveral, NonNegative, Range
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,11 @@ class LossConfig:
 
     # The weight of the squared error of images, summed over pixels.
     image: Annotated[NonNegative, FOR_IMAGES] = 0.5
+    # The weight of the same error after a blur. A thin object that is drawn slightly out of place
+    # shares no pixel with the real one, so only this term says which way to move it.
+    blurred_image: Annotated[NonNegative, FOR_IMAGES] = 0.0
+    # That error is blurred and shrunk until its shorter side is this many pixels.
+    blurred_side: Annotated[int, Range(1, 2**16), Needs("blurred_image"), FOR_IMAGES] = 10
     # The weight of the squared error of vectors, summed over entries.
     vector: Annotated[NonNegative, FOR_VECTORS] = 0.5
     # The weight of the squared error of the reward.
@@ -187,13 +193,9 @@ class PlaNet(Agent):
 
         seen = valid & ~batch.is_unseen
         share = seen / jnp.maximum(valid.sum(), 1)
-        key_weights = {
-            name: share * (weights.image if name in model.image_keys else weights.vector)
-            for name in batch.observation
-        }
         reward_error = (model.reward(params, features) - batch.reward) ** 2
         losses = {
-            "observation": model.squared_error(params, features, batch.observation, key_weights),
+            "observation": model.error(params, features, batch.observation, share, self._cost),
             "reward": weights.reward * masked_mean(reward_error, valid),
             "kl": weights.kl * masked_mean(self._beyond_free_nats(kl), seen),
         }
@@ -210,6 +212,18 @@ class PlaNet(Agent):
         losses["total"] = jnp.stack(list(losses.values())).sum()
         metrics = {f"loss/{name}": value for name, value in losses.items()}
         return losses["total"], {**metrics, "model/kl": masked_mean(kl, valid)}
+
+    def _cost(self, name: str, difference: jax.Array) -> jax.Array:
+        """The loss, [B, T], for the `difference`, [B, T, *shape], of a decoded observation."""
+        weights = self.config.loss
+        if name not in self.model.image_keys:
+            return weights.vector * jnp.sum(difference**2, -1)
+        cost = weights.image * jnp.sum(difference**2, (-3, -2, -1))
+        if weights.blurred_image:
+            size = images.fitted(difference.shape[-3:-1], weights.blurred_side)
+            blurred = images.shrink(difference, size)
+            cost += weights.blurred_image * jnp.sum(blurred**2, (-3, -2, -1))
+        return cost
 
     def _overshooting(
         self, params: Params, batch: Rows, latents: Latent, posterior: Gaussian, noise: jax.Array

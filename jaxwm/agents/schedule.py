@@ -1,6 +1,7 @@
 """What an agent declares of its training: phases, and in each the jobs that fall due."""
 
 import dataclasses
+import fractions
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated
 
@@ -47,15 +48,16 @@ class Job:
     """Calls `function(state, batch, key)` `count` times at each multiple of `every` from `start`.
 
     The batch is `Rows` for one draw, and a dict of them for a dict of draws. Periods are in the
-    phase's unit. The first round has `burst` more calls. A job that `stops_early` skips the rest
-    of a round once its metric `done` is true. Offline, that ends the phase.
+    phase's unit. A fraction of a call is carried over. The first round has `burst` more calls. A
+    job that `stops_early` skips the rest of a round once its metric `done` is true. Offline, that
+    ends the phase.
     """
 
     name: str
     function: Update
     draws: Draw | Mapping[str, Draw]
     every: int = 1
-    count: int = 1
+    count: int | fractions.Fraction = 1
     start: int = 0
     stops_early: bool = False
     burst: int = 0
@@ -69,7 +71,7 @@ class Job:
         """How many calls should have been made by `position` in the phase."""
         rounds_skipped = max(self.start - 1, 0) // self.every
         rounds = position // self.every - rounds_skipped
-        return self.burst + rounds * self.count if rounds > 0 else 0
+        return self.burst + int(rounds * self.count) if rounds > 0 else 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -127,6 +127,9 @@ class TDMPC2Config(PrecisionConfig, AgentConfig):
         view = {"agent.view.crop": self.view.crop, "agent.model.keep_edges": self.model.keep_edges}
         return {"reward": bins, "q": bins, "encoder": view if spec.images else {}}
 
+    def for_one_update(self, rows_per_decision: float) -> Settings:
+        return {"agent.first_updates": 0}
+
 
 class Sequences(NamedTuple):
     """B sequences of T steps, whose first observation is in `start`."""

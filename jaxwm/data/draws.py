@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from jaxwm.data.fresh import FreshQueue, Windows
 from jaxwm.data.replay import Picks, Replay
 from jaxwm.data.rows import Rows
 from jaxwm.data.selection import Selection
@@ -26,7 +27,8 @@ class Draw:
     stacks, may belong to an earlier episode. The kinds are:
 
     - `windows`: any windows, uniformly. Those from the `dataset` have no row of a held-out episode
-      or task, and those from the `holdout` have no other.
+      or task, and those from the `holdout` have no other. With `fresh_first`, a batch from the
+      replay starts with those that no update has read.
     - `steps`: steps, uniformly and with replacement.
     - `survey`: every step once, or evenly spaced ones if there are more than `size`.
     - `rollout`: each environment's newest steps, in order and one environment after another. The
@@ -43,6 +45,7 @@ class Draw:
     source: Literal["replay", "dataset", "holdout"] = "replay"
     share: tuple[float, float] = (0, 1)
     per_task: tuple[int, int] = (0, 0)  # Steps and episodes.
+    fresh_first: bool = False
 
     @classmethod
     def of_tasks(cls, size: int, steps: int, episodes: int, longest: int) -> "Draw":
@@ -70,6 +73,7 @@ class Sources:
     def __init__(self, replay: Replay, dataset: Selection | None = None) -> None:
         self.replay = replay
         self.dataset = dataset
+        self.fresh = FreshQueue(replay)
         self._streams = range(len(replay.written))
         self._chosen = functools.cache(self._choose)
 
@@ -107,10 +111,16 @@ class Sources:
         """One batch per generator, [len(rngs), *shape(draw), ...]. Padding is not valid."""
         return self.store(draw).gather(self.pick(draw, rngs))
 
-    def pick(self, draw: Draw, rngs: Sequence[np.random.Generator]) -> Picks:
-        """Where the rows of `draw` are in its store, [len(rngs), *shape(draw)]."""
+    def pick(
+        self, draw: Draw, rngs: Sequence[np.random.Generator], fresh: Windows | None = None
+    ) -> Picks:
+        """Where the rows of `draw` are in its store, [len(rngs), *shape(draw)], `fresh` first."""
         if draw.kind == "windows" and draw.source == "replay":
-            return self.replay.sample(rngs, draw.size, draw.length)
+            picks = self.replay.sample(rngs, draw.size, draw.length)
+            if fresh:
+                places = np.divmod(np.arange(len(fresh.ends)), draw.size)
+                picks.slots[places] = self.replay.ending_at(*fresh, draw.length).slots
+            return picks
         if draw.kind == "tasks":
             assert isinstance(self.dataset, TaskLogs)
             batches = [self.dataset.pick(draw.size, *draw.per_task, rng) for rng in rngs]

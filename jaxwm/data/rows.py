@@ -34,7 +34,7 @@ class Rows(NamedTuple):
     is_terminal: Array  # [...] bool: it ends by termination, so nothing is earned afterwards.
     is_unseen: Array  # [...] bool: a dataset lacks this terminal observation, and repeats the last.
     valid: Array  # [...] bool: false for padding.
-    extras: dict[str, Array]  # [..., *shape] float32: what the agent stores with its action.
+    extras: dict[str, Array]  # [..., *shape]: what the agent stores with its action.
 
     def named(self) -> dict[str, Array]:
         """The arrays as they are stored: flat, and without the padding mask."""
@@ -73,15 +73,19 @@ class Rows(NamedTuple):
         return self.map(lambda x: np.pad(x, widths + [(0, 0)] * (x.ndim - axis - 1)))
 
 
-def layout(spec: Spec, extras: Mapping[str, tuple[int, ...]] | None = None) -> Layout:
-    """The stored arrays for an environment, and for an agent's `extras` of the given shapes."""
+def layout(spec: Spec, extras: Mapping[str, Any] | None = None) -> Layout:
+    """The stored arrays for an environment, and for an agent's `stored_extras`."""
     number = np.dtype(np.float32)
+    own = {
+        _EXTRAS + name: (x, number) if isinstance(x, tuple) else (x.shape, np.dtype(x.dtype))
+        for name, x in (extras or {}).items()
+    }
     return {
         **{_OBSERVATION + entry.key: (entry.shape, entry.dtype) for entry in spec.entries},
         "action": ((spec.action.size,), number),
         "reward": ((), number),
         **dict.fromkeys(("is_first", "is_last", "is_terminal", "is_unseen"), ((), np.dtype(bool))),
-        **{_EXTRAS + name: (shape, number) for name, shape in (extras or {}).items()},
+        **own,
     }
 
 

@@ -25,6 +25,7 @@ _PUBLISHED_REPEATS = {
 _USUAL_CAMERAS = {"quadruped": 2}
 _IF_RENDERED = Needs("renders_observations", "the agent sees no frames that jaxwm renders")
 
+_PREFIXES = ("dmc", "gym", "atari", "crafter", "meta")
 _DM_CONTROL_STEPS = 1000
 
 DOT = "jaxwm.envs.dot:Dot"
@@ -36,9 +37,10 @@ Rendering = Literal["standard", "fast"]
 class EnvConfig:
     """The `env` section of a config."""
 
-    # The environment: dmc/<domain>-<task>, gym/<id>, meta/<family>, or package.module:factory.
+    # The environment: dmc/<domain>-<task>, gym/<id>, atari/<game>, crafter/reward, meta/<family>,
+    # or package.module:factory.
     name: str = "dmc/cheetah-run"
-    # What a dmc/, gym/ or meta/ task shows the agent. A factory's environment is taken as it comes.
+    # What a built-in task shows the agent. A factory's environment is taken as it comes.
     observation: Literal["pixels", "state"] = "pixels"
     # Simulator steps for which one decision holds.
     action_repeat: Annotated[int, Range(1, 10**4)] = 1
@@ -74,9 +76,9 @@ class EnvConfig:
 
     @functools.cached_property
     def family(self) -> str:
-        """The kind of environment that `name` gives: "dmc", "gym", "meta" or "factory"."""
+        """The kind of environment that `name` gives: its prefix, such as "dmc", or "factory"."""
         prefix = self.name.partition("/")[0]
-        return prefix if prefix in ("dmc", "gym", "meta") else "factory"
+        return prefix if prefix in _PREFIXES else "factory"
 
     @property
     def task(self) -> str:

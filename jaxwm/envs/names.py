@@ -27,5 +27,5 @@ def of_no_form(name: str) -> UserError:
         return unknown("env.name", name, known)
     return UserError(
         f"env.name {name!r} must look like 'dmc/cartpole-swingup', 'gym/Pendulum-v1', "
-        "'meta/point-robot' or 'package.module:factory'"
+        "'atari/pong', 'meta/point-robot' or 'package.module:factory'"
     )

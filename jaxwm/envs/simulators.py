@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from jaxwm.aliases import PyTree
-from jaxwm.envs import names, plugins, robotics, spaces, tasks
+from jaxwm.envs import games, names, plugins, robotics, spaces, tasks
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
@@ -51,6 +51,10 @@ def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
         return GymSimulator(_load_gymnasium(config, render_size))
     if config.family == "meta":
         return GymSimulator(_load_family(config, render_size))
+    if config.family == "atari":
+        return games.Atari(config)
+    if config.family == "crafter":
+        return games.Crafter(config)
     factory = import_object(config.name)
     robotics.mend_if_loaded()
     env = factory(**config.options)

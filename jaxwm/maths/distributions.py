@@ -63,11 +63,13 @@ class Categoricals(NamedTuple):
     log_probabilities: tuple[jax.Array, ...]
 
     @classmethod
-    def from_logits(cls, logits: jax.Array, counts: tuple[int, ...]) -> "Categoricals":
-        """Splits `logits`, [..., sum(counts)], into a block per choice."""
+    def from_logits(
+        cls, logits: jax.Array, counts: tuple[int, ...], uniform: float = 0.0
+    ) -> "Categoricals":
+        """Splits `logits`, [..., sum(counts)], into a block per choice, mixed with `uniform`."""
         chex.assert_axis_dimension(logits, -1, sum(counts))
         blocks = jnp.split(logits, np.cumsum(counts)[:-1], axis=-1)
-        return cls(tuple(jax.nn.log_softmax(block) for block in blocks))
+        return cls(tuple(with_uniform(block, uniform) for block in blocks))
 
     def sample(self, noise: jax.Array) -> jax.Array:
         """The sample for standard Gumbel `noise`, [..., sum(counts)]."""
@@ -103,14 +105,35 @@ class OneHots(NamedTuple):
 
     def sample(self, noise: jax.Array) -> jax.Array:
         """The sample for standard normal `noise`. It has the gradient of the mean."""
-        scores = self.log_probabilities + as_gumbel(noise).reshape(self.log_probabilities.shape)
+        scores = self.log_probabilities + self._gumbel(noise).reshape(self.log_probabilities.shape)
         chosen = jax.nn.one_hot(scores.argmax(-1), scores.shape[-1]).reshape(noise.shape)
         return chosen + (self.mean - jax.lax.stop_gradient(self.mean))
+
+    def _gumbel(self, noise: jax.Array) -> jax.Array:
+        return as_gumbel(noise)
+
+    def entropy(self) -> jax.Array:
+        """The entropy, summed over the blocks, [...]."""
+        return -jnp.sum(jnp.exp(self.log_probabilities) * self.log_probabilities, (-2, -1))
 
     def kl(self, other: "OneHots") -> jax.Array:
         """KL(self || other), summed over the blocks, [...]."""
         log_p = self.log_probabilities
         return jnp.sum(jnp.exp(log_p) * (log_p - other.log_probabilities), (-2, -1))
+
+
+class GumbelOneHots(OneHots):
+    """`OneHots` whose noise is standard Gumbel already, which costs less. Zeros give the mode."""
+
+    def _gumbel(self, noise: jax.Array) -> jax.Array:
+        return noise
+
+
+def with_uniform(logits: jax.Array, share: float) -> jax.Array:
+    """The log-probabilities, [..., C], of a softmax that is mixed with a uniform `share`."""
+    if not share:
+        return jax.nn.log_softmax(logits)
+    return jnp.log((1 - share) * jax.nn.softmax(logits) + share / logits.shape[-1])
 
 
 def as_gumbel(noise: jax.Array) -> jax.Array:

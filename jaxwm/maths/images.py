@@ -69,6 +69,13 @@ def stack_frames(frames: jax.Array, is_first: jax.Array) -> jax.Array:
     return stack_each(frames, is_first, frames.shape[1])[:, 0]
 
 
+def fitted(size: tuple[int, ...], side: int) -> tuple[int, int]:
+    """A height and a width, scaled down until the shorter is at most `side`."""
+    height, width = size
+    scale = min(side / min(height, width), 1)
+    return round(height * scale), round(width * scale)
+
+
 def shrink(images: jax.Array, size: tuple[int, ...]) -> jax.Array:
     """Shrinks [..., H, W, C] to [..., *size, C], with a Gaussian blur of deviation one new pixel.
 

@@ -27,6 +27,20 @@ def advantages(
     return _accumulate(deltas, discount * lambda_ * ~(is_last | is_terminal), reverse=True)
 
 
+def lambda_returns(
+    reward: jax.Array, discount: jax.Array, next_value: jax.Array, lambda_: jax.Array | float
+) -> jax.Array:
+    """R_t = r_t + discount_t ((1 - lambda_t) V_{t+1} + lambda_t R_{t+1}). All arrays are [T, B].
+
+    The last step bootstraps fully.
+    """
+    chex.assert_rank(reward, 2)
+    chex.assert_equal_shape([reward, discount, next_value])
+    carried = (discount * lambda_).at[-1].set(0)
+    own = reward + (discount - carried) * next_value
+    return jax.vmap(_accumulate, (1, 1, None), 1)(own, carried, True)
+
+
 def running_returns(reward: jax.Array, is_last: jax.Array, discount: float) -> jax.Array:
     """G_t = r_t + discount G_{t-1}, starting afresh after each last step. All are [T]."""
     chex.assert_equal_shape([reward, is_last])

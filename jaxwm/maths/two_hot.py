@@ -1,10 +1,12 @@
 """Regression as classification over bins that are evenly spaced in symlog (Hafner et al. 2023)."""
 
 import dataclasses
+import functools
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def symlog(x: jax.Array) -> jax.Array:
@@ -40,3 +42,31 @@ class TwoHot:
     def cross_entropy(self, logits: jax.Array, values: jax.Array) -> jax.Array:
         """The loss, [...], of `logits`, [..., count], for `values` that broadcast to [...]."""
         return -jnp.sum(self.encode(values) * jax.nn.log_softmax(logits), -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearTwoHot(TwoHot):
+    """The same bins, but targets are split, and means taken, in their own units.
+
+    Its prediction is therefore the expected value, and not the symexp of the expected symlog.
+    """
+
+    @functools.cached_property
+    def centres(self) -> np.ndarray:
+        """The value of each bin, [count]. They mirror each other exactly."""
+        places = self.limit * np.arange(1 - self.count, self.count, 2) / (self.count - 1)
+        return (np.sign(places) * np.expm1(np.abs(places))).astype(np.float32)
+
+    def encode(self, values: jax.Array) -> jax.Array:
+        centres = self.centres
+        gaps = np.pad(np.diff(centres), 1, "edge")
+        beyond = jnp.clip(values, centres[0], centres[-1])[..., None] - centres
+        return jnp.maximum(1 + jnp.minimum(beyond / gaps[:-1], -beyond / gaps[1:]), 0)
+
+    def decode(self, logits: jax.Array) -> jax.Array:
+        chex.assert_axis_dimension(logits, -1, self.count)
+        # The outer bins are huge, so each is set against its mirror image before anything is added.
+        half = self.count // 2
+        weights = jnp.exp(logits - logits.max(-1, keepdims=True))
+        excess = weights[..., -half:] - weights[..., half - 1 :: -1]
+        return jnp.sum(excess * self.centres[-half:], -1) / weights.sum(-1)

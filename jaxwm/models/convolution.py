@@ -9,6 +9,7 @@ a stride of 1 the gathers would copy every pixel nine times, so such networks us
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Literal
 
 import chex
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.integers import ceil_div
-from jaxwm.maths import mixed, sliding
+from jaxwm.maths import mixed, slicing, sliding
 from jaxwm.maths.platforms import is_for_cpu
 
 Form = Literal["auto", "native", "matmul"]
@@ -99,6 +100,14 @@ def choose_form(form: Form, is_dense: bool = False) -> Native | Matmul:
     # Older versions of XLA are slow at the forward pass too.
     is_sliding = form == "auto" and is_dense and jax.__version_info__ >= (0, 12)
     return Sliding() if is_sliding else Matmul()
+
+
+def count_slices(form: Form, frames: Sequence[jax.Array], pixels_per_slice: int) -> int:
+    """In how many slices of time to convolve each camera's `frames`, [B, T, H, W, C]."""
+    if choose_form(form) == Native() or not frames:
+        return 1
+    largest = max(x.shape[2] * x.shape[3] for x in frames)
+    return slicing.count_slices(*frames[0].shape[:2], pixels_per_slice // largest)
 
 
 def pad(x: Images, pixels: int) -> Images:

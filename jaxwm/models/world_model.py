@@ -1,6 +1,7 @@
 """PlaNet's networks, and the preprocessing between raw observations and them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Annotated
 
 import jax
@@ -56,9 +57,7 @@ class WorldModelConfig:
         """The shape in which the networks see an image, [H, W, C], or a vector."""
         if len(shape) < 3 or self.image_side is None:
             return shape
-        height, width, channels = shape
-        scale = min(self.image_side / min(height, width), 1)
-        return round(height * scale), round(width * scale), channels
+        return *images.fitted(shape[:2], self.image_side), shape[2]
 
 
 class WorldModel:
@@ -145,17 +144,21 @@ class WorldModel:
         slices = self._slices(observation)
         return slicing.map_slices(self._encoder, slices, params["encoder"], observation)
 
-    def squared_error(
-        self, params: Params, features: jax.Array, observation: Arrays, weights: Arrays
+    def error(
+        self,
+        params: Params,
+        features: jax.Array,
+        observation: Arrays,
+        weights: jax.Array,
+        cost: Callable[[str, jax.Array], jax.Array],
     ) -> jax.Array:
-        """The decoder's squared error, summed over everything with each key's [B, T] `weights`."""
+        """The sum over keys and steps of `weights * cost(key, decoded - observed)`, both [B, T]."""
 
         def error(decoder: Params, features: jax.Array, targets: PyTree) -> jax.Array:
             observation, weights = targets
             total = jnp.zeros(())
             for name, decoded in self._decoder(decoder, features).items():
-                squares = (decoded - observation[name]) ** 2
-                total += jnp.sum(weights[name] * squares.sum(range(2, squares.ndim)))
+                total += jnp.sum(weights * cost(name, decoded - observation[name]))
             return total
 
         slices = self._slices(observation)
@@ -163,10 +166,5 @@ class WorldModel:
         return slicing.sum_slices(error, slices, params["decoder"], features, targets)
 
     def _slices(self, observation: Arrays) -> int:
-        is_native = convolution.choose_form(self.config.coder.convolution) == convolution.Native()
-        if is_native or not self.image_keys:
-            return 1
-        batch, time, height, width, _ = max(
-            (observation[name].shape for name in self.image_keys), key=lambda s: s[2] * s[3]
-        )
-        return slicing.count_slices(batch, time, _PIXELS_PER_SLICE // (height * width))
+        frames = [observation[name] for name in self.image_keys]
+        return convolution.count_slices(self.config.coder.convolution, frames, _PIXELS_PER_SLICE)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxwm.agents.schedule import Job
 from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw, Sources
+from jaxwm.data.fresh import Windows
 from jaxwm.data.replay import Picks, Replay
 from jaxwm.data.rows import Rows, blank
 from jaxwm.errors import RunError
@@ -60,12 +61,25 @@ class Batches:
 
         The replay must not change until the last has been taken.
         """
+        queue = self._sources.fresh
+        waiting = {x: queue.waiting(x.length) for x in job.listed_draws if x.fresh_first}
+
+        def fresh(draw: Draw, updates: range) -> Windows | None:
+            size = self._own_part(draw).size
+            start, stop = (size * (x - calls[0].start) for x in (updates.start, updates.stop))
+            return waiting[draw].part(start, stop) if draw.fresh_first else None
 
         def gather(updates: range) -> PyTree:
-            return each_draw(lambda draw: self._gather(draw, seed, updates, capacity), job.draws)
+            return each_draw(
+                lambda x: self._gather(x, seed, updates, capacity, fresh(x, updates)), job.draws
+            )
 
         runs_ahead = len(calls) > 1 and not (self.are_on_devices or job.stops_early)
-        for own in _ahead(gather, calls) if runs_ahead else map(gather, calls):
+        gathered = _ahead(gather, calls) if runs_ahead else map(gather, calls)
+        for updates, own in zip(calls, gathered, strict=True):
+            # Only now, so that a run which stops between two calls draws the same when it resumes.
+            for windows in filter(None, (fresh(draw, updates) for draw in waiting)):
+                queue.remove(windows)
             yield each_draw(self._join, job.draws, own)
 
     def shapes(self, job: Job, capacity: int) -> PyTree:
@@ -79,9 +93,11 @@ class Batches:
 
         return shapes_on(self._devices.sharded, each_draw(of_draw, job.draws))
 
-    def _gather(self, draw: Draw, seed: int, updates: range, capacity: int) -> Rows:
+    def _gather(
+        self, draw: Draw, seed: int, updates: range, capacity: int, fresh: Windows | None
+    ) -> Rows:
         """This host's part of the batches of one draw."""
-        picks = self._pick(draw, seed, updates).padded(capacity)
+        picks = self._pick(draw, seed, updates, fresh).padded(capacity)
         store = self._sources.store(draw)
         if not self.are_on_devices:
             return store.gather(picks)
@@ -89,18 +105,26 @@ class Batches:
             self._copies[store] = DeviceReplay(store, self._devices)
         return self._copies[store].gather(picks)
 
-    def _pick(self, draw: Draw, seed: int, updates: range) -> Picks:
+    def _pick(self, draw: Draw, seed: int, updates: range, fresh: Windows | None) -> Picks:
         hosts = self._devices.hosts
         generator = functools.partial(random_streams.generator, seed, Purpose.BATCH)
         if not self._is_from_shards(draw):
-            return self._devices.own_part(self._sources.pick(draw, list(map(generator, updates))))
+            picks = self._sources.pick(draw, list(map(generator, updates)), fresh)
+            return self._devices.own_part(picks)
         # Each host draws its part of the batch from its shard. They take turns at the remainder.
         size = self._sources.shape(draw)[0]
-        part = dataclasses.replace(draw, size=ceil_div(size, hosts.count))
-        own = self._sources.pick(part, [generator(update, hosts.index) for update in updates])
+        generators = [generator(update, hosts.index) for update in updates]
+        own = self._sources.pick(self._own_part(draw), generators, fresh)
         sits_out = (hosts.index + np.array(updates)) % hosts.count < -size % hosts.count
         own.valid[sits_out, -1] = False
         return own.divisible(len(self._devices.local))
+
+    def _own_part(self, draw: Draw) -> Draw:
+        """What this host picks: all of a draw, or its shard's part."""
+        if not self._is_from_shards(draw):
+            return draw
+        size = ceil_div(self._sources.shape(draw)[0], self._devices.hosts.count)
+        return dataclasses.replace(draw, size=size)
 
     def _join(self, draw: Draw, own: Rows) -> Rows:
         batches = self._devices.join(own)

@@ -137,8 +137,8 @@ def _shortened(config: Config) -> Config:
     }
     if config.dataset.collect:  # Random data comes with no policies to gather contexts.
         changes["evaluation.contexts"] = ("offline",)
-    if hasattr(config.agent, "first_updates"):
-        changes["agent.first_updates"] = 0
+    rows = config.schedule.batch_size * config.schedule.batch_length
+    changes |= config.agent.for_one_update(rows / (_TICKS_PER_ROUND * config.env.count))
     # As a preset, since keys that were set by hand may do nothing in so short a run.
     return settings.override(config, changes).with_defaults(lambda _: {})
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import zlib
 from collections.abc import Iterator
 
@@ -74,7 +75,7 @@ class Learner:
             return 1
         # Offline, it ignores other jobs' periods, which may follow the data and so the seed.
         stride = self.stride(phase if phase.collects else dataclasses.replace(phase, jobs=[job]))
-        due = job.count * ceil_div(stride, job.every)
+        due = math.ceil(job.count * ceil_div(stride, job.every))
         size = sum(map(self.sources.batch_bytes, job.listed_draws))
         chosen = self._config.schedule.updates_per_call if job.name == UPDATE else None
         calls = ceil_div(due, chosen or max(_BYTES_PER_CALL // max(size, 1), 1))

@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 _CARRY = "carry/"
 _ACTIONS = "unfinished_actions/"
 _DECISION = "decision/"
+_FRESH = "fresh_cursors"
 # Rises when a reader is corrected, since the same dataset may then give other rows.
 _READERS_REVISION = 2
 
@@ -180,6 +181,7 @@ class Run:
         """Starts from fresh weights or a warm start, and fills the replay from a dataset."""
         if self.dataset and not self.selection:
             self._fill_replay()
+            self.learner.sources.fresh.cursors[:] = self.replay.written
         self.learner.initialise()
         fresh = jax.device_get(self.learner.state)
         state, self._loaded = warm_start.load(fresh, self.config, self.pool.spec)
@@ -199,6 +201,9 @@ class Run:
         collector = self.collector
         arrays = {}
         by_env = _copied(_CARRY, collector.carry) | _copied(_DECISION, collector.decision)
+        if any(x.fresh_first for p in self.phases for job in p.jobs for x in job.listed_draws):
+            streams = np.array(self.pool.numbers, int) - self.replay.first
+            by_env[_FRESH] = self.learner.sources.fresh.cursors[streams]
         if self.hosts.is_leader:
             arrays = _copied(weights.STATE, self.learner.state)
             arrays |= _copied(_ACTIONS, collector.unfinished_actions())
@@ -272,6 +277,9 @@ class Run:
         first = [phase.name for phase in self.phases if phase.collects][:1]
         starts = manifest.get("starts", dict.fromkeys(first, ()))
         self._starts = {name: Start(*start) for name, start in starts.items()}
+
+        if _FRESH in arrays:
+            self.learner.sources.fresh.cursors[:] = arrays[_FRESH][self._held]
 
         carry = self.agent.initial_carry(self.config.env.count)
         decision = None

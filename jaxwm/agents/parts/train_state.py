@@ -72,8 +72,9 @@ class TrainState(NamedTuple):
 
     def _apply(self, config: OptimiserConfig, rate: jax.Array, grads: Params) -> Self:
         group = _group(grads)
-        direction, optimiser = config.direction().update(grads, self.optimisers[group])
-        params = jax.tree.map(lambda x, step: x - rate * step, self.select(*grads), direction)
+        params = self.select(*grads)
+        direction, optimiser = config.direction().update(grads, self.optimisers[group], params)
+        params = jax.tree.map(lambda x, step: x - rate * step, params, direction)
         return self.with_entries(params=params, optimisers={group: optimiser})
 
     def update_target(self, name: str, rate: jax.Array | float) -> Self:

@@ -77,7 +77,8 @@ class PTGOOD(MBPO):
             )
 
         def fitting(job: Job) -> Phase:
-            phase = Phase(job.name, [dataclasses.replace(job, count=1)], job.count, evaluates=False)
+            once = dataclasses.replace(job, count=1)
+            phase = Phase(job.name, [once], int(job.count), evaluates=False)
             return dataclasses.replace(phase, provides=job.name, builds_on="encoders")
 
         pretraining = super().offline_phases(budget)

@@ -1,0 +1,123 @@
+"""DreamerV3 (Hafner et al. 2025).
+
+Variants: none for the settings of the authors' code, `accelerator`, `cpu` and `debug`.
+"""
+
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.dreamer import DreamerConfig
+
+PUBLISHED = {
+    "env.name": "dmc/walker-walk",
+    "schedule.batch_size": 16,
+    "schedule.batch_length": 64,
+}
+
+# What the authors' code sets for each benchmark. The replay holds the whole run.
+FROM_STATE = {
+    "steps": 1_100_000,
+    "env.count": 16,
+    "replay.capacity": 1_200_000,
+    "agent.replay_ratio": 1024,
+    "agent.model.size": "1M",
+}
+FROM_PIXELS = FROM_STATE | {"agent.replay_ratio": 256, "agent.model.size": "200M"}
+CRAFTER = FROM_PIXELS | {"env.count": 1, "agent.replay_ratio": 512}
+ATARI_100K = FROM_PIXELS | {"steps": 440_000, "env.count": 1, "replay.capacity": 120_000}
+
+ACCELERATOR = {
+    "device": "accelerator",
+    "evaluation.envs": 10,
+    "schedule.overlap": True,
+    "agent.precision": "bfloat16",
+}
+
+CPU = {
+    "env.name": "dmc/cartpole-swingup",
+    "env.image_size": 32,
+    "env.count": 4,
+    "steps": 100_000,
+    "eval_every": 25_000,
+    "evaluation.envs": 5,
+    "replay.capacity": 200_000,
+    "schedule.batch_size": 8,
+    "schedule.batch_length": 16,
+    "agent.discount": 0.99,
+    "agent.replay_ratio": 64,
+    "agent.sample_actions": False,
+    "agent.model.belief": 128,
+    "agent.model.hidden": 64,
+    "agent.model.classes": 8,
+    "agent.model.variables": 8,
+    "agent.model.depth": 4,
+    "agent.model.blocks": 4,
+    "agent.model.layers": 2,
+    "agent.model.bins": 41,
+    "agent.model.bin_limit": 8.0,
+    "agent.behaviour.horizon": 10,
+    "agent.optimiser.learning_rate": 1e-3,
+    "agent.optimiser.warmup_updates": 100,
+}
+
+DEBUG = {
+    "quick_compile": True,
+    "env.name": "gym/CartPole-v1",
+    "env.image_size": 16,
+    "env.time_limit": 20,
+    "steps": 100,
+    "eval_every": 60,
+    "checkpoint_every": 40,
+    "log_every": 20,
+    "evaluation.episodes": 2,
+    "replay.capacity": 1000,
+    "schedule.random_steps": 20,
+    "schedule.batch_size": 3,
+    "schedule.batch_length": 5,
+    "agent.replay_ratio": 6,
+    "agent.model.belief": 8,
+    "agent.model.hidden": 8,
+    "agent.model.classes": 3,
+    "agent.model.variables": 2,
+    "agent.model.depth": 1,
+    "agent.model.blocks": 2,
+    "agent.model.layers": 1,
+    "agent.model.bins": 11,
+    "agent.model.bin_limit": 5.0,
+    "agent.behaviour.horizon": 3,
+    "agent.optimiser.epsilon": 1e-8,
+}
+
+VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ACCELERATOR, "cpu": CPU, "debug": DEBUG}
+
+
+def task_defaults(config: Config, variant: str) -> dict[str, Any]:
+    """The published settings of the task's benchmark, or those for a CPU."""
+    env, schedule = config.env, config.schedule
+    games = {"atari": ATARI_100K, "crafter": CRAFTER}
+    defaults: dict[str, Any] = {
+        "env.observation": "pixels" if env.family in games else "state",
+        "env.action_repeat": 4 if env.family == "atari" else 1,
+    }
+    if variant == "debug":
+        return defaults
+    # Learning starts once there are as many different sequences as a batch has rows.
+    decisions = (schedule.batch_size + env.count) * schedule.batch_length
+    defaults["schedule.random_steps"] = 0 if config.updates else decisions * env.action_repeat
+    if variant != "cpu":
+        by_observation = FROM_PIXELS if env.observation == "pixels" else FROM_STATE
+        return defaults | games.get(env.family, by_observation)
+    if env.family == "dmc":
+        defaults |= {"env.action_repeat": 4, "env.rendering": "fast"}
+    else:
+        defaults["env.rendering"] = "standard"
+    # Such a step is quicker than a message to a worker process.
+    is_quick = env.family != "factory" and not env.renders_observations
+    defaults["env.workers"] = False if is_quick and not schedule.overlap else None
+    return defaults
+
+
+def get_config(variant: str = "") -> Config:
+    """The dataclasses' defaults are the paper's, so a variant lists only what it changes."""
+    config = Config(DreamerConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
+    return config.with_defaults(lambda config: task_defaults(config, variant))

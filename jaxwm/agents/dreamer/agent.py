@@ -1,0 +1,356 @@
+"""DreamerV3's settings, its update and its decisions."""
+
+import dataclasses
+import fractions
+import functools
+from typing import Annotated, ClassVar, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax.lax import stop_gradient
+
+from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Prediction
+from jaxwm.agents.dreamer.behaviour import Behaviour, BehaviourConfig, Lesson
+from jaxwm.agents.parts import reports
+from jaxwm.agents.parts.laprop import LaPropConfig
+from jaxwm.agents.parts.precision import PrecisionConfig
+from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.report import Evaluation, Report
+from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase, Update
+from jaxwm.aliases import Params, PyTree, Settings
+from jaxwm.data.draws import Draw
+from jaxwm.data.rows import Rows
+from jaxwm.envs.spec import Spec
+from jaxwm.errors import UserError
+from jaxwm.key_rules import FOR_COLLECTING, Needs
+from jaxwm.maths.contrastive import barlow_twins
+from jaxwm.maths.distributions import OneHots
+from jaxwm.maths.reductions import masked_mean
+from jaxwm.maths.returns import lambda_returns
+from jaxwm.models.dreamer_model import DreamerModel, DreamerModelConfig
+from jaxwm.models.rssm import Latent
+from jaxwm.settings import NonNegative, Range
+
+_WITHOUT_DECODER = Needs("agent.model.decoder", one_of=(False,))
+
+
+@dataclasses.dataclass(frozen=True)
+class LossConfig:
+    """Weights of the loss terms. The actor's and the critic's are 1."""
+
+    # The weight of the decoder's squared error, summed over pixels and entries.
+    observation: Annotated[NonNegative, Needs("agent.model.decoder")] = 1.0
+    # Without a decoder: the weight of the loss on the correlations of latent and embedding.
+    correlation: Annotated[NonNegative, _WITHOUT_DECODER] = 0.05
+    # Within that loss, the weight of the correlations between different entries.
+    redundancy: Annotated[NonNegative, _WITHOUT_DECODER] = 5e-4
+    # The weight of the reward's cross-entropy.
+    reward: NonNegative = 1.0
+    # The weight of the continuation head's cross-entropy.
+    continuation: NonNegative = 1.0
+    # The weight of the KL that moves the prior towards the posterior.
+    dynamics: NonNegative = 1.0
+    # The weight of the KL that moves the posterior towards the prior.
+    representation: NonNegative = 0.1
+    # Each step's KL is free up to this many nats.
+    free_nats: NonNegative = 1.0
+    # The weight of the critic's loss on the replay's own states and rewards.
+    replay_critic: NonNegative = 0.3
+
+
+@dataclasses.dataclass(frozen=True)
+class DreamerConfig(PrecisionConfig, AgentConfig):
+    """The settings of DreamerV3. The defaults are the paper's."""
+
+    # The discount of one decision.
+    discount: Annotated[float, Range(0.01, 1)] = 1 - 1 / 333
+    # Rows that updates read for each decision. Divide by the rows in a batch to count updates.
+    replay_ratio: Annotated[float, Range(1e-3, 10**6), FOR_COLLECTING] = 512.0
+    # Each batch starts with the newest sequences that no update has read.
+    fresh_first: Annotated[bool, FOR_COLLECTING] = True
+    # Stores the latent of each decision, and starts sequences from it. Otherwise, from zeros.
+    stores_latents: Annotated[bool, FOR_COLLECTING] = True
+    # Samples actions in evaluation too. Otherwise it takes the likeliest.
+    sample_actions: bool = True
+    model: DreamerModelConfig = DreamerModelConfig()
+    loss: LossConfig = LossConfig()
+    behaviour: BehaviourConfig = BehaviourConfig()
+    # LaProp, whose `clip` is the largest norm of a tensor's gradient as a share of its own.
+    optimiser: LaPropConfig = LaPropConfig(4e-5, epsilon=1e-20, warmup_updates=1000)
+
+    acting_keys: ClassVar[tuple[str, ...]] = (
+        "agent.sample_actions",
+        "agent.precision",
+        "agent.model.convolution",
+    )
+    exploring_keys: ClassVar[tuple[str, ...]] = ()
+
+    def build(self, spec: Spec) -> "Dreamer":
+        return Dreamer(self, spec)
+
+    def unused(self, spec: Spec) -> dict[str, str]:
+        keys = dict.fromkeys(("schedule.every", "schedule.updates"), "set agent.replay_ratio")
+        model = self.model
+        depth = model.depth if spec.images else 0
+        if None not in (model.belief, model.hidden, model.classes, depth):
+            keys["agent.model.size"] = "each size that it would give is set"
+        return keys
+
+    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
+        bins: Settings = {"agent.model.bin_limit": self.model.bin_limit}
+        return {
+            "rssm": {"agent.model.classes": self.model.sizes.classes},
+            "continuation": {"agent.discount": self.discount},
+            "reward": bins,
+            "critic": bins,
+        }
+
+    def for_one_update(self, rows_per_decision: float) -> Settings:
+        return {"agent.replay_ratio": rows_per_decision}
+
+
+class Carry(NamedTuple):
+    """What an environment's last decision leaves for the next."""
+
+    latent: Latent
+    action: jax.Array  # [A], as executed.
+
+
+class Noise(NamedTuple):
+    """All that is random in an update."""
+
+    filtering: jax.Array  # [B, T, state].
+    rollout: tuple[jax.Array, jax.Array]  # [H, B * T, ...].
+
+
+class Findings(NamedTuple):
+    """What computing the loss leaves for the rest of an update."""
+
+    latents: Latent  # [B, T, ...].
+    posterior: OneHots
+    lesson: Lesson
+    metrics: Arrays
+
+
+class Dreamer(Agent):
+    """The agent. Its latent at row t follows action t and observation t, and predicts reward t."""
+
+    def __init__(self, config: DreamerConfig, spec: Spec) -> None:
+        self.config = config
+        self.spec = spec
+        self.model = DreamerModel(config.model, spec, config.precision)
+        self.task = Behaviour(config.behaviour, self.model, config.precision)
+        appearance = "decoder" if config.model.decoder else "projection"
+        self._trained = "encoder", "rssm", appearance, "reward", "continuation", "actor", "critic"
+        if config.stores_latents:
+            self.stored_extras = {
+                "belief": jax.ShapeDtypeStruct((self.model.rssm.belief_size,), jnp.float16),
+                "classes": jax.ShapeDtypeStruct((config.model.variables,), jnp.uint8),
+            }
+
+    def init(self, key: jax.Array) -> TrainState:
+        model_key, task_key = jax.random.split(key)
+        params = self.model.init(model_key) | self.task.init(task_key)
+        return self.task.start_tracking(
+            TrainState.create().add_params(self.config.optimiser, **params)
+        )
+
+    def policy(self, state: TrainState) -> PyTree:
+        return state.subset("encoder", "rssm", "reward", "actor")
+
+    def phases(self, budget: Budget) -> list[Phase]:
+        """`updates` on a dataset, then `steps` online."""
+        online = self.job(self.update, budget, budget.schedule.random_steps)
+        offline = Job(UPDATE, self.update, online.draws)
+        return [
+            Phase("offline", [offline], budget.updates),
+            Phase("online", [online], budget.steps, collects=True),
+        ]
+
+    def job(self, update: Update, budget: Budget, start: int) -> Job:
+        """Updates at the replay ratio, from step `start` of a phase that collects."""
+        size, length = budget.schedule.batch_size, budget.schedule.batch_length
+        if length < 2:
+            raise UserError("schedule.batch_length must be at least 2, to hold a step")
+        draw = Draw("windows", size, length, fresh_first=self.config.fresh_first)
+        per_decision = fractions.Fraction(str(self.config.replay_ratio)) / (size * length)
+        return Job(UPDATE, update, draw, budget.action_repeat, per_decision, start)
+
+    def update(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
+        state, findings = self.learn(state, batch, self.noise(key, *batch.valid.shape))
+        return state.count_update(), findings.metrics
+
+    def noise(self, key: jax.Array, size: int, length: int) -> Noise:
+        """The noise for `size` sequences. Padding at their end changes none of the others'."""
+        filter_key, rollout_key = jax.random.split(key)
+        rollout = self.task.rollout_noise(rollout_key, size * length)
+        return Noise(self.model.noise(filter_key, size, length), rollout)
+
+    def learn(
+        self, state: TrainState, batch: Rows, noise: Noise, task_shapes_model: bool = True
+    ) -> tuple[TrainState, Findings]:
+        """One step of the model, the actor and the critic together."""
+        gradient = jax.grad(self.loss, has_aux=True)
+        params = state.select(*self._trained)
+        grads, findings = gradient(params, state, batch, noise, task_shapes_model)
+        findings.metrics["model/gradient_norm"] = optax.tree.norm(grads)
+        state = state.apply_gradients(self.config.optimiser, **grads)
+        return self.task.track(state, findings.lesson), findings
+
+    def loss(
+        self,
+        params: Params,
+        state: TrainState,
+        batch: Rows,
+        noise: Noise,
+        task_shapes_model: bool = True,
+    ) -> tuple[jax.Array, Findings]:
+        """The weighted sum of all losses on `batch`, [B, T, ...].
+
+        Unless `task_shapes_model`, no gradient of a reward reaches the encoder or the RSSM.
+        """
+        chex.assert_rank(batch.reward, 2)
+        model, weights = self.model, self.config.loss
+        embedding = model.encode_batch(params, batch.observation)
+        start = self._start(batch)
+        latents, posterior = model.rssm.observe(
+            params["rssm"], start, embedding, batch.action, batch.is_first, noise.filtering
+        )
+        losses, metrics = self._model_losses(params, batch, embedding, latents, posterior)
+
+        features = latents.features if task_shapes_model else stop_gradient(latents.features)
+        error = model.bins.cross_entropy(model.reward_logits(params, features), batch.reward)
+        losses["reward"] = weights.reward * masked_mean(error, batch.valid)
+
+        rollout = self.task.imagine(params, flattened(latents), noise.rollout)
+        rewards = rollout.at_each_state(functools.partial(model.reward, params))[1:]
+        lesson = self.task.lesson(params, state, rollout, rewards, batch.valid.ravel())
+        imagined = lesson.returns.reshape(batch.valid.shape)
+        error = self._replay_critic_loss(params, state, batch, features, imagined)
+        losses |= lesson.losses | {"replay_critic": weights.replay_critic * error}
+        losses |= self.latent_losses(params, batch, latents)
+
+        losses["total"] = jnp.stack(list(losses.values())).sum()
+        metrics |= lesson.metrics | {f"loss/{name}": value for name, value in losses.items()}
+        return losses["total"], Findings(latents, posterior, lesson, metrics)
+
+    def latent_losses(self, params: Params, batch: Rows, latents: Latent) -> Arrays:
+        """For a variant to override: further scalar losses on the `latents`, [B, T, ...]."""
+        return {}
+
+    def _start(self, batch: Rows) -> Latent:
+        """The latent, [B, ...], in which the action of each sequence's first row was chosen."""
+        if not self.config.stores_latents:
+            return self.model.rssm.initial(len(batch.valid))
+        belief = batch.extras["belief"][:, 0].astype(jnp.float32)
+        state = jax.nn.one_hot(batch.extras["classes"][:, 0], self.config.model.sizes.classes)
+        # Random steps and datasets have no latent.
+        was_stored = belief.any(-1, keepdims=True)
+        return Latent(belief, was_stored * state.reshape(len(belief), -1))
+
+    def _model_losses(
+        self, params: Params, batch: Rows, embedding: jax.Array, latents: Latent, posterior: OneHots
+    ) -> tuple[Arrays, Arrays]:
+        """The weighted losses that do not depend on the reward, and metrics."""
+        model, weights = self.model, self.config.loss
+        seen = batch.valid & ~batch.is_unseen
+        prior = model.rssm.prior(params["rssm"], latents.belief)
+
+        def clamped(kl: jax.Array) -> jax.Array:
+            return masked_mean(jnp.maximum(kl, weights.free_nats), seen)
+
+        # The head learns the discount as well, so imagination must not apply it again.
+        target = self.config.discount * ~batch.is_terminal
+        logit = model.discount_logit(params, latents.features)
+        error = optax.sigmoid_binary_cross_entropy(logit, target)
+        losses = {
+            "dynamics": weights.dynamics * clamped(stop_gradient(posterior).kl(prior)),
+            "representation": weights.representation * clamped(posterior.kl(stop_gradient(prior))),
+            "continuation": weights.continuation * masked_mean(error, batch.valid),
+        }
+        if self.config.model.decoder:
+            share = seen / jnp.maximum(batch.valid.sum(), 1)
+            error = model.squared_error(params, latents, batch.observation, share)
+            losses["observation"] = weights.observation * error
+        else:
+            projected = model.project(params, latents.features)
+            views = flattened((projected, stop_gradient(embedding).astype(jnp.float32), seen))
+            losses["correlation"] = weights.correlation * barlow_twins(*views, weights.redundancy)
+        metrics = {
+            "model/kl": masked_mean(posterior.kl(prior), seen),
+            "model/prior_entropy": masked_mean(prior.entropy(), seen),
+        }
+        return losses, metrics
+
+    def _replay_critic_loss(
+        self,
+        params: Params,
+        state: TrainState,
+        batch: Rows,
+        features: jax.Array,
+        imagined: jax.Array,
+    ) -> jax.Array:
+        """Towards real rewards, which bootstrap from each state's `imagined` return, [B, T]."""
+        after = batch._replace(observation={}, extras={}).map(lambda x: x[:, 1:].swapaxes(0, 1))
+        discounts = self.config.discount * ~after.is_terminal
+        lambda_ = self.config.behaviour.return_lambda * ~after.is_last
+        returns = lambda_returns(after.reward, discounts, imagined[:, 1:].T, lambda_).T
+        errors = self.task.critic_error(params, state, features[:, :-1], returns)
+        return masked_mean(errors * ~batch.is_last[:, :-1], batch.valid[:, :-1])
+
+    def initial_carry(self, count: int) -> Carry:
+        return Carry(self.model.rssm.initial(count), jnp.zeros((count, self.spec.action.size)))
+
+    def act(
+        self, policy: TrainState, carry: Carry, observation: Arrays, key: jax.Array, explore: bool
+    ) -> Decided:
+        model, params = self.model, policy.params
+        latent_keys, action_keys = jax.vmap(jax.random.split, out_axes=1)(key)
+        embedding = model.encode(params, observation)
+        noise = jax.vmap(model.noise)(latent_keys)
+        latent = model.rssm.filter(params["rssm"], carry.latent, embedding, carry.action, noise)
+        action = self.choose(policy, latent.features, action_keys, explore).clip(-1, 1)
+
+        extras = {}
+        if not explore:
+            expected, _ = model.rssm.imagine(params["rssm"], latent, action, jnp.zeros_like(noise))
+            extras["predicted_reward"] = model.reward(params, expected.features)
+        elif self.stored_extras:
+            one_hots = latent.state.reshape(len(action), self.config.model.variables, -1)
+            extras = {"belief": latent.belief, "classes": one_hots.argmax(-1)}
+        return action, Carry(latent, action), extras
+
+    def choose(
+        self, policy: TrainState, features: jax.Array, keys: jax.Array, explore: bool
+    ) -> jax.Array:
+        """The actions, [N, A], in `features`, [N, F]."""
+        distribution = self.task.policy(policy.params, features)
+        if explore or self.config.sample_actions:
+            return distribution.sample(jax.vmap(self.task.action_noise)(keys))
+        return distribution.mode()
+
+    def report(self, state: TrainState, evaluation: Evaluation) -> Report:
+        if not self.config.model.decoder:
+            return {"rewards": lambda: reports.predicted_rewards(evaluation)}
+        return reports.predictions(self.predict, self.initial_carry(1), state, evaluation)
+
+    def predict(
+        self, state: TrainState, carry: Carry, rows: Rows, known: jax.Array
+    ) -> tuple[Carry, Prediction]:
+        """What the model expects of `rows`, [B, T, ...], from its likeliest latent states."""
+        model, params = self.model, state.params
+        embedding = model.encode(params, rows.observation)
+        noise = jnp.zeros((*known.shape, model.rssm.state_size))
+        latents, _ = model.rssm.observe(
+            params["rssm"], carry.latent, embedding, rows.action, rows.is_first, noise, known
+        )
+        carry = carry._replace(latent=jax.tree.map(lambda x: x[:, -1], latents))
+        reward = model.reward(params, latents.features)
+        return carry, Prediction(model.decode(params, latents), reward)
+
+
+def flattened(tree: PyTree) -> PyTree:
+    """[B, T, ...] to [B * T, ...]."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
