@@ -40,7 +40,7 @@ class Puck(gymnasium.Env):
         self._position = self._position + action
         reward = float(np.exp(-4 * np.sum((self._position - GOALS[self._goal]) ** 2)))
         fell_off = bool(np.abs(self._position).max() > 1)
-        return self._observe(), reward, fell_off, False, {}
+        return self._observe(), reward, fell_off, False, {"speed": action}
 
     def _observe(self) -> dict[str, Any]:
         grid = np.moveaxis(np.indices((SIDE, SIDE)), 0, -1) * 2 / (SIDE - 1) - 1

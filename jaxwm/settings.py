@@ -11,7 +11,7 @@ import operator
 import sys
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from jaxwm.aliases import Settings
@@ -26,6 +26,13 @@ class Range:
 
     low: float
     high: float = math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Convert:
+    """A function that a value goes through before its type is checked, for use in `Annotated`."""
+
+    function: Callable[[Any], object]
 
 
 # docs/limits.md lists these limits. Each is far above real use.
@@ -141,6 +148,8 @@ def _convert(value: object, hint: Any, key: str) -> object:
                 return _convert(value, option, key)
         return _convert(value, last, key)
     if origin is Annotated:
+        for note in arguments[1:]:
+            value = note.function(value) if isinstance(note, Convert) else value
         converted = _convert(value, arguments[0], key)
         for limits in (note for note in arguments[1:] if isinstance(note, Range)):
             _require_within(limits, converted, key)

@@ -5,7 +5,7 @@ import shutil
 import jaxwm
 from jaxwm import files, folders
 from jaxwm.evaluation import evaluate
-from jaxwm.inference import policy
+from jaxwm.inference import exporting
 from tests.helpers import FIXTURES, QUIET
 
 TINY = QUIET | {
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     folders.require_empty(folder)
     run = jaxwm.train(jaxwm.load_config("planet:debug", TINY), folder / "run")
     evaluate.score(evaluate.Request(run, record=folder / "dataset", out=folder / "result"))
-    policy.export(run, folder / "export")
+    exporting.export(run, folder / "export")
     shutil.rmtree(run / "videos")
     for name in ("report.html", ".lock"):
         (run / name).unlink(missing_ok=True)

@@ -24,7 +24,7 @@ from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import make_simulator
 from jaxwm.evaluation import evaluate
 from jaxwm.evaluation.tasks import tasks_of
-from jaxwm.inference import policy
+from jaxwm.inference import exporting
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.metrics import read_metrics, series
@@ -176,7 +176,7 @@ def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
     )
     assert result["mean_return"] == read_metrics(run.folder)[-1]["eval/return"]
 
-    policy.export(run.folder, tmp_path / "export")
+    exporting.export(run.folder, tmp_path / "export")
     loaded = jaxwm.load_policy((tmp_path / "export").rename(tmp_path / "moved"))
     env, seed = run.config.evaluation_env, result["seeds"][0]
     context = None

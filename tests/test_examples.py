@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -10,7 +11,7 @@ from tests.helpers import Q_AGENT, QUIET, ROOT, run_command, small
 
 def test_the_examples_stay_short():
     lengths = [len(path.read_text().splitlines()) for path in ROOT.glob("examples/*.py")]
-    assert len(lengths) == 2 and max(lengths) < 100
+    assert len(lengths) == 3 and max(lengths) < 100
 
 
 def test_the_custom_agent_learns_a_bandit(tmp_path):
@@ -41,3 +42,13 @@ def test_the_custom_environment_trains_and_each_key_is_listed(tmp_path, capsys):
     assert "'camera': (16, 16, 3) -> image" in output
     assert "'sensors/goal': () -> one-hot vector (4,)" in output
     assert "2 continuous, from [-0.1] to [0.1]" in output
+
+
+@pytest.mark.slow
+def test_the_variant_keeps_the_contract_and_uses_only_public_names():
+    path = ROOT / "examples/planet_variant.py"
+    imported = re.findall(r"^(?:from|import) (jaxwm\S*)", path.read_text(), re.MULTILINE)
+    assert set(imported) == {"jaxwm", "jaxwm.configs", "jaxwm.extend"}
+    config = jaxwm.load_config(f"{path}:debug", {"steps": 240, "report.episodes": 0})
+    assert config.agent.model.belief == 16, "the preset's settings have come along"
+    jaxwm.testing.check_agent(config)

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxwm.agents.predictor import Predictor
 from jaxwm.agents.report import Evaluation, Report
 from jaxwm.agents.schedule import Budget, Phase
 from jaxwm.aliases import Array, PyTree, Settings
@@ -75,6 +76,14 @@ class Agent:
     def initial_carry(self, count: int) -> PyTree:
         """The memory of `count` environments at the start of an episode, [count, ...]."""
         return ()
+
+    def with_action(self, carry: PyTree, action: jax.Array) -> PyTree:
+        """`carry`, had `action`, [N, A], been taken. By default, it sets a field of that name."""
+        return carry._replace(action=action) if hasattr(carry, "action") else carry
+
+    def predictor(self) -> Predictor | None:
+        """The agent's world model, for `jaxwm.load_model`, if it has one."""
+        return None
 
     def phases(self, budget: Budget) -> Sequence[Phase]:
         """The schedule of training. By default, `update` runs on windows of the replay."""

@@ -64,6 +64,7 @@ class Plan2Explore(Dreamer):
     def __init__(self, config: Plan2ExploreConfig, spec: Spec) -> None:
         super().__init__(config, spec)
         self.explorer = Behaviour(config.behaviour, self.model, config.precision, "exploring_")
+        self.trained_apart = "ensemble", self.explorer.actor, self.explorer.critic
         hidden = config.ensemble.hidden
         hidden = config.model.deep_layers if hidden is None else hidden
         self._member = Network(RMSNetwork(hidden, self.model.rssm.state_size, config.precision))
@@ -102,7 +103,7 @@ class Plan2Explore(Dreamer):
         state, findings = self.learn(state, batch, noise, task_shapes_model=False)
         if not self.config.explores:
             return state.count_update(), findings.metrics
-        params = state.select("ensemble", self.explorer.actor, self.explorer.critic)
+        params = state.select(*self.trained_apart)
         gradient = jax.grad(self._exploring_loss, has_aux=True)
         grads, (lesson, mean, metrics) = gradient(params, state, batch, findings, explorer_key)
         state = self.explorer.track(state.apply_gradients(self.config.optimiser, **grads), lesson)

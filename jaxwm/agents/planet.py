@@ -11,8 +11,10 @@ from jax.lax import stop_gradient
 
 from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Loss, Prediction
 from jaxwm.agents.parts import reports
+from jaxwm.agents.parts.latent_hooks import LatentHooks
 from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.predictor import Outcome, Predictor, count_of, normal_or_zeros
 from jaxwm.agents.report import Evaluation, Report
 from jaxwm.aliases import Params, PyTree, Settings
 from jaxwm.data.rows import Rows
@@ -28,6 +30,9 @@ from jaxwm.models.rssm import Latent
 from jaxwm.models.world_model import WorldModel, WorldModelConfig
 from jaxwm.planning import cem
 from jaxwm.settings import Fraction, NoneOrSeveral, NonNegative, Range
+
+# The model numbers its own keys from zero.
+_EXTRA_KEY = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,19 +140,20 @@ class Carry(NamedTuple):
     plan: jax.Array  # [H, A].
 
 
-class PlaNet(Agent):
+class PlaNet(LatentHooks, Agent):
     """The agent. Its latent at row t follows action t and observation t, and predicts reward t."""
 
     def __init__(self, config: PlanetConfig, spec: Spec) -> None:
         self.config = config
         self.spec = spec
-        self.model = WorldModel(config.model, spec)
+        self.model = WorldModel(config.model, spec, self.encoder())
         choices = spec.action.choices
         self._space = cem.Categorical(choices.counts) if choices else cem.Continuous()
 
     def init(self, key: jax.Array) -> TrainState:
         state = PlaNetState.create(self.model.initial_normalisers())
-        return state.add_params(self.config.optimiser, **self.model.init(key))
+        extra = self.extra_params(jax.random.fold_in(key, _EXTRA_KEY), self.model.rssm.initial(1))
+        return state.add_params(self.config.optimiser, **self.model.init(key), **extra)
 
     def policy(self, state: TrainState) -> PyTree:
         params = {name: tree for name, tree in state.params.items() if name != "decoder"}
@@ -208,6 +214,7 @@ class PlaNet(Agent):
             losses["global_kl"] = weights.global_kl * masked_mean(posterior.kl(standard), seen)
         if weights.overshooting_distance:
             losses |= self._overshooting(params, batch, latents, posterior, noise[:, :, 1:])
+        losses |= self.latent_losses(params, batch, latents)
 
         losses["total"] = jnp.stack(list(losses.values())).sum()
         metrics = {f"loss/{name}": value for name, value in losses.items()}
@@ -333,6 +340,9 @@ class PlaNet(Agent):
             return jnp.where(is_random, self._space.mode(noise), action)
         return jnp.clip(action + self.config.exploration * noise, -1, 1)
 
+    def predictor(self) -> Predictor:
+        return PlaNetPredictor(self.model)
+
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
         return reports.predictions(self.predict, self.initial_carry(1), state, evaluation)
 
@@ -351,3 +361,48 @@ class PlaNet(Agent):
         decoded = model.postprocess(state.normalisers, model.decode(params, latents.features))
         carry = carry._replace(latent=jax.tree.map(lambda x: x[:, -1], latents))
         return carry, Prediction(decoded, model.reward(params, latents.features))
+
+
+class PlaNetPredictor(Predictor):
+    """PlaNet's model. Without a continuation head, its episodes never end."""
+
+    def __init__(self, model: WorldModel) -> None:
+        self._model = model
+
+    def weights(self, state: TrainState) -> TrainState:
+        return state.subset(*state.params, *state.normalisers)
+
+    def observe(
+        self,
+        weights: TrainState,
+        observation: Arrays,
+        latent: Latent | None,
+        action: jax.Array | None,
+        key: jax.Array | None,
+    ) -> Latent:
+        model = self._model
+        if latent is None or action is None:
+            latent = model.rssm.initial(count_of(observation))
+            action = jnp.zeros((count_of(observation), model.spec.action.size))
+        observation = model.normalise(weights.normalisers, model.preprocess(observation, None))
+        embedding = model.encode(weights.params, observation)
+        noise = normal_or_zeros(key, latent.state.shape)
+        return model.rssm.filter(weights.params["rssm"], latent, embedding, action, noise)
+
+    def step(
+        self, weights: TrainState, latent: Latent, action: jax.Array, key: jax.Array | None
+    ) -> Outcome:
+        model, params = self._model, weights.params
+        noise = normal_or_zeros(key, latent.state.shape)
+        latent, _ = model.rssm.imagine(params["rssm"], latent, action, noise)
+        continues = jnp.ones(len(action))
+        if model.config.continuation:
+            continues = jax.nn.sigmoid(model.continuation_logit(params, latent.features))
+        return Outcome(latent, model.reward(params, latent.features), continues)
+
+    def features(self, latent: Latent) -> jax.Array:
+        return latent.features
+
+    def decode(self, weights: TrainState, latent: Latent) -> Arrays:
+        decoded = self._model.decode(weights.params, latent.features)
+        return self._model.postprocess(weights.normalisers, decoded)

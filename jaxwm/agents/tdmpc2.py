@@ -15,6 +15,7 @@ from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.agents.parts.precision import PrecisionConfig
 from jaxwm.agents.parts.preprocessing import CropConfig, Preprocessor
 from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.predictor import Outcome, Predictor, count_of
 from jaxwm.agents.report import Evaluation, Report
 from jaxwm.agents.schedule import Budget, Phase
 from jaxwm.aliases import Params, PyTree, Settings
@@ -383,11 +384,15 @@ class TDMPC2(Agent):
         plan = jnp.zeros((count, self.config.planner.horizon, self.action_size))
         return Carry(self.inputs.initial_history(count), plan)
 
+    def perceive(self, params: Params, history: PyTree, observation: Arrays) -> PyTree:
+        """The latents, [N, L], of `observation`, [N, ...], and the next frame stack."""
+        raw, history = self.inputs.observe(history, observation)
+        return self.model.encode(params["encoder"], self._viewed(raw, None)), history
+
     def act(
         self, policy: PyTree, carry: Carry, observation: Arrays, key: jax.Array, explore: bool
     ) -> Decided:
-        raw, history = self.inputs.observe(carry.history, observation)
-        latent = self.model.encode(policy["encoder"], self._viewed(raw, None))
+        latent, history = self.perceive(policy, carry.history, observation)
 
         def decide(latent: jax.Array, previous: jax.Array, key: jax.Array) -> Decided:
             plan_key, explore_key = jax.random.split(key)
@@ -467,3 +472,36 @@ class TDMPC2(Agent):
 
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
         return {"rewards": lambda: reports.predicted_rewards(evaluation)}
+
+    def predictor(self) -> Predictor:
+        return TDMPC2Predictor(self)
+
+
+class TDMPC2Predictor(Predictor):
+    """TD-MPC2's model, which is deterministic. A latent comes with the last real frames."""
+
+    lacks_observations = "TD-MPC2 has no decoder"
+
+    def __init__(self, agent: TDMPC2) -> None:
+        self._agent = agent
+
+    def weights(self, state: TrainState) -> Params:
+        return state.subset("encoder", "dynamics", "reward", "termination").params
+
+    def observe(
+        self, weights: Params, observation: Arrays, latent: PyTree, action: PyTree, key: PyTree
+    ) -> PyTree:
+        empty = self._agent.inputs.initial_history(count_of(observation))
+        return self._agent.perceive(weights, empty if latent is None else latent[1], observation)
+
+    def step(self, weights: Params, latent: PyTree, action: jax.Array, key: PyTree) -> Outcome:
+        model = self._agent.model
+        now, history = latent
+        then = model.step(weights["dynamics"], now, action)
+        continues = jnp.ones(len(action))
+        if model.config.termination:
+            continues = jax.nn.sigmoid(-model.termination_logit(weights["termination"], then))
+        return Outcome((then, history), model.reward(weights["reward"], now, action), continues)
+
+    def features(self, latent: PyTree) -> jax.Array:
+        return latent[0]

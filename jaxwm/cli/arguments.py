@@ -15,6 +15,7 @@ from jaxwm.errors import UserError
 from jaxwm.files import as_path, is_local
 
 _OVERRIDE = "--config."
+_MAX_INCHES = 50
 _CONFIG_HELP = (
     "FILE.py[:VARIANT] or PRESET[:VARIANT], such as configs/planet.py:cpu or planet:debug"
 )
@@ -80,6 +81,24 @@ def _seeds(text: str) -> list[int]:
     return list(map(int, words))
 
 
+def _renaming(text: str) -> tuple[str, str]:
+    # The last sign divides it, since the name of a line may hold settings.
+    old, _, new = text.rpartition("=")
+    if not (old.strip() and new.strip()):
+        raise argparse.ArgumentTypeError(f"expected OLD=NEW, as in sac-cpu=SAC, not {text!r}")
+    return old.strip(), new.strip()
+
+
+def _inches(text: str) -> tuple[float, float]:
+    sides = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*[xX]\s*([0-9]+(?:\.[0-9]+)?)\s*", text)
+    if not sides or not all(1 <= float(side) <= _MAX_INCHES for side in sides.groups()):
+        message = (
+            f"expected a width and a height from 1 to {_MAX_INCHES}, as in 5.5x2, not {text!r}"
+        )
+        raise argparse.ArgumentTypeError(message)
+    return float(sides[1]), float(sides[2])
+
+
 def _local_path(text: str) -> Path:
     if not is_local(path := as_path(text)):
         raise argparse.ArgumentTypeError("expected a path on a local disk")
@@ -134,14 +153,32 @@ def _parser() -> argparse.ArgumentParser:
     add("run", type=as_path, metavar="RUN")
     add("out", type=as_path, metavar="OUT")
     add("--step", metavar="S", help=step_help)
+    add("--model", action="store_true", help="add the world model, for jaxwm.load_model")
+    formats = "jaxwm", "stablehlo"
+    add("--format", choices=formats, default="jaxwm", help="stablehlo runs without JAX, as in IREE")
+
+    add = command("status", "Say which runs are running, finished, stopped or failed.").add_argument
+    add("runs", type=as_path, nargs="+", metavar="RUN", help="a run, or a folder of runs")
+    add("--json", action="store_true", help="print one JSON list")
 
     add = command("plot", "Compare runs, grouped by config and task.").add_argument
     add("runs", type=as_path, nargs="+", metavar="RUN")
-    figure_help = ".png or .pdf; a .csv goes beside it"
+    figure_help = ".png, .pdf or .svg; a .csv goes beside it"
     add("--out", type=_local_path, required=True, metavar="FILE", help=figure_help)
     add("--metric", default="eval/return", help="default: eval/return")
     add("--x", choices=("steps", "seconds", "updates"), default="steps", help="default: steps")
     add("--bins", type=_count, default=30, metavar="N", help="default: 30")
+    bands = "std", "sem", "ci", "range", "none"
+    add("--band", choices=bands, default="std", help="the spread over seeds (default: std)")
+    renaming = "another name for a line or a task; repeat it for more"
+    add("--label", type=_renaming, action="append", default=[], metavar="OLD=NEW", help=renaming)
+    add("--title", metavar="TEXT", help="above the whole figure")
+    add("--xlabel", metavar="TEXT")
+    add("--ylabel", metavar="TEXT")
+    add("--size", type=_inches, metavar="WxH", help="of the whole figure in inches, as in 5.5x2")
+    curves = "draw the curves in a file with the columns step, reward and seed; repeat it for more"
+    add("--published", type=_local_path, action="append", default=[], metavar="CSV", help=curves)
+    add("--scores", type=_local_path, metavar="FILE", help="write the final scores as .csv or .tex")
 
     dataset = command("dataset", "Inspect and make datasets.")
     actions = dataset.add_subparsers(required=True, metavar="ACTION")

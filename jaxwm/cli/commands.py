@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import jaxwm
 from jaxwm import folders, settings
@@ -79,22 +79,51 @@ def evaluate(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """Copies a run's policy into a folder of its own."""
-    from jaxwm.inference import policy
+    from jaxwm.inference import exporting
     from jaxwm.parallel import devices
 
     devices.use_cpu()
     show_messages()
-    step = policy.export(options.run, options.out, options.step, options.overrides)
-    print(f"Exported the policy of step {step} to {options.out}")
+    what = options.step, options.overrides, options.model, options.format
+    step = exporting.export(options.run, options.out, *what)
+    parts = "policy and the model" if options.model else "policy"
+    print(f"Exported the {parts} of step {step} to {options.out}")
+
+
+def status(options: Namespace) -> None:
+    """Prints the state and the progress of each run."""
+    from jaxwm.runs import status
+
+    found = {path: status.runs_in(path) for path in options.runs}
+    if not any(found.values()):
+        raise UserError(f"{options.runs[0]} is not a run folder, and holds none")
+    for path in (path for path, runs in found.items() if not runs):
+        print(f"warning: {path} is not a run folder, and is left out.", file=sys.stderr)
+    statuses = [status.read(run) for runs in found.values() for run in runs]
+    if options.json:
+        print(
+            json.dumps(
+                [{k: x for k, x in own._asdict().items() if x is not None} for own in statuses]
+            )
+        )
+        return
+    _print_table([(x.run, x.state, f"{x.step:,}/{x.budget:,}", x.error or "") for x in statuses])
 
 
 def plot(options: Namespace) -> None:
-    """Draws a figure that compares runs, and writes its points beside it."""
+    """Draws a figure that compares runs, writes its points beside it, and prints final scores."""
     from jaxwm.reporting import comparison
+    from jaxwm.reporting.paper_figure import Look
 
     show_messages()
-    table = comparison.plot(options.runs, options.out, options.metric, options.x, options.bins)
-    print(f"Wrote {options.out} and {table}")
+    look = Look(options.title, options.xlabel, options.ylabel, options.size, options.band != "none")
+    further = options.band, dict(options.label), options.published, options.scores
+    axes = options.metric, options.x, options.bins
+    plotted = comparison.plot(options.runs, options.out, *axes, comparison.Options(look, *further))
+    header = "task", "config", "until", "mean and 95% interval", "seeds"
+    rows = [(*x[:2], f"{x.until:,.0f}", x.spelt(" +- "), str(x.runs)) for x in plotted.scores]
+    _print_table([header, *rows])
+    print(f"Wrote {options.out} and {plotted.table}")
 
 
 def dataset_info(options: Namespace) -> None:
@@ -197,3 +226,9 @@ def _print(values: Mapping[str, object], as_json: bool = False) -> None:
     width = max(map(len, values))
     for name, value in values.items():
         print(f"{name:<{width}}  {text(value)}", flush=True)
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

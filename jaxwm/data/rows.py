@@ -15,6 +15,8 @@ _OBSERVATION = "observation/"
 _EXTRAS = "extras/"
 # The extra that holds the number of a row's task, in a dataset of several.
 TASK = "task"
+# The extra that is 1 in rows which have their `env.info_targets`, each under `info/<key>`.
+HAS_INFO = "has_info"
 
 # The shape and type of each stored array in one row, by name.
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
@@ -87,6 +89,12 @@ def layout(spec: Spec, extras: Mapping[str, Any] | None = None) -> Layout:
         **dict.fromkeys(("is_first", "is_last", "is_terminal", "is_unseen"), ((), np.dtype(bool))),
         **own,
     }
+
+
+def info_extras(targets: Mapping[str, Any], has_info: Any) -> dict[str, Any]:
+    """The shapes or the values of `env.info_targets`, under their names as extras."""
+    named = {f"info/{key}": x for key, x in targets.items()}
+    return named | {HAS_INFO: has_info} if named else {}
 
 
 def row_bytes(arrays: Layout) -> int:

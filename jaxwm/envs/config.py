@@ -8,9 +8,10 @@ from jaxwm.envs import names, plugins
 from jaxwm.envs.distractions.config import DistractionConfig, Split
 from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
+from jaxwm.imports import as_reference
 from jaxwm.integers import ceil_div
 from jaxwm.key_rules import RESUMABLE, Needs
-from jaxwm.settings import Count, Environments, NoneOrSeveral, Range
+from jaxwm.settings import Convert, Count, Environments, NoneOrSeveral, Range
 
 # Hafner et al. 2019, appendix A.
 _PUBLISHED_REPEATS = {
@@ -27,6 +28,7 @@ _IF_RENDERED = Needs("renders_observations", "the agent sees no frames that jaxw
 
 _PREFIXES = ("dmc", "gym", "atari", "crafter", "meta")
 _DM_CONTROL_STEPS = 1000
+_MAX_TARGET_SIZE = 2**20
 
 DOT = "jaxwm.envs.dot:Dot"
 
@@ -38,8 +40,8 @@ class EnvConfig:
     """The `env` section of a config."""
 
     # The environment: dmc/<domain>-<task>, gym/<id>, atari/<game>, crafter/reward, meta/<family>,
-    # or package.module:factory.
-    name: str = "dmc/cheetah-run"
+    # or package.module:factory. From Python, also the factory itself.
+    name: Annotated[str, Convert(as_reference)] = "dmc/cheetah-run"
     # What a built-in task shows the agent. A factory's environment is taken as it comes.
     observation: Literal["pixels", "state"] = "pixels"
     # Simulator steps for which one decision holds.
@@ -58,6 +60,9 @@ class EnvConfig:
     action_limit: Annotated[float, Range(1e-6)] | None = None
     # Keyword arguments for the factory, `gymnasium.make` or the dm_control task.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Entries of the environment's `info` that are stored as targets for a loss, each with its count
+    # of numbers, as in `env.info_targets.position=2`. No encoder sees them.
+    info_targets: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Picks one task of a family, such as a goal's position. By default, a fixed random one.
     task_vector: Annotated[
         tuple[float, ...], Needs("agent.adapts", "the dataset has the tasks", one_of=(False,))
@@ -128,6 +133,12 @@ class EnvConfig:
             raise names.of_no_form(self.name)
         if self.family == "meta" and self.task not in FAMILIES:
             raise unknown("env.name", self.name, [f"meta/{name}" for name in FAMILIES])
+        for key, size in self.info_targets.items():
+            if type(size) is not int or not 1 <= size <= _MAX_TARGET_SIZE:
+                raise UserError(
+                    f"env.info_targets.{key} must be its count of numbers, from 1 to "
+                    f"{_MAX_TARGET_SIZE:,}, not {size!r}"
+                )
         distracts = self.distraction.is_on or self.distraction.paired
         if distracts and not (self.family == "dmc" and self.renders_observations):
             raise UserError(

@@ -30,6 +30,7 @@ class Step(NamedTuple):
     is_last: bool = False
     is_terminal: bool = False
     infos: tuple[dict[str, float], ...] = ()  # The finite numbers in each simulator step's info.
+    targets: Mapping[str, np.ndarray] | None = None  # `env.info_targets`, of the last of them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +117,9 @@ class Environment:
             is_last = terminated or truncated or self._steps == self._config.time_limit
             if is_last:
                 break
-        return Step(self._observe(observation), total, len(infos), is_last, terminated, (*infos,))
+        targets = {key: _target(info, key, x) for key, x in self._config.info_targets.items()}
+        outcome = total, len(infos), is_last, terminated
+        return Step(self._observe(observation), *outcome, (*infos,), targets)
 
     def _observe(self, observation: object) -> Observation:
         if self._config.renders_observations:
@@ -158,6 +161,22 @@ def _numbers(info: object) -> dict[str, float]:
         if isinstance(number, int | float) and abs(number) <= _LARGEST:
             numbers[str(key)] = float(number)
     return numbers
+
+
+def _target(info: object, key: str, size: int) -> np.ndarray:
+    if not isinstance(info, Mapping) or key not in info:
+        offered = list(info) if isinstance(info, Mapping) else []
+        raise UserError(f"env.info_targets has {key!r}, but the step's info has only {offered}")
+    value = np.asarray(info[key])
+    if (
+        value.dtype.kind not in "biuf"
+        or value.size != size
+        or not (np.abs(value * 1.0) <= _LARGEST).all()
+    ):
+        raise UserError(
+            f"info {key!r}: expected {size} finite numbers, got {reprlib.repr(info[key])}"
+        )
+    return value.astype(np.float32).ravel()
 
 
 def checked_reward(reward: object) -> float:

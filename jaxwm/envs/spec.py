@@ -73,13 +73,15 @@ class Entry:
         """The type that agents see."""
         return np.dtype(np.uint8 if self.kind == "image" else np.float32)
 
-    def encode(self, observation: PyTree) -> np.ndarray:
-        """Picks this entry out of an observation, checks it, and returns a converted copy."""
+    def encode(self, observation: PyTree, *batch: int) -> np.ndarray:
+        """Picks this entry out of an observation or a batch, checks it, and converts a copy."""
         value = self._find(observation)
+        shape = (*batch, *self.source_shape)
         # A bare number may stand for an array of one, and the reverse.
-        if value.shape != self.source_shape and not value.size == math.prod(self.source_shape) == 1:
-            raise self._mismatch(f"shape {self.source_shape}", f"shape {value.shape}")
-        return self.convert(value.reshape(self.source_shape))
+        is_bare = math.prod(self.source_shape) == 1 and value.size == math.prod(batch)
+        if value.shape != shape and not is_bare:
+            raise self._mismatch(f"shape {shape}", f"shape {value.shape}")
+        return self.convert(value.reshape(shape))
 
     def convert(self, value: np.ndarray) -> np.ndarray:
         """Checks [..., *source_shape], and returns a copy as [..., *shape]."""

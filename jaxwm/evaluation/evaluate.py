@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -54,6 +55,29 @@ class Request:
     video: bool = False
     record: Path | None = None
     out: Path | None = None
+
+
+def evaluate(
+    path: str | os.PathLike[str],
+    episodes: int | None = None,
+    *,
+    step: int | str | None = None,
+    stochastic: bool = False,
+    overrides: Mapping[str, object] | None = None,
+) -> dict[str, Json]:
+    """Scores a run folder or an export, and returns what `jaxwm evaluate --json` prints.
+
+    Args:
+        path: the run folder or export.
+        episodes: by default, the run's `evaluation.episodes`.
+        step: picks a checkpoint, by number or as "best".
+        stochastic: explores as in training.
+        overrides: changes to the environment or to how the agent acts, by dotted key.
+    """
+    changes = dict(overrides or {})
+    if episodes is not None:
+        changes["evaluation.episodes"] = episodes
+    return score(Request(files.as_path(path), changes, None, step, stochastic))
 
 
 def score(request: Request) -> dict[str, Json]:

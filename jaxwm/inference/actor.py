@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxwm.agents.base import Agent
+from jaxwm.agents.base import Agent, Decided
 from jaxwm.aliases import PyTree
 from jaxwm.data.rows import Layout, blank
 from jaxwm.envs.spec import Observation, Spec
@@ -29,6 +29,19 @@ def program_inputs(
     """The inputs, each [N, ...], that one of an actor's `programs` takes beside the policy."""
     stacked = {key: np.array([o[key] for o in observations]) for key in observations[0]}
     return carry, stacked, np.array([seeds, decisions], np.uint32).T
+
+
+def decide(agent: Agent, policy: PyTree, inputs: PyTree, explore: bool) -> Decided:
+    """`agent.act` on `program_inputs`. An episode's first decision starts from a fresh carry."""
+    carry, observation, counters = inputs
+    seeds, decisions = counters.T
+    keys = jax.vmap(lambda s, t: jax.random.fold_in(jax.random.key(s), t))(seeds, decisions)
+    carry = jax.tree.map(
+        lambda fresh, old: jax.vmap(jnp.where)(decisions == 0, fresh, old),
+        agent.initial_carry(len(seeds)),
+        carry,
+    )
+    return agent.act(policy, carry, observation, keys, explore)
 
 
 class Actor:
@@ -91,15 +104,7 @@ class Actor:
         return self.programs[explore].lower(*shapes)
 
     def _act(self, explore: bool, policy: PyTree, inputs: PyTree) -> PyTree:
-        carry, observation, counters = inputs
-        seeds, decisions = counters.T
-        keys = jax.vmap(lambda s, t: jax.random.fold_in(jax.random.key(s), t))(seeds, decisions)
-        carry = jax.tree.map(
-            lambda fresh, old: jax.vmap(jnp.where)(decisions == 0, fresh, old),
-            self.agent.initial_carry(len(seeds)),
-            carry,
-        )
-        action, carry, extras = self.agent.act(policy, carry, observation, keys, explore)
+        action, carry, extras = decide(self.agent, policy, inputs, explore)
         return Packed.of({_ACTION: action, **dict(sorted(extras.items()))}), carry
 
 

@@ -1,33 +1,29 @@
-"""A trained policy on its own, with no simulator or replay, and its export."""
+"""A trained policy on its own, with no simulator or replay."""
 
-import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxwm import files, folders
 from jaxwm.agents.base import EMBEDDING
-from jaxwm.aliases import PyTree, Settings
-from jaxwm.data import stored
+from jaxwm.aliases import PyTree
 from jaxwm.data.context import read_context
-from jaxwm.envs.spec import CLEAN_IMAGE
 from jaxwm.errors import UserError
+from jaxwm.inference import units
 from jaxwm.inference.actor import Actor, require_finite
-from jaxwm.key_rules import matches
 from jaxwm.parallel.devices import jit
-from jaxwm.runs import named_arrays, provenance, run_folder
-from jaxwm.runs.weights import EXPORT_DESCRIPTION, EXPORT_WEIGHTS, TASKS_FILE, Weights, read_weights
+from jaxwm.runs.weights import Weights, read_weights
+
+_SEEDS = 2**32
 
 
 class PolicyState(NamedTuple):
-    """What a policy remembers within one episode."""
+    """What a policy remembers within one episode, or in a batch within each of N."""
 
-    seed: int
-    decisions: int
+    seed: Any  # A number, or [N].
+    decisions: Any
     carry: PyTree
     embedding: np.ndarray | None = None
 
@@ -47,16 +43,20 @@ class Policy:
         self.action_repeat = config.env.action_repeat
 
     def initial_state(
-        self, seed: int = 0, context: Iterable[Sequence[Any]] | None = None
+        self, seed: int | Sequence[int] = 0, context: Iterable[Sequence[Any]] | None = None
     ) -> PolicyState:
         """The state for a new episode. The same seed and observations give the same actions.
+
+        With N seeds, it is the state of a batch of N episodes.
 
         A meta-RL policy infers its task from the `context`: steps in the environment's own units,
         each (observation, action, reward, next observation, terminated). Without one it explores.
         """
-        if not 0 <= seed < 2**32:
-            raise UserError(f"seed must be from 0 to 2**32 - 1, not {seed}")
-        state = PolicyState(seed, 0, self._actor.initial_carry(1))
+        seeds = np.array(seed)
+        if seeds.ndim > 1 or not seeds.size or not all(0 <= x < _SEEDS for x in seeds.flat):
+            raise UserError(f"seed must be from 0 to 2**32 - 1, or a list of such, not {seed}")
+        counters = (seeds, np.zeros_like(seeds)) if seeds.ndim else (seed, 0)
+        state = PolicyState(*counters, self._actor.initial_carry(seeds.size))
         if context is None:
             return state
         if not self._embed:
@@ -64,66 +64,61 @@ class Policy:
         steps = read_context(context, self._spec)
         # Lengths are rounded up to a power of two, so that few have to be compiled.
         batch = steps.padded(1 << (len(steps.reward) - 1).bit_length()).map(lambda x: x[None])
-        embedding = self._embed(self._weights, batch, jax.random.key(seed))
+        embedding = self._embed(self._weights, batch, jax.random.key(seeds.flat[0]))
         return state._replace(embedding=np.asarray(embedding)[0])
 
     def act(
-        self, observation: Any, state: PolicyState, *, stochastic: bool = False
+        self,
+        observation: Any,
+        state: PolicyState,
+        *,
+        stochastic: bool = False,
+        taken: Any = None,
+        is_first: Sequence[bool] | None = None,
     ) -> tuple[Any, PolicyState]:
-        """One observation's action, and the next state. `stochastic` explores as in training."""
-        if self._is_paired:  # The clean frame serves only training.
-            frame = observation["image"] if isinstance(observation, Mapping) else observation
-            observation = dict.fromkeys(("image", CLEAN_IMAGE), frame)
+        """The action for an observation, and the next state. In a batch, both are [N, ...].
+
+        Args:
+            observation: as the environment gives it, or as a vector of environments does.
+            state: from `initial_state`, or from the last call.
+            stochastic: explores as in training.
+            taken: the action that led to this observation, if it was not the policy's own.
+            is_first: in a batch, [N], where a new episode starts. Its seed is N more than the last.
+        """
+        count = len(state.seed) if np.ndim(state.seed) else None
+        if is_first is not None:
+            state = _restarted(state, np.asarray(is_first), count)
+        carry = state.carry
+        if taken is not None:
+            layout = () if count is None else (count,)
+            action = units.read_actions(self._spec.action, taken, layout).reshape(count or 1, -1)
+            carry = self._actor.keep(self._actor.agent.with_action(carry, action))
+        if self._is_paired:
+            observation = units.with_clean_image(observation)
+        batch = units.read_observations(self._spec, observation, count)
         given = {} if state.embedding is None else {EMBEDDING: state.embedding}
+        observations = [{k: x[i] for k, x in batch.items()} | given for i in range(count or 1)]
+        counters = (np.ravel(x).tolist() for x in (state.seed, state.decisions))
         actions, carry, _ = self._actor.act(
-            self._weights,
-            state.carry,
-            [self._spec.encode(observation) | given],
-            [state.seed],
-            [state.decisions],
-            explore=stochastic,
+            self._weights, carry, observations, *counters, explore=stochastic
         )
         require_finite(actions)
         state = state._replace(decisions=state.decisions + 1, carry=carry)
-        return self._spec.action.decode(actions[0]), state
+        own = [self._spec.action.decode(action) for action in actions]
+        return own[0] if count is None else np.array(own), state
+
+
+def _restarted(state: PolicyState, is_first: np.ndarray, count: int | None) -> PolicyState:
+    if count is None or is_first.shape != (count,) or is_first.dtype != bool:
+        raise UserError(
+            "is_first is for a batch, and needs one true or false for each of its seeds"
+        )
+    ends = is_first & (state.decisions > 0)
+    return state._replace(
+        seed=(state.seed + count * ends) % _SEEDS, decisions=state.decisions * ~ends
+    )
 
 
 def load_policy(path: str | os.PathLike[str], step: int | str | None = None) -> Policy:
     """Loads a run folder or an export. `step` picks a checkpoint, by number or as "best"."""
     return Policy(read_weights(path, step))
-
-
-def export(
-    run: Path, out: Path, step: int | str | None = None, overrides: Settings | None = None
-) -> int:
-    """Writes the weights that act, and their description, to a new folder. Returns their step.
-
-    `overrides` change how the export acts, such as the size of its planner.
-    """
-    folders.require_empty(out)
-    weights = read_weights(run, step)
-    if overrides:
-        weights = _acting_with(weights, overrides)
-    agent = weights.build_agent()
-    names = agent.policy(named_arrays.names(jax.eval_shape(agent.init, jax.random.key(0))))
-    arrays = jax.tree.leaves(weights.restore(agent, agent.policy))
-    details = {key: x for key, x in weights.description.items() if key in provenance.KEYS}
-    details |= {"step": weights.step, "untrained": weights.untrained}
-    with folders.staged(out) as partial:
-        named = dict(zip(jax.tree.leaves(names), arrays, strict=True))
-        stored.write_npz(partial / EXPORT_WEIGHTS, named)
-        if weights.config.agent.adapts:
-            files.write_json(partial / TASKS_FILE, files.read_json(weights.path / TASKS_FILE))
-        path = partial / EXPORT_DESCRIPTION
-        run_folder.write_description(path, weights.config, weights.spec, **details)
-    return weights.step
-
-
-def _acting_with(weights: Weights, overrides: Settings) -> Weights:
-    config = weights.config.override(overrides)
-    for key in overrides:
-        if not matches(key, config.agent.acting_keys):
-            raise UserError(f"{key} cannot be changed in an export")
-    config = config.checked()
-    config.require_effective(weights.spec)
-    return dataclasses.replace(weights, config=config)

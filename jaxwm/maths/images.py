@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_RIDGE = 1e-3
+# Sharpening magnifies a decoder's errors by up to 1 / (2 sqrt(this)), most of all those that
+# alternate from pixel to pixel. With less, they show as a coloured checkerboard.
+_RIDGE = 3e-2
 
 
 def preprocess(pixels: jax.Array, bits: int, noise: jax.Array | float) -> jax.Array:

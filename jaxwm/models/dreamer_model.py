@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -99,7 +100,13 @@ class DreamerModelConfig:
 class DreamerModel:
     """The encoder, the RSSM, the heads, and either a decoder or a projection to the embedding."""
 
-    def __init__(self, config: DreamerModelConfig, spec: Spec, precision: Precision) -> None:
+    def __init__(
+        self,
+        config: DreamerModelConfig,
+        spec: Spec,
+        precision: Precision,
+        encoder: nn.Module | None = None,
+    ) -> None:
         self.config = config
         self.spec = spec
         self.bins = LinearTwoHot(config.bins, config.bin_limit)
@@ -107,12 +114,19 @@ class DreamerModel:
         images = tuple((entry.key, entry.shape) for entry in spec.images)
         vectors = tuple((entry.key, entry.shape[0]) for entry in spec.vectors)
         coding = Coding(images, vectors, config.deep_layers, depth, config.convolution, precision)
+        self._encoder = Network(encoder or Encoder(coding))
+        embedding_size = coding.embedding_size
+        if encoder:
+            outputs, _ = jax.eval_shape(
+                encoder.init_with_output, jax.random.key(0), self._example()
+            )
+            embedding_size = outputs.shape[-1]
 
         def state_head(layers: int) -> CategoricalHead:
             widths = (hidden,) * layers
             return CategoricalHead(widths, config.variables, classes, config.uniform, precision)
 
-        posterior = CategoricalPosterior(hidden, belief + coding.embedding_size, state_head(0))
+        posterior = CategoricalPosterior(hidden, belief + embedding_size, state_head(0))
         self.rssm = RSSM(
             belief_size=belief,
             state_size=config.variables * classes,
@@ -120,9 +134,8 @@ class DreamerModel:
             prior_head=Network(state_head(_PRIOR_LAYERS)),
             posterior_head=Network(posterior),
         )
-        self._encoder = Network(Encoder(coding))
         self._decoder = Network(Decoder(coding))
-        projection = Dense(coding.embedding_size, fan_in_normal(), precision, use_bias=False)
+        projection = Dense(embedding_size, fan_in_normal(), precision, use_bias=False)
         self._projection = Network(projection)
         self._reward = Network(RMSNetwork((hidden,), config.bins, precision, output_scale=0))
         self._continuation = Network(RMSNetwork((hidden,), 1, precision))
@@ -130,7 +143,7 @@ class DreamerModel:
     def init(self, key: jax.Array) -> Params:
         """Fresh parameters."""
         keys = jax.random.split(key, 5)
-        observation = {e.key: jnp.zeros((1, *e.shape), e.dtype) for e in self.spec.entries}
+        observation = self._example()
         latent = self.rssm.initial(1)
         params = {
             "encoder": self._encoder.init(keys[0], observation),
@@ -196,6 +209,9 @@ class DreamerModel:
     def discount_logit(self, params: Params, features: jax.Array) -> jax.Array:
         """The logit, [...], of the discount times the chance that a state is not terminal."""
         return self._continuation(params["continuation"], features)[..., 0]
+
+    def _example(self) -> Arrays:
+        return {entry.key: jnp.zeros((1, *entry.shape), entry.dtype) for entry in self.spec.entries}
 
     def _is_image(self, key: str) -> bool:
         return any(entry.key == key for entry in self.spec.images)

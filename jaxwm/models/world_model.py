@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Annotated
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -63,7 +64,9 @@ class WorldModelConfig:
 class WorldModel:
     """Pure functions of a dict of parameters, with one entry per network."""
 
-    def __init__(self, config: WorldModelConfig, spec: Spec) -> None:
+    def __init__(
+        self, config: WorldModelConfig, spec: Spec, encoder: nn.Module | None = None
+    ) -> None:
         self.config = config
         self.spec = spec
         style = Style(config.activation, config.precision)
@@ -72,7 +75,9 @@ class WorldModel:
         posterior = Network(rssm.Posterior(config.hidden, config.state, config.min_std, style))
         self.rssm = rssm.RSSM(config.belief, config.state, cell, prior, posterior)
         self._shapes = {entry.key: config.shrunk(entry.shape) for entry in spec.entries}
-        self._encoder = Network(Encoder(tuple(self._shapes.items()), config.coder, style))
+        self._encoder = Network(
+            encoder or Encoder(tuple(self._shapes.items()), config.coder, style)
+        )
         self._decoder = Network(Decoder(tuple(self._shapes.items()), config.coder, style))
         self._head = Network(MLP(config.head, 1, style))
         self.image_keys = [entry.key for entry in spec.images]

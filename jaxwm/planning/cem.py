@@ -97,6 +97,7 @@ def plan(
     previous: jax.Array,
     key: jax.Array,
     config: CEMConfig,
+    scan: Callable = jax.lax.scan,
 ) -> jax.Array:
     """Finds a sequence of actions, [H, A], with a high objective.
 
@@ -106,6 +107,7 @@ def plan(
         previous: [H, A], the plan of one decision ago, or zeros. Only a warm start reads it.
         key: for the candidates and the objective.
         config: the size and manner of the search.
+        scan: runs the rounds. `python_scan` calls `objective` with real arrays, and not traced.
     """
     chex.assert_shape(previous, (config.horizon, None))
 
@@ -133,8 +135,15 @@ def plan(
     if config.warm_start:
         kept = kept.at[:1].set(space.mode(distribution))
     keys = jax.random.split(rounds_key, config.iterations)
-    (distribution, _), _ = jax.lax.scan(improve, (distribution, kept), keys)
+    (distribution, _), _ = scan(improve, (distribution, kept), keys)
     return space.mode(distribution)
+
+
+def python_scan(step: Callable, carry: PyTree, inputs: jax.Array) -> tuple[PyTree, None]:
+    """`jax.lax.scan` as a plain loop, for a `step` that has no output."""
+    for own in inputs:
+        carry, _ = step(carry, own)
+    return carry, None
 
 
 def coloured_noise(key: jax.Array, shape: tuple[int, ...], colour: float) -> jax.Array:

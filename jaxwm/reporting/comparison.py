@@ -1,21 +1,19 @@
 """`jaxwm plot`: learning curves over seeds, and their interquartile mean over tasks."""
 
+import dataclasses
 import logging
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 from scipy.stats import trim_mean
 
-from jaxwm import files
-from jaxwm.errors import UserError
-from jaxwm.reporting import grouping
-from jaxwm.reporting.figures import panels
+from jaxwm.errors import UserError, unknown
+from jaxwm.reporting import grouping, published, scores
 from jaxwm.reporting.grouping import Curve, Groups
-from jaxwm.reporting.tables import write_table
+from jaxwm.reporting.paper_figure import ALL_TASKS, CREATOR, SUFFIXES, Look, Point, save_figure
+from jaxwm.reporting.tables import as_text, write_table
 
 log = logging.getLogger(__name__)
 
@@ -25,40 +23,69 @@ _X_LABELS = {
     "seconds": "wall time in seconds",
     "updates": "updates",
 }
-# In a figure's metadata, where it tells jaxwm's own figures from a user's.
-_CREATOR = "jaxwm plot"
-_ALL_TASKS = "all tasks"
 _BOOTSTRAP_SAMPLES = 2000
 _MAX_TASKS = 300
 
 
-class Point(NamedTuple):
-    """One line of the CSV file."""
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The further options of `jaxwm plot`."""
 
-    task: str
-    config: str
-    x: float
-    value: float
-    low: float
-    high: float
-    runs: int
+    look: Look = Look()
+    band: scores.Band = "std"
+    labels: Mapping[str, str] = dataclasses.field(default_factory=dict)  # New names, by old ones.
+    published: Sequence[Path] = ()
+    scores: Path | None = None
 
 
-def plot(runs: Sequence[Path], out: Path, metric: str, x: str, bins: int) -> Path:
-    """Writes the figure to `out`, and returns the path of the CSV file beside it."""
-    if out.suffix.lower() not in (".png", ".pdf"):
-        raise UserError(f"--out must end in .png or .pdf, not {out.name!r}")
+class Plotted(NamedTuple):
+    """What `plot` leaves beside its figure."""
+
+    table: Path  # The CSV file of its points.
+    scores: list[scores.Score]
+
+
+def plot(
+    runs: Sequence[Path], out: Path, metric: str, x: str, bins: int, options: Options | None = None
+) -> Plotted:
+    """Writes the figure to `out`, and its points beside it."""
+    options = options or Options()
+    if out.suffix.lower() not in SUFFIXES:
+        raise UserError(f"--out must end in .png, .pdf or .svg, not {out.name!r}")
     table = _table_beside(out)
+    if options.scores:
+        scores.require_free(options.scores, table)
     curves, column = grouping.read(runs, metric, _COLUMNS[x])
     groups = grouping.group(curves)
-    points = summarise(groups, bins)
-    figure = _draw(points, groups, metric, _X_LABELS[column])
-    with files.replacing(out) as file:
-        kind = out.suffix.lower().removeprefix(".")
-        figure.savefig(file, format=kind, dpi=150, metadata={"Creator": _CREATOR})
-    rows = [(_text(point.task), _text(point.config), *point[2:]) for point in points]
+    if options.published and column != "env_steps":
+        raise UserError(f"published curves go by simulator steps, and this figure by {column}")
+    for path in options.published:
+        published.add(groups, path)
+    groups = _relabelled(groups, options.labels)
+    points = summarise(groups, bins, options.band)
+    look = options.look
+    look = look._replace(x_label=look.x_label or _X_LABELS[column], y_label=look.y_label or metric)
+    save_figure(out, points, groups, look)
+    rows = [(as_text(point.task), as_text(point.config), *point[2:]) for point in points]
     write_table(table, [_header(column), *rows])
-    return table
+    final = scores.final_scores(groups)
+    if options.scores:
+        scores.write(options.scores, final)
+    return Plotted(table, final)
+
+
+def _relabelled(groups: Groups, labels: Mapping[str, str]) -> Groups:
+    """`groups`, with other names for some of its lines and panels."""
+    tasks = {task for own in groups.values() for task in own}
+    for old in labels.keys() - groups.keys() - tasks:
+        raise unknown("line or task", old, [*groups, *tasks])
+    for names in (groups, tasks):
+        if len({labels.get(name, name) for name in names}) < len(names):
+            raise UserError("--label would give two lines, or two panels, one name")
+    return {
+        labels.get(line, line): {labels.get(task, task): seeds for task, seeds in own.items()}
+        for line, own in groups.items()
+    }
 
 
 def _table_beside(out: Path) -> Path:
@@ -66,9 +93,7 @@ def _table_beside(out: Path) -> Path:
     names = out.with_suffix(".csv"), out.with_name(f"{out.stem}-points.csv")
     if out.exists() and out.stat().st_size:
         # The first release did not sign its figures, but always wrote the table.
-        is_own = out.is_file() and (
-            _CREATOR.encode() in out.read_bytes() or _is_own_table(names[0])
-        )
+        is_own = out.is_file() and (CREATOR.encode() in out.read_bytes() or _is_own_table(names[0]))
         if not is_own:
             raise UserError(f"{out} exists, and jaxwm did not draw it; choose another --out")
     for name in names:
@@ -88,8 +113,8 @@ def _header(column: str) -> list[str]:
     return [column if name == "x" else name for name in Point._fields]
 
 
-def summarise(groups: Groups, bins: int) -> list[Point]:
-    """Per task, the mean over seeds and its standard deviation; over tasks, the IQM."""
+def summarise(groups: Groups, bins: int, band: scores.Band = "std") -> list[Point]:
+    """Per task, the mean over seeds and a band around it; over tasks, the IQM."""
     every_task = {task for tasks in groups.values() for task in tasks}
     if len(every_task) > _MAX_TASKS:
         raise UserError(f"a figure has at most {_MAX_TASKS} tasks, not {len(every_task)}")
@@ -97,13 +122,11 @@ def summarise(groups: Groups, bins: int) -> list[Point]:
     for label, tasks in sorted(groups.items()):
         for task, seeds in sorted(tasks.items()):
             for x, values in _binned(seeds, bins):
-                mean = np.nanmean(values)
-                std = np.nanstd(values)
-                count = int(np.isfinite(values).sum())
-                points.append(Point(task, label, x, mean, mean - std, mean + std, count))
+                known = values[np.isfinite(values)]
+                points.append(Point(task, label, x, *scores.spread(known, band), len(known)))
         if len(tasks) > 1:
             points += _across_tasks(label, list(tasks.values()), bins)
-    if any(point.task == _ALL_TASKS for point in points):
+    if any(point.task == ALL_TASKS for point in points):
         for label, tasks in sorted(groups.items()):
             if missing := sorted(every_task - tasks.keys()):
                 fate = "covers only the others" if len(tasks) > 1 else "leaves it out"
@@ -132,7 +155,7 @@ def _across_tasks(label: str, tasks: list[list[Curve]], bins: int) -> Iterator[P
     for x, values in _binned(curves, bins):
         if np.isfinite(values).all():
             estimate = interquartile_mean(np.split(values, ends[:-1]))
-            yield Point(_ALL_TASKS, label, x, *estimate, len(values))
+            yield Point(ALL_TASKS, label, x, *estimate, len(values))
 
 
 def _binned(curves: Sequence[Curve], bins: int) -> Iterator[tuple[float, np.ndarray]]:
@@ -150,32 +173,3 @@ def _binned(curves: Sequence[Curve], bins: int) -> Iterator[tuple[float, np.ndar
             if inside.any():
                 values[run] = curve.y[inside].mean()
         yield x, values
-
-
-def _draw(points: Sequence[Point], groups: Groups, metric: str, x_label: str) -> Figure:
-    tasks = sorted({point.task for point in points}, key=lambda task: (task == _ALL_TASKS, task))
-    titles = [textwrap.fill(task, 48) for task in tasks]
-    if _ALL_TASKS in tasks:
-        titles[-1] += ": IQM, 95% interval"
-    figure, axes = panels(titles, x_label)
-    labels = sorted({point.config for point in points})
-    for task, axis in zip(tasks, axes, strict=True):
-        names = []
-        for colour, label in enumerate(labels):
-            if own := [point[2:] for point in points if point[:2] == (task, label)]:
-                x, value, low, high, runs = np.array(own).T
-                axis.plot(x, value, color=f"C{colour}", marker="o", markersize=3)
-                axis.fill_between(x, low, high, color=f"C{colour}", alpha=0.2, linewidth=0)
-                count = "-".join(f"{n:.0f}" for n in sorted({runs.min(), runs.max()}))
-                if task == _ALL_TASKS:
-                    count += f", {len(groups[label])} of {len(tasks) - 1} tasks"
-                names.append(textwrap.fill(f"{label} (n={count})", 50))
-        axis.set_ylabel(metric, parse_math=False)
-        for text in axis.legend(axis.lines, names, frameon=False, fontsize=7).get_texts():
-            text.set_parse_math(False)
-    return figure
-
-
-def _text(name: str) -> str:
-    """Keeps a spreadsheet from reading a name as a formula."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

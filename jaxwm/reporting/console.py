@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import ClassVar, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +18,9 @@ log = logging.getLogger(__name__)
 _SECONDS_PER_LINE = 30.0
 _SECONDS_PER_FRAME = 0.05
 _SECONDS_PER_MARK = 0.5
+_BAR_WIDTH = 6
+# Further runs of one process print lines.
+_MAX_ROWS = 16
 
 # What messages start with, and the lowest level that is printed.
 _speaker = contextvars.ContextVar("speaker", default=("", logging.NOTSET))
@@ -74,29 +77,32 @@ def duration(seconds: float) -> str:
 class ProgressBar:
     """A phase's progress, the latest return, throughput and the time left."""
 
-    # A terminal shows one bar. The other runs of a process print lines.
-    _is_taken: ClassVar[bool] = False
+    # The runs of a process share one display, in which each has a row.
+    _display: ClassVar[Progress | None] = None
 
     def __init__(self) -> None:
-        self._is_drawn = False
-        text = TextColumn("{task.description}", markup=False)
-        self._bar = Progress(BarColumn(12), text, console=Console())
-        self._task = self._bar.add_task("")
+        self._row: TaskID | None = None  # Without one, it prints lines.
         self._last_shown = time.monotonic()
         self._marks: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
         self.start("", 0, "")
         self.latest_return: float | None = None
 
     def __enter__(self) -> Self:
-        if self._bar.console.is_terminal and not self._is_taken:
-            ProgressBar._is_taken = self._is_drawn = True
-            self._bar.start()
+        if not ProgressBar._display and (console := Console()).is_terminal:
+            text = TextColumn("{task.description}", markup=False)
+            ProgressBar._display = Progress(BarColumn(_BAR_WIDTH), text, console=console)
+            ProgressBar._display.start()
+        if self._display and len(self._display.tasks) < _MAX_ROWS:
+            self._row = self._display.add_task(_speaker.get()[0])
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._is_drawn:
-            ProgressBar._is_taken = False
-            self._bar.stop()
+        if self._display and self._row is not None:
+            self._display.stop_task(self._row)
+            if all(task.stop_time is not None for task in self._display.tasks):
+                self._display.stop()
+                ProgressBar._display = None
+        self._row = None
 
     def start(self, phase: str, total: int, unit: str) -> None:
         """Begins the bar anew."""
@@ -104,7 +110,6 @@ class ProgressBar:
         self._total = total
         self._unit = unit
         self._marks.clear()
-        self._bar.reset(self._task, total=total)
 
     def mark_round(self, position: int) -> None:
         """Notes a round's end. Throughput spans whole rounds, as steps stand still in updates."""
@@ -114,23 +119,32 @@ class ProgressBar:
 
     def show(self, activity: str, position: int, updates: int) -> None:
         """Redraws the bar, unless it has just been drawn."""
-        period = _SECONDS_PER_FRAME if self._is_drawn else _SECONDS_PER_LINE
+        period = _SECONDS_PER_LINE if self._row is None else _SECONDS_PER_FRAME
         if time.monotonic() - self._last_shown < period:
             return
         self._last_shown = time.monotonic()
-        parts = [f"{self._phase}: {position:,}/{self._total:,} {self._unit}"]
+        parts = {"position": f"{self._phase}: {position:,}/{self._total:,} {self._unit}"}
         if self._unit == "steps":
-            parts.append(f"{updates:,} updates")
+            parts["updates"] = f"{updates:,} updates"
         if self.latest_return is not None:
-            parts.append(f"return {self.latest_return:.1f}")
+            parts["return"] = f"return {self.latest_return:.1f}"
         if self._marks and self._marks[-1][1] > self._marks[0][1]:
             start, first = self._marks[0]
             end, last = self._marks[-1]
             rate = (last - first) / (end - start)
-            left = duration(max(self._total - position, 0) / rate)
-            parts += [f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s", f"{left} left"]
-        text = ", ".join([*parts, activity])
-        if self._is_drawn:
-            self._bar.update(self._task, completed=position, description=text)
-        else:
-            log.info("%s", text)
+            parts["rate"] = f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s"
+            parts["left"] = f"{duration(max(self._total - position, 0) / rate)} left"
+        parts["activity"] = activity
+        if not self._display or self._row is None:
+            log.info("%s", ", ".join(parts.values()))
+            return
+        text = _fitted(_speaker.get()[0], parts, self._display.console.width - _BAR_WIDTH - 1)
+        self._display.update(self._row, total=self._total, completed=position, description=text)
+
+
+def _fitted(name: str, parts: dict[str, str], width: int) -> str:
+    """The parts after `name`, without the least useful ones where they would not fit."""
+    for spare in ("updates", "activity", "rate", "return"):
+        if len(name + ", ".join(parts.values())) > width:
+            parts.pop(spare, None)
+    return name + ", ".join(parts.values())

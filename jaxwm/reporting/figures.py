@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 
 # A good prediction would otherwise hide the real line.
 _LINES = {"real": "-", "predicted": "--"}
+_LEGEND_COLUMNS = 4
+_LEGEND_ROW_INCHES = 0.2
 _RETURN_TITLES = {
-    "train/return": "Return of each training episode",
     "eval/return": "Evaluation return, with its standard deviation",
+    "train/return": "Return of training episodes, smoothed",
     "eval/success": "Evaluation success rate",
     "eval/imitation_return": "Evaluation return from the discriminator",
 }
@@ -52,30 +54,30 @@ def panels(
     return figure, figure.axes
 
 
-def returns(history: History) -> Figure:
-    """Training and evaluation returns, each beside what the model predicted, and success."""
-    shown = {name: title for name, title in _RETURN_TITLES.items() if name in history.latest}
-    figure, axes = panels(list(shown.values()), history.x_label)
-    for axis, name in zip(axes, shown, strict=True):
-        _curve(axis, history, name, f"{name}_std", "real")
-        if (predicted := name.replace("/", "/predicted_")) in history.latest:
-            _curve(axis, history, predicted, "", "predicted")
-            axis.legend(frameon=False)
-    return figure
+def returns(history: History) -> list[Figure]:
+    """Evaluation and training returns, each beside what the model predicted, and success."""
+    drawn = []
+    for name, title in _RETURN_TITLES.items():
+        if name in history.latest:
+            figure, (axis,) = panels([title], history.x_label)
+            _curve(axis, history, name, f"{name}_std", "real")
+            if (predicted := name.replace("/", "/predicted_")) in history.latest:
+                _curve(axis, history, predicted, "", "predicted")
+                _legend_below(figure, axis)
+            drawn.append(figure)
+    return drawn
 
 
-def curves(history: History, names: Sequence[str]) -> Figure:
-    """One panel for each metric."""
-    figure, axes = panels(names, history.x_label)
-    for axis, name in zip(axes, names, strict=True):
-        if PHASE_MARK in name:
-            axis.set_xlabel("updates in that phase")
-        spread = name.replace("loss/", "loss_std/") if "loss/" in name else ""
-        _curve(axis, history, name, spread, name)
-        values = history.curve(name).mean
-        if values.min() > 0 and values.max() > 20 * values.min():
-            axis.set_yscale("log")
-            axis.set_ylim(values.min() / 2, values.max() * 2)
+def curve(history: History, name: str) -> Figure:
+    """One metric, on a logarithmic scale if it spans much."""
+    x_label = "updates in that phase" if PHASE_MARK in name else history.x_label
+    figure, (axis,) = panels([name], x_label)
+    spread = name.replace("loss/", "loss_std/") if "loss/" in name else ""
+    _curve(axis, history, name, spread, name)
+    values = history.curve(name).mean
+    if values.min() > 0 and values.max() > 20 * values.min():
+        axis.set_yscale("log")
+        axis.set_ylim(values.min() / 2, values.max() * 2)
     return figure
 
 
@@ -83,9 +85,9 @@ def times(history: History, names: Sequence[str]) -> Figure:
     """The seconds spent under each name so far."""
     figure, (axis,) = panels(["Seconds so far"], history.x_label)
     for name in names:
-        curve = history.curve(name)
-        axis.plot(curve.x, curve.total.cumsum(), label=name.removeprefix("time/"))
-    axis.legend(frameon=False, fontsize=8)
+        points = history.curve(name)
+        axis.plot(points.x, points.total.cumsum(), label=name.removeprefix("time/"))
+    _legend_below(figure, axis)
     return figure
 
 
@@ -95,7 +97,7 @@ def traces(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]], first: int = 0) -
     for axis, pair in zip(axes, pairs.values(), strict=True):
         for values, label in zip(pair, ("real", "predicted"), strict=True):
             axis.plot(first + np.arange(len(values)), values, _LINES[label], label=label)
-    axes[0].legend(frameon=False)
+    _legend_below(figure, axes[0])
     return figure
 
 
@@ -107,10 +109,36 @@ def histograms(samples: Mapping[str, np.ndarray]) -> Figure:
     return figure
 
 
+def smoothed(values: np.ndarray) -> np.ndarray:
+    """The mean of each of `values`, [P], and its neighbours: about a tenth of all, in a window."""
+    window = np.ones(2 * (len(values) // 20) + 1)
+    return np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
+
+
+def _legend_below(figure: Figure, axis: Axes) -> None:
+    """Names the lines of `axis` under all panels, where the names cover no curve."""
+    lines, labels = axis.get_legend_handles_labels()
+    room = _LEGEND_ROW_INCHES * ceil_div(len(labels), _LEGEND_COLUMNS) / figure.get_figheight()
+    figure.subplots_adjust(bottom=figure.subplotpars.bottom + room)
+    figure.legend(
+        lines,
+        labels,
+        loc="lower center",
+        ncols=_LEGEND_COLUMNS,
+        frameon=False,
+        fontsize=8,
+        borderaxespad=0,
+    )
+
+
 def _curve(axis: Axes, history: History, name: str, spread: str, label: str) -> None:
     x, y, _ = history.curve(name)
     marker = "o" if len(x) < 20 else None
-    (line,) = axis.plot(x, y, _LINES.get(label, "-"), label=label, marker=marker, markersize=3)
+    is_per_episode = name.startswith("train/")
+    shown = smoothed(y) if is_per_episode else y
+    (line,) = axis.plot(x, shown, _LINES.get(label, "-"), label=label, marker=marker, markersize=3)
+    if is_per_episode:
+        axis.plot(x, y, color=line.get_color(), alpha=0.2, linewidth=0.8)
     if spread in history.latest:
         spreads = history.curve(spread)
         std = spreads.mean if len(spreads.x) == len(x) else np.interp(x, spreads.x, spreads.mean)

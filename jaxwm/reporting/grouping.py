@@ -48,6 +48,7 @@ class Curve:
     y: np.ndarray
     collects: bool
     x: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+    is_published: bool = False
 
 
 # By the line's label and then by the panel's task, the seeds.

@@ -84,9 +84,9 @@ def each_row(folder: Path) -> Iterator[Row]:
         log.warning(message, path, len(damaged), damaged[0])
 
 
-def read_metrics(folder: Path) -> list[Row]:
-    """`each_row`, as a list."""
-    return list(each_row(folder))
+def read_metrics(run: str | os.PathLike[str]) -> list[Row]:
+    """The rows that a run has logged, each a dict of metrics, as `pandas.DataFrame` takes."""
+    return list(each_row(files.as_path(run)))
 
 
 def axis_of(rows: Sequence[Row]) -> tuple[str, str]:

@@ -1,10 +1,15 @@
-"""`report.html`: a run's curves and latest pictures on one page that needs no other file."""
+"""`report.html`: a run's result, latest pictures and curves, on a page that needs no other file."""
 
 import base64
+import datetime
 import html
 import io
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PIL import Image
 
 from jaxwm import files
 from jaxwm.aliases import Settings
@@ -13,51 +18,108 @@ from jaxwm.reporting.console import duration
 from jaxwm.reporting.history import History
 from jaxwm.reporting.metrics import PHASE_MARK
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 FILE_NAME = "report.html"
 
+_REFRESH = '<meta http-equiv="refresh" content="30">'
+_STATE = re.compile(r'<p class="state \w+">.*?</p>', re.DOTALL)
 _NOT_LEARNING = re.compile(
     r"^(train|time|time_share|faults)/|loss_std/|action_error/|^tasks/.*_std$"
     r"|^eval/(?!\w+_error$|disagreement|rate|loss_)"
 )
-_STYLE = (
-    "body{font:15px/1.5 system-ui,sans-serif;max-width:72rem;margin:2rem auto;padding:0 1rem;"
-    "color:#222}h2{font-size:1.1rem;margin-top:2rem}img,video{max-width:100%;display:block;"
-    "margin:.5rem 0}td{padding:0 1.5rem 0 0;font:13px monospace}"
-)
+# Each panel takes about a tenth of a second to draw.
+_MAX_INFO_PANELS = 24
+_DPI = 120
+# A wider picture scrolls on a narrow screen, since it would shrink to nothing.
+_WIDE_PIXELS = 700
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 76rem;
+  margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.3rem; margin: 0 0 .5rem }
+h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
+.result b { font-size: 2rem }
+.state { display: inline-block; margin: 0; padding: .1rem .6rem; border-radius: .3rem }
+.running { background: #dbeafe } .finished { background: #dcfce7 }
+.stopped { background: #fef3c7 } .failed { background: #fee2e2 }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr));
+  gap: .5rem 1.5rem; align-items: start }
+figure { margin: 0 }
+figcaption { font-size: .9rem; color: #555 }
+img, video { display: block; max-width: 100% }
+video { width: 100%; max-height: 70vh; object-position: left; image-rendering: pixelated }
+.wide { overflow-x: auto } .wide img { min-width: 44rem }
+td { padding: 0 1.5rem 0 0; font: 13px monospace; vertical-align: top }
+"""
 
 
-def write_page(folder: Path, history: History, settings: Settings, newest_pictures: Path) -> None:
-    """Writes the page for the run in `folder`."""
-    latest = history.latest
+def write_page(
+    folder: Path, history: History, settings: Settings, newest_pictures: Path | None
+) -> None:
+    """Writes the page of a run that is under way in `folder`."""
     title = html.escape(f"{settings['name']} on {settings['env.name']}, seed {settings['seed']}")
-    parts = [
-        f"<h1>{title}</h1><p>Evaluation return <b>{latest['eval/return']:.1f}</b> after "
-        f"{latest['env_steps']:,} simulator steps, {latest['updates']:,} updates and "
-        f"{duration(latest['seconds'])}.</p>"
+    parts = [f"<h1>{title}</h1>", _state("running", None), _result(history)]
+    shown = [
+        (caption, path)
+        for stem, caption in pictures.CAPTIONS.items()
+        for path in (pictures.with_stem(newest_pictures, stem) if newest_pictures else ())
     ]
-    timed = sorted(name for name in latest if name.startswith("time/"))
-    learned = _curve_names(history)
-    for heading, figure in {
-        "Returns": figures.returns(history),
-        "Learning: losses come with their standard deviation": learned
-        and figures.curves(history, learned),
-        "Where the time goes": timed and figures.times(history, timed),
-    }.items():
-        if figure:
-            figure.savefig(image := io.BytesIO(), format="png", dpi=90)
-            parts += [f"<h2>{heading}</h2>", _embed(image.getvalue(), ".png", heading)]
-    for stem, heading in pictures.CAPTIONS.items():
-        if paths := pictures.with_stem(newest_pictures, stem):
-            parts.append(f"<h2>{heading}</h2>")
-            parts += [_embed(path.read_bytes(), path.suffix, heading) for path in paths]
+    parts += _section("Videos", (_video(*x) for x in shown if x[1].suffix == ".mp4"))
+    parts += _section("Returns", map(_panel, figures.returns(history)))
+    info = sorted(name for name in history.latest if name.startswith(("eval/info/", "train/info/")))
+    heading = "What the environment reports"
+    if len(info) > _MAX_INFO_PANELS:
+        heading += f": the first {_MAX_INFO_PANELS} of {len(info)}"
+    parts += _section(heading, (_panel(figures.curve(history, x)) for x in info[:_MAX_INFO_PANELS]))
+    parts += [_picture(*x) for x in shown if x[1].suffix == ".png"]
+    learned = (_panel(figures.curve(history, name)) for name in _curve_names(history))
+    parts += _section("Learning: losses come with their standard deviation", learned)
+    if timed := sorted(name for name in history.latest if name.startswith("time/")):
+        parts += _section("Where the time goes", [_panel(figures.times(history, timed))])
     table = "".join(
         f"<tr><td>{html.escape(key)}<td>{html.escape(str(value))}"
         for key, value in settings.items()
     )
-    with files.replacing(folder / FILE_NAME) as file:
-        head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
-        body = f"{''.join(parts)}<h2>Settings</h2><table>{table}</table></html>"
-        file.write(f"{head}<style>{_STYLE}</style>{body}".encode(errors="replace"))
+    head = (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f'<meta name="viewport" content="width=device-width">{_REFRESH}'
+        f"<title>{title}</title><style>{_STYLE}</style>"
+    )
+    body = f"{''.join(parts)}<h2>Settings</h2><table>{table}</table></html>"
+    files.write_bytes(folder / FILE_NAME, (head + body).encode(errors="replace"))
+
+
+def mark_state(folder: Path, state: str, cause: str | None = None) -> bool:
+    """Changes the state on a run's page, which reloads only while it runs. False if it has none."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        return False
+    text = path.read_text(encoding="utf-8", errors="replace").replace(_REFRESH, "")
+    text, count = _STATE.subn(lambda _: _state(state, cause), text, 1)
+    if count:
+        text = text.replace("<title>", f"{_REFRESH}<title>", 1) if state == "running" else text
+        files.write_bytes(path, text.encode(errors="replace"))
+    return bool(count)
+
+
+def _state(state: str, cause: str | None) -> str:
+    now = datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z")
+    text = f"{state.capitalize()}, as of {now}" + (f": {cause}" if cause else "")
+    return f'<p class="state {state}">{html.escape(text)}</p>'
+
+
+def _result(history: History) -> str:
+    latest = history.latest
+    if "eval/return" not in latest:
+        return "<p>The curves and videos come with the first evaluation.</p>"
+    spread = f" ± {latest['eval/return_std']:.1f}" if "eval/return_std" in latest else ""
+    success = f" and success {latest['eval/success']:.0%}" if "eval/success" in latest else ""
+    return (
+        f'<p class="result">Evaluation return <b>{latest["eval/return"]:.1f}</b>{spread}{success} '
+        f"after {latest['env_steps']:,} simulator steps, {latest['updates']:,} updates and "
+        f"{duration(latest['seconds'])}.</p>"
+    )
 
 
 def _curve_names(history: History) -> list[str]:
@@ -67,8 +129,29 @@ def _curve_names(history: History) -> list[str]:
     return sorted(shown, key=lambda name: (PHASE_MARK in name, name))
 
 
-def _embed(content: bytes, suffix: str, description: str) -> str:
+def _section(heading: str, cells: Iterable[str]) -> list[str]:
+    """A heading above a grid, which has as many columns as fit the window."""
+    joined = "".join(cells)
+    return [f'<h2>{heading}</h2><div class="grid">{joined}</div>'] if joined else []
+
+
+def _panel(figure: "Figure") -> str:
+    figure.savefig(image := io.BytesIO(), format="png", dpi=_DPI)
+    return _image(image.getvalue(), figure.axes[0].get_title())
+
+
+def _picture(caption: str, path: Path) -> str:
+    content = path.read_bytes()
+    kind = "wide" if Image.open(io.BytesIO(content)).width > _WIDE_PIXELS else "narrow"
+    return f'<h2>{caption}</h2><div class="{kind}">{_image(content, caption)}</div>'
+
+
+def _image(content: bytes, description: str) -> str:
     data = base64.b64encode(content).decode()
-    if suffix == ".mp4":
-        return f'<video controls loop muted autoplay src="data:video/mp4;base64,{data}"></video>'
-    return f'<img alt="{description}" src="data:image/png;base64,{data}">'
+    return f'<img alt="{html.escape(description)}" src="data:image/png;base64,{data}">'
+
+
+def _video(caption: str, path: Path) -> str:
+    data = base64.b64encode(path.read_bytes()).decode()
+    video = f'<video loop muted autoplay playsinline src="data:video/mp4;base64,{data}"></video>'
+    return f"<figure>{video}<figcaption>{caption}</figcaption></figure>"

@@ -25,3 +25,8 @@ def write_table(path: Path, rows: Iterable[Iterable[object]], delimiter: str = "
     """Writes a whole CSV file."""
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
     files.write_bytes(path, text.getvalue().encode())
+
+
+def as_text(name: str) -> str:
+    """Keeps a spreadsheet from reading a name as a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

@@ -175,6 +175,14 @@ class Config:
         config = dataclasses.replace(self, _defaults=defaults, _chosen=frozenset())
         return config._following(set())
 
+    def with_agent(self, kind: type[AgentConfig]) -> Self:
+        """A copy whose agent is of a subclass of this one's, with all the settings that it has."""
+        own = type(self.agent)
+        if not (isinstance(kind, type) and issubclass(kind, own)):
+            raise UserError(f"with_agent needs a subclass of {own.__name__}, not {kind!r}")
+        fields = {field.name: getattr(self.agent, field.name) for field in dataclasses.fields(own)}
+        return dataclasses.replace(self, agent=kind(**fields))
+
     def override(self, changes: Changes) -> Self:
         """A copy with dotted keys changed. Defaults follow, except those that were set by hand."""
         return dataclasses.replace(self.preset(changes), _chosen=self._chosen | changes.keys())

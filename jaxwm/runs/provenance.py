@@ -11,6 +11,7 @@ from pathlib import Path
 
 from jaxwm import files
 from jaxwm.aliases import Json
+from jaxwm.imports import Reference
 from jaxwm.runs import own_code
 from jaxwm.runs.config import Config
 
@@ -82,7 +83,12 @@ def warn_of_other_versions(folder: Path, stored: Mapping[str, Json]) -> None:
 
 
 def warn_if_unloadable(config: Config) -> None:
-    """Warns if another process could not import the agent's class by name, to load the run."""
+    """Warns if another process could not import the agent's class or the environment by name."""
+    if isinstance(config.env.name, Reference):
+        log.warning(
+            "No module offers the environment's function by name, so evaluating this run will need "
+            "env.name again. Define it at the top level of a module to spare that."
+        )
     kind = type(config.agent)
     is_named = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is not None
     if kind.__module__ == "__main__" or not is_named:

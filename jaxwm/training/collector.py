@@ -211,6 +211,7 @@ class Collector:
 
     def _store(self, index: int, step: Step, action: Array, extras: dict[str, Array]) -> None:
         if index in self._held:
+            extras = extras | rows.info_extras(step.targets or {}, has_info=1)
             self._replay.append(index - self._replay.first, rows.single(step, action, extras))
         self.observations[index] = step.observation
         if action is not None and self._rebuilds:

@@ -48,7 +48,7 @@ def dry_run(config: Config) -> dict[str, str]:
     try:
         with tempfile.TemporaryDirectory() as scratch, Pool(config.env) as pool:
             config.require_effective(pool.spec)
-            folder = train(_shortened(config), scratch)
+            folder = train(shortened(config), scratch)
             rows = read_metrics(folder)
             saved = Checkpoints(folder).all()[0].path.rglob("*")
             checkpoint_bytes = sum(path.stat().st_size for path in saved if path.is_file())
@@ -118,12 +118,13 @@ def _device_memory(run: Run) -> dict[str, str]:
     return {"device memory": programs_line, "replay on devices": copy_line}
 
 
-def _shortened(config: Config) -> Config:
+def shortened(config: Config, rounds: int = 1) -> Config:
+    """`config` at its full sizes, but with only a first window of steps and a few `rounds`."""
     every = _TICKS_PER_ROUND * config.env.action_repeat * config.env.count
     window = ceil_div(config.schedule.batch_length, _TICKS_PER_ROUND) * every
     changes: Settings = {
-        "steps": min(config.steps, window + every),
-        "updates": min(config.updates, 1),
+        "steps": min(config.steps, rounds * (window + every)),
+        "updates": min(config.updates, rounds),
         "eval_every": window + every,
         "checkpoint_every": window + every,
         "log_every": every,

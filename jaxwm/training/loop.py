@@ -13,6 +13,7 @@ from jaxwm.evaluation.reports import metrics_of
 from jaxwm.reporting.metrics import PHASE_MARK
 from jaxwm.runs import random_streams
 from jaxwm.runs.saver import Saver
+from jaxwm.runs.status import Heartbeat
 from jaxwm.training.reporter import NullReporter, Reporter
 from jaxwm.training.run import Run
 from jaxwm.training.signals import StopRequest
@@ -28,7 +29,15 @@ class Loop:
     What is due follows from the run's counters alone, so it can stop and go on at any check.
     """
 
-    def __init__(self, run: Run, reporter: NullReporter, saver: Saver, stop: StopRequest) -> None:
+    def __init__(
+        self,
+        run: Run,
+        reporter: NullReporter,
+        saver: Saver,
+        stop: StopRequest,
+        heartbeat: Heartbeat,
+    ) -> None:
+        self._heartbeat = heartbeat
         self._run = run
         self._config = run.config
         self._reporter = reporter
@@ -191,6 +200,7 @@ class Loop:
         """Copies the run to the host. A thread writes it."""
         run = self._run
         self._await_updates()
+        self._heartbeat.beat(run.step)
         with run.stopwatch("save"):
             with run.hosts.failing_together():
                 self._saver.wait()
@@ -213,9 +223,13 @@ class Loop:
         seconds = round(run.stopwatch.seconds, 3)
         row = {"env_steps": run.env_steps, "updates": updates, "seconds": seconds, **values}
         self._reporter.write(row, int(values.get("phase_step", run.step)))
+        if run.hosts.is_leader and self._stop.callback:
+            with random_streams.global_generators_preserved():
+                self._stop.show(row)
 
     def _check(self, phase: Phase, activity: str) -> None:
         run = self._run
         self._reporter.progress.show(activity, run.position(phase), run.learner.counters.updates)
+        self._heartbeat.beat(run.step)
         self._saver.raise_if_failed()
         run.hosts.check_in(self._stop.check)

@@ -26,8 +26,10 @@ from jaxwm.reporting.history import History
 from jaxwm.reporting.live import WINDOW_SIZE, LiveView
 from jaxwm.reporting.metrics import Row
 from jaxwm.reporting.outbox import Outbox
-from jaxwm.reporting.page import write_page
+from jaxwm.reporting.page import FILE_NAME as PAGE
+from jaxwm.reporting.page import mark_state, write_page
 from jaxwm.reporting.profiling import Profile
+from jaxwm.runs import status
 from jaxwm.training.run import Run
 
 _SECONDS_PER_UPLOAD = 60
@@ -65,7 +67,7 @@ class Reporter(NullReporter):
         self._folder = folder
         self._config = config
         self._require_newest = require_newest
-        self._outbox = Outbox(folder, keeps=(metrics.FILE_NAME, WANDB_ID))
+        self._outbox = Outbox(folder, keeps=(metrics.FILE_NAME, WANDB_ID, PAGE))
         self._uploaded = time.monotonic()
         local = self._outbox.local
         self._metrics = metrics.MetricsFile(local, run.metrics_size)
@@ -98,9 +100,16 @@ class Reporter(NullReporter):
             with optional("The live view"):
                 self._live = LiveView(self._folder.name)
                 self._cleanup.callback(self._live.close)
+        if self._config.report.page:
+            with optional("report.html"):
+                if not mark_state(self._outbox.local, "running"):
+                    write_page(self._outbox.local, History(), settings.flatten(self._config), None)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with optional("report.html"):
+            self._require_newest()
+            mark_state(self._outbox.local, status.state_after(error), status.cause_of(error))
         self._cleanup.close()
 
     def write(self, row: Row, step: int) -> None:

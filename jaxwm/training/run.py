@@ -95,7 +95,9 @@ class Run:
         self._declared = base.phases(self.agent, config.budget(*sizes))
         self._loaded: list[str] = []  # The components that a warm start has brought.
 
-        layout = rows.layout(pool.spec, self.agent.stored_extras)
+        shapes = {key: (size,) for key, size in config.env.info_targets.items()}
+        extras = {**self.agent.stored_extras, **rows.info_extras(shapes, has_info=())}
+        layout = rows.layout(pool.spec, extras)
         ring_size = memory.replay_capacity(config, self.phases, layout, devices) // config.env.count
         self.replay = Replay(layout, ring_size * len(held), len(held), held.start)
         sources = Sources(self.replay, self.selection)

@@ -1,10 +1,17 @@
-"""Turns SIGINT and SIGTERM into a request that the loop answers when it can save."""
+"""Turns a signal, or a callback's answer, into a request that the loop meets when it can save."""
 
 import signal
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from jaxwm.errors import Interrupted
+
+Callback = Callable[[dict[str, float]], object]
+# Stands for a signal's number when a callback has asked to stop.
+BY_CALLBACK = 0
 
 
 class StopRequest:
@@ -12,6 +19,9 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self.callback: Callback | None = None
+        #: What the callback has raised. It waits until the run is saved.
+        self.error: Exception | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -23,6 +33,17 @@ class StopRequest:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    def show(self, row: Mapping[str, float]) -> None:
+        """Gives the callback a row of metrics, unless the run is stopping already."""
+        if not self.callback or self.signal is not None:
+            return
+        try:
+            answer = self.callback(dict(row))
+        except Exception as error:
+            self.error, answer = error, True
+        if isinstance(answer, bool | np.bool_) and answer:
+            self.signal = BY_CALLBACK
 
     def check(self) -> None:
         """Raises `Interrupted` if a signal has come."""

@@ -11,7 +11,7 @@ from jaxwm.data.config import DatasetConfig
 from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.inference import policy
+from jaxwm.inference import exporting
 from jaxwm.parallel.devices import Devices
 from jaxwm.runs import provenance, random_streams
 from jaxwm.runs.config import Config
@@ -69,4 +69,4 @@ class TaskCollection(dataset_maker.Collection):
                 native.write_task(partial, index, rows.concatenate(list(logged)))
                 if trained:
                     exported = partial / native.POLICIES / name
-                    policy.export(trained.run, exported, trained.checkpoint.step)
+                    exporting.export(trained.run, exported, trained.checkpoint.step)

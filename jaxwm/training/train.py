@@ -17,7 +17,7 @@ from jaxwm.data import rows
 from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
-from jaxwm.errors import UserError
+from jaxwm.errors import Interrupted, UserError
 from jaxwm.evaluation import seed_check
 from jaxwm.evaluation.evaluator import Evaluator, video_size
 from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place, use_compilation_cache
@@ -28,19 +28,25 @@ from jaxwm.runs import locks, resuming, run_folder
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config import Config
 from jaxwm.runs.saver import Saver
+from jaxwm.runs.status import Heartbeat
 from jaxwm.training import dataset_maker, memory
 from jaxwm.training.introduction import introduce
 from jaxwm.training.loop import Loop
 from jaxwm.training.reporter import NullReporter, Reporter
 from jaxwm.training.run import Run
-from jaxwm.training.signals import StopRequest
+from jaxwm.training.signals import BY_CALLBACK, Callback, StopRequest
 from jaxwm.training.task_dataset_maker import TaskCollection
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
+def train(
+    config: Config, workdir: str | os.PathLike[str] | None = None, callback: Callback | None = None
+) -> Path:
     """Trains, or resumes the run in `workdir`, and returns the run folder.
+
+    `callback(row)` gets each row of metrics. If it returns True, the run saves and `train` returns.
+    If it raises an error, the run saves and `train` raises that.
 
     After `jax.distributed.initialize`, every process must make this same call.
 
@@ -49,10 +55,18 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path
         RunError: if a save fails, learning diverges or a host is lost.
         Interrupted: after saving on SIGINT or SIGTERM.
     """
+    if not (callback is None or callable(callback)):
+        raise UserError(f"callback must be a function of a row, not {type(callback).__name__}")
     config = config.checked()
     folder = files.as_path(workdir) if workdir else run_folder.default_folder(config)
     with starting(config) as (devices, stop):
-        train_on(devices, stop, config, folder)
+        try:
+            train_on(devices, stop, config, folder, callback)
+        except Interrupted as interruption:
+            if interruption.signal != BY_CALLBACK:
+                raise
+    if stop.error:
+        raise stop.error
     return folder
 
 
@@ -71,7 +85,13 @@ def starting(config: Config) -> Iterator[tuple[Devices, StopRequest]]:
         yield devices, stack.enter_context(StopRequest())
 
 
-def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) -> None:
+def train_on(
+    devices: Devices,
+    stop: StopRequest,
+    config: Config,
+    folder: Path,
+    callback: Callback | None = None,
+) -> None:
     """Trains one run, from its checks to its end."""
     hosts = devices.hosts
     checkpoints = Checkpoints(folder)
@@ -96,13 +116,17 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
         layout = rows.layout(pool.spec)
         memory.replay_capacity(config, phases(agent, config.budget()), layout, devices)
 
-        def claim_folder() -> None:
+        heartbeat = Heartbeat(folder, config.steps or config.updates)
+        stack.push(lambda _, error, __: heartbeat.end(error))
+
+        def claim_folder(step: int = 0) -> None:
             hosts.meet()
             if hosts.is_leader:
                 lock()
                 take_over()
                 run_folder.describe_run(folder, config, pool.spec)
                 checkpoints.remove_debris()
+                heartbeat.start(step)
             hosts.meet()
             run_folder.require_shared(folder)
 
@@ -126,15 +150,16 @@ def train_on(devices: Devices, stop: StopRequest, config: Config, folder: Path) 
         introduce(run, folder)
         importing.result()
 
-        claim_folder()
+        claim_folder(run.step)
         if hosts.is_leader:
             run.tasks.save(folder)
         run.collector.rebuild_episodes()
         reporter = NullReporter()
         if evaluator:
             reporter = stack.enter_context(Reporter(folder, run, evaluator, take_over()))
+        stop.callback = callback  # Only now, so that it sees no row of a behaviour policy's run.
         with Saver(checkpoints, hosts, config.keep_checkpoints) as saver:
-            Loop(run, reporter, saver, stop).finish()
+            Loop(run, reporter, saver, stop, heartbeat).finish()
     if not run.learner.counters.done:
         log.warning("The run has ended without a single update.")
     seconds = console.duration(run.stopwatch.seconds)

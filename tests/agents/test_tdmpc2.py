@@ -11,7 +11,7 @@ from scipy import stats
 import jaxwm
 from jaxwm import UserError
 from jaxwm.envs.pool import Pool
-from jaxwm.inference import policy
+from jaxwm.inference import exporting
 from jaxwm.models.latent_model import mish
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.training import doctor
@@ -99,7 +99,7 @@ def test_convolutions_never_squeeze_a_frame_below_the_latents_size(side):
 
 
 def test_the_doctors_dry_run_makes_one_update():
-    config = doctor._shortened(jaxwm.load_config("tdmpc2"))
+    config = doctor.shortened(jaxwm.load_config("tdmpc2"))
     (job,) = config.agent.build(SPEC).phases(config.budget())[-1].jobs
     assert job.due(config.steps) == 1
 
@@ -192,14 +192,14 @@ def test_q_looks_past_the_horizon_and_the_prior_alone_can_be_exported(tmp_path):
     assert rows[-1]["eval/length"] >= 9
     assert rows[-1]["eval/predicted_return"] == pytest.approx(rows[-1]["eval/return"], abs=1)
 
-    policy.export(tmp_path / "run", tmp_path / "prior", overrides={"agent.plans": False})
+    exporting.export(tmp_path / "run", tmp_path / "prior", overrides={"agent.plans": False})
     alone = jaxwm.load_policy(tmp_path / "prior")
     (action,) = {alone.act(np.zeros(2), alone.initial_state(seed))[0].item() for seed in range(3)}
     assert action < 0.3
     stored = np.load(tmp_path / "prior/weights.npz")
     assert {name.split("/")[1] for name in stored} == {"encoder", "prior"}
     with pytest.raises(UserError, match=r"agent\.discount cannot be changed in an export"):
-        policy.export(tmp_path / "run", tmp_path / "other", overrides={"agent.discount": 0.5})
+        exporting.export(tmp_path / "run", tmp_path / "other", overrides={"agent.discount": 0.5})
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from jaxwm.data.dataset import Dataset
 from jaxwm.envs.pool import Pool
 from jaxwm.evaluation import evaluate
 from jaxwm.evaluation.evaluator import Evaluator
-from jaxwm.inference import policy
+from jaxwm.inference import exporting
 from jaxwm.main import main
 from jaxwm.parallel.devices import Devices
 from jaxwm.parallel.lockstep import Lockstep
@@ -106,7 +106,7 @@ def test_it_follows_every_kind_of_context_and_a_wrong_one_misleads_it(trained):
 
 
 def test_a_loaded_policy_adapts_to_steps_in_the_environments_units(trained, tmp_path):
-    policy.export(trained, tmp_path / "export")
+    exporting.export(trained, tmp_path / "export")
     loaded, env = jaxwm.load_policy(tmp_path / "export"), Sides()
 
     def episode(state, **options):

@@ -125,7 +125,13 @@ def test_enlarging_restores_the_contrast_that_shrinking_took():
     wave = np.cos(np.arange(32) * np.pi / 8)[:, None, None] * np.ones((32, 32, 1))
     shrunk = images.shrink(wave, (10, 10))
     assert abs(shrunk[2:-2]).max() < 0.5
-    np.testing.assert_allclose(images.enlarge(shrunk, (32, 32))[6:-6], wave[6:-6], atol=0.15)
+    np.testing.assert_allclose(images.enlarge(shrunk, (32, 32))[6:-6], wave[6:-6], atol=0.6)
+    assert abs(images.enlarge(shrunk, (32, 32))[6:-6]).max() > 1.3 * abs(shrunk[2:-2]).max()
+
+
+def test_enlarging_does_not_turn_a_decoders_noise_into_a_checkerboard():
+    noise = np.random.default_rng(0).normal(size=(20, 10, 10, 3))
+    assert images.enlarge(noise, (32, 32)).std() < 4
 
 
 def test_the_least_value_takes_the_whole_gradient():

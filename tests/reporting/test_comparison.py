@@ -1,12 +1,14 @@
 import csv
 import json
+import re
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from jaxwm import UserError, files
-from jaxwm.reporting import comparison
+from jaxwm.main import main
+from jaxwm.reporting import comparison, scores
 
 
 @pytest.fixture
@@ -25,7 +27,7 @@ def make_run(tmp_path):
 
 
 def table(runs, x="steps", bins=2, out="out.png"):
-    path = comparison.plot(runs, runs[0] / out, "eval/return", x, bins)
+    path = comparison.plot(runs, runs[0] / out, "eval/return", x, bins).table
     with path.open(newline="", encoding="utf-8") as file:
         return [[*row[:2], *map(float, row[2:])] for row in list(csv.reader(file))[1:]]
 
@@ -101,7 +103,7 @@ def test_mistakes_are_named(make_run):
     run = make_run([(1, 1)])
     with pytest.raises(UserError, match="did you mean 'eval/return'"):
         comparison.plot([run], run / "a.png", "eval/retrun", "steps", 1)
-    with pytest.raises(UserError, match=r"must end in \.png or \.pdf"):
+    with pytest.raises(UserError, match=r"must end in \.png, \.pdf or \.svg"):
         table([run], out="a.jpg")
 
 
@@ -126,7 +128,7 @@ def test_a_users_table_and_picture_are_never_replaced_but_jaxwms_own_are(make_ru
         (run / name).write_text("mine")
     for _ in range(2):
         points = comparison.plot([run], run / "results.png", "eval/return", "steps", 1)
-        assert points.name == "results-points.csv"
+        assert points.table.name == "results-points.csv"
     with pytest.raises(UserError, match="jaxwm did not draw it"):
         table([run], out="photo.png")
     assert (run / "results.csv").read_text() == (run / "photo.png").read_text() == "mine"
@@ -142,7 +144,99 @@ def test_the_panel_of_all_tasks_says_what_it_covers(make_run, capsys):
     runs = [make_run([(1, 1)], name, task) for task, name in tasks.items()]
     with mock.patch("matplotlib.figure.Figure.savefig", autospec=True) as saving:
         table(runs)
-    legend = saving.call_args.args[0].axes[3].get_legend()
-    assert [text.get_text() for text in legend.get_texts()] == ["a (n=2, 2 of 3 tasks)"]
+    legend = saving.call_args.args[0].legends[0]
+    names = [text.get_text() for text in legend.get_texts()]
+    assert names == ["a (n=1, 2 of 3 tasks)", "b (n=1, 1 of 3 tasks)"]
     warnings = capsys.readouterr().err
     assert "'a' has no run of three" in warnings and "'b' has no run of one or two" in warnings
+
+
+def plotted(runs, *flags, out="out.svg"):
+    """The figure's file, after `jaxwm plot` has written it."""
+    assert main(["plot", *map(str, (*runs, "--out", runs[0] / out, *flags))]) == 0
+    return (runs[0] / out).read_bytes()
+
+
+def rows_of(path):
+    return list(csv.reader(path.read_text().splitlines()))[1:]
+
+
+@pytest.mark.parametrize(
+    ("band", "low"),
+    # Student's t for two degrees of freedom is 4.302653.
+    [("std", 0.839753), ("sem", 1.472475), ("ci", -3.572411), ("range", 1), ("none", 3)],
+)
+def test_each_band_has_its_textbook_width(band, low):
+    assert scores.spread(np.array([1.0, 2.0, 6.0]), band)[:2] == pytest.approx((3, low), abs=1e-5)
+
+
+def test_a_figure_for_a_paper_has_its_texts_and_size_and_no_type_3_fonts(make_run, capsys):
+    runs = [make_run([(1, 0), (2, y)], seed=y) for y in (1, 2, 6)]
+    flags = "--label", "a=Ours $5%", "--label=one=First", "--title=All", "--xlabel=Frames"
+    flags += "--ylabel=Score", "--size=5.5x2", "--band=range", f"--scores={runs[0]}/final.tex"
+    svg = plotted(runs, *flags).decode()
+    assert {"Ours $5% (n=3)", "First", "All", "Frames", "Score"} <= set(
+        re.findall(">([^<]+)<", svg)
+    )
+    assert 'width="396pt" height="144pt"' in svg
+    assert rows_of(runs[0] / "out.csv")[-1] == [
+        "First",
+        "Ours $5%",
+        "2.0",
+        "3.0",
+        "1.0",
+        "6.0",
+        "3",
+    ]
+    tex = (runs[0] / "final.tex").read_text()
+    assert r"{Ours \$5\%} \\" in tex and r"{First} & $3.000 \pm 6.572$ \\" in tex
+    assert "3.000 +- 6.572" in capsys.readouterr().out
+    pdf = plotted(runs, *flags, out="out.pdf")
+    assert b"/Type3" not in pdf and b"/FontFile2" in pdf
+
+
+CLEAN = "step,reward,seed\n0,0,1\n10,4,1\n99,9,1\n0,0,2\n10,8,2\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n") + ",,\r\n\r\n",
+        'Seed, Task, Steps, Return\n1,cup-catch,0,0\n2,cup-catch,1e1,"8"\n2,cup-catch,0,0\n'
+        "1, cup_catch, 10, 4\n1,walker-walk,10,7",
+    ],
+)
+def test_published_curves_are_drawn_as_far_as_the_runs_go(make_run, tmp_path, text):
+    run = make_run([(10, 1)], task="dmc/ball_in_cup-catch")
+    (tmp_path / "Theirs.csv").write_bytes(text.encode())
+    plotted([run], "--published", tmp_path / "Theirs.csv", "--scores", run / "final.csv")
+    theirs, ours = rows_of(run / "final.csv")
+    assert theirs[1:4] == ["Theirs", "10.0", "6.0"] and ours[4:] == ["", "", "1"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace(",", ";").encode(), "needs one column named step"),
+        (CLEAN.encode("utf-16"), "not a CSV file in UTF-8"),
+        (b"step,reward\n1,0,5\n", "row 2: expected 2 cells, got 3"),
+        (b"step,reward\n1,n/a\n", "row 2: could not convert"),
+        (b"step,reward\n1,2\n1,3\n", "repeats a step"),
+        (b"step,reward,task\n1,2,other\n", "has no point of one"),
+    ],
+)
+def test_an_unclear_published_file_is_refused(make_run, tmp_path, capsys, content, message):
+    run = make_run([(10, 1)])
+    (path := tmp_path / "theirs.csv").write_bytes(content)
+    assert main(["plot", str(run), f"--out={run}/a.png", f"--published={path}"]) == 2
+    assert message in capsys.readouterr().err and not (run / "a.png").exists()
+
+
+def test_a_misspelt_label_and_a_users_table_are_refused(make_run, capsys):
+    run = make_run([(10, 1)], name="planet")
+    (run / "mine.tex").write_text("mine")
+    for flag in "--label=planit=PlaNet", f"--scores={run}/mine.tex":
+        assert main(["plot", str(run), f"--out={run}/a.png", flag]) == 2
+    errors = capsys.readouterr().err
+    assert "did you mean 'planet'" in errors and "is not jaxwm's table" in errors

@@ -1,5 +1,7 @@
 """What a person looks at during and after a run."""
 
+import contextlib
+import io
 import re
 import shutil
 import sys
@@ -7,12 +9,13 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
+from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxwm
 from jaxwm.agents.base import Prediction
 from jaxwm.agents.planet import PlaNet
-from jaxwm.reporting import console, dashboards, videos
+from jaxwm.reporting import console, dashboards, figures, videos
 from jaxwm.reporting.live import LiveView
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.runs.checkpoints import Checkpoints
@@ -36,7 +39,10 @@ def test_every_picture_is_written_and_gathered_on_one_page(pictures):
     }
     page = (pictures.parents[1] / "report.html").read_text()
     sources = re.findall(r'(?:src|href)="([^,"]*)', page)
-    assert sorted(sources) == ["data:image/png;base64"] * 8 + ["data:video/mp4;base64"] * 3
+    assert sources[:3] == ["data:video/mp4;base64"] * 3 and " controls" not in page
+    assert set(sources[3:]) == {"data:image/png;base64"}
+    assert page.index("Evaluation return") < page.index("<video") and 'alt="loss/kl"' in page
+    assert 'class="state finished"' in page and "refresh" not in page
     assert "<script" not in page and "&lt;script&gt;alert(" in page
 
 
@@ -155,3 +161,28 @@ def test_progress_gives_the_return_the_throughput_and_the_time_left(monkeypatch,
     bar.show("updating", 2000, 7)
     expected = "2,000/10,000 steps, 7 updates, return 12.3, 50 steps/s, 3 min left, updating"
     assert capsys.readouterr().out == f"online: {expected}\n"
+
+
+def test_each_seed_has_a_named_bar_that_fits_80_columns(monkeypatch):
+    screen = Console(file=io.StringIO(), force_terminal=True, width=80, color_system=None)
+    monkeypatch.setattr(console, "Console", lambda: screen)
+    monkeypatch.setattr(console, "_SECONDS_PER_FRAME", 0)
+    monkeypatch.setattr(console, "_SECONDS_PER_MARK", 0)
+    with contextlib.ExitStack() as stack:
+        for seed in (3, 14):
+            with console.speaking_as(f"seed {seed}"):
+                bar = stack.enter_context(console.ProgressBar())
+                bar.start("online", 1_000_000, "steps")
+                bar.mark_round(0)
+                bar.mark_round(250_000)
+                bar.latest_return = 812.34
+                bar.show("collecting", 250_000, 123_456)
+    for seed in (3, 14):
+        line = rf"seed {seed}: online: 250,000/1,000,000 steps, return 812.3, \d+ s left"
+        assert re.search(line, screen.file.getvalue())
+
+
+def test_smoothing_keeps_a_level_to_its_ends_and_averages_noise_away():
+    np.testing.assert_allclose(figures.smoothed(np.full(100, 5.0)), 5)
+    assert np.abs(figures.smoothed(np.tile([1.0, -1.0], 100))).max() < 0.1
+    np.testing.assert_array_equal(figures.smoothed(np.arange(3.0)), [0, 1, 2])

@@ -13,7 +13,7 @@ import pytest
 
 import jaxwm
 from jaxwm import RunError, UserError, files
-from jaxwm.inference import policy
+from jaxwm.inference import exporting
 from jaxwm.main import main
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.runs import checkpoints, locks, provenance, run_folder
@@ -35,7 +35,7 @@ def run(finished, tmp_path):
 
 
 def test_a_run_is_not_trained_into_an_export(finished, tmp_path):
-    policy.export(finished, out := tmp_path / "policy")
+    exporting.export(finished, out := tmp_path / "policy")
     before = snapshot(out)
     with pytest.raises(UserError, match=r"holds something else, such as policy\.json"):
         jaxwm.train(small(warm_start__path=out), out)
@@ -108,7 +108,7 @@ def test_an_edited_agent_is_told_on_loading_and_on_resuming(tmp_path, monkeypatc
     source = Path(shutil.copy(Q_AGENT, "edited_agent.py"))
     original = source.read_bytes()
     run = jaxwm.train(jaxwm.load_config(source, SMALL), "run")
-    policy.export(run, Path("policy"))
+    exporting.export(run, Path("policy"))
     source.write_bytes(original.replace(b"\n", b"\r\n"))
     jaxwm.load_policy("policy")
     assert "differs" not in capsys.readouterr().err

@@ -17,6 +17,7 @@ from jaxwm.agents.core import pictures
 from jaxwm.agents.core.config import CoreSettings
 from jaxwm.agents.core.model import CoreModel
 from jaxwm.agents.core.perception import Perception
+from jaxwm.agents.core.predictor import CorePredictor
 from jaxwm.agents.parts import reports
 from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.parts.train_state import TrainState, Updated
@@ -204,6 +205,11 @@ class CoRe(Agent):
             state, latent = step(carry.latent, (state, carry.action, carry.is_first), filter_keys)
         action = self.sac.decide(policy["actor"], Features(state), action_keys, explore)
         return action, Carry(history, latent, action, jnp.zeros_like(carry.is_first)), {}
+
+    def predictor(self) -> CorePredictor | None:
+        if not (self.model and self.config.trains_model):
+            return None
+        return CorePredictor(self.model, self.perception, self.config.loss)
 
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
         metrics = reports.model_metrics(self.assess, state, evaluation)

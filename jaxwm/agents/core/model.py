@@ -166,7 +166,7 @@ class CoreModel:
         action = jnp.zeros((1, self._perception.spec.action.size))
         params = self.rssm.init(keys[0], jnp.zeros((1, self.config.embedding)), action)
         params["embedding"] = self._embedding.init(keys[1], features)
-        state = self._joined(*self.rssm.initial(1))
+        state = self.joined(*self.rssm.initial(1))
         if weights.predicts_features:
             params["predictor"] = self._predictor(features.shape[-1]).init(keys[2], state)
         if weights.reward:
@@ -199,17 +199,25 @@ class CoreModel:
         self, params: Params, start: Latent, inputs: PyTree, key: jax.Array, known: Array = None
     ) -> Filtered:
         features, action, is_first = inputs
-        embedding = standardise(self._embedding(params["embedding"], features))
+        embedding = self.embed(params, features)
         noise = jax.random.normal(key, (*is_first.shape, self.config.state))
         latent, posterior = self.rssm.observe(
             params, start, embedding, action, is_first, noise, known
         )
         return Filtered(latent, posterior, posterior.sample(noise))
 
+    def embed(self, params: Params, features: jax.Array) -> jax.Array:
+        """What the posterior reads, [..., E], of `features`, [..., F]."""
+        return standardise(self._embedding(params["embedding"], features))
+
+    def reward(self, params: Params, states: jax.Array) -> jax.Array:
+        """The reward, [...], of the action that led to `states`, [..., X]."""
+        return self._reward(params["reward"], states)[..., 0]
+
     def control_state(self, filtered: Filtered) -> jax.Array:
         """What SAC reads, [B, T, X]."""
         state = filtered.posterior.mean if self.config.control_means else filtered.sample
-        return self._joined(filtered.latent.belief, state)
+        return self.joined(filtered.latent.belief, state)
 
     def head_states(
         self, params: Params, filtered: Filtered, key: jax.Array
@@ -219,7 +227,7 @@ class CoreModel:
         prior = self.rssm.prior(params, belief)
         state = filtered.posterior.mean if self.config.decode_means else filtered.sample
         guess = prior.sample(jax.random.normal(key, state.shape))
-        states = {"posterior": self._joined(belief, state), "prior": self._joined(belief, guess)}
+        states = {"posterior": self.joined(belief, state), "prior": self.joined(belief, guess)}
         return states, prior
 
     def predict(self, params: Params, states: jax.Array, size: int) -> jax.Array:
@@ -261,7 +269,7 @@ class CoreModel:
         if weights.kl:
             losses["kl"] = masked_mean(balanced_kl(filtered.posterior, prior, weights), is_seen)
         if weights.reward:
-            reward = self._reward(params["reward"], states[weights.reward_from])[..., 0]
+            reward = self.reward(params, states[weights.reward_from])
             losses["reward"] = masked_mean(optax.huber_loss(reward, rows.reward), is_step)
         if weights.inverse:
             pairs = jnp.concatenate([states["posterior"][:, :-1], states["posterior"][:, 1:]], -1)
@@ -288,7 +296,8 @@ class CoreModel:
         targets = frames, counts / jnp.maximum(counts.sum(), 1)
         return slicing.sum_slices(total, slices, decoder, read, targets)
 
-    def _joined(self, belief: jax.Array, state: jax.Array) -> jax.Array:
+    def joined(self, belief: jax.Array, state: jax.Array) -> jax.Array:
+        """What the heads and SAC read of a latent, [..., X]."""
         return jnp.concatenate([state, belief], -1) if self._remembers else state
 
     def _predictor(self, size: int) -> Network:

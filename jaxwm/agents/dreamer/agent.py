@@ -13,8 +13,10 @@ from jax.lax import stop_gradient
 
 from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Prediction
 from jaxwm.agents.dreamer.behaviour import Behaviour, BehaviourConfig, Lesson
+from jaxwm.agents.dreamer.predictor import DreamerPredictor
 from jaxwm.agents.parts import reports
 from jaxwm.agents.parts.laprop import LaPropConfig
+from jaxwm.agents.parts.latent_hooks import LatentHooks
 from jaxwm.agents.parts.precision import PrecisionConfig
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.report import Evaluation, Report
@@ -134,16 +136,17 @@ class Findings(NamedTuple):
     metrics: Arrays
 
 
-class Dreamer(Agent):
+class Dreamer(LatentHooks, Agent):
     """The agent. Its latent at row t follows action t and observation t, and predicts reward t."""
+
+    #: The networks that a subclass adds with an optimiser of their own.
+    trained_apart: tuple[str, ...] = ()
 
     def __init__(self, config: DreamerConfig, spec: Spec) -> None:
         self.config = config
         self.spec = spec
-        self.model = DreamerModel(config.model, spec, config.precision)
+        self.model = DreamerModel(config.model, spec, config.precision, self.encoder())
         self.task = Behaviour(config.behaviour, self.model, config.precision)
-        appearance = "decoder" if config.model.decoder else "projection"
-        self._trained = "encoder", "rssm", appearance, "reward", "continuation", "actor", "critic"
         if config.stores_latents:
             self.stored_extras = {
                 "belief": jax.ShapeDtypeStruct((self.model.rssm.belief_size,), jnp.float16),
@@ -151,11 +154,11 @@ class Dreamer(Agent):
             }
 
     def init(self, key: jax.Array) -> TrainState:
-        model_key, task_key = jax.random.split(key)
+        model_key, task_key, extra_key = jax.random.split(key, 3)
         params = self.model.init(model_key) | self.task.init(task_key)
-        return self.task.start_tracking(
-            TrainState.create().add_params(self.config.optimiser, **params)
-        )
+        extra = self.extra_params(extra_key, self.model.rssm.initial(1))
+        state = TrainState.create().add_params(self.config.optimiser, **params, **extra)
+        return self.task.start_tracking(state)
 
     def policy(self, state: TrainState) -> PyTree:
         return state.subset("encoder", "rssm", "reward", "actor")
@@ -193,7 +196,7 @@ class Dreamer(Agent):
     ) -> tuple[TrainState, Findings]:
         """One step of the model, the actor and the critic together."""
         gradient = jax.grad(self.loss, has_aux=True)
-        params = state.select(*self._trained)
+        params = {name: x for name, x in state.params.items() if name not in self.trained_apart}
         grads, findings = gradient(params, state, batch, noise, task_shapes_model)
         findings.metrics["model/gradient_norm"] = optax.tree.norm(grads)
         state = state.apply_gradients(self.config.optimiser, **grads)
@@ -235,10 +238,6 @@ class Dreamer(Agent):
         losses["total"] = jnp.stack(list(losses.values())).sum()
         metrics |= lesson.metrics | {f"loss/{name}": value for name, value in losses.items()}
         return losses["total"], Findings(latents, posterior, lesson, metrics)
-
-    def latent_losses(self, params: Params, batch: Rows, latents: Latent) -> Arrays:
-        """For a variant to override: further scalar losses on the `latents`, [B, T, ...]."""
-        return {}
 
     def _start(self, batch: Rows) -> Latent:
         """The latent, [B, ...], in which the action of each sequence's first row was chosen."""
@@ -330,6 +329,9 @@ class Dreamer(Agent):
         if explore or self.config.sample_actions:
             return distribution.sample(jax.vmap(self.task.action_noise)(keys))
         return distribution.mode()
+
+    def predictor(self) -> DreamerPredictor:
+        return DreamerPredictor(self.model, self.config.discount)
 
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
         if not self.config.model.decoder:

@@ -15,6 +15,7 @@ import numpy as np
 from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Metrics, continuous_size
 from jaxwm.agents.mbpo.dynamics import Dynamics, DynamicsConfig, Examples
 from jaxwm.agents.mbpo.imagination import ImaginationConfig, Imagined, imagine, joined_steps
+from jaxwm.agents.mbpo.predictor import EnsemblePredictor
 from jaxwm.agents.parts import reports
 from jaxwm.agents.parts.model_free import network_settings
 from jaxwm.agents.parts.preprocessing import Preprocessor
@@ -197,6 +198,9 @@ class MBPO(Agent):
         """How well the model predicts some real steps, [B, 2, ...]."""
         return self.dynamics.assess(state, self.examples(batch))
 
+    def predictor(self) -> EnsemblePredictor:
+        return EnsemblePredictor(self.dynamics, self._inputs, self.terminates)
+
     def policy(self, state: TrainState) -> PyTree:
         return state.subset("actor")
 
@@ -213,9 +217,7 @@ class MBPO(Agent):
 
     def terminates(self, states: jax.Array) -> jax.Array:
         """Whether each of `states`, [N, S], is terminal: bool [N]."""
-        edges = np.cumsum([entry.shape[0] for entry in self.spec.entries])[:-1]
-        keys = [entry.key for entry in self.spec.entries]
-        observation = dict(zip(keys, jnp.split(states, edges, -1), strict=True))
+        observation = self._inputs.split(states)
         return jnp.asarray(terminations.find(self.config.termination)(observation))
 
     def examples(self, batch: Rows) -> Examples:

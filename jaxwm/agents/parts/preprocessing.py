@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxwm.agents.base import Arrays
 from jaxwm.aliases import PyTree, Settings
@@ -159,3 +160,9 @@ class Preprocessor:
         batch = next(iter(observation.values())).shape[:batch_rank]
         parts = [observation[entry.key] for entry in self.spec.vectors]
         return jnp.concatenate(parts, -1) if parts else jnp.zeros((*batch, 0))
+
+    def split(self, vector: jax.Array) -> Arrays:
+        """The inverse of `vector`."""
+        edges = np.cumsum([entry.shape[0] for entry in self.spec.vectors])[:-1]
+        keys = [entry.key for entry in self.spec.vectors]
+        return dict(zip(keys, jnp.split(vector, edges, -1), strict=True))

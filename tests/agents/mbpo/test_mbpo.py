@@ -17,7 +17,7 @@ from jaxwm.agents.mbpo.imagination import ImaginationConfig, Imagined, imagine
 from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.agents.ptgood.novelty import Mixture, Novelty, NoveltyConfig, bottleneck_loss
-from jaxwm.inference import policy
+from jaxwm.inference import exporting
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.normaliser import Normaliser
 from jaxwm.reporting.metrics import read_metrics, series
@@ -335,7 +335,7 @@ def test_each_phase_loads_from_another_run_and_an_export_plans_as_its_run_does(t
     first = train("first", {"steps": 0})
     evaluations = [row for row in read_metrics(first) if "eval/return" in row]
     assert [(x["env_steps"], "eval/rate" in x) for x in evaluations] == [(0, True)]
-    policy.export(first, tmp_path / "export")
+    exporting.export(first, tmp_path / "export")
     run, export = jaxwm.load_policy(first), jaxwm.load_policy(tmp_path / "export")
     actions = [
         loaded.act([1, 0, 0], loaded.initial_state(3), stochastic=stochastic)[0]

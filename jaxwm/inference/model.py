@@ -1,0 +1,294 @@
+"""A trained world model on its own: filter, imagine and plan in the environment's units."""
+
+import dataclasses
+import functools
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxwm.agents.base import Agent
+from jaxwm.agents.predictor import Outcome, Predictor
+from jaxwm.aliases import PyTree
+from jaxwm.errors import UserError
+from jaxwm.inference import model_env, units
+from jaxwm.parallel.devices import jit
+from jaxwm.planning import cem
+from jaxwm.runs.weights import Weights, read_weights
+
+_ELITE_SHARE = 0.1
+_MAX_HORIZON = 1000
+_MAX_CANDIDATES = 10**6
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LatentState:
+    """What a model believes of the world, or of each of a batch of worlds."""
+
+    #: The belief as one vector, [F] or [N, F], for probes and plots.
+    features: np.ndarray
+    _arrays: PyTree = dataclasses.field(repr=False)  # The predictor's own, always [N, ...].
+
+    @property
+    def _count(self) -> int | None:
+        return len(self.features) if self.features.ndim == 2 else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Future:
+    """What a model expects of T actions, [T, ...] or [N, T, ...]. Row t follows action t."""
+
+    #: The probability that each step's own state is not terminal.
+    continues: np.ndarray
+    #: The state after the last action, from which to go on.
+    latent: LatentState
+    _observations: Callable[[], Any] = dataclasses.field(repr=False)
+    _rewards: Callable[[], np.ndarray] = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def observations(self) -> Any:
+        """In the environment's form, such as a dict of arrays. They are decoded on first use."""
+        return self._observations()
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """The reward of each decision, summed over the action repeat."""
+        return self._rewards()
+
+
+class Model:
+    """A trained world model. All that it takes and gives is in the environment's form and units.
+
+    Without a `seed`, its methods take the likeliest value of whatever is random. With one, they
+    sample, and the same seed gives the same sample.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        agent = weights.build_agent()
+        self._predictor = predictor = require_predictor(agent, weights)
+        self._source = dataclasses.replace(weights, arrays={})
+        self._spec = weights.spec
+        try:
+            self._weights = jax.device_put(weights.restore(agent, predictor.weights))
+        except UserError as error:
+            if not weights.is_export:
+                raise
+            raise UserError(f"{weights.path} holds only a policy; export with --model") from error
+        compiled = functools.partial(jit, quick=weights.config.quick_compile)
+        self._observe = compiled(self._observed)
+        self._roll_out = compiled(self._rolled_out)
+        self._decode = compiled(self._decoded)
+        self._features = compiled(predictor.features)
+        #: The simulator steps that one of its steps stands for.
+        self.action_repeat = weights.config.env.action_repeat
+
+    def observe(
+        self,
+        observation: Any,
+        latent: LatentState | None = None,
+        action: Any = None,
+        *,
+        seed: int | None = None,
+    ) -> LatentState:
+        """The state at an episode's first `observation`, or after `action` was taken in `latent`.
+
+        For a batch of N states, the observation and the action are [N, ...].
+        """
+        if (latent is None) != (action is None):
+            raise UserError("observe takes a latent and the action taken in it, or neither")
+        count = None if latent is None else _checked(latent)._count
+        if self._source.config.env.distraction.paired:
+            observation = units.with_clean_image(observation)
+        observation = units.read_observations(self._spec, observation, count)
+        before = None if latent is None else latent._arrays
+        if latent is not None:
+            layout = () if count is None else (count,)
+            action = units.read_actions(self._spec.action, action, layout).reshape(count or 1, -1)
+        after = self._observe(self._weights, observation, before, action, _seed(seed))
+        return self._latent(after, is_batch=count is not None)
+
+    def imagine(self, latent: LatentState, actions: Any, *, seed: int | None = None) -> Future:
+        """What follows `actions`, [T, ...], or each of N sequences of them, [N, T, ...]."""
+        count = _checked(latent)._count
+        layouts: list[tuple] = [("T",), ("N", "T")] if count is None else [(count, "T")]
+        scaled = units.read_actions(self._spec.action, actions, *layouts)
+        is_batch = scaled.ndim == 3
+        scaled = scaled if is_batch else scaled[None]
+        steps, last = self._roll_out(self._weights, latent._arrays, scaled, _seed(seed))
+
+        def observations() -> Any:
+            self._require_observations()
+            return _fetched(self._decode(self._weights, steps.latent), is_batch)
+
+        def rewards() -> np.ndarray:
+            self._require_rewards()
+            return _fetched(steps.reward, is_batch)
+
+        continues = _fetched(steps.continues, is_batch)
+        return Future(continues, self._latent(last, is_batch), observations, rewards)
+
+    def decode(self, latent: LatentState) -> Any:
+        """The observation that the model expects in a state, or in each of a batch."""
+        self._require_observations()
+        one_step = jax.tree.map(lambda x: x[:, None], _checked(latent)._arrays)
+        decoded = _fetched(self._decode(self._weights, one_step), is_batch=True)
+        return jax.tree.map(lambda x: x[0, 0] if latent._count is None else x[:, 0], decoded)
+
+    def plan(
+        self,
+        latent: LatentState,
+        cost: Callable[[Any, jax.Array], jax.Array] | None = None,
+        horizon: int = 12,
+        *,
+        candidates: int = 500,
+        iterations: int = 8,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """The actions, [horizon, ...], of least cost, or of most predicted reward without a cost.
+
+        `cost(observations, actions)` gets one rollout, [horizon, ...], and returns a JAX scalar.
+        The search is the cross-entropy method, on the model's likeliest states.
+        """
+        if _checked(latent)._count is not None:
+            raise UserError("plan takes one state, and this is a batch")
+        _require_whole("horizon", horizon, 1, _MAX_HORIZON)
+        _require_whole("candidates", candidates, 1, _MAX_CANDIDATES)
+        _require_whole("iterations", iterations, 1, _MAX_HORIZON)
+        self._require_observations() if cost else self._require_rewards()
+        action = self._spec.action
+
+        def objective(sequences: jax.Array, _: jax.Array) -> jax.Array:
+            steps, _ = self._roll_out(self._weights, latent._arrays, sequences, None)
+            if not cost:
+                reached = jnp.cumprod(steps.continues[:, :-1], 1)
+                return steps.reward[:, 0] + jnp.sum(reached * steps.reward[:, 1:], 1)
+            rollouts = (
+                self._decode(self._weights, steps.latent),
+                units.own_actions(action, sequences),
+            )
+            costs = jax.vmap(cost)(*rollouts)
+            if jnp.shape(costs) != (candidates,):
+                raise UserError(f"cost must return one number, not {list(jnp.shape(costs)[1:])}")
+            if jnp.isnan(costs).all():
+                raise UserError("cost returned NaN for every candidate")
+            return -costs.astype(jnp.float32)
+
+        # The cost is not compiled in, so it may read values that change from call to call.
+        space = cem.Categorical(action.choices.counts) if action.choices else cem.Continuous()
+        search = cem.CEMConfig(
+            horizon, iterations, candidates, max(int(_ELITE_SHARE * candidates), 1)
+        )
+        start = jnp.zeros((horizon, action.size))
+        best = cem.plan(objective, space, start, _key(_seed(seed)), search, cem.python_scan)
+        return np.array([action.decode(own) for own in np.asarray(best)], action.source_dtype)
+
+    def as_env(
+        self,
+        starts: gymnasium.Env | str | os.PathLike[str],
+        *,
+        max_steps: int | None = None,
+        stochastic: bool = True,
+    ) -> gymnasium.Env:
+        """The model as a Gymnasium environment, whose steps are decisions.
+
+        Args:
+            starts: an environment or a dataset, which gives each first observation.
+            max_steps: truncates episodes. By default, at the run's time limit or at 1,000 steps.
+            stochastic: samples states and endings. Otherwise it takes the likeliest.
+        """
+        self._require_observations()
+        self._require_rewards()
+        if max_steps is not None:
+            _require_whole("max_steps", max_steps, 1, 10**18)
+        return model_env.ModelEnv(self, self._source, starts, max_steps, stochastic)
+
+    def _observed(
+        self, weights: PyTree, observation: PyTree, latent: PyTree, action: PyTree, seed: PyTree
+    ) -> PyTree:
+        return self._predictor.observe(weights, observation, latent, action, _key(seed))
+
+    def _rolled_out(
+        self, weights: PyTree, start: PyTree, actions: jax.Array, seed: PyTree
+    ) -> tuple[Outcome, PyTree]:
+        """The steps, [N, T, ...], of `actions`, [N, T, A], and the last latent."""
+        count, length, _ = actions.shape
+
+        def step(latent: PyTree, inputs: PyTree) -> tuple[PyTree, Outcome]:
+            outcome = self._predictor.step(weights, latent, *inputs)
+            kept = None if self._predictor.lacks_observations else outcome.latent
+            return outcome.latent, outcome._replace(latent=kept)
+
+        keys = None if seed is None else jax.random.split(_key(seed), length)
+        start = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), start)
+        last, steps = jax.lax.scan(step, start, (actions.swapaxes(0, 1), keys))
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), steps), last
+
+    def _decoded(self, weights: PyTree, latents: PyTree) -> PyTree:
+        """The observations of `latents`, both [N, T, ...]. A step at a time bounds the memory."""
+        by_step = jax.tree.map(lambda x: x.swapaxes(0, 1), latents)
+        decoded = jax.lax.map(functools.partial(self._predictor.decode, weights), by_step)
+        return units.own_observations(self._spec, {k: x.swapaxes(0, 1) for k, x in decoded.items()})
+
+    def _latent(self, arrays: PyTree, is_batch: bool) -> LatentState:
+        return LatentState(_fetched(self._features(arrays), is_batch), arrays)
+
+    def _require_observations(self) -> None:
+        if reason := self._predictor.lacks_observations:
+            raise UserError(f"the model of {self._source.path} predicts no observations: {reason}")
+
+    def _require_rewards(self) -> None:
+        if reason := self._predictor.lacks_rewards:
+            raise UserError(f"the model of {self._source.path} predicts no rewards: {reason}")
+
+
+def load_model(path: str | os.PathLike[str], step: int | str | None = None) -> Model:
+    """Loads the world model of a run folder, or of an export that was made with `--model`.
+
+    `step` picks a checkpoint, by number or as "best".
+    """
+    return Model(read_weights(path, step))
+
+
+def require_predictor(agent: Agent, weights: Weights) -> Predictor:
+    """The agent's world model. Raises `UserError` if it has none."""
+    if not (predictor := agent.predictor()):
+        name = weights.config.name or type(weights.config.agent).__name__
+        raise UserError(
+            f"{weights.path} is a run of {name}, which learns no world model. PlaNet, Dreamer, "
+            "TD-MPC2, CoRe and MBPO do"
+        )
+    return predictor
+
+
+def _checked(latent: LatentState) -> LatentState:
+    if not isinstance(latent, LatentState):
+        raise UserError(
+            f"expected a state from `observe` or `imagine`, got {type(latent).__name__}"
+        )
+    return latent
+
+
+def _require_whole(name: str, value: object, low: int, high: int) -> None:
+    if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
+        raise UserError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
+
+
+def _seed(seed: int | None) -> np.ndarray | None:
+    if seed is None:
+        return None
+    _require_whole("seed", seed, 0, 2**32 - 1)
+    return np.array(seed, np.uint32)
+
+
+def _key(seed: PyTree) -> PyTree:
+    return None if seed is None else jax.random.key(seed)
+
+
+def _fetched(tree: PyTree, is_batch: bool) -> PyTree:
+    """A copy on the host, without its first axis unless that is the user's own batch."""
+    return jax.tree.map(lambda x: np.array(x) if is_batch else np.array(x)[0], tree)

@@ -1,0 +1,79 @@
+"""A policy as one StableHLO function, with its weights inside, for runtimes such as IREE."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxwm import files, folders, settings
+from jaxwm.aliases import Json
+from jaxwm.envs.spec import CLEAN_IMAGE, Entry
+from jaxwm.errors import UserError
+from jaxwm.inference import units
+from jaxwm.inference.actor import decide
+from jaxwm.runs.weights import Weights
+
+PROGRAM = "policy.mlir"
+INTERFACE = "interface.json"
+
+
+def write(weights: Weights, out: Path) -> None:
+    """Writes `main(seed, decision, memory, *observations) -> (action, memory)` to a folder."""
+    config, spec = weights.config, weights.spec
+    if config.agent.adapts:
+        raise UserError("a meta-RL policy needs a context, which --format stablehlo cannot take")
+    # Other compilers have their own convolutions, and need none of the forms that suit XLA's CPU.
+    keys = [key for key in settings.flatten(config) if key.endswith(".convolution")]
+    config = settings.override(config, dict.fromkeys(keys, "native"))
+    agent = dataclasses.replace(weights, config=config).build_agent()
+    policy = jax.device_get(weights.policy(agent))
+    entries = [entry for entry in spec.entries if entry.key != CLEAN_IMAGE]
+    leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: agent.initial_carry(1)))
+    edges = np.cumsum([0, *(leaf.size for leaf in leaves)])
+
+    def main(seed: jax.Array, decision: jax.Array, memory: jax.Array, *values: jax.Array) -> tuple:
+        observation = {
+            entry.key: units.agent_observation(entry, value)[None]
+            for entry, value in zip(entries, values, strict=True)
+        }
+        if len(entries) < len(spec.entries):
+            observation[CLEAN_IMAGE] = observation[entries[0].key]
+        spans = zip(leaves, edges, edges[1:], strict=False)
+        parts = [memory[start:stop].reshape(x.shape).astype(x.dtype) for x, start, stop in spans]
+        counters = jax.lax.bitcast_convert_type(jnp.stack([seed, decision]), jnp.uint32)[None]
+        inputs = structure.unflatten(parts), observation, counters
+        action, carry, _ = decide(agent, jax.tree.map(jnp.asarray, policy), inputs, explore=False)
+        flat = [x.ravel().astype(jnp.float32) for x in jax.tree.leaves(carry)]
+        return units.own_actions(spec.action, action[0]), jnp.concatenate(flat or [memory])
+
+    # A policy that remembers nothing gets one unused number, since not every runtime takes none.
+    inputs = {
+        "seed": jax.ShapeDtypeStruct((), np.int32),
+        "decision": jax.ShapeDtypeStruct((), np.int32),
+        "memory": jax.ShapeDtypeStruct((max(int(edges[-1]), 1),), np.float32),
+        **{f"observation/{entry.key}": _given_as(entry) for entry in entries},
+    }
+    traced = jax.jit(main, keep_unused=True).trace(*inputs.values())
+    lowered = traced.lower(lowering_platforms=("cpu",))
+    interface = {
+        "inputs": _listed(inputs),
+        "outputs": _listed(dict(zip(("action", "memory"), lowered.out_info, strict=True))),
+        "env": config.env.name,
+        "action_repeat": config.env.action_repeat,
+        "step": weights.step,
+    }
+    with folders.staged(out) as partial:
+        files.write_bytes(partial / PROGRAM, lowered.as_text().encode())
+        files.write_json(partial / INTERFACE, interface)
+
+
+def _given_as(entry: Entry) -> jax.ShapeDtypeStruct:
+    is_bytes = entry.kind == "image" and entry.image_scale == 1
+    dtype = np.int32 if entry.choices else np.uint8 if is_bytes else np.float32
+    return jax.ShapeDtypeStruct(entry.source_shape, dtype)
+
+
+def _listed(arrays: dict[str, jax.ShapeDtypeStruct]) -> list[Json]:
+    return [{"name": k, "shape": x.shape, "dtype": x.dtype.name} for k, x in arrays.items()]

@@ -1,0 +1,126 @@
+"""Converts batches between an environment's own form and units and those of an agent."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxwm.aliases import Array, PyTree
+from jaxwm.data import fitting
+from jaxwm.envs.spec import CLEAN_IMAGE, ActionSpec, Choices, Entry, Observation, Spec
+from jaxwm.errors import UserError
+
+# An action that has been rounded may lie this far outside its bounds, as a share of their reach.
+_TOLERANCE = 1e-3
+
+
+def with_clean_image(observation: Any) -> Mapping[str, Any]:
+    """For an agent that trained on paired frames. The clean one serves only training."""
+    frame = observation["image"] if isinstance(observation, Mapping) else observation
+    return dict.fromkeys(("image", CLEAN_IMAGE), frame)
+
+
+def read_observations(spec: Spec, observations: Any, count: int | None) -> Observation:
+    """Checks `count` observations, or a lone one, and returns them as an agent's, [N, ...]."""
+    if count is None:
+        return {key: x[None] for key, x in spec.encode(observations).items()}
+    return {entry.key: entry.encode(observations, count) for entry in spec.entries}
+
+
+def read_actions(spec: ActionSpec, actions: Any, *layouts: tuple[int | str, ...]) -> np.ndarray:
+    """Checks actions whose leading axes are one of `layouts`, and returns them as [..., size].
+
+    In a layout, a name stands for an axis of any length.
+    """
+    try:
+        values = np.asarray(actions, np.float64)
+    except (TypeError, ValueError):
+        raise UserError("the actions must be one array of numbers") from None
+    if layouts == ((),) and values.size == math.prod(spec.source_shape) == 1:
+        values = values.reshape(spec.source_shape)  # A bare number stands for an array of one.
+    shapes = [(*layout, *spec.source_shape) for layout in layouts]
+    if not values.size or not any(_fits(values.shape, shape) for shape in shapes):
+        expected = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+        raise UserError(f"expected actions of shape {expected}, got {list(values.shape)}")
+    if not np.isfinite(values).all():
+        raise UserError("an action is not finite")
+    leading = values.shape[: values.ndim - len(spec.source_shape)]
+    flat = values.reshape(math.prod(leading), -1)
+    try:
+        scaled = fitting.scaled_actions(flat, spec, is_scaled=False, may_exceed=True)
+    except UserError as error:
+        raise UserError(f"an action {error}") from error
+    if (is_outside := np.abs(scaled) > 1 + _TOLERANCE).any():
+        row, entry = np.argwhere(is_outside)[0]
+        bounds = f"{spec.low[entry]:g} to {spec.high[entry]:g}"
+        raise UserError(f"entry {entry} of an action is {flat[row, entry]:g}, outside {bounds}")
+    return scaled.clip(-1, 1).astype(np.float32).reshape(*leading, -1)
+
+
+def own_actions(spec: ActionSpec, actions: Array) -> Array:
+    """An agent's actions, [..., size], in the environment's units. JAX can trace it."""
+    if spec.choices:
+        values = _chosen(spec.choices, actions)
+    else:
+        low, high = np.float32(spec.low), np.float32(spec.high)
+        values = jnp.clip((high + low) / 2 + actions * ((high - low) / 2), low, high)
+    return values.reshape(*actions.shape[:-1], *spec.source_shape)
+
+
+def own_observations(spec: Spec, observations: Mapping[str, Array]) -> PyTree:
+    """An agent's observations, [..., *shape], in the environment's form. JAX can trace it."""
+    return nested({entry.path: _own(entry, observations[entry.key]) for entry in spec.entries})
+
+
+def nested(leaves: Mapping[tuple[str | int, ...], Any], kinds: tuple = (dict, tuple)) -> Any:
+    """The leaves at their paths, in containers of the two `kinds`."""
+    if () in leaves:
+        return leaves[()]
+    children = {
+        name: nested({path[1:]: x for path, x in leaves.items() if path[0] == name}, kinds)
+        for name in dict.fromkeys(path[0] for path in leaves)
+    }
+    mapping, sequence = kinds
+    places = range(len(children))
+    is_sequence = set(children) == set(places)
+    return sequence([children[i] for i in places]) if is_sequence else mapping(children)
+
+
+def agent_observation(entry: Entry, value: Array) -> Array:
+    """`entry.convert` for one value, without its checks, so that JAX can trace it."""
+    if entry.kind == "image":
+        pixels = value if entry.image_scale == 1 else jnp.round(value * entry.image_scale)
+        return jnp.moveaxis(pixels, entry.image_axes, (0, 1)).astype(jnp.uint8).reshape(entry.shape)
+    if choices := entry.choices:
+        offered = zip(value.ravel(), choices.starts, choices.counts, strict=True)
+        blocks = [x == start + np.arange(count) for x, start, count in offered]
+        return jnp.concatenate(blocks).astype(jnp.float32)
+    return value.ravel()
+
+
+def _own(entry: Entry, value: Array) -> Array:
+    leading = value.shape[: value.ndim - len(entry.shape)]
+    if entry.kind != "image":
+        value = _chosen(entry.choices, value) if entry.choices else value
+        return value.reshape(*leading, *entry.source_shape)
+    others = [side for axis, side in enumerate(entry.source_shape) if axis not in entry.image_axes]
+    value = value.reshape(*value.shape[:-1], *others)
+    places = functools.partial(np.add, len(leading))
+    value = jnp.moveaxis(value, places((0, 1)), places(entry.image_axes))
+    return value if entry.image_scale == 1 else value / entry.image_scale
+
+
+def _chosen(choices: Choices, scores: Array) -> Array:
+    """The best value of each element, [..., len(counts)], given `scores`, [..., sum(counts)]."""
+    edges = itertools.pairwise(itertools.accumulate(choices.counts, initial=0))
+    best = [scores[..., start:stop].argmax(-1) for start, stop in edges]
+    return jnp.stack(best, -1) + np.int32(choices.starts)
+
+
+def _fits(shape: tuple[int, ...], pattern: tuple[int | str, ...]) -> bool:
+    pairs = zip(shape, pattern, strict=False)
+    return len(shape) == len(pattern) and all(isinstance(x, str) or n == x for n, x in pairs)
