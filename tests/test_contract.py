@@ -51,6 +51,12 @@ CHANGES = {
         "env.repeatable": True,
         "agent.prior.follow_planner": 1.0,
     },
+    "dreamer": {
+        "env.name": "examples.custom_env:make",
+        "env.repeatable": True,
+        "env.count": 2,
+        "env.workers": False,
+    },
     "td3": {"updates": 30, "dataset.collect": "random"},
     "recon": {"env.distraction.paired": True, "agent.encoder.gate": "free"},
     "rsac": {"env.name": "examples.custom_env:make", "env.repeatable": True},

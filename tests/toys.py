@@ -278,4 +278,4 @@ class Cart(gymnasium.Env):
     def step(self, action):
         self.place, self.t = np.clip(self.place + action, 94, 106), self.t + 1
         reward = 1 - abs(self.place[0] - 103) / 4
-        return {"place": self.place}, reward, False, self.t == 10, {"moved": action, "t": self.t}
+        return {"place": self.place}, reward, False, self.t == 10, {}

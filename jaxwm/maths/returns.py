@@ -36,7 +36,7 @@ def lambda_returns(
     """
     chex.assert_rank(reward, 2)
     chex.assert_equal_shape([reward, discount, next_value])
-    carried = (discount * lambda_).at[-1].set(0)
+    carried = jnp.multiply(discount, lambda_).at[-1].set(0)
     own = reward + (discount - carried) * next_value
     return jax.vmap(_accumulate, (1, 1, None), 1)(own, carried, True)
 

@@ -11,7 +11,6 @@ from jaxwm import files, folders
 from jaxwm.aliases import Json
 from jaxwm.errors import Interrupted, UserError, summarise
 from jaxwm.reporting.console import optional
-from jaxwm.runs.checkpoints import Checkpoints
 
 State = Literal["running", "finished", "stopped", "failed"]
 
@@ -99,6 +98,8 @@ def read(folder: Path) -> Status:
 
 def _from_checkpoints(folder: Path) -> Status:
     """For a run of release 0.1.0, which wrote no status."""
+    from jaxwm.runs.checkpoints import Checkpoints  # It imports JAX, which takes seconds.
+
     config = files.read_json(folder / "config.json")
     budget = config.get("steps") or config.get("updates", 0)
     saved = Checkpoints(folder).all()

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxwm.maths.two_hot import TwoHot, symexp
+from jaxwm.maths.two_hot import LinearTwoHot, TwoHot, symexp
 
 BINS = TwoHot(5, 2.0)  # At -2, -1, 0, 1 and 2 in symlog.
 
@@ -27,3 +27,17 @@ def test_the_cross_entropy_weights_both_neighbours():
 def test_symexp_has_a_slope_at_zero():
     slopes = jax.vmap(jax.grad(symexp))(np.array([-1.0, 0, 1]))
     np.testing.assert_allclose(slopes, [np.e, 1, np.e], rtol=1e-6)
+
+
+def test_linear_bins_split_and_average_in_the_values_own_units():
+    bins = LinearTwoHot(5, np.log(9))  # At 0, ±2 and ±8.
+    expected = [[0, 0, 0.75, 0.25, 0], [0.5, 0.5, 0, 0, 0], [0, 0, 0, 0, 1]]
+    np.testing.assert_allclose(bins.encode(np.float32([0.5, -5, 100])), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        bins.decode(np.log(np.float32(expected) + 1e-30)), [0.5, -5, 8], 1e-5
+    )
+
+
+@pytest.mark.parametrize("count", [255, 254])
+def test_even_logits_predict_exactly_zero_however_large_the_outer_bins(count):
+    assert LinearTwoHot(count, 20.0).decode(np.zeros(count, np.float32)) == 0

@@ -13,7 +13,7 @@ from jaxwm import UserError, files
 from jaxwm.main import main
 from jaxwm.runs import status
 from tests import toys
-from tests.helpers import QUIET, assert_same_run, small, stopping_at
+from tests.helpers import assert_same_run, small, stopping_at
 
 pytestmark = pytest.mark.usefixtures("without_pages")
 
@@ -94,7 +94,7 @@ def test_the_page_reloads_while_the_run_is_live_and_says_why_it_failed(tmp_path,
 
 
 def test_an_importable_function_is_stored_by_its_name():
-    assert small(env__name=toys.Bandit) == small()
+    assert repr(small(env__name=toys.Bandit).env) == repr(small().env)
 
 
 def test_any_function_is_a_task_also_in_a_worker_and_must_be_given_again(tmp_path, capsys):
@@ -108,15 +108,18 @@ def test_any_function_is_a_task_also_in_a_worker_and_must_be_given_again(tmp_pat
     assert "will need env.name again" in capsys.readouterr().err
 
 
+class Dial(toys.Bandit):
+    def step(self, action):
+        return *super().step(action)[:4], {"t": self.t, "pair": np.eye(2, dtype=bool)[action + 1]}
+
+
 def test_info_targets_reach_the_replay_beside_their_own_step(tmp_path):
-    changes = {"env.name": toys.Cart, "env.info_targets": {"moved": 1, "t": 1}, "steps": 12}
-    config = jaxwm.load_config("sac:debug", QUIET | changes | {"evaluation.episodes": 1})
+    config = small(env__name=Dial, env__info_targets={"pair": 2, "t": 1}, steps=12)
     (chunk,) = jaxwm.train(config, tmp_path / "run").glob("replay/*.npz")
     rows = np.load(chunk)
     assert rows["extras/info/t"].ravel().tolist() == [*range(11), 0, 1, 2]
     np.testing.assert_array_equal(rows["extras/has_info"], ~rows["is_first"])
-    moved = (rows["action"] + 0.5) * rows["extras/has_info"][:, None]
-    np.testing.assert_allclose(rows["extras/info/moved"], moved, atol=1e-6)
+    np.testing.assert_array_equal(rows["extras/info/pair"], rows["action"])
     for targets, message in ({"mood": 1}, "has only"), ({"t": 2}, "expected 2 finite numbers"):
         with pytest.raises(UserError, match=message):
             jaxwm.train(config.override({"env.info_targets": targets}), tmp_path / "other")
