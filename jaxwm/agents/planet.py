@@ -325,7 +325,7 @@ class PlaNet(LatentHooks, Agent):
         rewards = self.model.reward(params, features)
         if self.config.model.continuation:
             goes_on = jax.nn.sigmoid(self.model.continuation_logit(params, features[:-1]))
-            rewards = rewards.at[1:].multiply(jnp.cumprod(goes_on, 0))
+            rewards = jnp.concatenate([rewards[:1], rewards[1:] * jnp.cumprod(goes_on, 0)])
         return rewards.sum(0)
 
     def _noise(self, key: jax.Array, *batch: int) -> jax.Array:

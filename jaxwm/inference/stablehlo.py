@@ -1,6 +1,7 @@
 """A policy as one StableHLO function, with its weights inside, for runtimes such as IREE."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 import jax
@@ -17,6 +18,11 @@ from jaxwm.runs.weights import Weights
 
 PROGRAM = "policy.mlir"
 INTERFACE = "interface.json"
+
+_KEY_BROADCAST = re.compile(
+    r"%(\d+) = (stablehlo\.broadcast_in_dim) (%[^,]+)"
+    r"(, dims = \[0\] : \(tensor<1xui32>\) -> tensor<1x1x1x)"
+)
 
 
 def write(weights: Weights, out: Path) -> None:
@@ -65,8 +71,19 @@ def write(weights: Weights, out: Path) -> None:
         "step": weights.step,
     }
     with folders.staged(out) as partial:
-        files.write_bytes(partial / PROGRAM, lowered.as_text().encode())
+        files.write_bytes(partial / PROGRAM, _for_iree(lowered.as_text()).encode())
         files.write_json(partial / INTERFACE, interface)
+
+
+def _for_iree(program: str) -> str:
+    """The same function, with a barrier before each half of a random key is given more axes.
+
+    IREE 3.14 would merge that with the slice before it, into an operation that it then refuses.
+    """
+    barrier = (
+        r"%half\1 = stablehlo.optimization_barrier \3 : tensor<1xui32>\n    %\1 = \2 %half\1\4"
+    )
+    return _KEY_BROADCAST.sub(barrier, program)
 
 
 def _given_as(entry: Entry) -> jax.ShapeDtypeStruct:

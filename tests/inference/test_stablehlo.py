@@ -31,7 +31,7 @@ FOR_FULL = [pytest.mark.thorough, pytest.mark.akin]
     ["planet", *(pytest.param(x, marks=FOR_FULL) for x in ("tdmpc2", "dreamer", "core", "sac"))],
 )
 def test_it_acts_under_iree_as_the_loaded_policy_does(tmp_path, name):
-    pytest.importorskip("iree.runtime", reason="needs the dev extra")
+    pytest.importorskip("iree", reason="needs the dev extra")
     run = jaxwm.train(jaxwm.load_config(f"{name}:debug", QUIET | PUCK), tmp_path / "run")
     assert main(["export", str(run), str(tmp_path / "portable"), "--format=stablehlo"]) == 0
     policy, env = jaxwm.load_policy(run), make()
