@@ -45,6 +45,8 @@ TIMED = {
     "compiled_float32": (*_THROUGHPUT, "float32", "--compile"),
     "tdmpc2_bfloat16": (*_THROUGHPUT, "bfloat16", "--agent", "tdmpc2", "--compile"),
     "tdmpc2_float32": (*_THROUGHPUT, "float32", "--agent", "tdmpc2", "--compile"),
+    "dreamer_bfloat16": ("-m", "benchmarks.speed.dreamer", "--precision", "bfloat16"),
+    "dreamer_float32": ("-m", "benchmarks.speed.dreamer", "--precision", "float32"),
 }
 PARTS = ("tests", *TIMED)
 

@@ -65,6 +65,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "planet": Workload("planet"),
     "tdmpc2": Workload("tdmpc2"),
+    "dreamer": Workload("dreamer"),
     "core": Workload("core"),
     "ensemble": Workload("mbpo", "fit"),
     "sac": Workload("sac"),

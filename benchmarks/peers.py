@@ -1,10 +1,13 @@
-"""Times SAC and PPO against SBX and Stable-Baselines3, as whole processes that take turns.
+"""Times jaxwm against other libraries, in turns.
 
     python benchmarks/peers.py [sac] [ppo] --python PATH [--repeats 3] [--json]
+    python benchmarks/peers.py dreamer --python PATH [--repeats 9] [--json]
 
-PATH is an interpreter that has `sbx-rl`, which wants a JAX of its own. The peers run with their
-defaults, and jaxwm with the same hyperparameters. jaxwm starts with an empty compilation cache,
-and also evaluates, saves and writes its report, which the peers do not.
+For SAC and PPO, PATH is an interpreter that has `sbx-rl`, which wants a JAX of its own. Whole
+processes are timed. The peers run with their defaults, and jaxwm with the same hyperparameters.
+jaxwm starts with an empty compilation cache, and also evaluates, saves and writes its report.
+
+For DreamerV3, PATH has `torchrl`, `hydra-core` and `dm_control`. One update at size 1M is timed.
 """
 
 import argparse
@@ -15,7 +18,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
+
+# As a script, it would not find the package that it is in.
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.speed import dreamer
 
 
 class Race(NamedTuple):
@@ -85,18 +94,23 @@ def run(name: str, python: str, repeats: int, steps: int | None) -> dict[str, fl
 
 
 def main() -> None:
-    """Runs the named races, or both."""
+    """Runs the named races, or those of SAC and PPO."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(RACES))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*RACES, "dreamer"]))
     parser.add_argument("--python", required=True, type=os.path.abspath, help="has the peers")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="default: 3, or 9 for dreamer")
     parser.add_argument("--steps", type=int, help="default: 5000 for sac and 40960 for ppo")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if unknown := set(options.names) - RACES.keys():
-        parser.error(f"unknown race {min(unknown)}; choose from {', '.join(RACES)}")
-    names = options.names or RACES
-    results = {name: run(name, options.python, options.repeats, options.steps) for name in names}
+    if unknown := set(options.names) - {*RACES, "dreamer"}:
+        parser.error(f"unknown race {min(unknown)}; choose from {', '.join(RACES)}, dreamer")
+    if "dreamer" not in options.names:
+        arguments = options.python, options.repeats or 3, options.steps
+        results = {name: run(name, *arguments) for name in options.names or RACES}
+    elif len(options.names) > 1 or options.steps:
+        parser.error("dreamer runs alone, and takes no --steps")
+    else:
+        results = dreamer.race(options.python, options.repeats or 9)
     print(json.dumps(results, indent=None if options.json else 2))
 
 

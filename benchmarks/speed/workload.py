@@ -1,5 +1,8 @@
 """jaxwm's side of a speed comparison: a replay of noise, and the calls that training makes."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 import jaxwm
@@ -35,9 +38,9 @@ TINY_TDMPC2 = {
 }
 
 
-def random_replay(spec: Spec, rows: int) -> Replay:
+def random_replay(spec: Spec, rows: int, extras: Mapping[str, Any] | None = None) -> Replay:
     """One long episode of noise, which costs as much to learn from as anything else."""
-    rng, replay = np.random.default_rng(0), Replay(layout(spec), rows, 1)
+    rng, replay = np.random.default_rng(0), Replay(layout(spec, extras), rows, 1)
     frames = {e.key: rng.integers(256, size=(rows, *e.shape), dtype=np.uint8) for e in spec.images}
     vectors = {e.key: rng.normal(size=(rows, *e.shape)) for e in spec.vectors}
     episode = blank(replay.layout, rows)._replace(

@@ -36,7 +36,10 @@ class BlockCell(nn.Module):
         x = activate(x, "norm").reshape(own.shape)
 
         gates = BlockDense(3 * block, name="gates")(x).astype(jnp.float32)
-        reset, candidate, update = jnp.split(gates, 3, -1)
+        # Fused with the change of layout before it, the arithmetic is not vectorised on a CPU.
+        reset, candidate, update = jax.lax.platform_dependent(
+            jnp.split(gates, 3, -1), cpu=jax.lax.optimization_barrier, default=lambda x: x
+        )
         share = nn.sigmoid(update - 1)
         belief = share * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - share) * own
         return belief.reshape(*batch, size)
