@@ -1,6 +1,6 @@
 """PlaNet (Hafner et al. 2019).
 
-Variants: none for the paper's settings, `accelerator`, `cpu` and `debug`.
+Variants: none for the paper's settings, `accelerator`, `cpu`, `convolutional` and `debug`.
 """
 
 from typing import Any
@@ -60,6 +60,19 @@ CPU = {
     "agent.planner.noise_colour": 1.0,
 }
 
+# The paper's kind of encoder and decoder, on frames as they are. Only the loss sees a blur.
+CONVOLUTIONAL = {
+    **CPU,
+    "schedule.batch_size": 10,
+    "schedule.batch_length": 16,
+    "agent.model.image_side": None,
+    "agent.model.coder.images": "convolutional",
+    "agent.model.coder.depth": 8,
+    "agent.loss.image": 0.004,
+    "agent.loss.blurred_image": 0.9,
+    "agent.optimiser.learning_rate": 3e-3,
+}
+
 # From state, these have more to model, and rewards that are small beside their observations.
 BODIES = ("dmc/cheetah", "dmc/walker", "dmc/finger")
 CPU_BODY = {
@@ -114,7 +127,12 @@ DEBUG = {
     "agent.planner.candidates": 16,
 }
 
-VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ACCELERATOR, "cpu": CPU, "debug": DEBUG}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "accelerator": ACCELERATOR,
+    "cpu": CPU,
+    "convolutional": CONVOLUTIONAL,
+    "debug": DEBUG,
+}
 
 
 def get_config(variant: str = "") -> Config:
@@ -127,15 +145,16 @@ def get_config(variant: str = "") -> Config:
             # dm_control's episodes end only by time limit. Other tasks may terminate.
             "agent.model.continuation": env.family != "dmc",
         }
-        if variant == "cpu":
+        if variant in ("cpu", "convolutional"):
             episodes = 50 if env.observation == "state" else 100
             defaults |= {
                 "steps": 1000 * episodes,
                 "env.rendering": "fast" if env.family == "dmc" else "standard",
                 "agent.optimiser.decay_updates": 300 * episodes,
-                # A cart and a pole need few pixels, and learn sooner for the wider blur.
-                "agent.model.image_side": 10 if env.task.startswith("cartpole") else 16,
             }
+            # A cart and a pole need few pixels, and learn sooner for the wider blur.
+            blur = "agent.model.image_side" if variant == "cpu" else "agent.loss.blurred_side"
+            defaults[blur] = 10 if env.task.startswith("cartpole") else 16
             if env.observation == "state" and env.name.startswith(BODIES):
                 defaults |= CPU_BODY
                 if env.name.startswith("dmc/cheetah"):

@@ -59,9 +59,8 @@ A key marked ↻ [may change when a run resumes](runs.md#what-may-change-on-resu
 
 OPTIMISERS = """\
 Every optimiser but Dreamer's is Adam. All have these keys, as in `agent.critic.optimiser.clip`.
-Their periods count
-the agent's updates, whether or not the optimiser steps in each. An optimiser's row in the tables
-below gives only the defaults that differ from these."""
+Their periods count the agent's updates, whether or not the optimiser steps in each. An optimiser's
+row in the tables below gives only the defaults that differ from these."""
 
 
 def page() -> str:

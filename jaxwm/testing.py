@@ -65,8 +65,8 @@ def check_agent(config: Config) -> None:
 
         halfway = rows[-1]["updates"] / 2
         train(config, resumed, lambda row: row["updates"] >= halfway)
-        ends = (Checkpoints(x).all()[0].arrays() for x in (train(config, resumed), whole))
-        name = _difference(*ends, is_exact=Devices().is_cpu)
+        ours, theirs = (Checkpoints(x).all()[0].arrays() for x in (train(config, resumed), whole))
+        name = _difference(ours, theirs, is_exact=Devices().is_cpu)
         _require(not name, f"a resumed run ends with another {name}: keep all state in pytrees")
 
         export(whole, exported)

@@ -7,10 +7,11 @@ import shlex
 import pytest
 
 import jaxwm
-from docs import make_keys
+from docs import make_api, make_keys
 from jaxwm.cli import arguments
 from jaxwm.envs.pool import Pool
 from tests.helpers import ROOT
+from tests.test_guides import PAGES as RUN_WHOLE
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAM = r"(?:^jaxwm|^python -m jaxwm\.main|launch/train\.sh|^launch/.* --(?= --config))"
@@ -19,6 +20,8 @@ PROGRAM = r"(?:^jaxwm|^python -m jaxwm\.main|launch/train\.sh|^launch/.* --(?= -
 def commands():
     """Those with optional parts in brackets are patterns, and not commands."""
     for page in PAGES:
+        if page.name in RUN_WHOLE:
+            continue
         for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
             found = re.findall(f"{PROGRAM} (.*)", block.replace("\\\n", ""), re.MULTILINE)
             yield from (shlex.split(line, comments=True) for line in found if "[" not in line)
@@ -60,6 +63,7 @@ def test_the_files_and_modules_that_a_page_names_exist(page):
         assert importlib.util.find_spec(module), module
 
 
-def test_the_page_of_keys_is_current():
-    if make_keys.PAGE.read_text(encoding="utf-8") != make_keys.page():
-        pytest.fail(f"docs/keys.md is stale; run: {make_keys.COMMAND}")
+@pytest.mark.parametrize("maker", [make_keys, make_api])
+def test_a_generated_page_is_current(maker):
+    if maker.PAGE.read_text(encoding="utf-8") != maker.page():
+        pytest.fail(f"{maker.PAGE.name} is stale; run: {maker.COMMAND}")

@@ -22,6 +22,7 @@ from jaxwm.training.loop import Loop
 from tests.helpers import FIXTURES, QUIET, ROOT, SMALL, flags, run_command, stored_replay
 
 RELEASES = sorted(FIXTURES.glob("release-*"))
+MODELS = "planet", "core", "mbpo", "ptgood"
 pytestmark = pytest.mark.usefixtures("without_pages")
 
 
@@ -49,6 +50,14 @@ def test_an_export_acts_as_it_did_and_its_run_holds_the_same_weights(agent):
         np.testing.assert_allclose(explored, record["stochastic_action"][step], atol=1e-4)
     exported, whole = (read_weights(agent / kind).arrays for kind in ("export", "run"))
     np.testing.assert_equal({name: whole[name] for name in exported}, exported)
+
+
+@pytest.mark.parametrize("agent", [x for name in MODELS for x in in_releases(f"agents/{name}")])
+def test_the_world_model_of_a_run_opens(agent):
+    model, record = jaxwm.load_model(agent / "run"), np.load(agent / "actions.npz")
+    latent = model.observe(record["observation"][0])
+    own, still = (model.imagine(latent, x * record["action"]).rewards for x in (1, 0))
+    assert np.isfinite(own).all() and (own != still).any()
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ class Plan2ExploreConfig(DreamerConfig):
 
 
 class Plan2Explore(Dreamer):
-    """The agent. Evaluation always uses the task's actor.
+    """Plan2Explore. Evaluation always uses the task's actor.
 
     Its `findings` hold the running mean of the disagreement under `ensemble`, and its `scratch`
     whether the task's actor has begun to collect.
@@ -143,10 +143,10 @@ class Plan2Explore(Dreamer):
 
         valid = batch.valid.ravel()
         noise = self.explorer.rollout_noise(key, len(valid))
-        rollout = self.explorer.imagine(state.params, flattened(findings.latents), noise)
+        rollout = self.explorer.imagine(state.params | params, flattened(findings.latents), noise)
         spread = self.disagreement(state.params["ensemble"], rollout.features, rollout.actions)
         # Advantages are never scaled up, so a small reward would drown in the entropy's.
-        now = masked_mean(spread.mean(0), valid)
+        now = jax.lax.stop_gradient(masked_mean(spread.mean(0), valid))
         before = state.findings["ensemble"]
         mean = jnp.where(before > 0, before + _MEAN_RATE * (now - before), now)
         lesson = self.explorer.lesson(params, state, rollout, spread / (mean + _TINY), valid)

@@ -141,7 +141,7 @@ class Carry(NamedTuple):
 
 
 class PlaNet(LatentHooks, Agent):
-    """The agent. Its latent at row t follows action t and observation t, and predicts reward t."""
+    """PlaNet. Its latent at row t follows action t and observation t, and predicts reward t."""
 
     def __init__(self, config: PlanetConfig, spec: Spec) -> None:
         self.config = config

@@ -160,7 +160,7 @@ class Carry(NamedTuple):
 
 
 class TDMPC2(Agent):
-    """The agent. `findings["prior"]` is the running scale by which the prior divides Q."""
+    """TD-MPC2. `findings["prior"]` is the running scale by which the prior divides Q."""
 
     def __init__(self, config: TDMPC2Config, spec: Spec) -> None:
         self.config = config

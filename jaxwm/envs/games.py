@@ -75,8 +75,9 @@ class Crafter:
         self._size = config.image_size
         self._options = {"reward": config.task == "reward", "size": self._size, **config.options}
         self._env = self._make(seed=0)
-        self.observation_space = gymnasium.spaces.Box(0, 255, (self._size, self._size, 3), np.uint8)
-        self.action_space = gymnasium.spaces.Discrete(self._env.action_space.n)
+        frames = gymnasium.spaces.Box(0, 255, (self._size, self._size, 3), np.uint8)
+        self.observation_space: gymnasium.Space = frames
+        self.action_space: gymnasium.Space = gymnasium.spaces.Discrete(self._env.action_space.n)
 
     def reset(self, seed: int) -> np.ndarray:
         self._env = self._make(seed)  # Only its constructor takes a seed.

@@ -99,13 +99,11 @@ class ModelEnv(gymnasium.Env):
 def _within(space: Any, value: PyTree) -> PyTree:
     """A copy of `value` with the space's types, and inside its bounds."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        names = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+        inside: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         # An empty array is no part of what an agent sees.
         parts = {
-            name: space[name].sample()
-            if space[name].shape == (0,)
-            else _within(space[name], value[name])
-            for name in names
+            name: part.sample() if part.shape == (0,) else _within(part, value[name])
+            for name, part in inside
         }
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
     if isinstance(space, spaces.Box | spaces.MultiBinary):

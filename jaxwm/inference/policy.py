@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.agents.base import EMBEDDING
@@ -55,8 +56,8 @@ class Policy:
         seeds = np.array(seed)
         if seeds.ndim > 1 or not seeds.size or not all(0 <= x < _SEEDS for x in seeds.flat):
             raise UserError(f"seed must be from 0 to 2**32 - 1, or a list of such, not {seed}")
-        counters = (seeds, np.zeros_like(seeds)) if seeds.ndim else (seed, 0)
-        state = PolicyState(*counters, self._actor.initial_carry(seeds.size))
+        own, decisions = (seeds, np.zeros_like(seeds)) if seeds.ndim else (seed, 0)
+        state = PolicyState(own, decisions, self._actor.initial_carry(seeds.size))
         if context is None:
             return state
         if not self._embed:
@@ -92,7 +93,7 @@ class Policy:
         if taken is not None:
             layout = () if count is None else (count,)
             action = units.read_actions(self._spec.action, taken, layout).reshape(count or 1, -1)
-            carry = self._actor.keep(self._actor.agent.with_action(carry, action))
+            carry = self._actor.keep(self._actor.agent.with_action(carry, jnp.asarray(action)))
         if self._is_paired:
             observation = units.with_clean_image(observation)
         batch = units.read_observations(self._spec, observation, count)

@@ -49,7 +49,7 @@ def write(weights: Weights, out: Path) -> None:
         spans = zip(leaves, edges, edges[1:], strict=False)
         parts = [memory[start:stop].reshape(x.shape).astype(x.dtype) for x, start, stop in spans]
         counters = jax.lax.bitcast_convert_type(jnp.stack([seed, decision]), jnp.uint32)[None]
-        inputs = structure.unflatten(parts), observation, counters
+        inputs = jax.tree.unflatten(structure, parts), observation, counters
         action, carry, _ = decide(agent, jax.tree.map(jnp.asarray, policy), inputs, explore=False)
         flat = [x.ravel().astype(jnp.float32) for x in jax.tree.leaves(carry)]
         return units.own_actions(spec.action, action[0]), jnp.concatenate(flat or [memory])

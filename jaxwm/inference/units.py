@@ -66,7 +66,7 @@ def own_actions(spec: ActionSpec, actions: Array) -> Array:
     if spec.choices:
         values = _chosen(spec.choices, actions)
     else:
-        low, high = np.float32(spec.low), np.float32(spec.high)
+        low, high = np.array([spec.low, spec.high], np.float32)
         values = jnp.clip((high + low) / 2 + actions * ((high - low) / 2), low, high)
     return values.reshape(*actions.shape[:-1], *spec.source_shape)
 
@@ -118,7 +118,7 @@ def _chosen(choices: Choices, scores: Array) -> Array:
     """The best value of each element, [..., len(counts)], given `scores`, [..., sum(counts)]."""
     edges = itertools.pairwise(itertools.accumulate(choices.counts, initial=0))
     best = [scores[..., start:stop].argmax(-1) for start, stop in edges]
-    return jnp.stack(best, -1) + np.int32(choices.starts)
+    return jnp.stack(best, -1) + np.array(choices.starts, np.int32)
 
 
 def _fits(shape: tuple[int, ...], pattern: tuple[int | str, ...]) -> bool:

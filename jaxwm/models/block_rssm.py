@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.maths.distributions import GumbelOneHots, with_uniform
+from jaxwm.maths.platforms import is_for_cpu
 from jaxwm.models.layers import Dense, Precision
 from jaxwm.models.rms_layers import BlockDense, RMSNetwork, activate, fan_in_normal
 from jaxwm.models.rssm import Latent
@@ -37,9 +38,8 @@ class BlockCell(nn.Module):
 
         gates = BlockDense(3 * block, name="gates")(x).astype(jnp.float32)
         # Fused with the change of layout before it, the arithmetic is not vectorised on a CPU.
-        reset, candidate, update = jax.lax.platform_dependent(
-            jnp.split(gates, 3, -1), cpu=jax.lax.optimization_barrier, default=lambda x: x
-        )
+        parts = jnp.split(gates, 3, -1)
+        reset, candidate, update = jax.lax.optimization_barrier(parts) if is_for_cpu() else parts
         share = nn.sigmoid(update - 1)
         belief = share * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - share) * own
         return belief.reshape(*batch, size)

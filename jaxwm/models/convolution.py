@@ -107,7 +107,8 @@ def count_slices(form: Form, frames: Sequence[jax.Array], pixels_per_slice: int)
     if choose_form(form) == Native() or not frames:
         return 1
     largest = max(x.shape[2] * x.shape[3] for x in frames)
-    return slicing.count_slices(*frames[0].shape[:2], pixels_per_slice // largest)
+    batch, time = frames[0].shape[:2]
+    return slicing.count_slices(batch, time, pixels_per_slice // largest)
 
 
 def pad(x: Images, pixels: int) -> Images:

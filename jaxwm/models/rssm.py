@@ -7,7 +7,7 @@
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import flax.linen as nn
@@ -18,6 +18,9 @@ from jaxwm.aliases import Params, PyTree
 from jaxwm.maths.distributions import Gaussian
 from jaxwm.maths.recurrence import recur
 from jaxwm.models.layers import MLP, Network, Style
+
+# What the heads return, such as a `Gaussian` or `OneHots`.
+Distribution = Any
 
 
 class Latent(NamedTuple):
@@ -119,13 +122,13 @@ class RSSM:
         """The zeros from which every episode and training sequence starts."""
         return Latent(jnp.zeros((*batch, self.belief_size)), jnp.zeros((*batch, self.state_size)))
 
-    def prior(self, params: Params, belief: jax.Array) -> Gaussian:
+    def prior(self, params: Params, belief: jax.Array) -> Distribution:
         """The distribution of the state, [..., state], given only the belief, [..., belief]."""
         return self.prior_head(params["prior"], belief)
 
     def imagine(
         self, params: Params, latent: Latent, action: jax.Array, noise: jax.Array
-    ) -> tuple[Latent, Gaussian]:
+    ) -> tuple[Latent, Distribution]:
         """One step without an observation, for `action`, [..., A], and `noise`, [..., state]."""
         belief = self.cell(params["cell"], latent, action)
         prior = self.prior(params, belief)
@@ -149,7 +152,7 @@ class RSSM:
         is_first: jax.Array,
         noise: jax.Array,
         known: jax.Array | None = None,
-    ) -> tuple[Latent, Gaussian]:
+    ) -> tuple[Latent, Distribution]:
         """Filters sequences, and returns each step's latent and its distribution, [B, T, ...].
 
         Args:

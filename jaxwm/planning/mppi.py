@@ -94,7 +94,7 @@ def plan(
         objective: takes candidates, [J, H, A], and one round's noise to their scores, [J].
         proposals: [P, H, A], sequences that compete in every round.
         previous: [H, A], the mean of one decision ago, or zeros.
-        noise: from `draw_noise`.
+        noise: from `draw_noise`, which `jaxwm.extend` calls `mppi_noise`.
         config: the size and manner of the search.
     """
     chex.assert_shape(proposals, (config.proposals, *previous.shape))

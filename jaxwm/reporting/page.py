@@ -46,9 +46,11 @@ h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr));
   gap: .5rem 1.5rem; align-items: start }
 figure { margin: 0 }
-figcaption { font-size: .9rem; color: #555 }
+figcaption { font-size: .9rem; color: #555; width: 0; min-width: 100% }
 img, video { display: block; max-width: 100% }
-video { width: 100%; max-height: 70vh; object-position: left; image-rendering: pixelated }
+.grid:has(video) { display: flex; flex-wrap: wrap }
+video { height: 22rem; object-position: left; image-rendering: pixelated }
+@media (max-width: 56rem) { figure, video { width: 100% } video { height: auto; max-height: 70vh } }
 .wide { overflow-x: auto } .wide img { min-width: 44rem }
 td { padding: 0 1.5rem 0 0; font: 13px monospace; vertical-align: top }
 """

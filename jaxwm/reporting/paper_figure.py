@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -20,7 +20,7 @@ SUFFIXES = (".png", ".pdf", ".svg")
 CREATOR = "jaxwm plot"
 ALL_TASKS = "all tasks"
 
-_STYLE = {
+_STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9,
     "axes.spines.top": False,
@@ -79,7 +79,7 @@ def _draw(points: Sequence[Point], groups: Groups, look: Look) -> Figure:
         axis.set_title(_wrapped(title, width / columns - 0.4))
         axis.set_xlabel(look.x_label or "")
         axis.set_ylabel(look.y_label if look.y_label and index % columns == 0 else "")
-        axis.xaxis.set_major_locator(MaxNLocator(4))
+        axis.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         axis.xaxis.set_major_formatter(EngFormatter(sep=""))
         axis.grid(alpha=0.25)
         for line, style in styles.items():

@@ -68,6 +68,19 @@ def test_negative_rewards_can_be_fitted(state):
     assert metrics["loss/reward"][0] > 30 and metrics["loss/reward"][-1] < 0.3
 
 
+def test_only_the_blurred_error_tells_a_near_miss_from_a_far_one():
+    def costs(**changes):
+        spec = make_spec((32, 32, 1))
+        agent = build(spec, model__image_side=None, loss__image=1.0, **changes)
+        differences = np.zeros((2, 32, 32, 1), np.float32)
+        differences[:, :, 12], differences[0, :, 13], differences[1, :, 24] = 1, -1, -1
+        return agent._cost("image", differences)
+
+    np.testing.assert_allclose(costs(), [64, 64])
+    near, far = costs(loss__blurred_image=1.0) - 64
+    assert 0 < 4 * near < far
+
+
 def test_free_nats_clamp_each_step_and_the_raw_kl_is_logged(state):
     batch, noise = random_rows(SPEC, 2, 1), jnp.zeros((2, 1, 1, 4))
     batch.observation["state"][1] *= 30

@@ -218,7 +218,6 @@ def test_sac_that_is_trained_inside_it_does_well_on_the_real_task(model, tmp_pat
     for seed in result["seeds"]:
         start = Cart().reset(seed=seed)[0]["place"]
         optimum.append(np.sum(1 - np.maximum(103 - start - 1.5 * np.arange(1, 11), 0) / 4))
-    print(result["mean_return"], np.mean(optimum))
     assert result["mean_return"] > 0.9 * np.mean(optimum)
 
 

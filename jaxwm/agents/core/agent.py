@@ -55,7 +55,7 @@ class Carry(NamedTuple):
 
 
 class CoRe(Agent):
-    """The agent. The model, CURL and the critics each step the encoder, through their own Adam."""
+    """CoRe. The model, CURL and the critics each step the encoder, through their own Adam."""
 
     scores_episodes = True
 

@@ -137,9 +137,9 @@ class Findings(NamedTuple):
 
 
 class Dreamer(LatentHooks, Agent):
-    """The agent. Its latent at row t follows action t and observation t, and predicts reward t."""
+    """DreamerV3. Its latent at row t follows action t and observation t, and predicts reward t."""
 
-    #: The networks that a subclass adds with an optimiser of their own.
+    # The networks that a subclass adds with an optimiser of their own.
     trained_apart: tuple[str, ...] = ()
 
     def __init__(self, config: DreamerConfig, spec: Spec) -> None:
@@ -228,7 +228,7 @@ class Dreamer(LatentHooks, Agent):
         losses["reward"] = weights.reward * masked_mean(error, batch.valid)
 
         rollout = self.task.imagine(params, flattened(latents), noise.rollout)
-        rewards = rollout.at_each_state(functools.partial(model.reward, params))[1:]
+        rewards = rollout.at_each_state(functools.partial(model.reward, stop_gradient(params)))[1:]
         lesson = self.task.lesson(params, state, rollout, rewards, batch.valid.ravel())
         imagined = lesson.returns.reshape(batch.valid.shape)
         error = self._replay_critic_loss(params, state, batch, features, imagined)
@@ -275,8 +275,10 @@ class Dreamer(LatentHooks, Agent):
             losses["observation"] = weights.observation * error
         else:
             projected = model.project(params, latents.features)
-            views = flattened((projected, stop_gradient(embedding).astype(jnp.float32), seen))
-            losses["correlation"] = weights.correlation * barlow_twins(*views, weights.redundancy)
+            target = stop_gradient(embedding).astype(jnp.float32)
+            projected, target, counts = flattened((projected, target, seen))
+            error = barlow_twins(projected, target, counts, weights.redundancy)
+            losses["correlation"] = weights.correlation * error
         metrics = {
             "model/kl": masked_mean(posterior.kl(prior), seen),
             "model/prior_entropy": masked_mean(prior.entropy(), seen),

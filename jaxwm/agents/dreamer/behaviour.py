@@ -37,6 +37,9 @@ class BehaviourConfig:
     horizon: Several = 15
     # The λ of the returns: 0 trusts the critic after one step, and 1 only at the horizon.
     return_lambda: Fraction = 0.95
+    # The actor follows the returns' gradient through the model, as in DreamerV2. That is far less
+    # noisy than REINFORCE in a small batch.
+    through_model: Annotated[bool, _IF_CONTINUOUS] = False
     # The weight of the actor's entropy, beside advantages divided by the range of the returns.
     entropy: NonNegative = 3e-4
     # The least standard deviation of a continuous action. The largest is 1.
@@ -50,7 +53,7 @@ class BehaviourConfig:
 
 
 class Rollout(NamedTuple):
-    """H imagined steps from each of N states. No gradient passes through them."""
+    """H imagined steps from each of N states. Gradients reach only the actor, if anything."""
 
     features: jax.Array  # [H, N, F], of the states in which the actions were chosen.
     actions: jax.Array  # [H, N, A], before they are clipped.
@@ -58,7 +61,7 @@ class Rollout(NamedTuple):
 
     def at_each_state(self, head: Callable[[jax.Array], jax.Array]) -> jax.Array:
         """`head(features)`, [H + 1, N]. Joining the features first would copy them all."""
-        return stop_gradient(jnp.concatenate([head(self.features), head(self.last_features)[None]]))
+        return jnp.concatenate([head(self.features), head(self.last_features)[None]])
 
 
 class Lesson(NamedTuple):
@@ -81,6 +84,7 @@ class Behaviour:
         self.critic = f"{prefix}critic"
         self._model = model
         self._action = action = model.spec.action
+        self._through_model = config.through_model and not action.choices
         hidden = model.config.deep_layers
         outputs = action.size if action.choices else 2 * action.size
         self._actor = Network(RMSNetwork(hidden, outputs, precision, output_scale=0.01))
@@ -130,13 +134,14 @@ class Behaviour:
 
     def imagine(self, params: Params, start: Latent, noise: PyTree) -> Rollout:
         """Follows the actor from `start`, [N, ...]."""
-        params, start = stop_gradient((params, start))
+        rssm, start = stop_gradient((params["rssm"], start))
+        params = params if self._through_model else stop_gradient(params)
 
         def step(latent: Latent, noise: PyTree) -> tuple[Latent, PyTree]:
             action_noise, state_noise = noise
             features = latent.features
-            action = self.policy(params, features).sample(action_noise)
-            latent, _ = self._model.rssm.imagine(params["rssm"], latent, action, state_noise)
+            action = self.policy(params, stop_gradient(features)).sample(action_noise)
+            latent, _ = self._model.rssm.imagine(rssm, latent, action, state_noise)
             return latent, (features, action)
 
         last, (features, actions) = unrolled_scan(step, start, noise)
@@ -153,12 +158,13 @@ class Behaviour:
         """The losses for `rewards`, [H, N], of the rollouts that `valid`, [N], marks."""
         config = self.config
         chex.assert_shape(rewards, rollout.actions.shape[:2])
-        model, features = self._model, rollout.features
-        critic = functools.partial(self._critic, params[self.critic])
+        model, features = self._model, stop_gradient(rollout.features)
+        critic = functools.partial(self._critic, stop_gradient(params[self.critic]))
         values = rollout.at_each_state(lambda x: model.bins.decode(critic(x)))
         logits = rollout.at_each_state(functools.partial(model.discount_logit, state.params))
-        discounts = jax.nn.sigmoid(logits)
-        returns = lambda_returns(rewards, discounts[1:], values[1:], config.return_lambda)
+        discounts = stop_gradient(jax.nn.sigmoid(logits))
+        differentiable = lambda_returns(rewards, discounts[1:], values[1:], config.return_lambda)
+        returns, values = stop_gradient((differentiable, values))
 
         valid = jnp.broadcast_to(valid, returns.shape)
         seen = jnp.nanpercentile(jnp.where(valid, returns, jnp.nan), jnp.array(_PERCENTILES))
@@ -167,9 +173,12 @@ class Behaviour:
         scale = jnp.maximum(return_range[1] - return_range[0], 1)
 
         policy = self.policy(params, features)
-        advantages = (returns - values[:-1]) / scale
+        if self._through_model:
+            gain = differentiable - values[:-1]
+        else:
+            gain = policy.log_probability(rollout.actions) * (returns - values[:-1])
         entropy = policy.entropy()
-        objective = policy.log_probability(rollout.actions) * advantages + config.entropy * entropy
+        objective = gain / scale + config.entropy * entropy
         # The first discount counts too: a rollout may start from a terminal state.
         weights = jnp.cumprod(discounts[:-1], 0)
         errors = self.critic_error(params, state, features, returns)

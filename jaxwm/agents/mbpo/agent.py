@@ -97,7 +97,7 @@ class MBPOState(TrainState):
 
 
 class MBPO(Agent):
-    """The agent. Its state is all the observation's vectors, joined in the order of their keys."""
+    """MBPO. Its state is all the observation's vectors, joined in the order of their keys."""
 
     scores_episodes = True
 

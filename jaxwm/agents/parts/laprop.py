@@ -32,6 +32,7 @@ class LaPropConfig(OptimiserConfig):
         )
 
     def _clipped(self, grad: jax.Array, param: Params) -> jax.Array:
+        assert self.clip
         # Optax's own clips each unit of a tensor by itself.
         limit = self.clip * jnp.maximum(optax.tree.norm(param), _LEAST_NORM)
         return grad / jnp.maximum(optax.tree.norm(grad) / limit, 1)

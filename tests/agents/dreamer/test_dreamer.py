@@ -23,6 +23,7 @@ from tests.helpers import QUIET, make_spec, stored_replay
 pytestmark = pytest.mark.usefixtures("without_pages")
 
 KEY = jax.random.key(0)
+FOR_FULL = [pytest.mark.thorough, pytest.mark.akin]
 NAMES = (
     "dynamics", "representation", "reward", "continuation", "observation", "actor", "critic",
     "replay_critic",
@@ -64,8 +65,9 @@ def test_a_block_layer_starts_from_the_fan_in_of_all_blocks():
     assert kernel.std() == pytest.approx((8 * 32) ** -0.5, rel=0.03)
 
 
-def test_each_loss_reaches_only_its_own_networks():
-    agent, state, batch, noise = example()
+@pytest.mark.parametrize("through_model", [False, pytest.param(True, marks=FOR_FULL)])
+def test_each_loss_reaches_only_its_own_networks(through_model):
+    agent, state, batch, noise = example(behaviour__through_model=through_model)
 
     def losses(params, task_shapes_model):
         metrics = agent.loss(params, state, batch, noise, task_shapes_model)[1].metrics
@@ -194,11 +196,15 @@ TOY = QUIET | {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "toy", ["Mirror", pytest.param("Bandit", marks=[pytest.mark.thorough, pytest.mark.akin])]
+    ("toy", "changes"),
+    [
+        ("Mirror", {"agent.behaviour.through_model": True}),
+        *(pytest.param(toy, {}, marks=FOR_FULL) for toy in ("Mirror", "Bandit")),
+    ],
 )
-def test_it_learns_and_stores_the_latents_that_it_acted_on(tmp_path, toy):
+def test_it_learns_and_stores_the_latents_that_it_acted_on(tmp_path, toy, changes):
     """Ten is the most. The best constant action scores five."""
-    config = jaxwm.load_config("dreamer:debug", TOY | {"env.name": f"tests.toys:{toy}"})
+    config = jaxwm.load_config("dreamer:debug", TOY | changes | {"env.name": f"tests.toys:{toy}"})
     run = jaxwm.train(config, tmp_path)
     assert jaxwm.read_metrics(run)[-1]["eval/return"] > 7.5
     (rows,) = stored_replay(run)
