@@ -41,23 +41,27 @@ CPU = {
     "eval_every": 25_000,
     "evaluation.envs": 5,
     "replay.capacity": 200_000,
-    "schedule.batch_size": 8,
     "schedule.batch_length": 16,
-    "agent.discount": 0.99,
-    "agent.replay_ratio": 64,
+    "agent.discount": 0.98,
+    "agent.replay_ratio": 128,
     "agent.sample_actions": False,
     "agent.model.belief": 128,
-    "agent.model.hidden": 64,
-    "agent.model.classes": 8,
-    "agent.model.variables": 8,
+    "agent.model.hidden": 96,
+    "agent.model.classes": 4,
+    "agent.model.variables": 16,
     "agent.model.depth": 4,
     "agent.model.blocks": 4,
     "agent.model.layers": 2,
-    "agent.model.bins": 41,
+    "agent.model.bins": 81,
     "agent.model.bin_limit": 8.0,
-    "agent.behaviour.horizon": 10,
-    "agent.optimiser.learning_rate": 1e-3,
+    "agent.loss.observation": 8.0,
+    "agent.loss.reward": 40.0,
+    "agent.behaviour.horizon": 4,
+    "agent.behaviour.through_model": True,
+    "agent.behaviour.entropy": 4e-3,
+    "agent.optimiser.learning_rate": 2e-3,
     "agent.optimiser.warmup_updates": 100,
+    "agent.optimiser.final_fraction": 0.1,
 }
 
 DEBUG = {
@@ -107,8 +111,12 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     if variant != "cpu":
         by_observation = FROM_PIXELS if env.observation == "pixels" else FROM_STATE
         return defaults | games.get(env.family, by_observation)
+    assert isinstance(config.agent, DreamerConfig)
+    rows = config.agent.replay_ratio * config.steps / env.action_repeat
+    online_updates = round(rows / (schedule.batch_size * schedule.batch_length))
+    defaults["agent.optimiser.decay_updates"] = config.updates + online_updates
     if env.family == "dmc":
-        defaults |= {"env.action_repeat": 4, "env.rendering": "fast"}
+        defaults |= {"env.action_repeat": 2, "env.rendering": "fast"}
     else:
         defaults["env.rendering"] = "standard"
     # Such a step is quicker than a message to a worker process.

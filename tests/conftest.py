@@ -72,7 +72,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def is_only_for_full(item):
-    return item.get_closest_marker("thorough") and item.get_closest_marker("akin")
+    marks = {mark.name for mark in item.iter_markers()}
+    return "full" in marks or {"thorough", "akin"} <= marks
 
 
 @pytest.fixture

@@ -67,6 +67,11 @@ BENCHMARKS = {
         {"env.name": "dmc/finger-spin", "env.observation": "pixels", "steps": 50_000},
         seeds=(0,),
     ),
+    "dreamer-cartpole-swingup": Benchmark("dreamer:cpu"),
+    "dreamer-walker-walk": Benchmark("dreamer:cpu", {"env.name": "dmc/walker-walk"}, seeds=(0,)),
+    "dreamer-cartpole": Benchmark(
+        "dreamer:cpu", {"env.name": "gym/CartPole-v1", "steps": 10_000, "eval_every": 2500}
+    ),
     **{f"{x}-cartpole": Benchmark(f"{x}:cpu", CARTPOLE, seeds=(0,)) for x in ("core", "rad")},
     "core-cartpole-easy": Benchmark("core:cpu", CARTPOLE | EASY, seeds=(0,)),
     **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("sac", "td3", "ddpg")},

@@ -27,7 +27,7 @@ NARROW = {
     "planner.proposals": 5,
     "planner.elites": 8,
 }
-PAPER = pytest.param({}, marks=[pytest.mark.thorough, pytest.mark.akin])
+PAPER = pytest.param({}, marks=pytest.mark.full)
 SIZES = pytest.mark.parametrize("overrides", [PAPER, NARROW], ids=["5M", "terminating"])
 
 

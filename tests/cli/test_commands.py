@@ -205,6 +205,8 @@ def test_an_imitator_without_data_trains_an_expert_and_says_so(jaxwm_command, tm
 @pytest.mark.slow
 @pytest.mark.usefixtures("without_pages")
 @pytest.mark.thorough
-@pytest.mark.parametrize("preset", ["bc", pytest.param("gail", marks=pytest.mark.akin), "mbpo"])
+@pytest.mark.parametrize(
+    "preset", ["bc", *(pytest.param(x, marks=pytest.mark.akin) for x in ("gail", "mbpo"))]
+)
 def test_doctor_passes_through_the_phases_of_other_agents(jaxwm_command, preset):
     assert "projected time" in jaxwm_command("doctor", "--config", f"{preset}:debug")

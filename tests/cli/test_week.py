@@ -30,6 +30,7 @@ print(json.dumps(actions))
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_own_environment_two_seeds_a_kill_a_plot_and_a_policy_to_hand_on(tmp_path):
     shutil.copy(ROOT / "examples/custom_env.py", tmp_path / "puck.py")
     jaxwm = functools.partial(run_command, cwd=tmp_path)

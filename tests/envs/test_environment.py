@@ -183,7 +183,7 @@ def test_frames_stay_close_to_stock_dm_control(task):
 def test_the_documented_recipe_draws_the_frames_that_a_policy_saw():
     with Pool(EnvConfig("dmc/cartpole-swingup", image_size=32, rendering="fast")) as pool:
         expected = pool.call("reset", {0: 3})[0].observation["image"]
-    blocks = (ROOT / "docs/evaluation.md").read_text().split("```")
+    blocks = (ROOT / "docs/exporting.md").read_text().split("```")
     names = {}
     exec(next(b for b in blocks if "suite.load" in b).removeprefix("python"), names)
     names["env"].physics.free()

@@ -208,6 +208,7 @@ def test_the_forecast_counts_every_episode_that_an_evaluation_plays(trained):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_doctor_takes_a_config_that_collects_tasks(capsys):
     assert not main(["doctor", "--config=offline_meta:debug"])
     assert "offline, evaluation" in capsys.readouterr().out

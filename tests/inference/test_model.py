@@ -57,7 +57,7 @@ SETTINGS = {
         "agent.model.optimiser.learning_rate": 1e-2,
     },
 }  # fmt: skip
-COSTLY = [pytest.mark.slow, pytest.mark.thorough, pytest.mark.akin]
+COSTLY = [pytest.mark.slow, pytest.mark.full]
 ACTIONS = np.array([[1.5], [1.0], [-0.5], [0.5], [1.2]], np.float32)
 
 
@@ -196,8 +196,7 @@ def test_as_an_environment_it_passes_gymnasiums_checker(exported, model):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
-@pytest.mark.akin
+@pytest.mark.full
 def test_sac_that_is_trained_inside_it_does_well_on_the_real_task(model, tmp_path):
     changes = {
         "env.name": lambda: model.as_env(Cart()),

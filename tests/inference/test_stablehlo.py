@@ -22,13 +22,15 @@ sys.modules.update(dict.fromkeys(["jax", "jaxlib", "jaxwm"]))
 observations = pickle.load(sys.stdin.buffer)
 """
 PUCK = {"env.name": make, "steps": 40, "schedule.random_steps": 20, "evaluation.episodes": 1}
-FOR_FULL = [pytest.mark.thorough, pytest.mark.akin]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["planet", *(pytest.param(x, marks=FOR_FULL) for x in ("tdmpc2", "dreamer", "core", "sac"))],
+    [
+        "planet",
+        *(pytest.param(x, marks=pytest.mark.full) for x in ("tdmpc2", "dreamer", "core", "sac")),
+    ],
 )
 def test_it_acts_under_iree_as_the_loaded_policy_does(tmp_path, name):
     pytest.importorskip("iree", reason="needs the dev extra")

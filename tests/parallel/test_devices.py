@@ -78,8 +78,8 @@ def lower_published_configs(count):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
-@pytest.mark.parametrize("count", [*(pytest.param(n, marks=pytest.mark.akin) for n in (4, 8)), 32])
+@pytest.mark.full
+@pytest.mark.parametrize("count", [4, 8, 32])
 def test_every_published_config_lowers_for_many_devices(count):
     with_32_devices(lower_published_configs, count)
 

@@ -33,7 +33,11 @@ AGENTS = {
     "mbpo:debug": QUIET | TWO | {"steps": 80},
 }
 # Its rollouts also meet two hosts in the comparison with one.
-CASES = ["planet:debug", pytest.param("ppo:debug", marks=pytest.mark.akin), "mbpo:debug"]
+CASES = [
+    "planet:debug",
+    pytest.param("ppo:debug", marks=pytest.mark.full),
+    pytest.param("mbpo:debug", marks=pytest.mark.akin),
+]
 PAIR = SMALL | QUIET | TWO
 
 
@@ -94,6 +98,7 @@ def test_a_stop_on_either_host_saves_both_and_resumes_exactly(run, on_both, tmp_
     assert_same_run(tmp_path, folder)
 
 
+@pytest.mark.full
 def test_a_stop_among_overlapping_updates_resumes_exactly(on_both, tmp_path):
     changes = SMALL | QUIET | {"schedule.overlap": True, "schedule.every": 1, "steps": 23}
     # So many calls that the hosts meet between them.
@@ -117,7 +122,11 @@ def test_a_tick_takes_one_exchange_and_its_updates_none(on_both, tmp_path):
 
 @pytest.mark.parametrize(
     ("failure", "failed"),
-    [("fail_before_an_update", 1), ("fail_behind_a_queued_call", 1), ("fail_unheard", 0)],
+    [
+        ("fail_before_an_update", 1),
+        pytest.param("fail_behind_a_queued_call", 1, marks=pytest.mark.full),
+        pytest.param("fail_unheard", 0, marks=pytest.mark.full),
+    ],
 )
 def test_a_failure_that_strands_a_host_ends_both_with_the_error(failure, failed, tmp_path, capfd):
     arguments = (Q_AGENT, PAIR, tmp_path) if failure == "fail_before_an_update" else ()
@@ -260,6 +269,7 @@ def training(folder):
         yield processes
 
 
+@pytest.mark.full
 def test_real_signals_and_lost_hosts_end_both_and_the_run_resumes_exactly(on_both, tmp_path):
     folder = tmp_path / "run"
     for victim, number in ((1, signal.SIGTERM), (1, signal.SIGKILL), (0, signal.SIGKILL)):

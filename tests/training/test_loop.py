@@ -126,6 +126,7 @@ def test_hash_seeds_and_slow_workers_change_nothing(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_handles_processes_and_disk_level_off(tmp_path, monkeypatch):
     """Twenty-five evaluations, and five times the replay's capacity."""
     process, samples, prune = psutil.Process(), [], Checkpoints.prune

@@ -242,7 +242,11 @@ SWITCHES = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("switches", SWITCHES, ids=["discrete", "deterministic"])
+@pytest.mark.parametrize(
+    "switches",
+    [SWITCHES[0], pytest.param(SWITCHES[1], marks=pytest.mark.full)],
+    ids=["discrete", "deterministic"],
+)
 def test_each_switch_changes_the_update_and_together_they_learn_and_act(switches):
     programs = set()
     for count in range(len(switches) + 1):

@@ -23,7 +23,6 @@ from tests.helpers import QUIET, make_spec, stored_replay
 pytestmark = pytest.mark.usefixtures("without_pages")
 
 KEY = jax.random.key(0)
-FOR_FULL = [pytest.mark.thorough, pytest.mark.akin]
 NAMES = (
     "dynamics", "representation", "reward", "continuation", "observation", "actor", "critic",
     "replay_critic",
@@ -65,7 +64,7 @@ def test_a_block_layer_starts_from_the_fan_in_of_all_blocks():
     assert kernel.std() == pytest.approx((8 * 32) ** -0.5, rel=0.03)
 
 
-@pytest.mark.parametrize("through_model", [False, pytest.param(True, marks=FOR_FULL)])
+@pytest.mark.parametrize("through_model", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_each_loss_reaches_only_its_own_networks(through_model):
     agent, state, batch, noise = example(behaviour__through_model=through_model)
 
@@ -199,7 +198,7 @@ TOY = QUIET | {
     ("toy", "changes"),
     [
         ("Mirror", {"agent.behaviour.through_model": True}),
-        *(pytest.param(toy, {}, marks=FOR_FULL) for toy in ("Mirror", "Bandit")),
+        *(pytest.param(toy, {}, marks=pytest.mark.full) for toy in ("Mirror", "Bandit")),
     ],
 )
 def test_it_learns_and_stores_the_latents_that_it_acted_on(tmp_path, toy, changes):
