@@ -103,6 +103,9 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         "env.observation": "pixels" if env.family in games else "state",
         "env.action_repeat": 4 if env.family == "atari" else 1,
     }
+    if variant in ("cpu", "debug"):
+        # The units of a user's own environment may be anything.
+        defaults["agent.model.normalise"] = env.family == "factory"
     if variant == "debug":
         return defaults
     # Learning starts once there are as many different sequences as a batch has rows.

@@ -267,15 +267,19 @@ class Unseeded(Echo):
 class Cart(gymnasium.Env):
     """Moves by its action, far from zero and with uneven bounds. It is paid for being near 103."""
 
-    observation_space = spaces.Dict({"place": spaces.Box(94, 106, (1,), np.float64)})
     action_space = spaces.Box(-0.5, 1.5, (1,), np.float32)
+
+    def __init__(self, origin=0):
+        self.origin = origin
+        places = spaces.Box(94 - origin, 106 - origin, (1,), np.float64)
+        self.observation_space = spaces.Dict({"place": places})
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.place, self.t = self.np_random.uniform(95, 101, 1), 0
-        return {"place": self.place}, {}
+        return {"place": self.place - self.origin}, {}
 
     def step(self, action):
         self.place, self.t = np.clip(self.place + action, 94, 106), self.t + 1
         reward = 1 - abs(self.place[0] - 103) / 4
-        return {"place": self.place}, reward, False, self.t == 10, {}
+        return {"place": self.place - self.origin}, reward, False, self.t == 10, {}

@@ -84,7 +84,8 @@ class Plan2Explore(Dreamer):
         )
 
     def policy(self, state: TrainState) -> PyTree:
-        acting = state.subset("encoder", "rssm", "reward", self.task.actor, self.explorer.actor)
+        actors = self.task.actor, self.explorer.actor
+        acting = state.subset("encoder", "rssm", "reward", *actors, *state.normalisers)
         return acting._replace(scratch=state.scratch)
 
     def phases(self, budget: Budget) -> list[Phase]:

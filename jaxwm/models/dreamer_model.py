@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jaxwm.aliases import Params, PyTree
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.key_rules import FOR_IMAGES
+from jaxwm.key_rules import FOR_IMAGES, FOR_VECTORS
 from jaxwm.maths import slicing
+from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.two_hot import LinearTwoHot, symexp, symlog
 from jaxwm.models.block_rssm import BlockCell, CategoricalHead, CategoricalPosterior
 from jaxwm.models.convolution import Form, count_slices
@@ -66,6 +67,8 @@ class DreamerModelConfig:
     blocks: Width = 8
     # Hidden layers of the actor, the critic, and the encoder and decoder of vectors.
     layers: Several = 3
+    # Standardises vectors before their symlog, in which 98 and 103 would look almost the same.
+    normalise: Annotated[bool, FOR_VECTORS] = False
     # The uniform share in each categorical distribution, which keeps the KL bounded.
     uniform: Fraction = 0.01
     # The bins over which rewards and values are predicted.
@@ -161,8 +164,21 @@ class DreamerModel:
         """What the RSSM takes to sample states, [*batch, state]."""
         return jax.random.gumbel(key, (*batch, self.rssm.state_size))
 
+    def initial_normalisers(self) -> dict[str, Normaliser]:
+        """One for each vector that is not one-hot, or none if vectors are taken as they come."""
+        entries = self.spec.vectors if self.config.normalise else ()
+        return {x.key: Normaliser.create(x.shape) for x in entries if not x.choices}
+
+    def normalise(self, normalisers: dict[str, Normaliser], observation: Arrays) -> Arrays:
+        """Raw observations, [..., *shape], as `encode` and `squared_error` take them."""
+        return observation | {k: x.normalise(observation[k]) for k, x in normalisers.items()}
+
+    def restore(self, normalisers: dict[str, Normaliser], decoded: Arrays) -> Arrays:
+        """The inverse of `normalise`."""
+        return decoded | {k: x.restore(decoded[k]) for k, x in normalisers.items()}
+
     def encode(self, params: Params, observation: Arrays) -> jax.Array:
-        """The embedding, [..., E], of raw observations, [..., *shape]."""
+        """The embedding, [..., E], of observations, [..., *shape]."""
         return self._encoder(params["encoder"], observation)
 
     def encode_batch(self, params: Params, observation: Arrays) -> jax.Array:
@@ -171,7 +187,7 @@ class DreamerModel:
         return slicing.map_slices(self._encoder, slices, params["encoder"], observation)
 
     def decode(self, params: Params, latent: Latent) -> Arrays:
-        """The raw observations, [..., *shape], that a latent predicts."""
+        """The observations, [..., *shape], that a latent predicts."""
         return {
             key: jnp.round(255 * x).astype(jnp.uint8) if self._is_image(key) else symexp(x)
             for key, x in self._decoder(params["decoder"], latent).items()

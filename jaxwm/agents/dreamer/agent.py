@@ -102,7 +102,10 @@ class DreamerConfig(PrecisionConfig, AgentConfig):
 
     def weight_settings(self, spec: Spec) -> dict[str, Settings]:
         bins: Settings = {"agent.model.bin_limit": self.model.bin_limit}
+        units: Settings = {"agent.model.normalise": self.model.normalise}
         return {
+            "encoder": units,
+            "decoder": units,
             "rssm": {"agent.model.classes": self.model.sizes.classes},
             "continuation": {"agent.discount": self.discount},
             "reward": bins,
@@ -157,11 +160,11 @@ class Dreamer(LatentHooks, Agent):
         model_key, task_key, extra_key = jax.random.split(key, 3)
         params = self.model.init(model_key) | self.task.init(task_key)
         extra = self.extra_params(extra_key, self.model.rssm.initial(1))
-        state = TrainState.create().add_params(self.config.optimiser, **params, **extra)
-        return self.task.start_tracking(state)
+        state = TrainState.create(self.model.initial_normalisers())
+        return self.task.start_tracking(state.add_params(self.config.optimiser, **params, **extra))
 
     def policy(self, state: TrainState) -> PyTree:
-        return state.subset("encoder", "rssm", "reward", "actor")
+        return state.subset("encoder", "rssm", "reward", "actor", *state.normalisers)
 
     def phases(self, budget: Budget) -> list[Phase]:
         """`updates` on a dataset, then `steps` online."""
@@ -195,6 +198,12 @@ class Dreamer(LatentHooks, Agent):
         self, state: TrainState, batch: Rows, noise: Noise, task_shapes_model: bool = True
     ) -> tuple[TrainState, Findings]:
         """One step of the model, the actor and the critic together."""
+        normalisers = {
+            name: normaliser.update(batch.observation[name], batch.valid)
+            for name, normaliser in state.normalisers.items()
+        }
+        state = state.with_entries(normalisers=normalisers)
+        batch = batch._replace(observation=self.model.normalise(normalisers, batch.observation))
         gradient = jax.grad(self.loss, has_aux=True)
         params = {name: x for name, x in state.params.items() if name not in self.trained_apart}
         grads, findings = gradient(params, state, batch, noise, task_shapes_model)
@@ -309,7 +318,7 @@ class Dreamer(LatentHooks, Agent):
     ) -> Decided:
         model, params = self.model, policy.params
         latent_keys, action_keys = jax.vmap(jax.random.split, out_axes=1)(key)
-        embedding = model.encode(params, observation)
+        embedding = model.encode(params, model.normalise(policy.normalisers, observation))
         noise = jax.vmap(model.noise)(latent_keys)
         latent = model.rssm.filter(params["rssm"], carry.latent, embedding, carry.action, noise)
         action = self.choose(policy, latent.features, action_keys, explore).clip(-1, 1)
@@ -345,14 +354,15 @@ class Dreamer(LatentHooks, Agent):
     ) -> tuple[Carry, Prediction]:
         """What the model expects of `rows`, [B, T, ...], from its likeliest latent states."""
         model, params = self.model, state.params
-        embedding = model.encode(params, rows.observation)
+        embedding = model.encode(params, model.normalise(state.normalisers, rows.observation))
         noise = jnp.zeros((*known.shape, model.rssm.state_size))
         latents, _ = model.rssm.observe(
             params["rssm"], carry.latent, embedding, rows.action, rows.is_first, noise, known
         )
         carry = carry._replace(latent=jax.tree.map(lambda x: x[:, -1], latents))
         reward = model.reward(params, latents.features)
-        return carry, Prediction(model.decode(params, latents), reward)
+        decoded = model.restore(state.normalisers, model.decode(params, latents))
+        return carry, Prediction(decoded, reward)
 
 
 def flattened(tree: PyTree) -> PyTree:
