@@ -65,7 +65,10 @@ SETTINGS = {
         "agent.model.propagate_means": True,
         "agent.loss.kl": 3.0,
         "agent.loss.free_nats": 0.0,
+        # The encoder must come to rest with the model that reads it.
         "agent.encoder_optimiser.learning_rate": 3e-3,
+        "agent.encoder_optimiser.decay_updates": 1500,
+        "agent.critic_trains_encoder": False,
         "schedule.batch_length": 8,
     },
     "mbpo": {
