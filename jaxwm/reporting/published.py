@@ -74,7 +74,9 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, str], float, float]]:
         raise UserError(f"{path} is larger than the limit of {_MAX_BYTES // 2**20} MiB")
     try:
         text = path.read_bytes().decode("utf-8-sig")
-        lines = list(csv.reader(io.StringIO(text, newline=""), skipinitialspace=True, strict=True))
+        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        source = io.StringIO(text, newline="")
+        lines = list(csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True))
     except (UnicodeDecodeError, csv.Error) as error:
         raise UserError(f"{path} is not a CSV file in UTF-8: {error}") from error
     filled = [
@@ -103,8 +105,8 @@ def _places(path: Path, header: list[str]) -> dict[str, int]:
         found = [place for place, name in enumerate(header) if name in names]
         if len(found) > 1 or (not found and column in ("step", "value")):
             raise UserError(
-                f"{path} needs one column named {' or '.join(names)}, among columns that commas "
-                f"separate; it has {header[:10]}"
+                f"{path} needs one column named {' or '.join(names)} in its first row; "
+                f"that has {header[:10]}"
             )
         if found:
             places[column] = found[0]

@@ -202,6 +202,8 @@ CLEAN = "step,reward,seed\n0,0,1\n10,4,1\n99,9,1\n0,0,2\n10,8,2\n"
     "text",
     [
         CLEAN,
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
         "\ufeff" + CLEAN.replace("\n", "\r\n") + ",,\r\n\r\n",
         'Seed, Task, Steps, Return\n1,cup-catch,0,0\n2,cup-catch,1e1,"8"\n2,cup-catch,0,0\n'
         "1, cup_catch, 10, 4\n1,walker-walk,10,7",
@@ -218,7 +220,8 @@ def test_published_curves_are_drawn_as_far_as_the_runs_go(make_run, tmp_path, te
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace(",", ";").encode(), "needs one column named step"),
+        (f"A title\n{CLEAN}".encode(), "needs one column named step"),
+        (b"step;reward\n1;0,5\n", "row 2: could not convert"),
         (CLEAN.encode("utf-16"), "not a CSV file in UTF-8"),
         (b"step,reward\n1,0,5\n", "row 2: expected 2 cells, got 3"),
         (b"step,reward\n1,n/a\n", "row 2: could not convert"),
