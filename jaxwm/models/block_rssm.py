@@ -37,12 +37,12 @@ class BlockCell(nn.Module):
         x = activate(x, "norm").reshape(own.shape)
 
         gates = BlockDense(3 * block, name="gates")(x).astype(jnp.float32)
-        # Fused with the change of layout before it, the arithmetic is not vectorised on a CPU.
-        parts = jnp.split(gates, 3, -1)
+        # The belief stays flat: XLA's GPU compiler stalls on reshapes that are chained over steps.
+        parts = [part.reshape(*batch, size) for part in jnp.split(gates, 3, -1)]
+        # Fused with that change of layout, the arithmetic is not vectorised on a CPU.
         reset, candidate, update = jax.lax.optimization_barrier(parts) if is_for_cpu() else parts
         share = nn.sigmoid(update - 1)
-        belief = share * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - share) * own
-        return belief.reshape(*batch, size)
+        return share * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - share) * latent.belief
 
 
 class CategoricalHead(nn.Module):
