@@ -203,6 +203,7 @@ def test_q_looks_past_the_horizon_and_the_prior_alone_can_be_exported(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_it_learns_from_a_dataset_and_goes_on_online(tmp_path):
     changes = {
         "env.name": "tests.toys:Mirror",

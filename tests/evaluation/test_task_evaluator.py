@@ -165,6 +165,7 @@ def test_a_policy_of_one_task_takes_no_context(collected):
     ids=lambda changes: changes["agent__learner"],
 )
 @pytest.mark.slow
+@pytest.mark.full
 def test_other_learners_and_encoders_adapt_too(tmp_path, changes):
     data = {
         "dataset__collect": "random",

@@ -53,6 +53,7 @@ def inspect_updates():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_an_update_on_eight_devices_divides_its_work_and_never_gathers_images():
     with_32_devices(inspect_updates)
 

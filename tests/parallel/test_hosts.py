@@ -36,7 +36,7 @@ AGENTS = {
 CASES = [
     "planet:debug",
     pytest.param("ppo:debug", marks=pytest.mark.full),
-    pytest.param("mbpo:debug", marks=pytest.mark.akin),
+    pytest.param("mbpo:debug", marks=pytest.mark.full),
 ]
 PAIR = SMALL | QUIET | TWO
 
@@ -111,6 +111,7 @@ def test_a_stop_among_overlapping_updates_resumes_exactly(on_both, tmp_path):
     assert_same_run(tmp_path / "stopped", tmp_path / "unbroken")
 
 
+@pytest.mark.full
 def test_a_tick_takes_one_exchange_and_its_updates_none(on_both, tmp_path):
     rarely = dict.fromkeys(("eval_every", "checkpoint_every"), 1000) | {"schedule.every": 2}
     short, long = (
@@ -138,6 +139,7 @@ def test_a_failure_that_strands_a_host_ends_both_with_the_error(failure, failed,
 
 
 @pytest.mark.parametrize(("how", "statuses"), [("killed", [1, -9]), ("finished", [0, 0])])
+@pytest.mark.full
 def test_a_busy_host_tells_a_lost_host_from_a_finished_one(how, statuses, capfd):
     with host.cluster() as call:
         assert call(on_hosts.outlive, how) == statuses
@@ -197,6 +199,7 @@ def test_damage_to_one_hosts_rows_sends_both_back_a_checkpoint(on_both, tmp_path
     assert_same_run(folder, tmp_path / "whole")
 
 
+@pytest.mark.full
 def test_hosts_share_a_bucket(on_both, tmp_path):
     arguments = on_hosts.train, Q_AGENT, PAIR, "gs://lab/run"
     stopped = on_both(*arguments, [None, 40], tmp_path / "store")

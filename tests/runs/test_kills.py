@@ -93,6 +93,7 @@ def test_a_run_survives_being_killed_in_the_middle_of_a_save(unbroken, tmp_path)
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.full
 def test_a_full_disk_ends_the_run_and_loses_no_checkpoint(unbroken, tmp_path):
     """A limit on the size of files stands in: first weights no longer fit, and then nothing."""
     for size, message in ((12_000, "File too large. Earlier checkpoints are"), (1, "error: ")):

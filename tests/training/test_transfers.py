@@ -99,6 +99,7 @@ def steady_ticks(config, folder):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="counts a CPU's ways of fetching")
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_tick_fetches_once_and_an_update_never_and_a_batch_is_sent_as_its_indices(tmp_path):
     config = jaxwm.load_config("planet:debug", PLANET)
     off, on = (

@@ -197,7 +197,15 @@ TOY = QUIET | {
 @pytest.mark.parametrize(
     ("toy", "changes"),
     [
-        ("Mirror", {"agent.behaviour.through_model": True}),
+        (
+            "Mirror",
+            {
+                "agent.behaviour.through_model": True,
+                "agent.replay_ratio": 80,
+                "agent.behaviour.entropy": 0.03,
+                "agent.optimiser.decay_updates": 2000,
+            },
+        ),
         *(pytest.param(toy, {}, marks=pytest.mark.full) for toy in ("Mirror", "Bandit")),
     ],
 )

@@ -325,6 +325,7 @@ def test_a_mistake_is_refused_before_any_phase(tmp_path, changes, message):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_each_phase_loads_from_another_run_and_an_export_plans_as_its_run_does(tmp_path, capsys):
     def train(name, changes):
         return jaxwm.train(jaxwm.load_config("ptgood:debug", QUIET | changes), tmp_path / name)
