@@ -202,6 +202,8 @@ TOY = QUIET | {
             {
                 "agent.behaviour.through_model": True,
                 "agent.replay_ratio": 80,
+                "agent.loss.reward": 30.0,
+                "agent.loss.observation": 30.0,
                 "agent.behaviour.entropy": 0.03,
                 "agent.optimiser.decay_updates": 2000,
             },
