@@ -118,10 +118,9 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     rows = config.agent.replay_ratio * config.steps / env.action_repeat
     online_updates = round(rows / (schedule.batch_size * schedule.batch_length))
     defaults["agent.optimiser.decay_updates"] = config.updates + online_updates
-    if env.family == "dmc":
-        defaults |= {"env.action_repeat": 2, "env.rendering": "fast"}
-    else:
-        defaults["env.rendering"] = "standard"
+    if env.is_control_suite:
+        defaults["env.action_repeat"] = 2
+    defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
     # Such a step is quicker than a message to a worker process.
     is_quick = env.family != "factory" and not env.renders_observations
     defaults["env.workers"] = False if is_quick and not schedule.overlap else None

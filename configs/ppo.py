@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017).
 
-Variants: none for CleanRL's published settings, `accelerator`, `cpu` and `debug`.
+Variants: none for CleanRL's published settings, `accelerator`, `cpu`, `on_device` and `debug`.
 """
 
 from typing import Any
@@ -24,6 +24,21 @@ ACCELERATOR = {**sac.ON_ACCELERATOR, "env.count": 8}
 
 CPU = {"env.name": "gym/CartPole-v1", "eval_every": 25_000, "checkpoint_every": 25_000}
 
+# For an environment that is written in JAX.
+ON_DEVICE = {
+    "env.name": "playground/CartpoleBalance",
+    "env.count": 256,
+    "steps": 2**21,
+    "eval_every": 2**19,
+    "checkpoint_every": 2**19,
+    "log_every": 2**16,
+    "evaluation.envs": 10,
+    "schedule.every": 2**13,
+    "agent.epochs": 4,
+    "agent.minibatch": 1024,
+    "agent.optimiser.learning_rate": 3e-3,
+}
+
 DEBUG = {
     **sac.TINY,
     "steps": 100,
@@ -45,5 +60,6 @@ def get_config(variant: str = "") -> Config:
     def defaults(config: Config) -> dict[str, Any]:
         return {"agent.optimiser.decay_updates": rollouts(config)}
 
-    variants = {"accelerator": ACCELERATOR, "cpu": CPU | {"steps": 100_000}, "debug": DEBUG}
+    cpu = CPU | {"steps": 100_000}
+    variants = {"accelerator": ACCELERATOR, "cpu": cpu, "on_device": ON_DEVICE, "debug": DEBUG}
     return Config(PPOConfig()).preset(PUBLISHED).variant(variant, variants).with_defaults(defaults)

@@ -72,9 +72,9 @@ def off_policy_defaults(config: Config, variant: str) -> dict[str, Any]:
     decisions = 10 if variant == "cpu" else 1
     defaults: dict[str, Any] = {"schedule.every": env.action_repeat * decisions}
     if variant == "cpu":
-        steps = 100_000 if env.family == "dmc" else 20_000
+        steps = 100_000 if env.is_control_suite else 20_000
         defaults |= {"steps": steps, "eval_every": steps // 5, "checkpoint_every": steps // 5}
-        defaults |= {"env.action_repeat": 4 if env.family == "dmc" else 1}
+        defaults |= {"env.action_repeat": 4 if env.is_control_suite else 1}
     else:
         hidden = (1024, 1024) if env.renders_observations else (256, 256)
     if variant == "cpu" or env.renders_observations:

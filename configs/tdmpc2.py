@@ -80,7 +80,7 @@ VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ACCELERATOR, "cpu": CPU, "
 def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     """The paper's rules, which follow from the length of an episode and whether it can end."""
     env = config.env
-    terminates = env.family != "dmc"  # dm_control's episodes end only by time limit.
+    terminates = not env.is_control_suite  # Those episodes end only by time limit.
     decisions = ceil_div(episode_limit(env), env.action_repeat)
     defaults: dict[str, Any] = {
         "env.action_repeat": 1 if terminates else 2,
@@ -99,8 +99,8 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     if variant == "cpu":
         defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
         # dm_control pays at most 1 a step, so half of the paper's bins hold all its values.
-        defaults["agent.model.bins"] = 51 if env.family == "dmc" else 101
-        defaults["agent.model.bin_limit"] = 6.0 if env.family == "dmc" else 10.0
+        defaults["agent.model.bins"] = 51 if env.is_control_suite else 101
+        defaults["agent.model.bin_limit"] = 6.0 if env.is_control_suite else 10.0
         # Such a step is quicker than a message to a worker process.
         is_quick = env.family != "factory" and not env.renders_observations
         defaults["env.workers"] = False if is_quick and not config.schedule.overlap else None

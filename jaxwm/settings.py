@@ -50,7 +50,7 @@ Layers = Annotated[tuple[Width, ...], Range(0, 100)]
 # Steps, frames or networks, each of which lengthens a compiled program.
 Several = Annotated[int, Range(1, 1000)]
 NoneOrSeveral = Annotated[int, Range(0, 1000)]
-Environments = Annotated[int, Range(1, 4096)]
+Environments = Annotated[int, Range(1, 2**16)]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
 

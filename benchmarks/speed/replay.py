@@ -49,7 +49,7 @@ def measure(capacity: int) -> dict[str, float]:
             earlier = [chunk for newest in checkpoints.all()[:1] for chunk in newest.chunks()]
             kept, new = chunks.divide(replay, earlier, range(1))
             for chunk in new:
-                checkpoints.save_rows(chunk, chunks.read(replay, chunk))
+                checkpoints.save_rows((chunk,), chunks.read(replay, (chunk,)))
             manifest = {"eval_return": None, "chunks": kept + new}
             checkpoints.save(int(replay.written[0]), {"x": np.zeros(1)}, manifest)
             checkpoints.prune(keep=2)

@@ -157,10 +157,25 @@ class Sources:
 
     def _rollout(self, draw: Draw) -> Picks:
         each = draw.size // len(self._streams)
-        streams, numbers = _joined([self._newest_steps(i, each, draw) for i in self._streams])
+        streams, numbers = self._newest_of_all(each, draw)
         batch = self.replay.ending_at(streams, numbers, draw.length)
         batch.is_cut[np.diff(streams, append=-1) != 0, -1] = True
         return batch
+
+    def _newest_of_all(self, count: int, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
+        """The streams and last rows of each stream's newest `count` steps, without a loop."""
+        if draw.is_partial:
+            return _joined([self._newest_steps(i, count, draw) for i in self._streams])
+        # Every other row may be a reset. There are more only after failures of the physics.
+        numbers = self.replay.written[:, None] + np.arange(-2 * count - 1, 0)
+        streams = np.arange(len(numbers))[:, None]
+        exists = numbers >= self._first_ends(draw.length)[:, None]
+        is_step = exists & self._is_step(draw, streams, numbers)
+        later = np.cumsum(is_step[:, ::-1], 1)[:, ::-1]
+        if (exists[:, 0] & (later[:, 0] < count)).any():
+            return _joined([self._newest_steps(i, count, draw) for i in self._streams])
+        is_chosen = is_step & (later <= count)
+        return np.nonzero(is_chosen)[0], numbers[is_chosen]
 
     def _newest_steps(self, stream: int, count: int, draw: Draw) -> np.ndarray:
         """The last rows of up to `count` steps, oldest first."""

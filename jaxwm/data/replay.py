@@ -117,6 +117,30 @@ class Replay:
             self._arrays[name][slots] = array[count - kept :]
         self.written[stream] += count
 
+    def extend_all(self, parts: Sequence[tuple[Mapping[str, np.ndarray], np.ndarray]]) -> None:
+        """Adds T ticks to all streams at once. In a tick, each part may give each stream a row.
+
+        A part is named arrays, [T, streams, ...], and which rows are kept, [T, streams]. The arrays
+        that it lacks are zero.
+        """
+        kept = np.stack([is_kept for _, is_kept in parts], 1)
+        counts = np.cumsum(kept.reshape(-1, len(self.written)), 0).reshape(kept.shape)
+        numbers = self.written + counts - 1
+        self.written += counts[-1, -1]
+        kept &= numbers >= self.oldest
+        slots = self._slots(np.arange(len(self.written)), numbers)
+        for index, (arrays, _) in enumerate(parts):
+            places = np.flatnonzero(kept[:, index])
+            own = slots[:, index].ravel()[places]
+            for name, array in self._arrays.items():
+                given = arrays.get(name)
+                array[own] = (
+                    0 if given is None else given.reshape(-1, *array.shape[1:]).take(places, 0)
+                )
+        ends_earlier = kept & self._arrays["is_first"][slots] & (numbers > self.oldest)
+        streams = np.nonzero(ends_earlier)[-1]
+        self._arrays["is_last"][self._slots(streams, numbers[ends_earlier] - 1)] = True
+
     def grow(self, count: int) -> None:
         """Makes room, in place, in the one stream of a replay that has never wrapped."""
         assert self.written.shape == (1,) and self.written[0] <= self.ring_size

@@ -26,7 +26,7 @@ _PUBLISHED_REPEATS = {
 _USUAL_CAMERAS = {"quadruped": 2}
 _IF_RENDERED = Needs("renders_observations", "the agent sees no frames that jaxwm renders")
 
-_PREFIXES = ("dmc", "gym", "atari", "crafter", "meta")
+_PREFIXES = ("dmc", "gym", "atari", "crafter", "meta", "playground")
 _DM_CONTROL_STEPS = 1000
 _MAX_TARGET_SIZE = 2**20
 
@@ -40,7 +40,7 @@ class EnvConfig:
     """The `env` section of a config."""
 
     # The environment: dmc/<domain>-<task>, gym/<id>, atari/<game>, crafter/reward, meta/<family>,
-    # or package.module:factory. From Python, also the factory itself.
+    # playground/<task> or package.module:factory. From Python, also the factory itself.
     name: Annotated[str, Convert(as_reference)] = "dmc/cheetah-run"
     # What a built-in task shows the agent. A factory's environment is taken as it comes.
     observation: Literal["pixels", "state"] = "pixels"
@@ -78,6 +78,8 @@ class EnvConfig:
 
     # Not a setting: `Config.evaluation_env` sets it.
     is_for_evaluation: bool = dataclasses.field(default=False, compare=False, repr=False)
+    # Nor is this: a `Pool` sets it, once it has seen what the factory returns.
+    has_jax_factory: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @functools.cached_property
     def family(self) -> str:
@@ -89,6 +91,21 @@ class EnvConfig:
     def task(self) -> str:
         """The name without its family."""
         return self.name.removeprefix(f"{self.family}/")
+
+    @property
+    def is_jax(self) -> bool:
+        """Whether it is known to be written in JAX, and so is stepped on the devices."""
+        return self.family == "playground" or self.has_jax_factory
+
+    @property
+    def is_control_suite(self) -> bool:
+        """Whether it is a task of dm_control's, paying at most 1 a step until a time limit."""
+        return self.family in ("dmc", "playground")
+
+    @property
+    def step_limit(self) -> int | None:
+        """The steps after which jaxwm truncates an episode: `time_limit`, or its default."""
+        return self.time_limit or (_DM_CONTROL_STEPS if self.family == "playground" else None)
 
     @property
     def horizon(self) -> int | None:
@@ -115,12 +132,13 @@ class EnvConfig:
     @property
     def uses_workers(self) -> bool:
         """Whether each environment has a process of its own: `workers`, or its default."""
-        return self.count > 1 if self.workers is None else self.workers
+        return not self.is_jax and (self.count > 1 if self.workers is None else self.workers)
 
     @property
     def repeats_actions(self) -> bool:
         """Whether an episode's actions may be played again: `repeatable`, or its default."""
-        return self.family != "factory" if self.repeatable is None else self.repeatable
+        is_simulated = self.family != "factory" or self.is_jax
+        return is_simulated if self.repeatable is None else self.repeatable
 
     @property
     def split(self) -> Split:
@@ -133,6 +151,8 @@ class EnvConfig:
             raise names.of_no_form(self.name)
         if self.family == "meta" and self.task not in FAMILIES:
             raise unknown("env.name", self.name, [f"meta/{name}" for name in FAMILIES])
+        if self.family == "playground" and self.observation == "pixels":
+            raise UserError("playground/ tasks show no pixels; set env.observation=state")
         for key, size in self.info_targets.items():
             if type(size) is not int or not 1 <= size <= _MAX_TARGET_SIZE:
                 raise UserError(
@@ -151,12 +171,12 @@ class EnvConfig:
 
 def published_action_repeat(env: EnvConfig) -> int:
     """PlaNet's repeat for its six domains, 2 for other dm_control tasks, and otherwise 1."""
-    return _PUBLISHED_REPEATS.get(env.task.partition("-")[0], 2) if env.family == "dmc" else 1
+    return _PUBLISHED_REPEATS.get(env.task.partition("-")[0], 2) if env.is_control_suite else 1
 
 
 def episode_limit(env: EnvConfig) -> int:
     """The most simulator steps in an episode, where that is declared. Otherwise, dm_control's."""
-    limits = [env.time_limit, env.horizon and env.horizon * env.action_repeat]
+    limits = [env.step_limit, env.horizon and env.horizon * env.action_repeat]
     if env.family == "dmc":
         limits.append(_DM_CONTROL_STEPS)
     if env.family == "gym":

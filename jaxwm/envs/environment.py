@@ -1,10 +1,11 @@
 """One environment as agents see it: decisions in, checked arrays out."""
 
 import contextlib
+import copy
 import dataclasses
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 import gymnasium
 import numpy as np
@@ -39,6 +40,11 @@ class PhysicsFailure:
 
     message: str
 
+    @classmethod
+    def of_jax(cls, name: str) -> Self:
+        """The failure of the named JAX environment, which can raise no error of its own."""
+        return cls(f"{name} gave an observation or a reward that is not finite")
+
 
 class Environment:
     """A simulator with action repeat, one render per decision, and checks on all it returns."""
@@ -63,6 +69,20 @@ class Environment:
     def spec(self) -> Spec:
         """The description of its observations and actions."""
         return self._spec
+
+    def is_jax(self) -> bool:
+        """Whether it is written in JAX, so that a compiled loop can step it."""
+        return hasattr(self._simulator, "compiled")
+
+    def compiled(self) -> Any:
+        """The `JaxEnvironment` of one that is written in JAX."""
+        return cast(Any, self._simulator).compiled
+
+    def twin(self) -> Self:
+        """Another copy of one that is written in JAX. Nothing is built again."""
+        twin = copy.copy(self)
+        twin._simulator = cast(Any, self._simulator).twin()
+        return twin
 
     def draw_tasks(self, request: tuple[int, int, int]) -> np.ndarray:
         """A family's vectors, [training + held out, D], for a seed and those two counts."""
@@ -114,7 +134,7 @@ class Environment:
             observation, reward, terminated, truncated, info = self._simulator.step(command)
             infos.append(_numbers(info))
             total += checked_reward(reward)
-            is_last = terminated or truncated or self._steps == self._config.time_limit
+            is_last = terminated or truncated or self._steps == self._config.step_limit
             if is_last:
                 break
         targets = {key: _target(info, key, x) for key, x in self._config.info_targets.items()}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import reprlib
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -20,6 +21,9 @@ from jaxwm.imports import import_object
 
 # The observation, reward, terminated, truncated and info. Only the two flags have been checked.
 StepResult = tuple[PyTree, object, bool, bool, object]
+
+# Imported only when it is needed, so that other environments need no JAX.
+_JAX_SIMULATOR = "jaxwm.device_envs.on_host:JaxSimulator"
 
 
 class Simulator(Protocol):
@@ -55,16 +59,44 @@ def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
         return games.Atari(config)
     if config.family == "crafter":
         return games.Crafter(config)
+    if config.family == "playground":
+        return import_object(_JAX_SIMULATOR)(config)
     factory = import_object(config.name)
     robotics.mend_if_loaded()
     env = factory(**config.options)
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise UserError("expected one environment, got a vector of them; env.count makes copies")
+    if _is_jax(env):
+        return import_object(_JAX_SIMULATOR)(config, env)
     if hasattr(env, "observation_space"):
         return GymSimulator(env)
     if hasattr(env, "observation_spec"):
         return DmEnvSimulator(env, config.camera_id)
-    raise UserError(f"expected a Gymnasium or dm_env environment, got {type(env).__name__}")
+    raise UserError(f"expected a Gymnasium, dm_env or JAX environment, got {type(env).__name__}")
+
+
+def _is_jax(env: Any) -> bool:
+    """Whether its `step` takes a state beside the action. gymnax pairs it with parameters."""
+    if isinstance(env, tuple) and len(env) == 2 and hasattr(env[0], "step_env"):
+        return True
+    if isinstance(env, gymnasium.Env) or not callable(getattr(env, "step", None)):
+        return False
+    try:
+        parameters = inspect.signature(env.step).parameters.values()
+    except ValueError:  # It is written in C.
+        return False
+    return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) > 1
+
+
+def resized_frame(frame: object, size: int) -> np.ndarray:
+    """What an environment has drawn, as uint8 [size, size, 3]."""
+    if not isinstance(frame, np.ndarray):
+        came = type(frame).__name__
+        raise UserError(f"expected an RGB array (render_mode='rgb_array'), got {came}")
+    if frame.dtype != np.uint8 or frame.shape[2:] not in ((), (3,), (4,)) or frame.ndim < 2:
+        raise UserError(f"expected uint8 [H, W, 3], got {frame.dtype} {list(frame.shape)}")
+    image = Image.fromarray(frame).convert("RGB")
+    return np.asarray(image.resize((size, size), Image.Resampling.BOX))
 
 
 class GymSimulator:
@@ -95,14 +127,7 @@ class GymSimulator:
 
     def render(self, size: int) -> np.ndarray:
         self._use_own_gl_context()
-        frame = self._env.render()
-        if not isinstance(frame, np.ndarray):
-            came = type(frame).__name__
-            raise UserError(f"expected an RGB array (render_mode='rgb_array'), got {came}")
-        if frame.dtype != np.uint8 or frame.shape[2:] not in ((), (3,), (4,)) or frame.ndim < 2:
-            raise UserError(f"expected uint8 [H, W, 3], got {frame.dtype} {list(frame.shape)}")
-        image = Image.fromarray(frame).convert("RGB")
-        return np.asarray(image.resize((size, size), Image.Resampling.BOX))
+        return resized_frame(self._env.render(), size)
 
     def close(self) -> None:
         self._env.close()

@@ -59,7 +59,7 @@ def find(env: EnvConfig) -> Task | None:
 
 def termination(env: EnvConfig) -> str | None:
     """The name of the task's termination rule, if it is known."""
-    if env.family == "dmc":
+    if env.is_control_suite:
         ends_early = env.task.startswith("lqr-")
         return None if ends_early else "never"
     if not (task := find(env)):

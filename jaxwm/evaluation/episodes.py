@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 _MAX_FAILURES_IN_A_ROW = 10
 # The names that Meta-World, Gymnasium-Robotics, robot-learning and Adroit use.
-_SUCCESS_KEYS = frozenset(("success", "is_success", "episode_success", "goal_achieved"))
+SUCCESS_KEYS = frozenset(("success", "is_success", "episode_success", "goal_achieved"))
 _MAX_INFO_KEYS = 100
 
 
@@ -39,7 +39,7 @@ class Tally:
                 self.agent_returns[name] = self.agent_returns.get(name, 0) + value
         for info in step.infos:
             for key, number in info.items():
-                if key in _SUCCESS_KEYS:
+                if key in SUCCESS_KEYS:
                     self.success = self.success or number > 0
                 elif key in self.info or len(self.info) < _MAX_INFO_KEYS:
                     total, count = self.info.get(key, (0, 0))

@@ -16,8 +16,8 @@ from jaxwm.aliases import Json, PyTree, Settings
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
 from jaxwm.evaluation import seed_check
+from jaxwm.evaluation.device_evaluator import evaluator_class
 from jaxwm.evaluation.evaluator import (
-    Evaluator,
     columns,
     summarise,
     video_size,
@@ -131,7 +131,7 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
         limit = config.evaluation.max_steps
         count = request.episodes or config.evaluation.episodes
         actor = Actor(agent, config.quick_compile)
-        plain = Evaluator(pool, actor, config.seed, limit, request.stochastic, size)
+        plain = evaluator_class(pool)(pool, actor, config.seed, limit, request.stochastic, size)
         evaluator = tasks.evaluator(plain)
         reports = Reports(agent, evaluator, config)
         shown_count = reports.shown if request.video and not weights.is_export else 0

@@ -20,7 +20,7 @@ _PIXEL_TOLERANCE = 2
 @random_streams.global_generators_preserved()
 def warn_if_unseeded(pool: Pool) -> None:
     """Resets environment 0 several times. It is stepped only if its actions may be repeated."""
-    if pool.config.repeatable is False:
+    if pool.config.repeatable is False or pool.config.is_jax:
         return
     first, *others = (_opening(pool) for _ in range(_TRIALS))
     if not all(_are_alike(first, other) for other in others):

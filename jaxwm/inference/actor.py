@@ -13,7 +13,7 @@ from jaxwm.data.rows import Layout, blank
 from jaxwm.envs.spec import Observation, Spec
 from jaxwm.errors import RunError
 from jaxwm.maths.packing import Packed
-from jaxwm.parallel.devices import Devices, jit, shapes_on
+from jaxwm.parallel.devices import Devices, Program, jit, shapes_on
 from jaxwm.runs import random_streams as streams
 
 # Its name beside the agent's extras, none of which has a space in front.
@@ -31,17 +31,21 @@ def program_inputs(
     return carry, stacked, np.array([seeds, decisions], np.uint32).T
 
 
+def decision_keys(counters: jax.Array) -> jax.Array:
+    """The keys, [N], of `counters`, [N, 2]: each episode's seed, and its decision's number."""
+    return jax.vmap(lambda s, t: jax.random.fold_in(jax.random.key(s), t))(*counters.T)
+
+
 def decide(agent: Agent, policy: PyTree, inputs: PyTree, explore: bool) -> Decided:
     """`agent.act` on `program_inputs`. An episode's first decision starts from a fresh carry."""
     carry, observation, counters = inputs
     seeds, decisions = counters.T
-    keys = jax.vmap(lambda s, t: jax.random.fold_in(jax.random.key(s), t))(seeds, decisions)
     carry = jax.tree.map(
         lambda fresh, old: jax.vmap(jnp.where)(decisions == 0, fresh, old),
         agent.initial_carry(len(seeds)),
         carry,
     )
-    return agent.act(policy, carry, observation, keys, explore)
+    return agent.act(policy, carry, observation, decision_keys(counters), explore)
 
 
 class Actor:
@@ -52,13 +56,17 @@ class Actor:
     ) -> None:
         self.agent = agent
         self._devices = devices
-        self.programs = {}
-        for explore in (False, True):
-            act = functools.partial(self._act, explore)
-            if devices:
-                self.programs[explore] = devices.compile_act(act, quick_compile, f"act/{explore}")
-            else:
-                self.programs[explore] = jit(act, quick_compile)
+        self._is_quick = quick_compile
+        self.programs = {
+            explore: self.compile(functools.partial(self._act, explore), f"act/{explore}")
+            for explore in (False, True)
+        }
+
+    def compile(self, function: Program, name: str) -> jax.stages.Wrapped:
+        """Compiles `function(policy, inputs)`, whose inputs are [environments, ...]."""
+        if self._devices:
+            return self._devices.compile_act(function, self._is_quick, name)
+        return jit(function, self._is_quick)
 
     def initial_carry(self, count: int) -> PyTree:
         """The agent's initial carry for `count` environments, on the devices."""

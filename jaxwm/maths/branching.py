@@ -20,14 +20,17 @@ def branch(condition: jax.Array, costly: Side, cheap: Side) -> PyTree:
     """
     if platforms.target() == "gpu":
         return jax.tree.map(functools.partial(jnp.where, condition), costly(), cheap())
-    return jax.lax.cond(_for_any(condition), lambda: jax.lax.cond(condition, costly, cheap), cheap)
+    return jax.lax.cond(
+        for_any_run(condition), lambda: jax.lax.cond(condition, costly, cheap), cheap
+    )
 
 
 @custom_vmap
-def _for_any(condition: jax.Array) -> jax.Array:
+def for_any_run(condition: jax.Array) -> jax.Array:
+    """`condition`, or under `vmap` whether it holds for any run."""
     return condition
 
 
-@_for_any.def_vmap
+@for_any_run.def_vmap
 def _over_batch(size: int, is_batched: list[bool], condition: jax.Array) -> tuple[jax.Array, bool]:
-    return _for_any(condition.any()), False
+    return for_any_run(condition.any()), False

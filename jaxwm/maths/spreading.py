@@ -3,6 +3,7 @@
 import jax
 from jax.sharding import PartitionSpec
 
+from jaxwm.aliases import PyTree
 from jaxwm.maths import platforms
 
 AXIS = "work"
@@ -22,3 +23,11 @@ def spread(x: jax.Array) -> jax.Array:
     if device_count() > 1 and platforms.target() != "gpu":
         return jax.lax.with_sharding_constraint(x, PartitionSpec(AXIS))
     return x
+
+
+def divided(tree: PyTree) -> PyTree:
+    """Arrays of [N, ...], split along N among the caller's devices, if their number divides it."""
+    count = device_count()
+    if count == 1 or len(jax.tree.leaves(tree)[0]) % count:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, PartitionSpec(AXIS))

@@ -140,6 +140,14 @@ class Devices:
 
         return jit(divided, quick, out_shardings=self.on_this_host)
 
+    def compile_rollout(self, play: Program, quick: bool, name: str) -> jax.stages.Wrapped:
+        """Compiles `play(owned, given, schedule)` for this host's devices. It uses up `owned`.
+
+        Runs that share the call have equal schedules, so its loops need not be batched.
+        """
+        traced = _under(self._local_mesh, play)
+        return jit(traced, quick, donate_argnums=0, out_shardings=self.on_this_host)
+
     def follow(self, kind: str, progress: Callable[[], tuple[int, int]]) -> None:
         """Says what kind of run compiles from now on, and how to ask how far it has come."""
 

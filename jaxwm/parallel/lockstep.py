@@ -61,6 +61,7 @@ class _Call(NamedTuple):
     program: Program
     arguments: PyTree
     donates: bool = False  # Whether the program uses up its first argument.
+    common: tuple[np.ndarray, ...] = ()  # Further arguments, which are equal for all runs.
 
 
 class Lockstep:
@@ -103,13 +104,23 @@ class Lockstep:
                 coroutine.throw()  # It closes its environments and files.
 
     def program(
-        self, name: Hashable, function: Program, quick: bool, donates: bool = False
+        self,
+        name: Hashable,
+        function: Program,
+        quick: bool,
+        donates: bool = False,
+        are_own: Sequence[bool] = (),
     ) -> Program:
-        """`function` for all runs, compiled once: the first run's serves the others."""
+        """`function` for all runs, compiled once: the first run's serves the others.
+
+        `are_own` says of each argument whether it differs between the runs. By default all do.
+        """
         if name not in self._programs:
-            batched = jax.vmap(function)
+            batched = jax.vmap(function, tuple(0 if x else None for x in are_own) or 0)
             if self.mesh.size > 1:
-                specs: Any = {"in_specs": self._by_run.spec, "out_specs": self._by_run.spec}
+                own = self._by_run.spec
+                inputs = tuple(own if x else PartitionSpec() for x in are_own) or own
+                specs: Any = {"in_specs": inputs, "out_specs": self._by_run.spec}
                 batched = jax.shard_map(
                     batched, mesh=self.mesh, axis_names={_RUNS}, check_vma=False, **specs
                 )
@@ -131,7 +142,7 @@ class Lockstep:
         head, *others = jax.tree.unflatten(jax.tree.structure(first.arguments), stacked)
         if first.donates and len(group) < self.runs:
             head = jax.tree.map(jnp.copy, head)  # Those that sit this call out still need theirs.
-        leaves, structure = jax.tree.flatten(first.program(head, *others))
+        leaves, structure = jax.tree.flatten(first.program(head, *others, *first.common))
         for index in group:
             yield index, jax.tree.unflatten(structure, [Slice(leaf, index) for leaf in leaves])
 
@@ -208,12 +219,18 @@ class Lane(Devices):
     def compile_act(self, act: Program, quick: bool, name: str) -> Any:
         return self._shared(act, quick, name, donates=False)
 
+    def compile_rollout(self, play: Program, quick: bool, name: str) -> Any:
+        shared = self._shared(play, quick, name, donates=True)
+        return lambda owned, given, schedule: shared(owned, given, common=(schedule,))
+
     def _shared(self, function: Program, quick: bool, name: str, donates: bool) -> Any:
         kind = self._kind
 
-        def call(state: PyTree, *inputs: PyTree) -> PyTree:
+        def call(state: PyTree, *inputs: PyTree, common: tuple[np.ndarray, ...] = ()) -> PyTree:
             key = kind, name, *(leaf.shape for leaf in jax.tree.leaves(inputs))
-            program = self._lockstep.program(key, function, quick, donates)
-            return self._scheduler.switch(_Call(key, program, (state, *inputs), donates))
+            are_own = [True] * (1 + len(inputs)) + [False] * len(common)
+            program = self._lockstep.program(key, function, quick, donates, are_own)
+            key += tuple(x.tobytes() for x in common)
+            return self._scheduler.switch(_Call(key, program, (state, *inputs), donates, common))
 
         return call

@@ -125,10 +125,10 @@ class Checkpoints:
         steps = ", ".join(map(str, sorted({checkpoint.step for checkpoint in everything})))
         raise UserError(f"no checkpoint at step {step}; choose from {steps} or best")
 
-    def save_rows(self, chunk: Chunk, rows: Rows) -> None:
+    def save_rows(self, file: chunks.File, rows: Rows) -> None:
         """Writes a part of the replay, for a later manifest to name."""
         with self._saving(self.replay_folder):
-            chunks.write(self.replay_folder, chunk, rows)
+            chunks.write(self.replay_folder, file, rows)
 
     def save(
         self, step: int, arrays: Mapping[str, np.ndarray], manifest: Mapping[str, Json]

@@ -279,6 +279,11 @@ class Config:
         """The environments in which the policy is scored."""
         return dataclasses.replace(self.env, count=self.evaluation.envs, is_for_evaluation=True)
 
+    def knowing(self, env: EnvConfig) -> Self:
+        """A copy that knows what a pool with the config `env` has found out about the factory."""
+        own = dataclasses.replace(self.env, has_jax_factory=env.has_jax_factory)
+        return dataclasses.replace(self, env=own)
+
     def budget(self, *sizes: int) -> Budget:
         """What the agent may base its phases on, given the sizes of a dataset that it keeps."""
         common = self.schedule, self.steps, self.updates, self.env.count, self.env.action_repeat
@@ -295,6 +300,11 @@ class Config:
         values = settings.flatten(self)
         for name, reason in by_agent.items():
             unused |= dict.fromkeys(key_rules.matching(values, [name]), reason)
+        if self.env.is_jax:
+            on_host = ["env.timeout", "schedule.overlap", *["env.workers"] * bool(self.env.workers)]
+            unused |= dict.fromkeys(on_host, "a JAX environment runs on the devices")
+        if self.env.is_jax and not spec.images:
+            unused["report.live"] = "a JAX environment can show only the images that it observes"
         shown = "pixels" if spec.images else "state"
         if self.env.family == "factory" and self.env.observation != shown:
             unused["env.observation"] = f"a factory is taken as it comes, and this shows {shown}"

@@ -46,3 +46,8 @@ def fill(template: PyTree, leaf_names: PyTree, arrays: Mapping[str, Array], sour
         return arrays[name].astype(leaf.dtype, copy=False)
 
     return jax.tree.map(pick, template, leaf_names)
+
+
+def copied(prefix: str, tree: PyTree) -> dict[str, np.ndarray]:
+    """A tree's arrays by name. On a CPU, `device_get` alone would share the device's memory."""
+    return {prefix + name: np.array(x) for name, x in flatten(jax.device_get(tree)).items()}

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxwm.aliases import Json
 from jaxwm.data import chunks
-from jaxwm.data.chunks import Chunk
+from jaxwm.data.chunks import Chunk, File
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Rows
 from jaxwm.parallel.hosts import Hosts
@@ -25,7 +25,7 @@ class Snapshot(NamedTuple):
 
     step: int
     chunks: list[Chunk]  # All that hold the rows of this host's environments.
-    unwritten: dict[Chunk, Rows]
+    unwritten: dict[File, Rows]
     by_env: dict[str, np.ndarray]  # [its environments, ...]. The hosts' parts are joined.
     # Only the leader's are used.
     arrays: dict[str, np.ndarray]
@@ -43,17 +43,17 @@ class Saver:
         self._saving: Future[None] | None = None
         self._has_checkpoint = bool(checkpoints.all())
 
-    def copy_rows(self, replay: Replay, new: list[Chunk]) -> dict[Chunk, Rows]:
+    def copy_rows(self, replay: Replay, new: list[Chunk]) -> dict[File, Rows]:
         """The rows of the `new` chunks, but for those that it has to write now."""
         copies = {}
         room = _MAX_COPIED_BYTES
-        for chunk in new:
-            rows = chunks.read(replay, chunk)
+        for file in chunks.by_file(new):
+            rows = chunks.read(replay, file)
             room -= len(rows.reward) * replay.row_bytes
             if room >= 0:
-                copies[chunk] = rows
+                copies[file] = rows
             else:
-                self._checkpoints.save_rows(chunk, rows)
+                self._checkpoints.save_rows(file, rows)
         return copies
 
     def start(self, snapshot: Snapshot) -> None:
@@ -85,15 +85,16 @@ class Saver:
     def _write(self, snapshot: Snapshot) -> None:
         """Writes this host's rows. Once all hosts have, the leader writes the rest."""
         with self._hosts.failing_together():
-            for chunk, rows in snapshot.unwritten.items():
-                self._checkpoints.save_rows(chunk, rows)
+            for file, rows in snapshot.unwritten.items():
+                self._checkpoints.save_rows(file, rows)
             saved, parts = zip(*self._hosts.gather((snapshot.chunks, snapshot.by_env)), strict=True)
             if self._hosts.is_leader:
                 joined = {
                     name: np.concatenate([part[name] for part in parts if name in part])
                     for name in snapshot.by_env
                 }
-                manifest = snapshot.manifest | {"chunks": list(itertools.chain(*saved))}
+                listed = [chunk.to_json() for chunk in itertools.chain(*saved)]
+                manifest = snapshot.manifest | {"chunks": listed}
                 self._checkpoints.save(snapshot.step, snapshot.arrays | joined, manifest)
                 with optional("Removing old checkpoints"):
                     self._checkpoints.prune(self._keep)

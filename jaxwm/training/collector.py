@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxwm.aliases import Array, Json, PyTree
@@ -14,14 +16,19 @@ from jaxwm.data.replay import Replay
 from jaxwm.envs.environment import PhysicsFailure, Step
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
+from jaxwm.errors import UserError
 from jaxwm.evaluation.episodes import Tally, count_failure
 from jaxwm.inference.actor import Actor, RandomActor, require_finite
 from jaxwm.parallel.hosts import Hosts
 from jaxwm.reporting.stopwatch import Stopwatch
-from jaxwm.runs import random_streams
+from jaxwm.runs import named_arrays, random_streams, weights
 from jaxwm.runs.random_streams import Purpose
 
 log = logging.getLogger(__name__)
+
+_CARRY = "carry/"
+_ACTIONS = "unfinished_actions/"
+_DECISION = "decision/"
 
 # What an environment answered, and the action and extras that led to it.
 _Result = tuple[Step | PhysicsFailure, Array, dict[str, np.ndarray]]
@@ -108,19 +115,36 @@ class Collector:
                 counters.tallies[index] = None
         return ended
 
-    def unfinished_actions(self) -> dict[str, np.ndarray]:
-        """The actions of each episode under way, [decisions, A], by environment number."""
-        return {str(i): np.stack(actions) for i, actions in enumerate(self._actions) if actions}
+    def arrays_by_env(self) -> dict[str, np.ndarray]:
+        """What a checkpoint keeps of each of this host's environments, [N, ...]."""
+        decision = named_arrays.copied(_DECISION, self.decision)
+        return named_arrays.copied(_CARRY, self.carry) | decision
 
-    def restore(
-        self, counters: Json, carry: PyTree, actions: Mapping[str, Array], decision: Decision | None
-    ) -> None:
+    def other_arrays(self) -> dict[str, np.ndarray]:
+        """The actions of each episode under way, [decisions, A], by environment number."""
+        return {f"{_ACTIONS}{i}": np.stack(x) for i, x in enumerate(self._actions) if x}
+
+    def restore(self, counters: Json, arrays: Mapping[str, np.ndarray], source: Path) -> None:
         """Takes up a saved state. `rebuild_episodes` must follow before the next tick."""
+
+        def own_part(prefix: str, like: PyTree) -> PyTree:
+            stored = weights.under(prefix, arrays)
+            tree = named_arrays.fill(like, named_arrays.names(like), stored, source)
+            return jax.tree.map(
+                lambda x: x[self._pool.numbers.start : self._pool.numbers.stop], tree
+            )
+
+        if "tallies" not in counters:
+            raise UserError(f"{source} is of an environment that was written in JAX")
         tallies = [tally and Tally(**tally) for tally in counters["tallies"]]
         self.counters = CollectorCounters(**{**counters, "tallies": tallies})
-        self.carry = self._actor.keep(carry)
-        if decision:
+        carry = self._actor.agent.initial_carry(len(tallies))
+        self.carry = self._actor.keep(own_part(_CARRY, carry))
+        if decided := weights.under(_DECISION, arrays):
+            extras = weights.under("extras/", decided)
+            decision = own_part(_DECISION, Decision(decided["actions"], carry, extras))
             self.decision = decision._replace(carry=self._actor.keep(decision.carry))
+        actions = weights.under(_ACTIONS, arrays)
         self._actions = [list(actions.get(str(index), ())) for index in range(len(tallies))]
 
     def rebuild_episodes(self) -> None:

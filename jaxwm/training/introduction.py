@@ -42,7 +42,8 @@ def introduce(run: Run, folder: Path) -> None:
     if is_resuming := run.env_steps or run.learner.counters.done:
         log.info("Resuming at step %d of %d.", run.step, config.steps or config.updates)
     log.info("Compiling, or reading the compilation cache...")
-    if run.devices.is_cpu and run.devices.is_alone and not is_resuming:
+    # A JAX environment's loop is one program, so a forecast would compile its parts for nothing.
+    if run.devices.is_cpu and run.devices.is_alone and not (is_resuming or config.env.is_jax):
         _forecast(run)
 
 
@@ -91,6 +92,8 @@ def _describe_environment(run: Run) -> None:
     env = run.config.env
     spec = run.pool.spec
     log.info("Environment: %d x %s, action repeat %d", env.count, env.name, env.action_repeat)
+    if env.is_jax:
+        log.info("  It is written in JAX, and is stepped on the devices.")
     if env.renders_observations and run.pool.renderer:
         log.info("  MuJoCo's renderer: %s", run.pool.renderer)
     warn_of_generated_clips(env)

@@ -115,10 +115,10 @@ class Learner:
         """
         name = _name(phase, job)
         counters = self.counters
-        done = counters.done.get(name, 0)
+        done = self.done(phase, job)
         if done >= due or not self._can_draw(phase, job):
             return
-        seed = _job_seed(self._config.seed, name)
+        seed = self.seed_of(phase, job)
         capacity = self.per_call(phase, job)
         calls = [range(first, min(first + capacity, due)) for first in range(done, due, capacity)]
         with contextlib.closing(self.batches.of(job, seed, calls, capacity)) as coming:
@@ -136,6 +136,21 @@ class Learner:
                 yield
                 if has_stopped:
                     return
+
+    def done(self, phase: Phase, job: Job) -> int:
+        """How many calls of a job have been made."""
+        return self.counters.done.get(_name(phase, job), 0)
+
+    def seed_of(self, phase: Phase, job: Job) -> int:
+        """The seed of a job's batches and keys."""
+        return _job_seed(self._config.seed, _name(phase, job))
+
+    def note(self, phase: Phase, job: Job, outcomes: Outcomes, count: int) -> None:
+        """Counts calls of a job that another program has made."""
+        if count:
+            self.ledger.add(_name(phase, job), outcomes)
+            self.counters.done[_name(phase, job)] = self.done(phase, job) + count
+            self.counters.updates += count if job.name == UPDATE else 0
 
     def wait(self, stopwatch: Stopwatch) -> None:
         """Lets the queued calls finish, so that their time is not counted as something else's."""

@@ -3,7 +3,7 @@
 import functools
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from jaxwm.agents.schedule import Phase
 from jaxwm.aliases import PyTree
@@ -14,6 +14,7 @@ from jaxwm.reporting.metrics import PHASE_MARK
 from jaxwm.runs import random_streams
 from jaxwm.runs.saver import Saver
 from jaxwm.runs.status import Heartbeat
+from jaxwm.training.device_collector import DeviceCollector
 from jaxwm.training.reporter import NullReporter, Reporter
 from jaxwm.training.run import Run
 from jaxwm.training.signals import StopRequest
@@ -68,7 +69,7 @@ class Loop:
         self._run.begin(phase)
         unit = "steps" if phase.collects else "updates"
         self._reporter.progress.start(phase.name, phase.length, unit)
-        overlaps = phase.collects and self._config.schedule.overlap
+        overlaps = phase.collects and self._config.schedule.overlap and not self._config.env.is_jax
         while True:
             if not overlaps or self._run.position(phase) >= phase.length:
                 self._run_jobs(phase)
@@ -79,24 +80,36 @@ class Loop:
                 return
             if phase.collects:
                 self._check(phase, "collecting")
-                self._collect(functools.partial(self._run_jobs, phase) if overlaps else None)
+                self._collect(phase, overlaps)
             else:
                 self._move_on(phase)
 
     def _run_jobs(self, phase: Phase) -> None:
         run = self._run
-        position = run.scheduled_steps(phase) if phase.collects else run.position(phase)
         has_learned = False
         updates = run.learner.counters.updates
-        for job in phase.jobs:
-            for _ in run.learner.catch_up(phase, job, job.due(position), run.stopwatch):
-                self._policy = None
-                has_learned = True
-                self._check(phase, "updating")
+        for _ in self._calls_due(phase):
+            self._policy = None
+            has_learned = True
+            self._check(phase, "updating")
         if has_learned:
-            self._reporter.progress.mark_round(run.position(phase))
+            self._note_round(phase, updates)
+
+    def _calls_due(self, phase: Phase) -> Iterator[None]:
+        """Makes the compiled calls of the jobs that are due, and yields after each."""
+        run = self._run
+        if phase.collects and isinstance(run.collector, DeviceCollector) and run.collector.folds:
+            yield from run.collector.catch_up(phase, run.stopwatch)
+            return
+        position = run.scheduled_steps(phase) if phase.collects else run.position(phase)
+        for job in phase.jobs:
+            yield from run.learner.catch_up(phase, job, job.due(position), run.stopwatch)
+
+    def _note_round(self, phase: Phase, earlier_updates: int) -> None:
+        run = self._run
+        self._reporter.progress.mark_round(run.position(phase))
         profile = self._reporter.profile
-        if profile and run.learner.counters.updates > updates and phase is run.phases[-1]:
+        if profile and run.learner.counters.updates > earlier_updates and phase is run.phases[-1]:
             profile.note_round()
 
     def _move_on(self, phase: Phase) -> None:
@@ -120,14 +133,33 @@ class Loop:
         every = self._config.log_every
         return every if phase.evaluates else min(every, max(phase.length // _PREPARATION_ROWS, 1))
 
-    def _collect(self, while_stepping: Callable[[], None] | None) -> None:
+    def _collect(self, phase: Phase, overlaps: bool) -> None:
         run = self._run
+        collector = run.collector
+        if isinstance(collector, DeviceCollector):
+            self._collect_on_devices(phase, collector)
+            return
         is_random = run.scheduled_steps() < self._config.schedule.random_steps
         policy = None if is_random else self._acting()
-        for tally in run.collector.tick(policy, run.stopwatch, self._await_updates, while_stepping):
+        while_stepping = functools.partial(self._run_jobs, phase) if overlaps else None
+        for tally in collector.tick(policy, run.stopwatch, self._await_updates, while_stepping):
             self._write({f"train/{name}": value for name, value in tally.values().items()})
             self._reporter.progress.latest_return = tally.reward
-        self._reporter.show_live(run.pool, run.collector.observations[0])
+        self._reporter.show_live(run.pool, collector.observations[0])
+
+    def _collect_on_devices(self, phase: Phase, collector: DeviceCollector) -> None:
+        """All the ticks up to the next thing that the host must do."""
+        run = self._run
+        self._await_updates()
+        updates = run.learner.counters.updates
+        for row in collector.advance(phase, run.position(phase), self._acting(), run.stopwatch):
+            self._write(row)
+            self._reporter.progress.latest_return = row["train/return"]
+        if collector.folds:
+            self._policy = None
+            self._note_round(phase, updates)
+        if self._config.report.live:
+            self._reporter.show_live(run.pool, collector.first_observation)
 
     def _periodic_tasks(self, phase: Phase) -> None:
         config = self._config
@@ -222,7 +254,7 @@ class Loop:
         updates = run.learner.counters.updates
         seconds = round(run.stopwatch.seconds, 3)
         row = {"env_steps": run.env_steps, "updates": updates, "seconds": seconds, **values}
-        self._reporter.write(row, int(values.get("phase_step", run.step)))
+        self._reporter.write(row, int(values.get("phase_step", values.get("env_steps", run.step))))
         if run.hosts.is_leader and self._stop.callback:
             with random_streams.global_generators_preserved():
                 self._stop.show(row)

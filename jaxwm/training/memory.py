@@ -11,6 +11,7 @@ from jaxwm import machine
 from jaxwm.agents.schedule import Phase
 from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Sources
+from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Layout, row_bytes
 from jaxwm.errors import UserError
 from jaxwm.machine import GIB, describe_bytes
@@ -113,11 +114,23 @@ def _require(size: int, subject: str, advice: str) -> None:
 
 def _worker_bytes(config: Config, devices: Devices) -> int:
     env = config.env
+    if env.is_jax:
+        return 0
     count = len(devices.hosts.own(env.count)) if env.uses_workers or config.schedule.overlap else 0
     if devices.hosts.is_leader and config.evaluation_env.uses_workers:
         count += config.evaluation.envs
     is_heavy = env.family == "dmc" or env.renders_observations
     return count * devices.runs * (_MUJOCO_WORKER_BYTES if is_heavy else _PLAIN_WORKER_BYTES)
+
+
+def may_fold(config: Config, replay: Replay, devices: Devices) -> bool:
+    """Whether a JAX environment's loop can hold a copy of the replay, to make updates from it."""
+    if config.replay.on_device is False or devices.hosts.count > 1:
+        return False
+    needed = replay.capacity * replay.row_bytes
+    if devices.is_cpu:  # Beside the replay itself, and the copy from which the devices get theirs.
+        return needed * devices.runs * (2 + len(devices.local)) <= machine.room()
+    return needed * devices.runs_per_device <= _COPY_SHARE * (devices.memory_limit or 0)
 
 
 def keeps_copy_on_devices(config: Config, sources: Sources, devices: Devices) -> bool:

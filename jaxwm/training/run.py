@@ -14,7 +14,7 @@ import numpy as np
 from jaxwm.agents import base
 from jaxwm.agents.parts.building import build_agent
 from jaxwm.agents.schedule import UPDATE, Phase
-from jaxwm.aliases import Json, PyTree
+from jaxwm.aliases import Json
 from jaxwm.data import chunks, rows
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.replay import Replay
@@ -31,15 +31,13 @@ from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
 from jaxwm.runs.saver import Saver, Snapshot
 from jaxwm.training import memory
-from jaxwm.training.collector import Collector, Decision
+from jaxwm.training.collector import Collector
+from jaxwm.training.device_collector import DeviceCollector
 from jaxwm.training.learner import Learner
 from jaxwm.training.ledger import LearnerCounters
 
 log = logging.getLogger(__name__)
 
-_CARRY = "carry/"
-_ACTIONS = "unfinished_actions/"
-_DECISION = "decision/"
 _FRESH = "fresh_cursors"
 # Rises when a reader is corrected, since the same dataset may then give other rows.
 _READERS_REVISION = 2
@@ -75,7 +73,7 @@ class Run:
     """A run's state. Call `start` or `resume` before anything else."""
 
     def __init__(self, config: Config, pool: Pool, devices: Devices, dataset: str | None) -> None:
-        self.config = config
+        self.config = config = config.knowing(pool.config)
         self.pool = pool
         self.devices = devices
         self.dataset = dataset
@@ -103,7 +101,11 @@ class Run:
         sources = Sources(self.replay, self.selection)
         memory.require_room_for_batches(self.phases, sources, devices.runs)
         self.learner = Learner(self.agent, config, sources, devices)
-        self.collector = Collector(pool, self.actor, self.replay, config.seed, self.hosts)
+        self.collector: Collector | DeviceCollector
+        if pool.config.is_jax:
+            self.collector = DeviceCollector(config, pool, self.agent, self.learner, devices)
+        else:
+            self.collector = Collector(pool, self.actor, self.replay, config.seed, self.hosts)
 
         self._chunks: list[chunks.Chunk] = []  # As of the last save.
         self._starts: dict[str, Start] = {}  # Of the collecting phases that have begun.
@@ -151,7 +153,9 @@ class Run:
         """Notes where a collecting phase starts, unless it has begun before."""
         if phase.collects:
             now = Start(self.collector.counters.ticks, self.env_steps)
-            self._starts.setdefault(phase.name, now)
+            start = self._starts.setdefault(phase.name, now)
+            if isinstance(self.collector, DeviceCollector):
+                self.collector.begin(phase, start.ticks)
 
     def position(self, phase: Phase) -> int:
         """How far a phase has come, in its own unit."""
@@ -200,15 +204,14 @@ class Run:
         self.learner.ledger.fetch()
         kept, new = chunks.divide(self.replay, self._chunks, self.pool.numbers)
         self._chunks = kept + new
-        collector = self.collector
         arrays = {}
-        by_env = _copied(_CARRY, collector.carry) | _copied(_DECISION, collector.decision)
+        by_env = self.collector.arrays_by_env()
         if any(x.fresh_first for p in self.phases for job in p.jobs for x in job.listed_draws):
             streams = np.array(self.pool.numbers, int) - self.replay.first
             by_env[_FRESH] = self.learner.sources.fresh.cursors[streams]
         if self.hosts.is_leader:
-            arrays = _copied(weights.STATE, self.learner.state)
-            arrays |= _copied(_ACTIONS, collector.unfinished_actions())
+            arrays = named_arrays.copied(weights.STATE, self.learner.state)
+            arrays |= self.collector.other_arrays()
         unwritten = saver.copy_rows(self.replay, new)
         return Snapshot(self.step, self._chunks, unwritten, by_env, arrays, self._manifest())
 
@@ -258,16 +261,14 @@ class Run:
     def _restore(
         self, manifest: Mapping[str, Json], arrays: dict[str, np.ndarray], checkpoint: Checkpoint
     ) -> None:
-        def tree(prefix: str, like: PyTree) -> PyTree:
-            stored = weights.under(prefix, arrays)
-            return named_arrays.fill(like, named_arrays.names(like), stored, checkpoint.path)
-
         if self.selection and self.selection.checksum != manifest["dataset_checksum"]:
             change = f"{self.dataset} has changed since this run began"
             if manifest.get("dataset_readers") == _READERS_REVISION:
                 raise UserError(f"{change}; restore it, or choose another --workdir")
             log.warning("%s, or this release reads it more correctly. The run goes on.", change)
-        state = tree(weights.STATE, jax.eval_shape(self.agent.init, jax.random.key(0)))
+        like = jax.eval_shape(self.agent.init, jax.random.key(0))
+        stored = weights.under(weights.STATE, arrays)
+        state = named_arrays.fill(like, named_arrays.names(like), stored, checkpoint.path)
         self.learner.state = self.devices.replicate(state)
         self.learner.ledger.counters = LearnerCounters.from_json(manifest["learner"])
         self.milestones.update({k: Milestones(**x) for k, x in manifest["milestones"].items()})
@@ -282,16 +283,7 @@ class Run:
 
         if _FRESH in arrays:
             self.learner.sources.fresh.cursors[:] = arrays[_FRESH][self._held]
-
-        carry = self.agent.initial_carry(self.config.env.count)
-        decision = None
-        if decided := weights.under(_DECISION, arrays):
-            extras = weights.under("extras/", decided)
-            decision = tree(_DECISION, Decision(decided["actions"], carry, extras))
-        own = slice(self.pool.numbers.start, self.pool.numbers.stop)
-        carry, decision = jax.tree.map(lambda x: x[own], (tree(_CARRY, carry), decision))
-        actions = weights.under(_ACTIONS, arrays)
-        self.collector.restore(manifest["collector"], carry, actions, decision)
+        self.collector.restore(manifest["collector"], arrays, checkpoint.path)
 
     def _require_phases_in_order(self) -> None:
         unfinished = list(itertools.dropwhile(self.has_finished, self.phases))
@@ -330,9 +322,3 @@ class Run:
         if sizes.max() > self.replay.ring_size:
             needed = sizes.max() * len(sizes)
             raise UserError(f"{self.dataset} needs a replay.capacity of at least {needed}")
-
-
-def _copied(prefix: str, tree: PyTree) -> dict[str, np.ndarray]:
-    """A tree's arrays by name. On a CPU, `device_get` alone would share the device's memory."""
-    arrays = named_arrays.flatten(jax.device_get(tree))
-    return {prefix + name: np.array(x) for name, x in arrays.items()}

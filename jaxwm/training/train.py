@@ -19,6 +19,7 @@ from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import Interrupted, UserError
 from jaxwm.evaluation import seed_check
+from jaxwm.evaluation.device_evaluator import evaluator_class
 from jaxwm.evaluation.evaluator import Evaluator, video_size
 from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place, use_compilation_cache
 from jaxwm.parallel.hosts import Hosts
@@ -106,8 +107,8 @@ def train_on(
             lock()
         config, stored_spec = resuming.settle(folder, config)
         _require_agreement(hosts, config, checkpoints)
-        memory.require_room_for_workers(config, devices)
         pool = stack.enter_context(_training_pool(config, devices))
+        config = config.knowing(pool.config)
         if stored_spec:
             pool.spec.require_same(stored_spec, f"the run in {folder}")
         agent = build_agent(config.agent, pool.spec)
@@ -192,9 +193,12 @@ def _training_pool(config: Config, devices: Devices) -> Iterator[Pool]:
     draws_live = config.report.live and hosts.is_leader and not env.renders_observations
     if config.schedule.overlap:
         env = dataclasses.replace(env, workers=True)
-    with Pool(env, WINDOW_SIZE if draws_live else None, hosts.own(env.count)) as pool:
-        leaders = hosts.gather(pool.spec if hosts.is_leader else None)[0]
+    require_room = functools.partial(memory.require_room_for_workers, config, devices)
+    with Pool(env, WINDOW_SIZE if draws_live else None, hosts.own(env.count), require_room) as pool:
+        leaders, is_jax = hosts.gather((pool.spec if pool.count else None, pool.config.is_jax))[0]
         assert leaders
+        if is_jax and env.count % hosts.count:
+            raise UserError(f"env.count must be a multiple of {hosts.count}, the number of hosts")
         if pool.count:
             pool.spec.require_same(leaders, "the environment of host 0")
         pool.spec, pool.while_waiting = leaders, devices.give_way
@@ -209,7 +213,8 @@ def _evaluator(run: Run) -> Iterator[Evaluator]:
         pool.while_waiting = run.devices.give_way
         seed_check.warn_if_unseeded(pool)
         limit = config.evaluation.max_steps
-        yield run.tasks.evaluator(Evaluator(pool, run.actor, config.seed, limit, video_size=size))
+        kind = evaluator_class(pool)
+        yield run.tasks.evaluator(kind(pool, run.actor, config.seed, limit, video_size=size))
 
 
 def _own_dataset(

@@ -85,6 +85,19 @@ def run_updates(
     return changed(state, changes), outcomes
 
 
+def make_update(job: Job) -> Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, Outcomes]]:
+    """One of the updates of `run_updates`, as a function of the state, a batch and a key."""
+    update = changes_of(job.function)
+
+    def guarded(state: PyTree, batch: PyTree, key: jax.Array) -> tuple[PyTree, Outcomes]:
+        before, _ = no_changes(update, state, batch, key)
+        after, metrics = update(state, batch, key)
+        is_finite = all_finite((after, metrics))
+        return changed(state, _choose(is_finite, after, before)), _outcome(job, metrics, is_finite)
+
+    return guarded
+
+
 def _batch_at(index: jax.Array, draw: Draw, batches: Rows) -> Rows:
     # Steps get shuffled and joined, so padding for the devices would change what is random.
     return batches.map(lambda x: x[index] if draw.kind == "windows" else x[index, : draw.size])

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxwm.data import chunks, rows
+from jaxwm.data import chunks, rows, stored
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.replay import Replay
 from jaxwm.envs.environment import Step
-from tests.helpers import make_spec
+from tests.helpers import make_spec, random_rows
 
 LAYOUT = rows.layout(make_spec((3,), 1))
 # Each insert: its stream, and for each of its rows whether an episode starts there.
@@ -84,7 +84,7 @@ def test_chunks_restore_the_replay_and_hold_each_row_once(inserts, capacity, sav
                 continue
             kept, new = chunks.divide(replay, saved, range(2))
             for chunk in new:
-                chunks.write(folder, chunk, chunks.read(replay, chunk))
+                chunks.write(folder, (chunk,), chunks.read(replay, (chunk,)))
             saved = kept + new
             chunks.drop_unneeded(folder, saved)
             for chunk in saved:
@@ -147,3 +147,44 @@ def test_a_holdout_stays_apart_as_the_replay_grows():
                 w[1] for _, w in seen(Sources(replay).draw(Draw(kind, 9000, share=share), rngs))
             }
     assert not held & trained and len(held | trained) == 490 and 45 <= len(held) <= 53
+
+
+def test_many_streams_share_files_and_come_back_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "_MAX_CHUNK_BYTES", 200 * rows.row_bytes(LAYOUT))
+    streams, saved = 100, []
+    replay = Replay(LAYOUT, 5 * streams, streams)
+    for seed in range(4):
+        for stream in range(streams):
+            replay.extend(
+                stream, random_rows(make_spec((3,), 1), 1 + stream % 4, seed=seed + stream)
+            )
+        kept, new = chunks.divide(replay, saved, range(streams))
+        assert len(chunks.by_file(new)) == 2
+        for file in chunks.by_file(new):
+            chunks.write(tmp_path, file, chunks.read(replay, file))
+        saved = [chunks.Chunk(*chunk.to_json()) for chunk in kept + new]
+        chunks.drop_unneeded(tmp_path, saved)
+        # As a host does that holds the second half.
+        chunks.load(tmp_path, saved, half := Replay(LAYOUT, 5 * 50, 50, first=50))
+        for stream in range(50, streams):
+            span = replay.oldest[stream], replay.written[stream]
+            np.testing.assert_equal(
+                half.read(stream - 50, *span).reward, replay.read(stream, *span).reward
+            )
+    last = saved[-1]
+    alone = chunks.restore(tmp_path, last, LAYOUT, stored.Budget())
+    np.testing.assert_equal(alone.named(), replay.read(*last[:3]).named())
+
+
+@given(INSERTS, st.integers(4, 30), st.integers(1, 4), st.integers(2, 3))
+def test_a_rollout_is_the_newest_steps_of_each_stream(inserts, capacity, each, length):
+    replay, history = Replay(LAYOUT, capacity, 2), [[], []]
+    for stream, firsts in inserts:
+        insert(replay, history, stream, firsts)
+    expected = []
+    for own in history:
+        lost = max(len(own) - capacity // 2, 0)
+        whole = own[lost + length - 1 :] if lost else own
+        expected += [row for row in whole if not row[2]][-each:]
+    batch = Sources(replay).draw(Draw("rollout", 2 * each, length), [np.random.default_rng(0)])
+    assert batch.observation["state"][0, :, -1][batch.valid[0, :, -1]].tolist() == expected

@@ -1,0 +1,1 @@
+"""Environments that are written in JAX, and so can be stepped inside a compiled call."""

@@ -1,0 +1,203 @@
+"""Collects in a JAX environment, many ticks to a compiled call, and fills the replay in bulk."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxwm.agents.base import Agent
+from jaxwm.agents.schedule import Phase
+from jaxwm.aliases import Json, PyTree
+from jaxwm.data.replay import Replay
+from jaxwm.envs.environment import PhysicsFailure
+from jaxwm.envs.pool import Pool
+from jaxwm.envs.spec import Observation
+from jaxwm.errors import UserError
+from jaxwm.evaluation.episodes import count_failure
+from jaxwm.inference.actor import require_finite
+from jaxwm.parallel.devices import Devices, Program
+from jaxwm.parallel.ring import Ring
+from jaxwm.reporting.stopwatch import Stopwatch
+from jaxwm.runs import named_arrays, random_streams, weights
+from jaxwm.runs.config import Config
+from jaxwm.runs.random_streams import Purpose
+from jaxwm.training import memory, tapes
+from jaxwm.training.learner import Learner
+from jaxwm.training.rollouts import Learning, Rollout, Tick, first_rows
+from jaxwm.training.rounds import RoundPlanner, Rounds
+
+log = logging.getLogger(__name__)
+
+_COPIES = "jax_envs/"
+_TOTALS = "episode_totals/"
+
+
+@dataclasses.dataclass
+class Counters:
+    """What a checkpoint keeps of the collector, beside its arrays."""
+
+    ticks: int = 0
+    env_steps: int = 0
+    physics_errors: int = 0
+
+
+class DeviceCollector:
+    """Collects steps. A host keeps its own environments on its devices, and their rows."""
+
+    def __init__(
+        self, config: Config, pool: Pool, agent: Agent, learner: Learner, devices: Devices
+    ) -> None:
+        self.counters = Counters()
+        self._config = config
+        self._numbers = pool.numbers
+        self._learner = learner
+        self._devices = devices
+        self._replay: Replay = learner.sources.replay
+        self._rollout = Rollout(agent, pool.compiled, self._replay.layout)
+        self._seed = random_streams.derive(config.seed, Purpose.TRAINING_EPISODE)
+        self._copies = devices.keep(self._rollout.unstarted(pool.numbers))
+        self._totals: tapes.Totals = {}  # Of the episodes under way.
+        self._ring: Ring | None = None  # Made from the replay when a call first needs it.
+        self._programs: dict[str, Program] = {}
+        self._planner: RoundPlanner | None = None
+        self._first_tick = 0
+
+    def begin(self, phase: Phase, first_tick: int) -> None:
+        """Takes up a collecting phase, which has started at this tick of the run."""
+        may_fold = memory.may_fold(self._config, self._replay, self._devices)
+        self._planner = RoundPlanner(
+            self._config, phase, first_tick, may_fold, self._replay.row_bytes
+        )
+        self._first_tick = first_tick
+
+    @property
+    def planner(self) -> RoundPlanner:
+        """That of the present phase."""
+        assert self._planner
+        return self._planner
+
+    @property
+    def folds(self) -> bool:
+        """Whether the present phase's job is made inside the same calls."""
+        return self.planner.job is not None
+
+    @property
+    def first_observation(self) -> Observation:
+        """What the first environment shows."""
+        return {key: np.asarray(x)[0] for key, x in self._copies.episodes.observation.items()}
+
+    def catch_up(self, phase: Phase, stopwatch: Stopwatch) -> Iterator[None]:
+        """Makes what is left of the folded job's due calls, and yields after each compiled one."""
+        while rounds := self.planner.backlog(self._tick, self._done(phase)):
+            self._call(phase, rounds, None, stopwatch)
+            yield
+
+    def advance(
+        self, phase: Phase, position: int, policy: PyTree, stopwatch: Stopwatch
+    ) -> list[dict[str, float]]:
+        """Plays up to the host's next task, and returns rows of metrics of the ended episodes."""
+        rounds = self.planner.next(self._tick, position, self._done(phase))
+        tape = self._call(phase, rounds, policy, stopwatch)
+        with stopwatch("data"):
+            tape = jax.tree.map(lambda x: x[: rounds.count * rounds.ticks], tape)
+            return self._take_in(tape, rounds.is_random)
+
+    def program(self, phase: Phase, rounds: Rounds) -> Program:
+        """`Rollout.play`, compiled for these rounds."""
+        # A CPU gains nothing from loops of fixed length, and so compiles one program for all.
+        is_steady = rounds == self.planner.steady and not self._devices.is_cpu
+        name = f"{phase.name}/rollout/{self.planner.steady}" + ("/steady" if is_steady else "")
+        if name not in self._programs:
+            function = functools.partial(self._rollout.play, self.planner, is_steady)
+            is_quick = self._config.quick_compile
+            self._programs[name] = self._devices.compile_rollout(function, is_quick, name)
+        return self._programs[name]
+
+    def arrays_by_env(self) -> dict[str, np.ndarray]:
+        """What a checkpoint keeps of each of this host's environments, [N, ...]."""
+        totals = named_arrays.copied(_TOTALS, self._totals)
+        return named_arrays.copied(_COPIES, self._copies) | totals
+
+    def other_arrays(self) -> dict[str, np.ndarray]:
+        """There are none."""
+        return {}
+
+    def restore(self, counters: Json, arrays: Mapping[str, np.ndarray], source: Path) -> None:
+        """Takes up a saved state."""
+        own = slice(self._numbers.start, self._numbers.stop)
+        stored = {name: x[own] for name, x in weights.under(_COPIES, arrays).items()}
+        if not stored:
+            raise UserError(f"{source} is of an environment that was not written in JAX")
+        self.counters = Counters(**counters)
+        self._totals = {name: x[own] for name, x in weights.under(_TOTALS, arrays).items()}
+        copies = self._rollout.unstarted(self._numbers)
+        shapes = [
+            {k: x.shape for k, x in xs.items()} for xs in (stored, named_arrays.flatten(copies))
+        ]
+        if shapes[0] == shapes[1]:
+            copies = named_arrays.fill(copies, named_arrays.names(copies), stored, source)
+        else:  # As after an upgrade of the simulator.
+            log.warning("The environment's state has other arrays now, so episodes start anew.")
+            copies = copies._replace(resets=stored["resets"])
+        self._copies = self._devices.keep(copies)
+
+    def rebuild_episodes(self) -> None:
+        """The checkpoint has held them whole."""
+
+    @property
+    def _tick(self) -> int:
+        return self.counters.ticks - self._first_tick
+
+    def _done(self, phase: Phase) -> int:
+        return self._learner.done(phase, self.planner.job) if self.planner.job else 0
+
+    def _call(self, phase: Phase, rounds: Rounds, policy: PyTree, stopwatch: Stopwatch) -> Tick:
+        """Makes one compiled call, and returns its tape on the host."""
+        job, learner = self.planner.job, self._learner
+        learning = None
+        if job:
+            policy = None
+            ring = self._ring or self._devices.replicate(Ring.of(self._replay))
+            learning = Learning(learner.state, ring)
+        seeds = np.array([self._seed, learner.seed_of(phase, job) if job else 0], np.uint32)
+        schedule = np.array([self._done(phase), *rounds], np.int32)
+        with stopwatch("update" if rounds.updates else "env"):
+            program = self.program(phase, rounds)
+            owned, tape, outcomes = program((self._copies, learning), (policy, seeds), schedule)
+            self._copies, learning = owned
+            self._ring = learning and learning.ring
+            if job and learning:
+                learner.state = learning.state
+                learner.note(phase, job, outcomes, rounds.count * rounds.updates)
+            return jax.device_get(tape)
+
+    def _take_in(self, tape: Tick, is_random: bool) -> list[dict[str, float]]:
+        """Stores and counts a tape, [T, N, ...]."""
+        require_finite(tape.row["action"])
+        self._replay.extend_all(
+            [(first_rows(tape), tape.has_started), (tape.row, tape.has_stepped)]
+        )
+        self._totals, ended = tapes.add_up(self._totals, tape, is_random)
+        own = (
+            ended,
+            tape.simulator_steps.sum(1),
+            (~tape.has_stepped).sum(),
+            tape.failures_in_a_row.max(),
+        )
+        of_hosts, steps, failures, in_a_row = zip(*self._devices.hosts.gather(own), strict=True)
+
+        counters = self.counters
+        env_steps = counters.env_steps + np.cumsum(np.sum(steps, 0, np.int64))
+        counters.ticks += len(env_steps)
+        counters.env_steps = int(env_steps[-1])
+        if sum(failures):
+            counters.physics_errors += int(sum(failures))
+            count_failure(int(max(in_a_row)) - 1, PhysicsFailure.of_jax(self._config.env.name))
+        return [
+            {"env_steps": int(env_steps[tick]), **{f"train/{name}": x for name, x in row.items()}}
+            for tick, row in tapes.rows_of_metrics(of_hosts)
+        ]

@@ -1,0 +1,217 @@
+"""The compiled loop of a JAX environment: resetting, acting, stepping, and frequent updates."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxwm.agents.base import Agent
+from jaxwm.agents.schedule import Job
+from jaxwm.aliases import Array, PyTree
+from jaxwm.data import rows
+from jaxwm.data.rows import Layout, Rows
+from jaxwm.device_envs.environment import JaxEnvironment
+from jaxwm.inference.playing import Episodes, Player, where
+from jaxwm.maths import platforms
+from jaxwm.maths.branching import for_any_run
+from jaxwm.maths.spreading import divided
+from jaxwm.parallel.ring import Ring
+from jaxwm.training.rounds import RoundPlanner, Rounds
+from jaxwm.training.updates import each_draw, make_update
+
+
+class Copies(NamedTuple):
+    """The training environments. All arrays are [N, ...]."""
+
+    episodes: Episodes
+    number: Array  # Among the environments of all hosts.
+    resets: Array
+    failures_in_a_row: Array
+
+
+class Tick(NamedTuple):
+    """What a tick leaves for the host. All arrays are [N, ...], or on a tape [T, N, ...]."""
+
+    has_started: Array  # An episode began with `first_observation`.
+    first_observation: dict[str, Array]
+    has_stepped: Array  # If not, the physics has failed, and the rest means nothing.
+    row: dict[str, Array]  # By the names of the replay's arrays. Those that are absent are zero.
+    simulator_steps: Array
+    metrics: dict[str, Array]  # The environment's.
+    agent_rewards: dict[str, Array]
+    failures_in_a_row: Array
+
+
+class Learning(NamedTuple):
+    """What a folded job changes."""
+
+    state: PyTree
+    ring: Ring
+
+
+class Rollout:
+    """The function of one call. It acts with a given policy, or with the one that it learns."""
+
+    def __init__(self, agent: Agent, env: JaxEnvironment, layout: Layout) -> None:
+        self.player = Player(agent, env, explore=True)
+        self._agent = agent
+        self._env = env
+        self._layout = layout
+
+    def unstarted(self, numbers: range) -> Copies:
+        """The environments of these numbers before their first reset, on the host."""
+        counts = [np.zeros(len(numbers), np.uint32) for _ in range(2)]
+        return Copies(self.player.unstarted(len(numbers)), np.array(numbers, np.uint32), *counts)
+
+    def play(
+        self,
+        planner: RoundPlanner,
+        is_steady: bool,
+        owned: tuple[Copies, Learning | None],
+        given: tuple[PyTree, Array],
+        schedule: Array,
+    ) -> tuple[tuple[Copies, Learning | None], Tick, PyTree]:
+        """Plays some rounds. Returns `owned` afterwards, their tape, and the updates' outcomes.
+
+        Args:
+            planner: has the folded job, and the sizes of the results.
+            is_steady: promises the usual rounds. Otherwise a GPU asks the host after each.
+            owned: the environments, and what the job changes.
+            given: the policy if there is no job, and the seeds of the episodes and of the job.
+            schedule: the number of the job's first call, and the fields of `Rounds`.
+        """
+        copies, learning = owned
+        policy, (episode_seed, job_seed) = given
+        first_update, *fields = schedule
+        rounds = planner.steady if is_steady else Rounds(*fields[:3], fields[3] > 0)
+        job = planner.job
+
+        @jax.jit
+        def tick(copies: Copies, state: PyTree) -> tuple[Copies, Tick]:
+            acting = self._agent.policy(state) if job else policy
+            return self._tick(acting, divided(copies), episode_seed, rounds.is_random)
+
+        @jax.jit
+        def draw_batch(ring: Ring, number: Array) -> tuple[PyTree, jax.Array]:
+            assert job
+            key = jax.random.fold_in(jax.random.key(job_seed), first_update + number)
+            batch_key, update_key = jax.random.split(key)
+            return self._batch(job, ring, batch_key), update_key
+
+        def play_round(index: Array, carry: PyTree) -> PyTree:
+            copies, learning, tape, outcomes = carry
+            state, ring = learning or (None, None)
+
+            def play_tick(t: Array, carry: PyTree) -> PyTree:
+                copies, ring, tape = carry
+                copies, record = tick(copies, state)
+                ring = ring and ring.append(*rows_of(record, self._layout))
+                return copies, ring, _put(tape, index * rounds.ticks + t, record)
+
+            def update(u: Array, carry: PyTree) -> PyTree:
+                state, outcomes = carry
+                number = index * rounds.updates + u
+                state, outcome = step(state, *draw_batch(ring, number))
+                return state, _put(outcomes, number, outcome)
+
+            copies, ring, tape = _loop(rounds.ticks, play_tick, (copies, ring, tape))
+            if job:
+                state, outcomes = _loop(rounds.updates, update, (state, outcomes))
+                learning = Learning(state, ring)
+            return copies, learning, tape, outcomes
+
+        _, record = jax.eval_shape(tick, copies, learning and learning.state)
+        outcomes = None
+        if job and learning:
+            step = make_update(job)
+            batch = jax.eval_shape(draw_batch, learning.ring, np.int32(0))
+            _, outcome = jax.eval_shape(step, learning.state, *batch)
+            outcomes = _zeros(outcome, planner.most_updates)
+        carry = copies, learning, _zeros(record, planner.most_ticks), outcomes
+        copies, learning, tape, outcomes = _loop(rounds.count if job else 1, play_round, carry)
+        return (copies, learning), tape, outcomes
+
+    def _tick(
+        self, policy: PyTree, copies: Copies, seed: Array, is_random: Array | bool
+    ) -> tuple[Copies, Tick]:
+        is_due = copies.episodes.is_over
+        started = self._restart(copies, seed)
+        episodes, (action, extras, outcome) = self.player.play(policy, started, is_random)
+        has_stepped = ~started.is_over & outcome.is_finite
+        failures = jnp.where(
+            has_stepped, copies.failures_in_a_row * ~outcome.is_last, copies.failures_in_a_row + 1
+        )
+        stored = extras | rows.info_extras(outcome.targets, has_info=jnp.ones(len(action)))
+        flags = None, outcome.is_last, outcome.is_terminal, None, None
+        row = Rows(outcome.observation, action, outcome.reward, *flags, stored).named()
+        record = Tick(
+            has_started=is_due & ~started.is_over,
+            first_observation=started.observation,
+            has_stepped=has_stepped,
+            row={
+                name: row[name].astype(dtype)
+                for name, (_, dtype) in self._layout.items()
+                if row.get(name) is not None
+            },
+            simulator_steps=outcome.simulator_steps * has_stepped,
+            metrics=outcome.metrics,
+            agent_rewards={name: x for name, x in extras.items() if self._agent.is_reward(name)},
+            failures_in_a_row=failures,
+        )
+        return Copies(episodes, copies.number, copies.resets + is_due, failures), record
+
+    def _restart(self, copies: Copies, seed: Array) -> Episodes:
+        """The episodes, with new ones in place of those that are over."""
+        episodes = copies.episodes
+
+        def restarted() -> Episodes:
+            seeds = jax.vmap(episode_seed, (None, 0, 0))(seed, copies.number, copies.resets)
+            return where(episodes.is_over, self.player.start(seeds), episodes)
+
+        # To skip it, a GPU must stop and ask the host. That pays only for a simulated reset.
+        if platforms.target() == "gpu" and self._env.has_cheap_reset:
+            return restarted()
+        return jax.lax.cond(for_any_run(episodes.is_over.any()), restarted, lambda: episodes)
+
+    def _batch(self, job: Job, ring: Ring, key: jax.Array) -> PyTree:
+        keys = iter(jax.random.split(key, len(job.listed_draws)))
+        return divided(each_draw(lambda x: ring.sample(x, self._layout, next(keys)), job.draws))
+
+
+def episode_seed(seed: Array, number: Array, resets: Array) -> Array:
+    """The seed of an environment's episode, from its `number` and its count of `resets`."""
+    key = functools.reduce(jax.random.fold_in, (number, resets), jax.random.key(seed))
+    return jax.random.bits(key, dtype=np.uint32)
+
+
+def first_rows(tick: Tick) -> dict[str, Array]:
+    """The arrays of the resets' rows that are not zero."""
+    named = Rows(tick.first_observation, None, None, tick.has_started, *[None] * 4, {}).named()
+    return {name: x for name, x in named.items() if x is not None}
+
+
+def rows_of(tick: Tick, layout: Layout) -> tuple[dict[str, Array], Array]:
+    """A tick's reset and step, [2, N, ...], and which of them happened, [2, N]."""
+    parts = first_rows(tick), tick.row
+    arrays = {
+        name: jnp.stack([x.get(name, jnp.zeros((len(tick.has_started), *s), dtype)) for x in parts])
+        for name, (s, dtype) in layout.items()
+    }
+    return arrays, jnp.stack([tick.has_started, tick.has_stepped])
+
+
+def _loop(count: Array | int, body: PyTree, carry: PyTree) -> PyTree:
+    if isinstance(count, int) and count == 1:
+        return body(np.int32(0), carry)
+    return jax.lax.fori_loop(0, count, body, carry)
+
+
+def _zeros(like: PyTree, length: int) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), like)
+
+
+def _put(tape: PyTree, index: Array, entry: PyTree) -> PyTree:
+    put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+    return jax.tree.map(put, tape, entry)
