@@ -2,8 +2,9 @@
 
     python benchmarks/accelerator.py [PART ...] [--out FILE] [--minutes 7.5] [--tiny]
 
-It needs the `bench` and `dev` extras. Each part is a process. They compile side by side, and then
-wait to be timed one at a time. --tiny rehearses on any device, and its figures mean nothing.
+It needs the `bench`, `dev` and `playground` extras. Each part is a process. They compile side by
+side, and then wait to be timed one at a time. --tiny rehearses on any device, and its figures mean
+nothing.
 """
 
 import argparse
@@ -47,6 +48,8 @@ TIMED = {
     "tdmpc2_float32": (*_THROUGHPUT, "float32", "--agent", "tdmpc2", "--compile"),
     "dreamer_bfloat16": ("-m", "benchmarks.speed.dreamer", "--precision", "bfloat16"),
     "dreamer_float32": ("-m", "benchmarks.speed.dreamer", "--precision", "float32"),
+    "jax_cartpole": ("-m", "benchmarks.speed.jax_envs", "loop"),
+    "playground_walker": ("-m", "benchmarks.speed.jax_envs", "walker"),
 }
 PARTS = ("tests", *TIMED)
 

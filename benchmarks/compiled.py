@@ -7,6 +7,7 @@ programs are those of the `accelerator` variants, and are never run. These are c
 """
 
 import argparse
+import functools
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -23,17 +24,22 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jaxwm
 from benchmarks.speed import hlo
+from benchmarks.speed.jax_envs import JAX_CARTPOLE, JAX_PENDULUM
 from jaxwm.agents.base import phases
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.data import rows
 from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Picks, Replay
+from jaxwm.envs.pool import Pool
 from jaxwm.envs.spaces import read_spec
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel import device_replay
 from jaxwm.parallel.devices import Devices, shapes_on
+from jaxwm.parallel.ring import Ring
 from jaxwm.training import ledger, memory
 from jaxwm.training.learner import Learner
+from jaxwm.training.rollouts import Learning, Rollout
+from jaxwm.training.rounds import RoundPlanner
 
 H100 = """
 platform_name: "CUDA"
@@ -71,6 +77,12 @@ WORKLOADS = {
     "sac": Workload("sac"),
     "ppo": Workload("ppo"),
 }
+# Whole loops in a JAX environment: PPO's rollout, and SAC's with its updates.
+LOOPS = {
+    "ppo_loop": ("ppo:on_device", JAX_CARTPOLE | {"env.count": 2048, "schedule.every": 2**16}),
+    "sac_loop": ("sac", JAX_PENDULUM | {"env.count": 8, "log_every": 1024}),
+}
+NAMES = (*WORKLOADS, *LOOPS)
 
 
 def count(programs: Iterable[Any], updates: int = 1) -> dict[str, float]:
@@ -119,6 +131,33 @@ def measure(workload: Workload, devices: Devices) -> dict[str, float]:
     return result
 
 
+def measure_loop(source: str, changes: dict[str, Any], devices: Devices) -> dict[str, float]:
+    """The usual call of a JAX environment's loop. Launches and collectives are for each tick."""
+    config = jaxwm.load_config(source, changes | {"env.workers": False}).checked()
+    with Pool(config.env) as pool:
+        env = pool.compiled
+    agent = config.agent.build(env.spec)
+    layout = rows.layout(env.spec, agent.stored_extras)
+    replay = Replay(layout, config.replay.capacity, config.env.count)
+    planner = RoundPlanner(config, phases(agent, config.budget())[-1], 0, True, replay.row_bytes)
+    rollout = Rollout(agent, env, layout)
+
+    state = jax.eval_shape(agent.init, jax.random.key(0))
+    learning = planner.job and Learning(state, Ring.of(replay))
+    owned = rollout.unstarted(range(config.env.count)), learning
+    given = None if planner.job else agent.policy(state), np.zeros(2, np.uint32)
+    arguments = shapes_on(devices.replicated, (owned, given, np.zeros(5, np.int32)))
+    program = devices.compile_rollout(functools.partial(rollout.play, planner, True), False, "loop")
+    compiled = program.lower(*arguments).compile()
+    return {
+        **{f"tick_{name}": x for name, x in count([compiled], planner.most_ticks).items()},
+        "call_host_round_trips": count([compiled])["host_round_trips"],
+        "ticks_per_call": planner.most_ticks,
+        "updates_per_call": planner.steady.count * planner.steady.updates,
+        "memory_bytes": memory.of_program(compiled),
+    }
+
+
 def _spec(config: jaxwm.Config) -> jaxwm.Spec:
     side = config.env.image_size
     frames, states = Box(0, 255, (side, side, 3), np.uint8), Box(-1, 1, (STATE_SIZE,))
@@ -142,13 +181,13 @@ def _gathering(layout: rows.Layout, shape: Sequence[int], capacity: int, devices
 def main() -> None:
     """Prints each workload's counts. With --json, PlaNet's on one H100 are also at the top."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
     counts = range(1, MAX_DEVICES + 1)
     parser.add_argument("--devices", nargs="+", type=int, choices=counts, default=[1, MAX_DEVICES])
     parser.add_argument("--json", action="store_true", help="print one object at the end")
     options = parser.parse_args()
-    if unknown := set(options.names) - WORKLOADS.keys():
-        parser.error(f"unknown workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"unknown workload {min(unknown)}; choose from {', '.join(NAMES)}")
     jax.config.update("jax_platforms", "cpu")
     try:
         shape = f"1x1x{MAX_DEVICES}"
@@ -157,9 +196,13 @@ def main() -> None:
         parser.error(f"cannot compile for a GPU ({error}); install jaxwm's cuda extra")
 
     results: dict[str, Any] = {}
-    for name in options.names or WORKLOADS:
+    for name in options.names or NAMES:
         for size in options.devices:
-            result = measure(WORKLOADS[name], Devices(h100s.devices[:size]))
+            devices = Devices(h100s.devices[:size])
+            if name in LOOPS:
+                result = measure_loop(*LOOPS[name], devices)
+            else:
+                result = measure(WORKLOADS[name], devices)
             results[f"{name}/{size}"] = result
             lines = "".join(f"  {key:30}{value:,}\n" for key, value in result.items())
             print(f"{name} on {size}:\n{lines}", file=sys.stderr if options.json else None)

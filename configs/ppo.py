@@ -27,16 +27,16 @@ CPU = {"env.name": "gym/CartPole-v1", "eval_every": 25_000, "checkpoint_every": 
 # For an environment that is written in JAX.
 ON_DEVICE = {
     "env.name": "playground/CartpoleBalance",
-    "env.count": 256,
+    "env.count": 64,
     "steps": 2**21,
     "eval_every": 2**19,
     "checkpoint_every": 2**19,
     "log_every": 2**16,
     "evaluation.envs": 10,
-    "schedule.every": 2**13,
+    "schedule.every": 2**12,
     "agent.epochs": 4,
-    "agent.minibatch": 1024,
-    "agent.optimiser.learning_rate": 3e-3,
+    "agent.minibatch": 512,
+    "agent.optimiser.learning_rate": 1e-3,
 }
 
 DEBUG = {

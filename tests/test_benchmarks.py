@@ -4,10 +4,13 @@ import json
 import sys
 from unittest import mock
 
+import gymnasium
+import jax
+import numpy as np
 import pytest
 
 from benchmarks import accelerator, compiled
-from benchmarks.speed import busy
+from benchmarks.speed import busy, jax_envs, jax_pendulum
 
 PROGRAM = """
 %sum (a: f32[], b: f32[]) -> f32[] {
@@ -104,3 +107,21 @@ def test_a_part_is_timed_only_when_the_others_are_ready_or_have_ended(tmp_path, 
     results = json.loads((tmp_path / "out.json").read_text())
     (quick,), (slow,) = results["quick"], results["slow"]
     assert slow["ready"] <= quick["start"] < quick["end"] <= slow["start"]
+
+
+def test_the_jax_pendulum_is_gymnasiums():
+    theirs, ours = gymnasium.make("Pendulum-v1"), jax_pendulum.Pendulum()
+    state = ours.reset(jax.random.key(0))
+    theirs.reset(seed=0)
+    theirs.unwrapped.state = np.array([state.angle, state.obs[2]])
+    for action in np.random.default_rng(0).uniform(-2, 2, (20, 1)):
+        state = ours.step(state, action)
+        observation, reward, *_ = theirs.step(action)
+        np.testing.assert_allclose([*state.obs, state.reward], [*observation, reward], atol=1e-4)
+
+
+def test_a_return_is_reached_by_ten_episodes_and_not_by_a_lucky_one():
+    rows = [{"train/return": x} for x in [0] * 9 + [500]]
+    assert jax_envs.first_reaching(rows, 475) is None
+    rows += [{"train/return": 500, "train/episodes": 9}, {"train/return": 500}]
+    assert jax_envs.first_reaching(rows, 475) is rows[-2]

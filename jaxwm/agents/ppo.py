@@ -158,7 +158,7 @@ class PPO(ModelFree):
         order_key, crop_key = jax.random.split(key)
         state, experience = self._prepare(state, rollout, reward)
         size = min(config.minibatch, len(reward))
-        orders = jax.random.uniform(order_key, (config.epochs, len(reward))).argsort(-1)
+        orders = _shuffled(order_key, config.epochs, len(reward))
         minibatches = orders[:, : len(reward) - len(reward) % size].reshape(-1, size)
 
         def step(state: TrainState, inputs: tuple[jax.Array, jax.Array]) -> Updated:
@@ -237,3 +237,10 @@ class PPO(ModelFree):
     ) -> jax.Array:
         obs = self.inputs.encode(params["critic_trunk"], normalisers, raw, key)
         return self._critic(params["critic"], obs)[0]
+
+
+def _shuffled(key: jax.Array, count: int, length: int) -> jax.Array:
+    """Random orders, [count, length]. A CPU sorts one array far sooner than an `argsort` two."""
+    index_bits = (length - 1).bit_length()
+    noise = jax.random.bits(key, (count, length)) << index_bits
+    return jnp.sort(noise | jnp.arange(length, dtype=noise.dtype), stable=False) % 2**index_bits

@@ -48,14 +48,15 @@ def add_up(running: Totals, tape: Tick, is_random: bool) -> tuple[Totals, Ended]
 
 
 def rows_of_metrics(of_hosts: Sequence[Ended]) -> list[tuple[int, dict[str, float]]]:
-    """A row for each episode, or for each run of them if there are many, with its last tick."""
+    """A row for each episode, or one with their means if they are many, and its last tick."""
     ticks = np.concatenate([x.ticks for x in of_hosts])
     if not len(ticks):
         return []
     totals = {
         name: np.concatenate([x.totals[name] for x in of_hosts]) for name in of_hosts[0].totals
     }
-    groups = np.array_split(np.argsort(ticks, kind="stable"), min(len(ticks), _MAX_ROWS_PER_CALL))
+    order = np.argsort(ticks, kind="stable")
+    groups = order[:, None] if len(order) <= _MAX_ROWS_PER_CALL else order[None]
     return [(int(ticks[x[-1]]), _means({k: v[x] for k, v in totals.items()})) for x in groups]
 
 

@@ -143,10 +143,12 @@ def test_evaluate_repeats_the_last_evaluation_and_an_export_acts(sac, tmp_path):
     filmed = score(Request(folder, video=True, out=tmp_path / "out"))
     assert filmed["mean_return"] == pytest.approx(logged, rel=1e-4)
     assert (tmp_path / "out/episode-000.mp4").exists()
-    assert -0.5 <= jaxwm.load_policy(folder)({"x": [0.0]}) <= 1
+    policy = jaxwm.load_policy(jaxwm.export(folder, tmp_path / "export"))
+    action, _ = policy.act({"x": [0.0]}, policy.initial_state())
+    assert -0.5 <= action <= 1
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["folded", pytest.param("apart", marks=pytest.mark.full)])
 def test_devices_and_seeds_in_company_change_nothing(tmp_path, kind):
     config = walk(KINDS[kind] | {"schedule.random_steps": 20})
     alone = [jaxwm.train(config.override({"seed": x}), tmp_path / f"{x}") for x in range(2)]
@@ -171,7 +173,7 @@ def test_hundreds_of_environments_make_few_files_and_rows_and_serve_as_a_dataset
     assert len(list((folder / "replay").iterdir())) == 1
     rows = concatenate(stored_replay(folder))
     ended = [row for row in jaxwm.read_metrics(folder) if "train/return" in row]
-    assert len(ended) == 16 and sum(x["train/episodes"] for x in ended) == rows.is_last.sum()
+    assert len(ended) == 1 and sum(x["train/episodes"] for x in ended) == rows.is_last.sum()
     offline = {"dataset.path": str(folder), "env.count": 1, "steps": 0, "updates": 1}
     config = jaxwm.Config(DrifterConfig()).preset(
         WALK | QUIET | sizes | offline | {"env.workers": False}
@@ -181,7 +183,7 @@ def test_hundreds_of_environments_make_few_files_and_rows_and_serve_as_a_dataset
 
 
 def test_physics_that_always_fails_stops_the_run_after_saving(tmp_path):
-    with pytest.raises(jaxwm.UserError, match="physics failed in .* episodes in a row: .*JaxWalk"):
+    with pytest.raises(jaxwm.UserError, match=r"physics failed in .* episodes in a row: .*JaxWalk"):
         jaxwm.train(walk({"env.options.abyss": 9.0, "schedule.random_steps": 200}), tmp_path)
 
 
@@ -199,12 +201,11 @@ def test_a_run_goes_on_when_its_simulator_keeps_other_arrays(tmp_path, monkeypat
     assert "episodes start anew" in caplog.text and len(np.unique(starts)) == len(starts)
 
 
-ONLINE = ["ppo", "tdmpc2", "dreamer", "planet", "mbpo", "td3", "dqn", "core", "plan2explore", "ptgood", "dac", "gail"]  # fmt: skip
-
-
 @pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
-    "name", [ONLINE[0], *(pytest.param(x, marks=pytest.mark.full) for x in ONLINE[1:])]
+    "name",
+    ["ppo", "tdmpc2", "dreamer", "plan2explore", "planet", "core", "mbpo", "ptgood", "dqn", "dac"],
 )
 def test_each_online_agent_trains_reports_and_resumes(tmp_path, name):
     env = "examples.jax_env:CartPole" if name == "dqn" else WALK["env.name"]

@@ -90,7 +90,7 @@ ZERO = jnp.zeros(())
             r"obs has shape \(\) after reset",
         ),
         (State(ZERO, jnp.zeros(5), 0), lambda x: x, "reward: expected one number.*not be batched"),
-        (State(ZERO, 0, 0), lambda x: x if x.obs > 0 else x, "TracerBoolConversionError"),
+        (State(ZERO, 0, 0), lambda x: x if x.obs > 0 else None, "TracerBoolConversionError"),
         (Wrapped(ZERO, 0, 0, {}), lambda x: x._replace(info={"t": 1}), "they differ in info.t"),
         (Wrapped(ZERO, 0, 0, {"first_obs": 0}), lambda x: x, "wrapped to reset itself"),
     ],
