@@ -1,6 +1,7 @@
 """CoRe (Srivastava et al. 2021).
 
-Variants: none for the settings of the paper's code, `accelerator`, `cpu` and `debug`.
+Variants: none for the settings of the paper's code, `accelerator`, `cpu`, `distracted`
+and `debug`.
 """
 
 from collections.abc import Mapping
@@ -55,6 +56,21 @@ CPU = {
     "schedule.batch_length": 16,
 }
 
+# A walker before moving backgrounds, of which evaluation shows only unseen ones.
+DISTRACTED = {
+    **CPU,
+    "env.name": "dmc/walker-stand",
+    "schedule.batch_size": 15,
+    "schedule.batch_length": 12,
+    "agent.encoder.channels": (32, 32),
+    "agent.encoder.strides": (3, 2),
+    "agent.encoder.keep_edges": True,
+    "agent.loss.reward": 20.0,
+    # The background alone tells a step from those of other sequences.
+    "agent.loss.negatives": "same_sequence",
+}
+SMALL = ("cpu", "distracted")
+
 DEBUG = {
     **SMALL_NETWORKS,
     "quick_compile": True,
@@ -88,7 +104,12 @@ DEBUG = {
     "agent.critic.hidden": (8,),
 }
 
-VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ACCELERATOR, "cpu": CPU, "debug": DEBUG}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "accelerator": ACCELERATOR,
+    "cpu": CPU,
+    "distracted": DISTRACTED,
+    "debug": DEBUG,
+}
 
 
 def quick_control(config: Config) -> dict[str, Any]:
@@ -114,29 +135,35 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     """Half an update for each decision, after 1,000 random ones."""
     env = config.env
     is_rendered_by_mujoco = env.family == "dmc" and env.renders_observations
-    difficulty = {"cpu": "none", "debug": "easy"}.get(variant, "hard")
+    difficulty = {"cpu": "none", "distracted": "hard_bg", "debug": "easy"}.get(variant, "hard")
     defaults: dict[str, Any] = {
-        "env.action_repeat": published_action_repeat(env),
+        "env.action_repeat": 4 if variant == "distracted" else published_action_repeat(env),
         "env.distraction.difficulty": difficulty if is_rendered_by_mujoco else "none",
         "env.rendering": "fast"
-        if env.family == "dmc" and variant in ("cpu", "debug")
+        if env.family == "dmc" and variant in (*SMALL, "debug")
         else "standard",
         "env.repeatable": True if env.name == DOT else None,
     }
-    if variant in ("cpu", "debug"):
+    if variant in (*SMALL, "debug"):
         defaults["agent.view.crop"] = 8 / 9 if env.has_margin else None
     if variant == "debug":
         return defaults
-    every = {"accelerator": 2 * env.action_repeat, "cpu": 50 * env.action_repeat}.get(variant, 1000)
+    decisions = 50 if variant in SMALL else 2 if variant == "accelerator" else None
+    every = decisions * env.action_repeat if decisions else 1000
     defaults |= {
         "schedule.random_steps": 1000 * env.action_repeat,
         "schedule.every": every,
         "schedule.updates": max(config.schedule.every // (2 * env.action_repeat), 1),
     }
-    if variant == "cpu":
+    if variant in SMALL:
         steps, period = (4000, 1000) if env.name == DOT else (200_000, 25_000)
         defaults |= {"steps": steps, "eval_every": period, "checkpoint_every": period}
         defaults |= {} if env.name == DOT else quick_control(config)
+    if variant == "distracted":
+        defaults |= {"steps": 100_000, "agent.entropy.temperature": 0.2}
+        assert isinstance(config.agent, CoreConfig)
+        if config.agent.trains_model:
+            defaults["agent.encoder_optimiser.learning_rate"] = 5e-4
     return defaults
 
 

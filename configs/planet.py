@@ -67,10 +67,14 @@ CONVOLUTIONAL = {
     "schedule.batch_length": 16,
     "agent.model.image_side": None,
     "agent.model.coder.images": "convolutional",
-    "agent.model.coder.depth": 8,
+    "agent.model.coder.depth": 16,
+    "agent.model.coder.embedding": 128,
+    "agent.loss.reward": 15.0,
     "agent.loss.image": 0.004,
     "agent.loss.blurred_image": 0.9,
-    "agent.optimiser.learning_rate": 3e-3,
+    "agent.optimiser.learning_rate": 2e-3,
+    "agent.planner.candidates": 96,
+    "agent.planner.elites": 10,
 }
 
 # From state, these have more to model, and rewards that are small beside their observations.
@@ -143,7 +147,7 @@ def get_config(variant: str = "") -> Config:
         defaults: dict[str, Any] = {
             "env.action_repeat": published_action_repeat(env),
             # dm_control's episodes end only by time limit. Other tasks may terminate.
-            "agent.model.continuation": env.family != "dmc",
+            "agent.model.continuation": not env.is_control_suite,
         }
         if variant in ("cpu", "convolutional"):
             episodes = 50 if env.observation == "state" else 100

@@ -119,8 +119,8 @@ def _check_acting(run: Run) -> None:
 def _difference(ours: Mapping[str, PyTree], theirs: Mapping[str, PyTree], is_exact: bool) -> str:
     """The name of an array in which they differ, or no name. A GPU need not repeat its rounding."""
     tolerance = 0 if is_exact else 1e-2
-    names = (x for x in ours if not np.allclose(ours[x], theirs[x], tolerance, tolerance))
-    return next(names, "")
+    is_close = functools.partial(np.allclose, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return next((x for x in ours if not is_close(ours[x], theirs[x])), "")
 
 
 def _require(holds: bool | np.bool_, problem: str) -> None:

@@ -20,8 +20,8 @@ from tests.helpers import command
 
 SAC = "--config sac:debug --config."
 TOO_LARGE = [
-    (f"{SAC}env.count=100000", "env.count must be at most 4,096"),
-    (f"{SAC}evaluation.envs=100000", "evaluation.envs must be at most 4,096"),
+    (f"{SAC}env.count=100000", "env.count must be at most 65,536"),
+    (f"{SAC}evaluation.envs=100000", "evaluation.envs must be at most 65,536"),
     (f"{SAC}env.count=4000", "workers need about .* lower env.count"),
     (f"--config sac:debug --seeds {','.join(map(str, range(5000)))}", "at most 1,024 seeds"),
     (f"{SAC}schedule.batch_size=1e8", "schedule.batch_size must be at most 1,000,000"),

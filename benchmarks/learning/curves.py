@@ -43,18 +43,45 @@ HOPPER = {"env.name": "gym/Hopper-v5", "eval_every": 200_000, "checkpoint_every"
 OFFLINE = {"steps": 0, "updates": 20_000, "eval_every": 5000, "checkpoint_every": 5000}
 # With cartpole-swingup, the six of PlaNet's paper.
 PLANET_TASKS = ("reacher-easy", "cheetah-run", "finger-spin", "ball_in_cup-catch", "walker-walk")
+SLOW_TASKS = ("cheetah-run", "ball_in_cup-catch", "walker-walk")
+FROM_STATE = {"env.observation": "state"}
+TWICE_AS_LONG = {"steps": 100_000, "agent.optimiser.decay_updates": 30_000}
+RARE_REWARDS = {
+    "env.action_repeat": 4,
+    "agent.model.reward_bins": 17,
+    "agent.model.reward_limit": 2.2,
+    "agent.loss.reward": 30.0,
+    "agent.loss.vector": 10.0,
+    "agent.loss.overshooting_distance": 3,
+    "agent.loss.overshooting_reward": 30.0,
+    "agent.planner.horizon": 6,
+    "agent.planner.iterations": 3,
+    "agent.planner.candidates": 128,
+    "agent.planner.noise_colour": 0.0,
+}
+PLAYGROUND = {"env.name": "playground/CartpoleSwingup"}
 BOARD = {"env.name": "benchmarks.learning.board:Board", "evaluation.episodes": 100}
 BOARDS = {"blank": BOARD, "cluttered": BOARD | {"env.options.clutter": 0.1}}
 BOARD_STEPS = {"dqn": 2000, "ppo": 8192, "planet": 8000}
 BENCHMARKS = {
-    "planet-cartpole-state": Benchmark("planet:cpu", {"env.observation": "state"}),
+    "planet-cartpole-state": Benchmark("planet:cpu", FROM_STATE),
     **{
         f"planet-{task}": Benchmark(
-            "planet:cpu", {"env.name": f"dmc/{task}", "env.observation": "state"}, seeds=(0,)
+            "planet:cpu",
+            FROM_STATE
+            | {"env.name": f"dmc/{task}"}
+            | (TWICE_AS_LONG if task in SLOW_TASKS else {}),
+            seeds=(0,),
         )
         for task in PLANET_TASKS
     },
+    "planet-finger-spin-bins": Benchmark(
+        "planet:cpu",
+        FROM_STATE | {"env.name": "dmc/finger-spin"} | TWICE_AS_LONG | RARE_REWARDS,
+        seeds=(0,),
+    ),
     "planet-cartpole-pixels": Benchmark("planet:cpu"),
+    "planet-cartpole-convolutional": Benchmark("planet:convolutional"),
     **{
         f"tdmpc2-{task}": Benchmark("tdmpc2:cpu", {"env.name": f"dmc/{task}"}, seeds=(0,))
         for task in ("cartpole-swingup", *PLANET_TASKS, "quadruped-walk")
@@ -73,9 +100,26 @@ BENCHMARKS = {
         "dreamer:cpu", {"env.name": "gym/CartPole-v1", "steps": 10_000, "eval_every": 2500}
     ),
     **{f"{x}-cartpole": Benchmark(f"{x}:cpu", CARTPOLE, seeds=(0,)) for x in ("core", "rad")},
+    **{f"{name}-distracted": Benchmark(f"{name}:distracted") for name in ("core", "recon", "rad")},
+    "core-undistracted": Benchmark("core:distracted", {"env.distraction.difficulty": "none"}),
+    **{
+        f"core-distracted-{kind}": Benchmark(
+            "core:distracted",
+            EASY | {f"env.distraction.{x}": False for x in (other, "background")},
+            seeds=(0,),
+        )
+        for kind, other in (("camera", "colour"), ("colour", "camera"))
+    },
     "core-cartpole-easy": Benchmark("core:cpu", CARTPOLE | EASY, seeds=(0,)),
     **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("sac", "td3", "ddpg")},
     **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("cql", "iql")},
+    "ppo-playground": Benchmark("ppo:on_device", PLAYGROUND, seeds=(0,)),
+    **{
+        f"{name}-playground": Benchmark(
+            f"{name}:cpu", PLAYGROUND | {"steps": 50_000, "eval_every": 10_000}, seeds=(0,)
+        )
+        for name in ("tdmpc2", "dreamer")
+    },
     "dqn-grid": Benchmark("dqn:cpu"),
     **{
         f"{agent}-{kind}-board": Benchmark(f"{agent}:cpu", board | {"steps": steps})

@@ -48,7 +48,7 @@ class LossConfig:
     blurred_side: Annotated[int, Range(1, 2**16), Needs("blurred_image"), FOR_IMAGES] = 10
     # The weight of the squared error of vectors, summed over entries.
     vector: Annotated[NonNegative, FOR_VECTORS] = 0.5
-    # The weight of the squared error of the reward.
+    # The weight of the squared error of the reward, or of the cross-entropy of its bins.
     reward: NonNegative = 5.0
     # The weight of the cross-entropy of the continuation head.
     continuation: Annotated[NonNegative, Needs("agent.model.continuation")] = 5.0
@@ -65,7 +65,7 @@ class LossConfig:
     overshooting_distance: NoneOrSeveral = 0
     # The weight of the KL from the posterior to overshooting's predictions.
     overshooting_kl: NonNegative = 0.0
-    # The weight of the squared error of overshooting's rewards.
+    # The weight of the same loss as `reward`, for overshooting's rewards.
     overshooting_reward: NonNegative = 0.0
 
     def check(self) -> None:
@@ -122,7 +122,8 @@ class PlanetConfig(AgentConfig):
             encoder = coder | {"agent.model.coder.keep_edges": self.model.coder.keep_edges}
         else:
             encoder = coder
-        heads = dict.fromkeys(("reward", "continuation"), of())
+        reward = of("reward_bins", "reward_limit") if self.model.reward_bins else of("reward_bins")
+        heads = {"reward": reward, "continuation": of()}
         return {"encoder": encoder, "decoder": coder, "rssm": of("min_std"), **heads}
 
 
@@ -199,7 +200,7 @@ class PlaNet(LatentHooks, Agent):
 
         seen = valid & ~batch.is_unseen
         share = seen / jnp.maximum(valid.sum(), 1)
-        reward_error = (model.reward(params, features) - batch.reward) ** 2
+        reward_error = model.reward_error(params, features, batch.reward)
         losses = {
             "observation": model.error(params, features, batch.observation, share, self._cost),
             "reward": weights.reward * masked_mean(reward_error, valid),
@@ -254,7 +255,7 @@ class PlaNet(LatentHooks, Agent):
             mask &= goes_on & (jnp.arange(length) + distance < length)
             latent, prior = self.model.rssm.imagine(params["rssm"], latent, action, noise)
             kl = self._beyond_free_nats(target.kl(prior))
-            error = (self.model.reward(params, latent.features) - reward) ** 2
+            error = self.model.reward_error(params, latent.features, reward)
             return (latent, mask), (kl, error, mask & (distance > 1), seen)
 
         start = Latent(latents.belief, stop_gradient(latents.state)), batch.valid

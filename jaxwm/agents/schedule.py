@@ -36,7 +36,8 @@ class ScheduleConfig:
     batch_size: Batch = 50
     # Rows in a sequence.
     batch_length: Batch = 50
-    # The most updates in one compiled call. By default, as many as fit 32 MiB of batches.
+    # The most updates in one compiled call. By default, as many as fit 32 MiB of batches,
+    # or 128 inside the loop of a JAX environment.
     updates_per_call: Batch | None = None
     # Makes the updates that are due while the environments take their next step. That step's
     # action then comes from weights that are one tick old.

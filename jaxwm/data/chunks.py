@@ -112,12 +112,18 @@ def load(folder: Path, chunks: Iterable[Chunk], replay: Replay) -> None:
             replay.extend(chunk.stream - replay.first, rows.map(operator.itemgetter(chunk.span)))
 
 
-def restore(folder: Path, chunk: Chunk, layout: Layout, budget: stored.Budget) -> Rows:
-    """The arrays of `layout` from a chunk's file, [stop - start, ...]."""
+def restore(
+    folder: Path, chunk: Chunk, layout: Layout, budget: stored.Budget, shared: dict[str, Rows]
+) -> Rows:
+    """The arrays of `layout` from a chunk's file, [stop - start, ...].
+
+    `shared` keeps the files that other streams will need too, by name.
+    """
     if chunk.offset is None:
         return _restore_file(folder, (chunk,), layout, budget)
-    rows = _restore_file(folder, (chunk,), layout, stored.Budget(copies=1))
-    return rows.map(lambda x: x[chunk.span].copy())
+    if chunk.file_name not in shared or len(shared[chunk.file_name].reward) < chunk.span.stop:
+        shared[chunk.file_name] = _restore_file(folder, (chunk,), layout, budget)
+    return shared[chunk.file_name].map(operator.itemgetter(chunk.span))
 
 
 def _restore_file(folder: Path, file: File, layout: Layout, budget: stored.Budget) -> Rows:

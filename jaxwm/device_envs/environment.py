@@ -43,11 +43,9 @@ class JaxEnvironment:
         self.form = form
         self.spec = read_spec(form.observation_space, form.action_space, config.action_limit)
         self._config = config
-        first, _ = form.start
         action = np.zeros(self.spec.action.size, np.float32)
         command = jax.eval_shape(functools.partial(conversion.decode, self.spec.action), action)
-        later = jax.eval_shape(lambda *inputs: form.step(*inputs).state, first, command)
-        self.layout = PhysicsLayout(first, later)
+        self.layout = PhysicsLayout.of(form.start[0], lambda *x: form.step(*x).state, command)
         #: The shapes of what `reset` returns, and of an outcome. Finding them also checks them.
         self.start = jax.eval_shape(self.reset, np.uint32(0))
         _, self.outcome = jax.eval_shape(self._step_once, self.start[0], np.int32(0), command)

@@ -86,7 +86,10 @@ class StateForm(Form):
                 "it is wrapped to reset itself, which loses each episode's last observation and "
                 "repeats one start; return it without wrappers, and set env.time_limit"
             )
-        return Transition(state, observation, reward, done, False, metrics, info)
+        # Brax's wrapper for episodes is also `done` at its time limit.
+        truncated = info.get("truncation", False)
+        terminated = jnp.logical_and(done, jnp.logical_not(truncated))
+        return Transition(state, observation, reward, terminated, truncated, metrics, info)
 
 
 class GymnaxForm(Form):

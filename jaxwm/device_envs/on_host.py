@@ -56,7 +56,9 @@ class JaxSimulator:
         state = self.compiled.layout.unpack(self._physics)
         if hasattr(env, "mj_model") and hasattr(state, "data"):
             return self._draw_with_mujoco(env.mj_model, state.data, size)
-        if hasattr(env, "step_env") or not hasattr(env, "render"):
+        # gymnax and Brax each have a `render` of another kind.
+        is_of_library = hasattr(env, "step_env") or hasattr(state, "pipeline_state")
+        if is_of_library or not hasattr(env, "render"):
             raise UserError("to be filmed, it needs an image, or a render(state) that returns one")
         return resized_frame(np.asarray(env.render(state)), size)
 

@@ -1,5 +1,8 @@
 """A JAX environment's state as plain arrays, which a loop can carry and a checkpoint can hold."""
 
+from collections.abc import Callable
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +36,18 @@ class PhysicsLayout:
             # A reward of 0 after a reset must not make integers of the later ones.
             dtype = old.dtype if _is_key(old) else jnp.promote_types(old.dtype, new.dtype)
             self._leaves.append(jax.ShapeDtypeStruct(old.shape, dtype))
+
+    @classmethod
+    def of(cls, state: PyTree, step: Callable[[PyTree, PyTree], PyTree], action: PyTree) -> Self:
+        """The layout for all steps from a `state` of these shapes.
+
+        A float may take several steps to reach a field that began as an integer.
+        """
+        while True:
+            layout = cls(state, jax.eval_shape(step, state, action))
+            if [x.dtype for x in layout._leaves] == [x.dtype for x in jax.tree.leaves(state)]:
+                return layout
+            state = jax.tree.unflatten(layout._structure, layout._leaves)
 
     def pack(self, state: PyTree) -> Physics:
         """The arrays of a state."""

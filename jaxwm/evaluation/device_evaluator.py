@@ -46,33 +46,27 @@ class DeviceEvaluator(Evaluator):
         if conditions or (filmed and self.video_size):
             yield from super().run(policy, count, recorded, filmed, conditions)
             return
-        failures_in_a_row = 0
+        in_a_row = 0
         for first in range(0, count, self.pool.count):
             numbers = range(first, min(first + self.pool.count, count))
             for episode, has_failed in self._side_by_side(policy, numbers, recorded, filmed):
-                failure = PhysicsFailure.of_jax(self.pool.config.name)
-                failures_in_a_row = self._count(failures_in_a_row, failure) if has_failed else 0
+                in_a_row = self._count(in_a_row, self._failure) if has_failed else 0
                 yield episode
 
     def _side_by_side(
         self, policy: PyTree, numbers: range, recorded: int, filmed: int
     ) -> Iterator[tuple[Episode, bool]]:
         """Yields each episode as it ends, and whether its physics has failed."""
-        start, play = self._programs
-        purpose = Purpose.EVALUATION_EPISODE
-        seeds = [random_streams.derive(self.seed, purpose, number, 0) for number in numbers]
-        # Idle places repeat other episodes, so that the batch's shape never changes.
-        episodes = start(None, np.resize(np.array(seeds, np.uint32), self.pool.count))
-        observations, has_failed = jax.device_get((episodes.observation, episodes.is_over))
+        _, play = self._programs
+        episodes = self._start_all(numbers)
+        observations, seeds = jax.device_get((episodes.observation, episodes.seed))
         layout = rows.layout(self.pool.spec)
         running = {}
-        for index, (number, seed) in enumerate(zip(numbers, seeds, strict=True)):
+        for index, (number, seed) in enumerate(zip(numbers, seeds.tolist(), strict=False)):
             step = Step({key: x[index] for key, x in observations.items()})
             flags = number < recorded, number < filmed
             running[index] = Episode(number, Tally(seed), step.observation, layout, *flags)
             self._record(index, running[index], step, None, None)
-            if has_failed[index]:
-                yield running.pop(index), True
         while running:
             episodes, tape = play(policy, episodes)
             tape = jax.device_get(tape)
@@ -81,6 +75,25 @@ class DeviceEvaluator(Evaluator):
                 if (has_failed := self._follow(running[index], own)) is not None:
                     yield running.pop(index), has_failed
             self.on_decision()
+
+    def _start_all(self, numbers: range) -> Episodes:
+        """Resets each episode, and again with its next seed if the physics fails at once."""
+        start, _ = self._programs
+        derive = functools.partial(random_streams.derive, self.seed, Purpose.EVALUATION_EPISODE)
+        failures = [0] * len(numbers)
+        while True:
+            seeds = np.array(list(map(derive, numbers, failures)), np.uint32)
+            # Idle places repeat other episodes, so that the batch's shape never changes.
+            episodes = start(None, np.resize(seeds, self.pool.count))
+            failed = np.flatnonzero(np.asarray(episodes.is_over)[: len(numbers)])
+            if not len(failed):
+                return episodes
+            for index in failed:
+                failures[index] = self._count(failures[index], self._failure)
+
+    @property
+    def _failure(self) -> PhysicsFailure:
+        return PhysicsFailure.of_jax(self.pool.config.name)
 
     def _follow(self, episode: Episode, tape: Played) -> bool | None:
         """Adds decisions, [T, ...], to an episode. If it ends, says whether its physics failed."""

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.envs.spec import Spec
-from jaxwm.key_rules import FOR_IMAGES
+from jaxwm.key_rules import FOR_IMAGES, Needs
 from jaxwm.maths import images, slicing
 from jaxwm.maths.normaliser import Normaliser
+from jaxwm.maths.two_hot import LinearTwoHot
 from jaxwm.models import convolution, rssm
 from jaxwm.models.layers import MLP, Activation, Network, Precision, Style
 from jaxwm.models.observation import CoderConfig, Decoder, Encoder
@@ -38,6 +39,11 @@ class WorldModelConfig:
     min_std: Annotated[float, Range(1e-6)] = 0.1
     # Hidden layers of the reward and continuation heads.
     head: Layers = (200, 200)
+    # Predicts the reward as a choice among this many bins; otherwise as one number. Where rewards
+    # are rare, a number is mostly noise, but the bins' odds still say which states come closer.
+    reward_bins: Annotated[int, Range(3, 2**16)] | None = None
+    # The outermost bins, in symlog: 3 stands for a reward of 19. Larger rewards are clipped.
+    reward_limit: Annotated[float, Range(1e-3, 80), Needs("reward_bins")] = 3.0
     # Predicts whether the episode goes on, so that plans stop earning after an ending.
     continuation: bool = False
     # The activation of every hidden layer.
@@ -79,7 +85,10 @@ class WorldModel:
             encoder or Encoder(tuple(self._shapes.items()), config.coder, style)
         )
         self._decoder = Network(Decoder(tuple(self._shapes.items()), config.coder, style))
-        self._head = Network(MLP(config.head, 1, style))
+        self._continuation = Network(MLP(config.head, 1, style))
+        self._reward = Network(MLP(config.head, config.reward_bins or 1, style))
+        bins = config.reward_bins
+        self._bins = LinearTwoHot(bins, config.reward_limit) if bins else None
         self.image_keys = [entry.key for entry in spec.images]
 
     def init(self, key: jax.Array) -> Params:
@@ -90,10 +99,10 @@ class WorldModel:
         params = {
             "encoder": self._encoder.init(keys[1], observation),
             "decoder": self._decoder.init(keys[2], features),
-            "reward": self._head.init(keys[3], features),
+            "reward": self._reward.init(keys[3], features),
         }
         if self.config.continuation:
-            params["continuation"] = self._head.init(keys[4], features)
+            params["continuation"] = self._continuation.init(keys[4], features)
         action = jnp.zeros((1, self.spec.action.size))
         return params | {"rssm": self.rssm.init(keys[0], self.encode(params, observation), action)}
 
@@ -138,11 +147,18 @@ class WorldModel:
 
     def reward(self, params: Params, features: jax.Array) -> jax.Array:
         """The reward, [...], of the action that led to `features`, [..., F]."""
-        return self._head(params["reward"], features)[..., 0]
+        output = self._reward(params["reward"], features)
+        return self._bins.decode(output) if self._bins else output[..., 0]
+
+    def reward_error(self, params: Params, features: jax.Array, reward: jax.Array) -> jax.Array:
+        """The cross-entropy or else the squared error, [...], of predicting `reward`, [...]."""
+        if self._bins:
+            return self._bins.cross_entropy(self._reward(params["reward"], features), reward)
+        return (self.reward(params, features) - reward) ** 2
 
     def continuation_logit(self, params: Params, features: jax.Array) -> jax.Array:
         """The log-odds, [...], that the state of `features`, [..., F], is not terminal."""
-        return self._head(params["continuation"], features)[..., 0]
+        return self._continuation(params["continuation"], features)[..., 0]
 
     def encode_batch(self, params: Params, observation: Arrays) -> jax.Array:
         """`encode` for a training batch, [B, T, *shape]."""

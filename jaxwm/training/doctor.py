@@ -47,7 +47,7 @@ def dry_run(config: Config) -> dict[str, str]:
     logger.setLevel(logging.WARNING)
     try:
         with tempfile.TemporaryDirectory() as scratch, Pool(config.env) as pool:
-            config.require_effective(pool.spec)
+            config.knowing(pool.config).require_effective(pool.spec)
             folder = train(shortened(config), scratch)
             rows = read_metrics(folder)
             saved = Checkpoints(folder).all()[0].path.rglob("*")
@@ -56,12 +56,14 @@ def dry_run(config: Config) -> dict[str, str]:
             run = Run(config, pool, Devices(), config.dataset.path or own_dataset)
             run.learner.initialise()
             pace = forecast.measure(run)
+            if pool.config.is_jax:
+                pace = dataclasses.replace(pace, env=forecast.seconds_to_step(run))
             process_bytes = memory.peak()
             device_memory = _device_memory(run)
     finally:
         logger.setLevel(level)
 
-    if config.steps:
+    if config.steps and not pool.config.is_jax:
         pace = dataclasses.replace(pace, env=series(rows, "time/env")[1].min() / _TICKS_PER_ROUND)
     lengths = series(rows, "train/length")[1]
     episode_steps = lengths.mean() if len(lengths) else forecast.episode_steps(config)

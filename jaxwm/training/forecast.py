@@ -67,6 +67,15 @@ def measure(run: Run) -> Pace:
     return Pace(update, total, acting, evaluating, evaluation_multiple=multiple)
 
 
+def seconds_to_step(run: Run) -> float:
+    """Seconds for one tick of a JAX environment. A run's own timers include its acting."""
+    env, count = run.pool.compiled, run.pool.count
+    physics, _, _ = jax.jit(jax.vmap(env.reset))(np.arange(count, dtype=np.uint32))
+    inputs = physics, np.zeros(count, np.int32), np.zeros((count, env.spec.action.size), np.float32)
+    step = jax.jit(jax.vmap(env.step)).lower(*inputs).compile()
+    return _timed(lambda: step(*inputs))
+
+
 def _seconds_to_act(run: Run, count: int, explore: bool) -> float:
     policy = run.agent.policy(run.devices.for_acting(run.learner.state))
     observations = [blank(run.replay.layout).observation] * count

@@ -36,6 +36,7 @@ class RoundPlanner:
         self._first_tick = first_tick
         self._stride = config.env.count * config.env.action_repeat
         self._periods = config.log_every, config.eval_every, config.checkpoint_every
+        self.most_updates = config.schedule.updates_per_call or _MAX_UPDATES
         #: The job that is made inside the calls, if any.
         self.job = phase.jobs[0] if may_fold and self._is_foldable() else None
         # Each tick may also have a row for a reset.
@@ -43,7 +44,6 @@ class RoundPlanner:
         #: The usual call, which is also the longest.
         self.steady = self._steady(most)
         self.most_ticks = self.steady.count * self.steady.ticks
-        self.most_updates = _MAX_UPDATES
 
     def due(self, tick: int) -> int:
         """The calls of the folded job that should have been made by this tick of the phase."""
@@ -55,7 +55,7 @@ class RoundPlanner:
     def backlog(self, tick: int, done: int) -> Rounds | None:
         """A call of updates alone, if more fell due at once than a call makes."""
         behind = self.due(tick) - done
-        return Rounds(1, 0, min(behind, _MAX_UPDATES)) if behind > 0 else None
+        return Rounds(1, 0, min(behind, self.most_updates)) if behind > 0 else None
 
     def next(self, tick: int, position: int, done: int) -> Rounds:
         """The call at this `tick` and `position` of the phase, after `done` of the folded job."""
@@ -74,7 +74,7 @@ class RoundPlanner:
         """As many equal rounds as fit into `limit` ticks."""
         ticks = next((n for n in range(1, limit) if self.due(tick + n) > done), limit)
         updates = max(self.due(tick + ticks) - done, 0)
-        if not 0 < updates <= _MAX_UPDATES:
+        if not 0 < updates <= self.most_updates:
             return Rounds(1, ticks)
 
         def is_alike(number: int) -> bool:
@@ -82,7 +82,7 @@ class RoundPlanner:
             made = done + number * updates
             return (self.due(end - 1), self.due(end)) == (made, made + updates)
 
-        most = min(limit // ticks, _MAX_UPDATES // updates)
+        most = min(limit // ticks, self.most_updates // updates)
         return Rounds(next((n for n in range(1, most) if not is_alike(n)), most), ticks, updates)
 
     def _is_foldable(self) -> bool:
@@ -90,7 +90,7 @@ class RoundPlanner:
             return False
         (job,) = self._phase.jobs
         ticks, updates = self._round_of(job)
-        is_frequent = ticks <= _MAX_FOLDED_PERIOD and updates <= _MAX_UPDATES
+        is_frequent = ticks <= _MAX_FOLDED_PERIOD and updates <= self.most_updates
         return is_frequent and not job.stops_early and all(map(Ring.can_give, job.listed_draws))
 
     def _round_of(self, job: Job) -> tuple[int, int]:
@@ -105,7 +105,7 @@ class RoundPlanner:
             return Rounds(1, _even_share(ceil_div(period, self._stride), most))
         ticks, updates = self._round_of(self.job)
         count = max(ceil_div(min(self._periods), self._stride) // ticks, 1)
-        most = max(min(most // ticks, _MAX_UPDATES // updates), 1)
+        most = max(min(most // ticks, self.most_updates // updates), 1)
         return Rounds(_even_share(count, most), ticks, updates)
 
 

@@ -40,7 +40,8 @@ def add_up(running: Totals, tape: Tick, is_random: bool) -> tuple[Totals, Ended]
     last_bins = bins[has_ended]
     later, ended = {}, {}
     for name, x in values.items():
-        sums = np.bincount(bins.ravel(), x.ravel(), minlength=count * (ticks + 1))
+        counted = np.where(tape.has_stepped, x, 0)
+        sums = np.bincount(bins.ravel(), counted.ravel(), minlength=count * (ticks + 1))
         sums[:: ticks + 1] += running.get(name, 0)
         later[name] = sums[bins[-1]]
         ended[name] = sums[last_bins]

@@ -172,7 +172,7 @@ def test_many_streams_share_files_and_come_back_whole(tmp_path, monkeypatch):
                 half.read(stream - 50, *span).reward, replay.read(stream, *span).reward
             )
     last = saved[-1]
-    alone = chunks.restore(tmp_path, last, LAYOUT, stored.Budget())
+    alone = chunks.restore(tmp_path, last, LAYOUT, stored.Budget(), {})
     np.testing.assert_equal(alone.named(), replay.read(*last[:3]).named())
 
 

@@ -52,7 +52,9 @@ def test_a_live_run_may_delete_a_checkpoint_and_its_chunks_while_they_are_read(
             newer = chunks.Chunk(0, 40, 50)
             arrays = {name: x[40:] for name, x in stored.read_npz(chunk_file).items()}
             stored.write_npz(run / "replay" / newer.file_name, arrays)
-            files.write_json(run / "checkpoints/0000000050-1/manifest.json", {"chunks": [newer]})
+            files.write_json(
+                run / "checkpoints/0000000050-1/manifest.json", {"chunks": [[0, 40, 50]]}
+            )
             old.unlink()
             chunk_file.unlink()
         return restore(*arguments)

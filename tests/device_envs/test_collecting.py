@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 
 import jaxwm
+import jaxwm.testing
 from jaxwm.data.rows import concatenate
 from jaxwm.evaluation.evaluate import Request, score
 from jaxwm.parallel.lockstep import Lockstep
 from jaxwm.runs import random_streams
 from jaxwm.runs.random_streams import Purpose
+from jaxwm.training import doctor, forecast
 from jaxwm.training.learner import Learner
 from jaxwm.training.rollouts import episode_seed
 from tests.device_envs.toys import DrifterConfig, JaxWalk
@@ -217,3 +219,22 @@ def test_each_online_agent_trains_reports_and_resumes(tmp_path, name):
     assert outcome(unbroken)["counters"]["learner"]["updates"]
     stopped = jaxwm.train(config, tmp_path / "stopped", lambda row: row["env_steps"] > 30)
     assert_same_run(jaxwm.train(config, stopped), unbroken)
+
+
+def test_a_reset_that_fails_is_counted_and_spoils_no_score(tmp_path):
+    folder = jaxwm.train(walk({"env.options.bad_starts": 0.4, "evaluation.episodes": 6}), tmp_path)
+    metrics = jaxwm.read_metrics(folder)
+    returns = [row["train/return"] for row in metrics if "train/length" in row]
+    assert returns and np.isfinite(returns).all() and metrics[-2]["faults/physics_errors"]
+    # A video is played on the host, which also tries the next seed.
+    on_host = score(Request(folder, video=True))
+    assert metrics[-1]["eval/return"] == pytest.approx(on_host["mean_return"], rel=1e-4)
+    assert metrics[-1]["eval/physics_errors"] == on_host["physics_errors"] > 0
+
+
+@pytest.mark.full
+def test_the_doctor_and_the_check_of_agents_take_a_jax_environment():
+    config = walk({"env.time_limit": 1000, "schedule.random_steps": 20})
+    jaxwm.testing.check_agent(config)
+    with mock.patch.object(forecast, "_timed", return_value=0.125):
+        assert doctor.dry_run(config)["one decision"] == "0.125 s to act, 0.125 s to simulate"

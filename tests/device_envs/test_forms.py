@@ -121,6 +121,26 @@ def test_keys_that_cannot_apply_are_refused(tmp_path, changes, message):
         jaxwm.train(jaxwm.load_config("ppo:debug", {"env.name": CartPole} | changes), tmp_path)
 
 
+def test_integers_of_a_reset_become_floats_however_late_and_brax_may_truncate():
+    class Late:
+        action_size = 1
+
+        def reset(self, key):
+            return Wrapped(0, 0, 0, {"x": 0, "truncation": 0})
+
+        def step(self, state, action):
+            is_late = state.obs > 0
+            info = {"x": state.info["x"] + action[0], "truncation": is_late}
+            return Wrapped(state.info["x"], state.obs, is_late, info)
+
+    env = compiled(Late)
+    physics, _, _ = env.reset(np.uint32(0))
+    for steps in range(3):
+        physics, outcome = env.step(physics, steps, np.array([0.25]))
+    assert (outcome.observation["state"], outcome.reward) == (0.5, 0.25)
+    assert outcome.is_last and not outcome.is_terminal
+
+
 def test_a_reset_that_simulates_is_not_cheap():
     class Settling(CartPole):
         def reset(self, key):

@@ -30,12 +30,15 @@ LAYOUT = rows.layout(SPEC)
     st.integers(0, 40),
     st.sampled_from([0, 5, 300]),
     st.integers(1, 90),
+    st.sampled_from([None, 7]),
 )
 def test_calls_make_each_update_in_the_tick_in_which_it_falls_due(
-    envs, every, count, start, burst, log_every
+    envs, every, count, start, burst, log_every, per_call
 ):
     changes = {"env.count": envs, "log_every": log_every, "schedule.random_steps": start}
-    config = jaxwm.Config(DrifterConfig()).override(changes)
+    config = jaxwm.Config(DrifterConfig()).override(
+        changes | {"schedule.updates_per_call": per_call}
+    )
     job = Job("update", None, Draw("steps", 1), every, count, start, burst=burst)
     planner = RoundPlanner(config, Phase("online", [job], 200, True), 0, True, 10)
     tick = done = 0
@@ -43,7 +46,7 @@ def test_calls_make_each_update_in_the_tick_in_which_it_falls_due(
     while tick * envs < 200:
         rounds = planner.next(tick, tick * envs, done)
         assert 0 < rounds.count * rounds.ticks <= planner.most_ticks
-        assert rounds.count * rounds.updates <= planner.most_updates
+        assert rounds.count * rounds.updates <= (per_call or 128)
         for _ in range(rounds.count):
             for _ in range(rounds.ticks):
                 assert rounds.is_random == (tick * envs < start)

@@ -21,11 +21,12 @@ class JaxWalk:
 
     action_space = MOVES
 
-    def __init__(self, abyss=-np.inf, camera=False):
-        self.abyss, self.camera = abyss, camera
+    def __init__(self, abyss=-np.inf, camera=False, bad_starts=0):
+        self.abyss, self.camera, self.bad_starts = abyss, camera, bad_starts
 
     def reset(self, key):
         position = jax.random.uniform(key)
+        position = jnp.where(position < self.bad_starts, jnp.nan, position)
         extra = {"key": key, "empty": jnp.zeros((0, 3)), "position": position}
         metrics = {"success": 0, "speed_mean": 0.0}
         return {

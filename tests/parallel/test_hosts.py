@@ -294,3 +294,19 @@ def test_real_signals_and_lost_hosts_end_both_and_the_run_resumes_exactly(on_bot
     for each in (folder, tmp_path / "unbroken"):
         succeeded(on_both(on_hosts.train, Q_AGENT, LONG, each))
     assert_same_run(folder, tmp_path / "unbroken")
+
+
+@pytest.mark.full
+def test_hosts_divide_the_copies_of_a_jax_environment_and_resume(on_both, tmp_path):
+    changes = {"env.name": "tests.device_envs.toys:JaxWalk", "env.count": 4, "env.workers": False}
+    changes |= helpers.QUIET
+    results = on_both(on_hosts.train, "ppo:debug", changes, tmp_path / "whole")
+    succeeded(results)
+    assert [len(result["rows"]) for result in results] == [2, 2]
+    alone = jaxwm.train(jaxwm.load_config("ppo:debug", changes), tmp_path / "alone")
+    first, second = (helpers.stored_replay(x)[3].reward[:5] for x in (tmp_path / "whole", alone))
+    np.testing.assert_allclose(first, second, atol=1e-5)
+    stopped = on_both(on_hosts.train, "ppo:debug", changes, tmp_path / "parts", 4)
+    assert all(isinstance(result, jaxwm.Interrupted) for result in stopped)
+    succeeded(on_both(on_hosts.train, "ppo:debug", changes, tmp_path / "parts"))
+    helpers.assert_same_run(tmp_path / "parts", tmp_path / "whole")

@@ -12,7 +12,7 @@ from jaxwm.data import chunks, recording, rows, stored
 from jaxwm.data.chunks import Chunk
 from jaxwm.data.formats import native
 from jaxwm.data.recording import Contents, Part, Recording
-from jaxwm.data.rows import Layout
+from jaxwm.data.rows import Layout, Rows
 from jaxwm.errors import RunError, UserError
 
 T = TypeVar("T")
@@ -33,14 +33,15 @@ def find(path: Path) -> Path | None:
 def read(run: Path) -> Contents:
     """Each environment's rows, as the checkpoint that is newest at its turn has them."""
     contents, layout = _described(run)
+    by_stream = functools.lru_cache(1)(_streams_in)
+    shared: dict[str, Rows] = {}
 
     def read_stream(number: int, manifest: Path) -> Recording:
-        own = [chunk for chunk in _chunks_in(manifest) if chunk.stream == number]
-        if not own:
+        if not (own := by_stream(manifest).get(number)):
             raise UserError(f"{manifest} names no rows of environment {number}")
-        return _stream(run, own, layout)
+        return _stream(run, own, layout, shared)
 
-    numbers = sorted({chunk.stream for chunk in _by_newest(run, _chunks_in)})
+    numbers = _by_newest(run, _streams_in)
     parts = [functools.partial(_by_newest, run, functools.partial(read_stream, x)) for x in numbers]
     return contents._replace(format="jaxwm run", parts=parts)
 
@@ -48,8 +49,14 @@ def read(run: Path) -> Contents:
 def streams(run: Path, saved: Iterable[Chunk]) -> Iterator[Part]:
     """A reader for each environment's rows among the chunks of one checkpoint."""
     _, layout = _described(run)
-    for _, own in itertools.groupby(sorted(saved), lambda chunk: chunk.stream):
-        yield functools.partial(_stream, run, list(own), layout)
+    shared: dict[str, Rows] = {}
+    for own in _by_stream(saved).values():
+        yield functools.partial(_stream, run, own, layout, shared)
+
+
+def _by_stream(saved: Iterable[Chunk]) -> dict[int, list[Chunk]]:
+    grouped = itertools.groupby(sorted(saved), lambda chunk: chunk.stream)
+    return {stream: list(own) for stream, own in grouped}
 
 
 def _described(run: Path) -> tuple[Contents, Layout]:
@@ -80,17 +87,17 @@ def _newest_manifest(run: Path) -> Path:
     raise UserError(f"{run} has no checkpoint yet")
 
 
-def _chunks_in(manifest: Path) -> list[Chunk]:
+def _streams_in(manifest: Path) -> dict[int, list[Chunk]]:
     content = files.read_json(manifest)
     recording.require(manifest, content, "chunks")
     with stored.reading(manifest):
-        return sorted(Chunk(*map(operator.index, chunk)) for chunk in content["chunks"])
+        return _by_stream(Chunk(*map(operator.index, chunk)) for chunk in content["chunks"])
 
 
-def _stream(run: Path, own: list[Chunk], layout: Layout) -> Recording:
+def _stream(run: Path, own: list[Chunk], layout: Layout, shared: dict[str, Rows]) -> Recording:
     folder = run / "replay"
     budget = stored.Budget()
-    held = rows.concatenate([chunks.restore(folder, chunk, layout, budget) for chunk in own])
+    held = rows.concatenate([chunks.restore(folder, x, layout, budget, shared) for x in own])
     whole = recording.stream(
         held.observation, held.action, held.reward, held.is_first, held.is_terminal
     )
