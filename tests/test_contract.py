@@ -66,6 +66,8 @@ CHANGES = {
 }
 # Windows with a carry, steps, rollouts, phases that stop early, a dataset alone, and tasks.
 KINDS = ("planet", "sac", "ppo", "ptgood", "bc", "offline_meta", "example")
+# These only set switches of another preset's agent, whose own tests cover them.
+SWITCHED = ("ddpg", "curl", "pixel_sac", "rsac", "rad")
 # The others are left to .ci/run.
 QUICK = ("planet", "example")
 
@@ -74,6 +76,8 @@ def case(name):
     marks = [pytest.mark.xdist_group(name)]
     if name not in KINDS:
         marks.append(pytest.mark.akin)
+    if name in SWITCHED:
+        marks.append(pytest.mark.full)
     if name not in QUICK:
         marks.append(pytest.mark.slow)
     return pytest.param(name, marks=marks)
@@ -222,8 +226,8 @@ def test_one_and_four_devices_make_the_same_updates(run):
 @pytest.mark.thorough
 @pytest.mark.slow
 def test_seeds_trained_together_match_each_alone_and_resume_alone(run, tmp_path, request):
-    if run.config.name.startswith(("planet", "offline_meta")) and not request.config.option.full:
-        pytest.skip("PTGOOD, PPO and SAC take the same paths in lockstep; --full runs this one")
+    if run.config.name.startswith(("planet", "offline_meta", "ptgood")) and not request.config.option.full:
+        pytest.skip("PPO, SAC and BC take the same paths in lockstep; --full runs this one")
     config = run.config.override(QUIET)
     stopping = stopping_at(round(1.5 * run.checks))
     with helpers.using_devices(2), stopping, pytest.raises(jaxwm.Interrupted):

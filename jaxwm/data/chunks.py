@@ -17,7 +17,7 @@ from jaxwm.errors import UserError
 # Bounds the copy that saving or loading holds beside the replay.
 _MAX_CHUNK_BYTES = 64 * 2**20
 # With more environments, such as a device's thousands, their chunks share files.
-_MAX_SEPARATE_STREAMS = 64
+_MAX_SEPARATE_STREAMS = 16
 _FILE_NAME = r"[0-9]{3,}-[0-9]{10,}-[0-9]{10,}\.npz(\.partial)?"
 
 

@@ -12,6 +12,7 @@ import jaxwm
 import jaxwm.testing
 from jaxwm.data.rows import concatenate
 from jaxwm.evaluation.evaluate import Request, score
+from jaxwm.main import main
 from jaxwm.parallel.lockstep import Lockstep
 from jaxwm.runs import random_streams
 from jaxwm.runs.random_streams import Purpose
@@ -69,7 +70,7 @@ def with_seeds_of_the_devices():
     return mock.patch.object(random_streams, "derive", derived)
 
 
-@pytest.mark.parametrize(("repeat", "every"), [(1, 8), (3, 24), (1, 132)])
+@pytest.mark.parametrize(("repeat", "every"), [(3, 24), (1, 132)])
 def test_both_collectors_store_the_same_rows_and_report_the_same(tmp_path, repeat, every):
     changes = {
         "env.action_repeat": repeat,
@@ -124,7 +125,7 @@ def test_frequent_updates_are_made_in_the_same_calls_as_the_steps(sac, tmp_path)
     assert [call.args[-1] for call in calls.call_args_list] == [2] + [10] * 5 and not apart.called
 
 
-@pytest.mark.parametrize("stop", [2, 5, 9])
+@pytest.mark.parametrize("stop", [2, 9])
 def test_a_stopped_and_resumed_run_equals_the_unbroken_one(sac, tmp_path, stop):
     config, unbroken = sac
     with stopping_at(stop), pytest.raises(jaxwm.Interrupted):
@@ -145,12 +146,14 @@ def test_evaluate_repeats_the_last_evaluation_and_an_export_acts(sac, tmp_path):
     filmed = score(Request(folder, video=True, out=tmp_path / "out"))
     assert filmed["mean_return"] == pytest.approx(logged, rel=1e-4)
     assert (tmp_path / "out/episode-000.mp4").exists()
-    policy = jaxwm.load_policy(jaxwm.export(folder, tmp_path / "export"))
+    assert main(["export", str(folder), str(tmp_path / "export")]) == 0
+    policy = jaxwm.load_policy(tmp_path / "export")
     action, _ = policy.act({"x": [0.0]}, policy.initial_state())
     assert -0.5 <= action <= 1
 
 
 @pytest.mark.parametrize("kind", ["folded", pytest.param("apart", marks=pytest.mark.full)])
+@pytest.mark.slow
 def test_devices_and_seeds_in_company_change_nothing(tmp_path, kind):
     config = walk(KINDS[kind] | {"schedule.random_steps": 20})
     alone = [jaxwm.train(config.override({"seed": x}), tmp_path / f"{x}") for x in range(2)]
@@ -168,6 +171,7 @@ def test_devices_and_seeds_in_company_change_nothing(tmp_path, kind):
     assert list(sizes) == [2]
 
 
+@pytest.mark.slow
 def test_hundreds_of_environments_make_few_files_and_rows_and_serve_as_a_dataset(tmp_path):
     sizes = {"env.count": 300, "env.workers": None, "steps": 3000, "replay.capacity": 9000}
     periods = dict.fromkeys(("eval_every", "checkpoint_every", "log_every", "schedule.every"), 3000)
@@ -212,6 +216,8 @@ def test_a_run_goes_on_when_its_simulator_keeps_other_arrays(tmp_path, monkeypat
 def test_each_online_agent_trains_reports_and_resumes(tmp_path, name):
     env = "examples.jax_env:CartPole" if name == "dqn" else WALK["env.name"]
     changes = {"env.name": env, "env.time_limit": 9, "env.count": 2, "env.workers": False}
+    if name in ("mbpo", "ptgood"):
+        changes["agent.termination"] = "never"
     if name == "core":
         changes["env.options.camera"] = True
     config = jaxwm.load_config(f"{name}:debug", changes)

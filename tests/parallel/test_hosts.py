@@ -189,6 +189,7 @@ def test_replay_is_dealt_out_again_when_the_number_of_hosts_changes(on_both, tmp
         before = streams
 
 
+@pytest.mark.full
 def test_damage_to_one_hosts_rows_sends_both_back_a_checkpoint(on_both, tmp_path):
     folder = tmp_path / "damaged"
     for each in (folder, tmp_path / "whole"):
@@ -210,6 +211,7 @@ def test_hosts_share_a_bucket(on_both, tmp_path):
         assert_same_run(files.as_path("gs://lab/run"), tmp_path / "local")
 
 
+@pytest.mark.full
 def test_hosts_divide_the_seeds(on_both, tmp_path):
     succeeded(on_both(on_hosts.train_seeds, Q_AGENT, PAIR, [0, 1, 2], tmp_path))
     for seed in range(3):
