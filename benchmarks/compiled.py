@@ -153,7 +153,7 @@ def measure_loop(source: str, changes: dict[str, Any], devices: Devices) -> dict
         **{f"tick_{name}": x for name, x in count([compiled], planner.most_ticks).items()},
         "call_host_round_trips": count([compiled])["host_round_trips"],
         "ticks_per_call": planner.most_ticks,
-        "updates_per_call": planner.steady.count * planner.steady.updates,
+        "updates_per_call": planner.steady.repeats * planner.steady.updates,
         "memory_bytes": memory.of_program(compiled),
     }
 

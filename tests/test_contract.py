@@ -226,7 +226,10 @@ def test_one_and_four_devices_make_the_same_updates(run):
 @pytest.mark.thorough
 @pytest.mark.slow
 def test_seeds_trained_together_match_each_alone_and_resume_alone(run, tmp_path, request):
-    if run.config.name.startswith(("planet", "offline_meta", "ptgood")) and not request.config.option.full:
+    if (
+        run.config.name.startswith(("planet", "offline_meta", "ptgood"))
+        and not request.config.option.full
+    ):
         pytest.skip("PPO, SAC and BC take the same paths in lockstep; --full runs this one")
     config = run.config.override(QUIET)
     stopping = stopping_at(round(1.5 * run.checks))

@@ -25,7 +25,7 @@ Changes = dict[str, Any]
 JAX_CARTPOLE = {"env.name": "examples.jax_env:CartPole", "env.time_limit": 500}
 JAX_PENDULUM = {"env.name": "benchmarks.speed.jax_pendulum:Pendulum", "env.time_limit": 200}
 IN_PROCESS = {"env.workers": False}
-CARTPOLE_RUNS = {
+CARTPOLE_RUNS: dict[str, tuple[str, Changes]] = {
     "jax": ("ppo:on_device", JAX_CARTPOLE),
     "gymnasium": ("ppo:cpu", {}),
     "gymnasium_with_the_same_settings": ("ppo:on_device", {"env.name": "gym/CartPole-v1"}),
@@ -68,7 +68,7 @@ def rate(rows: Sequence[Row]) -> float:
     return (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
 
 
-def time_to(target: float, source: str, changes: Changes) -> dict[str, float | None]:
+def time_to(target: float, source: str, changes: Changes) -> Changes:
     """Trains until the return is `target`, with a row of losses for each rollout."""
     config = jaxwm.load_config(source, IN_PROCESS | changes)
     config = config.override({"log_every": config.schedule.every, "eval_every": config.steps})

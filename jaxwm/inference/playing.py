@@ -51,8 +51,8 @@ class Player:
             lambda x: np.zeros((count, *x.shape), x.dtype), self._env.start
         )
         carry = jax.device_get(self._agent.initial_carry(count))
-        counters = [np.zeros(count, dtype) for dtype in (np.uint32, np.uint32, np.int32)]
-        return Episodes(physics, observation, carry, *counters, np.ones(count, bool))
+        seed, decisions, steps = (np.zeros(count, x) for x in (np.uint32, np.uint32, np.int32))
+        return Episodes(physics, observation, carry, seed, decisions, steps, np.ones(count, bool))
 
     def start(self, seeds: Array) -> Episodes:
         """New episodes from `seeds`, [N]. One whose reset has failed is over at once."""
@@ -60,8 +60,8 @@ class Player:
         # The agent still decides there, and must not be blamed for an action that is not finite.
         observation = where(is_finite, observation, jax.tree.map(jnp.zeros_like, observation))
         carry = self._agent.initial_carry(len(seeds))
-        counters = [jnp.zeros(len(seeds), dtype) for dtype in (np.uint32, np.int32)]
-        return Episodes(physics, observation, carry, seeds, *counters, ~is_finite)
+        decisions, steps = (jnp.zeros(len(seeds), x) for x in (np.uint32, np.int32))
+        return Episodes(physics, observation, carry, seeds, decisions, steps, ~is_finite)
 
     def play(
         self, policy: PyTree, episodes: Episodes, is_random: Array | bool = False

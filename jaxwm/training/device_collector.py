@@ -103,7 +103,7 @@ class DeviceCollector:
         rounds = self.planner.next(self._tick, position, self._done(phase))
         tape = self._call(phase, rounds, policy, stopwatch)
         with stopwatch("data"):
-            tape = jax.tree.map(lambda x: x[: rounds.count * rounds.ticks], tape)
+            tape = jax.tree.map(lambda x: x[: rounds.repeats * rounds.ticks], tape)
             return self._take_in(tape, rounds.is_random)
 
     def program(self, phase: Phase, rounds: Rounds) -> Program:
@@ -172,7 +172,7 @@ class DeviceCollector:
             self._ring = learning and learning.ring
             if job and learning:
                 learner.state = learning.state
-                learner.note(phase, job, outcomes, rounds.count * rounds.updates)
+                learner.note(phase, job, outcomes, rounds.repeats * rounds.updates)
             return jax.device_get(tape)
 
     def _take_in(self, tape: Tick, is_random: bool) -> list[dict[str, float]]:

@@ -84,8 +84,8 @@ class Rollout:
         """
         copies, learning = owned
         policy, (episode_seed, job_seed) = given
-        first_update, *fields = schedule
-        rounds = planner.steady if is_steady else Rounds(*fields[:3], fields[3] > 0)
+        first_update, repeats, ticks, updates, is_random = schedule
+        rounds = planner.steady if is_steady else Rounds(repeats, ticks, updates, is_random > 0)
         job = planner.job
 
         @jax.jit
@@ -130,7 +130,7 @@ class Rollout:
             _, outcome = jax.eval_shape(step, learning.state, *batch)
             outcomes = _zeros(outcome, planner.most_updates)
         carry = copies, learning, _zeros(record, planner.most_ticks), outcomes
-        copies, learning, tape, outcomes = _loop(rounds.count if job else 1, play_round, carry)
+        copies, learning, tape, outcomes = _loop(rounds.repeats if job else 1, play_round, carry)
         return (copies, learning), tape, outcomes
 
     def _tick(
@@ -144,8 +144,7 @@ class Rollout:
             has_stepped, copies.failures_in_a_row * ~outcome.is_last, copies.failures_in_a_row + 1
         )
         stored = extras | rows.info_extras(outcome.targets, has_info=jnp.ones(len(action)))
-        flags = None, outcome.is_last, outcome.is_terminal, None, None
-        row = Rows(outcome.observation, action, outcome.reward, *flags, stored).named()
+        row = _named(action=action, extras=stored, **outcome._asdict())
         record = Tick(
             has_started=is_due & ~started.is_over,
             first_observation=started.observation,
@@ -153,7 +152,7 @@ class Rollout:
             row={
                 name: row[name].astype(dtype)
                 for name, (_, dtype) in self._layout.items()
-                if row.get(name) is not None
+                if name in row
             },
             simulator_steps=outcome.simulator_steps * has_stepped,
             metrics=outcome.metrics,
@@ -188,7 +187,12 @@ def episode_seed(seed: Array, number: Array, resets: Array) -> Array:
 
 def first_rows(tick: Tick) -> dict[str, Array]:
     """The arrays of the resets' rows that are not zero."""
-    named = Rows(tick.first_observation, None, None, tick.has_started, *[None] * 4, {}).named()
+    return _named(observation=tick.first_observation, is_first=tick.has_started, extras={})
+
+
+def _named(**fields: PyTree) -> dict[str, Array]:
+    """Some fields of `Rows`, under the names of the replay's arrays."""
+    named = Rows._make(map(fields.get, Rows._fields)).named()
     return {name: x for name, x in named.items() if x is not None}
 
 

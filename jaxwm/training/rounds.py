@@ -17,9 +17,9 @@ _MAX_FOLDED_PERIOD = 32
 
 
 class Rounds(NamedTuple):
-    """What one call does: `count` times, it plays `ticks` ticks and then makes `updates`."""
+    """What one call does: `repeats` times, it plays `ticks` ticks and then makes `updates`."""
 
-    count: int
+    repeats: int
     ticks: int
     updates: int = 0
     is_random: bool = False
@@ -43,7 +43,7 @@ class RoundPlanner:
         most = min(max(_MAX_BYTES // (2 * config.env.count * row_bytes), 1), _MAX_TICKS)
         #: The usual call, which is also the longest.
         self.steady = self._steady(most)
-        self.most_ticks = self.steady.count * self.steady.ticks
+        self.most_ticks = self.steady.repeats * self.steady.ticks
 
     def due(self, tick: int) -> int:
         """The calls of the folded job that should have been made by this tick of the phase."""

@@ -68,6 +68,18 @@ def test_negative_rewards_can_be_fitted(state):
     assert metrics["loss/reward"][0] > 30 and metrics["loss/reward"][-1] < 0.3
 
 
+def test_binned_rewards_are_their_expected_value_and_cost_their_cross_entropy():
+    model = build(model__reward_bins=3, model__reward_limit=float(np.log(3)), model__head=()).model
+    features = model.rssm.initial(1).features
+    # The bins are -2, 0 and 2, and the features are zero, so only the bias counts.
+    head = model.init(KEY)["reward"]
+    odds = jnp.log(jnp.array([0.1, 0.5, 0.4]))
+    params = {"reward": jax.tree.map(lambda x: odds if x.ndim == 1 else x, head)}
+    assert model.reward(params, features)[0] == pytest.approx(0.6)
+    error = model.reward_error(params, features, jnp.array([0.5]))[0]
+    assert error == pytest.approx(-0.75 * np.log(0.5) - 0.25 * np.log(0.4))
+
+
 def test_only_the_blurred_error_tells_a_near_miss_from_a_far_one():
     def costs(**changes):
         spec = make_spec((32, 32, 1))

@@ -45,9 +45,9 @@ def test_calls_make_each_update_in_the_tick_in_which_it_falls_due(
     ends = set()
     while tick * envs < 200:
         rounds = planner.next(tick, tick * envs, done)
-        assert 0 < rounds.count * rounds.ticks <= planner.most_ticks
-        assert rounds.count * rounds.updates <= (per_call or 128)
-        for _ in range(rounds.count):
+        assert 0 < rounds.repeats * rounds.ticks <= planner.most_ticks
+        assert rounds.repeats * rounds.updates <= (per_call or 128)
+        for _ in range(rounds.repeats):
             for _ in range(rounds.ticks):
                 assert rounds.is_random == (tick * envs < start)
                 assert done == job.due(tick * envs)
