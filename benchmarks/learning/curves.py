@@ -43,7 +43,6 @@ HOPPER = {"env.name": "gym/Hopper-v5", "eval_every": 200_000, "checkpoint_every"
 OFFLINE = {"steps": 0, "updates": 20_000, "eval_every": 5000, "checkpoint_every": 5000}
 # With cartpole-swingup, the six of PlaNet's paper.
 PLANET_TASKS = ("reacher-easy", "cheetah-run", "finger-spin", "ball_in_cup-catch", "walker-walk")
-SLOW_TASKS = ("cheetah-run", "ball_in_cup-catch", "walker-walk")
 FROM_STATE = {"env.observation": "state"}
 TWICE_AS_LONG = {"steps": 100_000, "agent.optimiser.decay_updates": 30_000}
 RARE_REWARDS = {
@@ -67,11 +66,7 @@ BENCHMARKS = {
     "planet-cartpole-state": Benchmark("planet:cpu", FROM_STATE),
     **{
         f"planet-{task}": Benchmark(
-            "planet:cpu",
-            FROM_STATE
-            | {"env.name": f"dmc/{task}"}
-            | (TWICE_AS_LONG if task in SLOW_TASKS else {}),
-            seeds=(0,),
+            "planet:cpu", FROM_STATE | {"env.name": f"dmc/{task}"}, seeds=(0,)
         )
         for task in PLANET_TASKS
     },
