@@ -36,6 +36,8 @@ def test_a_command_is_accepted(words):
     if not getattr(options, "config", None):
         return
     config = jaxwm.load_config(options.config, options.overrides)
+    if config.env.family == "playground":
+        pytest.importorskip("mujoco_playground")
     is_users_own = config.env.name.startswith("my_module") or config.env.distraction.clips
     if options.overrides and not is_users_own:
         with Pool(config.preset({"env.count": 1, "env.workers": False}).env) as pool:

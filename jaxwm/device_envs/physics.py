@@ -20,8 +20,9 @@ class PhysicsLayout:
     """
 
     def __init__(self, first: PyTree, later: PyTree) -> None:
-        self._structure: PyTree = jax.tree.structure(first)
-        if self._structure != jax.tree.structure(later):
+        structures: list[PyTree] = [jax.tree.structure(x) for x in (first, later)]
+        self._structure = structures[0]
+        if structures[0] != structures[1]:
             paths = [set(map(_name, dict(jax.tree.leaves_with_path(x)))) for x in (first, later)]
             odd = ", ".join(sorted(paths[0] ^ paths[1])) or "their classes or static fields"
             raise UserError(f"reset and step must return states alike, and they differ in {odd}")

@@ -92,7 +92,7 @@ def test_a_fault_is_named_in_one_line(fault, message):
         ("gym/Pendulm-v1", "did you mean 'gym/Pendulum-v1'"),
         ("tests.toys:Countr", "did you mean 'tests.toys:Counter'"),
         ("tests.nowhere:make", "No module named 'tests.nowhere'"),
-        ("os:getcwd", "expected a Gymnasium or dm_env environment, got str"),
+        ("os:getcwd", "expected a Gymnasium, dm_env or JAX environment, got str"),
     ],
 )
 def test_a_wrong_name_gets_the_nearest(name, message):
