@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import contextlib
+import importlib.util
 import itertools
 import subprocess
 import sys
@@ -65,6 +66,12 @@ def run_command(*arguments, status=0, **options):
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
     return result
+
+
+def require_playground():
+    """Importing it here would fix MuJoCo's back end before jaxwm has chosen one."""
+    if not importlib.util.find_spec("mujoco_playground"):
+        pytest.skip("needs the playground extra")
 
 
 def some_devices(count):

@@ -10,7 +10,7 @@ import jaxwm
 from docs import make_api, make_keys
 from jaxwm.cli import arguments
 from jaxwm.envs.pool import Pool
-from tests.helpers import ROOT
+from tests.helpers import ROOT, require_playground
 from tests.test_guides import PAGES as RUN_WHOLE
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,7 +37,7 @@ def test_a_command_is_accepted(words):
         return
     config = jaxwm.load_config(options.config, options.overrides)
     if config.env.family == "playground":
-        pytest.importorskip("mujoco_playground")
+        require_playground()
     is_users_own = config.env.name.startswith("my_module") or config.env.distraction.clips
     if options.overrides and not is_users_own:
         with Pool(config.preset({"env.count": 1, "env.workers": False}).env) as pool:

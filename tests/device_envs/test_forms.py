@@ -16,7 +16,7 @@ from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spaces import read_spec
 from jaxwm.imports import as_reference
-from tests.helpers import QUIET, assert_same_run
+from tests.helpers import QUIET, assert_same_run, require_playground
 
 
 def compiled(name, **keys):
@@ -152,7 +152,7 @@ def test_a_reset_that_simulates_is_not_cheap():
 @pytest.mark.slow
 @pytest.mark.full
 def test_a_playground_task_trains_resumes_and_is_filmed(tmp_path):
-    pytest.importorskip("mujoco_playground")
+    require_playground()
     changes = {"env.name": "playground/CartpoleBalance", "env.count": 2, "report.videos": 1}
     config = jaxwm.load_config("ppo:debug", QUIET | changes)
     unbroken = jaxwm.train(config, tmp_path / "unbroken")
