@@ -1,6 +1,8 @@
 """This process's share of its machine: memory and GPUs."""
 
+import ctypes
 import os
+import platform
 import re
 import resource
 from pathlib import Path
@@ -11,6 +13,9 @@ GIB = 2**30
 
 # JAX, a simulator and a compiled update, beside the data.
 _PROCESS_BYTES = GIB
+# Parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def memory_limit(root: Path = Path("/")) -> int:
@@ -73,6 +78,20 @@ def _shared_limit(root: Path) -> int:
 def room() -> int:
     """The bytes that the limit leaves for data."""
     return max(memory_limit() - _PROCESS_BYTES, 0)
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse large blocks, unless the user has tuned it through the environment.
+
+    On a CPU, XLA allocates and frees its scratch memory in every call. glibc would hand that back
+    to the kernel each time, and the page faults can take as long as the arithmetic.
+    """
+    is_tuned = "MALLOC_MMAP_MAX_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
+    if is_tuned or platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)  # Never shrinks the heap.
 
 
 def describe_bytes(size: float) -> str:

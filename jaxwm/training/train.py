@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jaxwm import files, settings
+from jaxwm import files, machine, settings
 from jaxwm.agents.base import phases
 from jaxwm.agents.parts.building import build_agent
 from jaxwm.data import rows
@@ -78,6 +78,8 @@ def starting(config: Config) -> Iterator[tuple[Devices, StopRequest]]:
     run_cpu_calls_in_place()
     use_compilation_cache()
     devices = Devices()
+    if devices.is_cpu:
+        machine.keep_freed_memory()
     with contextlib.ExitStack() as stack:
         if not devices.hosts.is_leader:
             stack.enter_context(console.speaking_as(f"host {devices.hosts.index}", logging.WARNING))
