@@ -42,8 +42,6 @@ CPU = {
     "evaluation.envs": 5,
     "replay.capacity": 200_000,
     "schedule.batch_length": 16,
-    "agent.discount": 0.98,
-    "agent.replay_ratio": 128,
     "agent.sample_actions": False,
     "agent.model.belief": 128,
     "agent.model.hidden": 96,
@@ -54,9 +52,7 @@ CPU = {
     "agent.model.layers": 2,
     "agent.model.bins": 81,
     "agent.model.bin_limit": 8.0,
-    "agent.loss.observation": 8.0,
     "agent.loss.reward": 40.0,
-    "agent.behaviour.horizon": 4,
     "agent.behaviour.through_model": True,
     "agent.behaviour.entropy": 4e-3,
     "agent.optimiser.learning_rate": 2e-3,
@@ -64,6 +60,11 @@ CPU = {
     "agent.optimiser.final_fraction": 0.1,
 }
 
+# These count decisions. The first pair looks as far ahead as the second does at a repeat of 2.
+CPU_WITHOUT_REPEAT = {"agent.discount": 0.99, "agent.behaviour.horizon": 8}
+CPU_WITH_REPEAT = {"agent.discount": 0.98, "agent.behaviour.horizon": 4}
+
+CPU_USUAL = {"agent.replay_ratio": 128, "agent.loss.observation": 8.0}
 CPU_CONTROL_FROM_PIXELS = {
     "env.action_repeat": 4,  # At 2, consecutive frames differ too little to show speeds.
     "agent.replay_ratio": 192,
@@ -124,10 +125,11 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     rows = config.agent.replay_ratio * config.steps / env.action_repeat
     online_updates = round(rows / (schedule.batch_size * schedule.batch_length))
     defaults["agent.optimiser.decay_updates"] = config.updates + online_updates
+    defaults |= CPU_WITH_REPEAT if env.action_repeat > 1 else CPU_WITHOUT_REPEAT
     if env.is_control_suite:
         defaults["env.action_repeat"] = 2
-    if env.is_control_suite and env.observation == "pixels":
-        defaults |= CPU_CONTROL_FROM_PIXELS
+    is_control_from_pixels = env.is_control_suite and env.observation == "pixels"
+    defaults |= CPU_CONTROL_FROM_PIXELS if is_control_from_pixels else CPU_USUAL
     defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
     # Such a step is quicker than a message to a worker process.
     is_quick = env.family != "factory" and not env.renders_observations

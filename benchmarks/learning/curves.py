@@ -119,7 +119,7 @@ BENCHMARKS = {
     "dreamer-cartpole-swingup": Benchmark("dreamer:cpu"),
     "dreamer-walker-walk": Benchmark("dreamer:cpu", {"env.name": "dmc/walker-walk"}, seeds=(0,)),
     "dreamer-cartpole": Benchmark(
-        "dreamer:cpu", {"env.name": "gym/CartPole-v1", "steps": 10_000, "eval_every": 2500}
+        "dreamer:cpu", {"env.name": "gym/CartPole-v1", "steps": 20_000, "eval_every": 2500}
     ),
     "dreamer-cartpole-pixels": Benchmark("dreamer:cpu", PIXELS, seeds=(0,)),
     "dreamer-cartpole-no-decoder": Benchmark(

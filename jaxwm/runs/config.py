@@ -169,7 +169,10 @@ class Config:
         return self.preset(variants.get(name, {}))
 
     def with_defaults(self, defaults: Callable[["Config"], Changes]) -> Self:
-        """Applies `defaults(config)`, by dotted key, now and after every `override`."""
+        """Applies `defaults(config)`, by dotted key, now and after every `override`.
+
+        Return the same keys for every task, since one that is left out keeps its last value.
+        """
         if self._resolved:
             return self._unresolved().with_defaults(defaults).resolved()
         config = dataclasses.replace(self, _defaults=defaults, _chosen=frozenset())

@@ -203,6 +203,20 @@ def test_on_a_cpu_the_learning_rate_decays_over_the_whole_run(observation):
     assert config.agent.optimiser.decay_updates == pytest.approx(job.due(config.steps), rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, (128, 8, 0.98, 4)),
+        ({"env.name": "gym/CartPole-v1"}, (128, 8, 0.99, 8)),
+        ({"env.observation": "pixels"}, (192, 1, 0.98, 4)),
+    ],
+)
+def test_the_cpu_settings_follow_the_observation_and_the_action_repeat(changes, expected):
+    agent = jaxwm.load_config("dreamer:cpu", changes).agent
+    weight, horizon = agent.loss.observation, agent.behaviour.horizon
+    assert (agent.replay_ratio, weight, agent.discount, horizon) == expected
+
+
 def test_the_usual_keys_for_the_rate_of_updates_point_to_the_replay_ratio():
     config = jaxwm.load_config("dreamer", {"schedule.updates": 3})
     with pytest.raises(UserError, match=r"set agent\.replay_ratio"):
