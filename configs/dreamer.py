@@ -52,7 +52,6 @@ CPU = {
     "agent.model.layers": 2,
     "agent.model.bins": 81,
     "agent.model.bin_limit": 8.0,
-    "agent.loss.reward": 40.0,
     "agent.behaviour.through_model": True,
     "agent.behaviour.entropy": 4e-3,
     "agent.optimiser.learning_rate": 2e-3,
@@ -64,11 +63,12 @@ CPU = {
 CPU_WITHOUT_REPEAT = {"agent.discount": 0.99, "agent.behaviour.horizon": 8}
 CPU_WITH_REPEAT = {"agent.discount": 0.98, "agent.behaviour.horizon": 4}
 
-CPU_USUAL = {"agent.replay_ratio": 128, "agent.loss.observation": 8.0}
+CPU_USUAL = {"agent.replay_ratio": 128, "agent.loss.observation": 8.0, "agent.loss.reward": 40.0}
 CPU_CONTROL_FROM_PIXELS = {
     "env.action_repeat": 4,  # At 2, consecutive frames differ too little to show speeds.
     "agent.replay_ratio": 192,
     "agent.loss.observation": 1.0,
+    "agent.loss.reward": 8.0,
 }
 
 DEBUG = {
