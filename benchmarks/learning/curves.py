@@ -73,6 +73,7 @@ BREAKOUT = {
     "eval_every": 10_000,
     "evaluation.episodes": 100,
 }
+INVADERS = BREAKOUT | {"env.options.game": "space_invaders"}
 # `dqn:cpu` is sized for a small grid.
 DQN_FOR_MINATAR = {
     "schedule.random_steps": 1000,
@@ -127,6 +128,8 @@ BENCHMARKS = {
     ),
     "dreamer-breakout": Benchmark("dreamer:cpu", BREAKOUT, seeds=(0,)),
     "dqn-breakout": Benchmark("dqn:cpu", BREAKOUT | DQN_FOR_MINATAR, seeds=(0,)),
+    "dreamer-space-invaders": Benchmark("dreamer:cpu", INVADERS, seeds=(0,)),
+    "dqn-space-invaders": Benchmark("dqn:cpu", INVADERS | DQN_FOR_MINATAR, seeds=(0,)),
     "plan2explore-mountain-car": Benchmark("plan2explore:cpu"),
     "plan2explore-mountain-car-random": Benchmark("plan2explore:cpu", {"agent.explores": False}),
     **{f"{x}-cartpole": Benchmark(f"{x}:cpu", CARTPOLE, seeds=(0,)) for x in ("core", "rad")},
