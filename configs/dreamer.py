@@ -47,7 +47,6 @@ CPU = {
     "agent.model.hidden": 96,
     "agent.model.classes": 4,
     "agent.model.variables": 16,
-    "agent.model.depth": 4,
     "agent.model.blocks": 4,
     "agent.model.layers": 2,
     "agent.model.bins": 81,
@@ -63,11 +62,17 @@ CPU = {
 CPU_WITHOUT_REPEAT = {"agent.discount": 0.99, "agent.behaviour.horizon": 8}
 CPU_WITH_REPEAT = {"agent.discount": 0.98, "agent.behaviour.horizon": 4}
 
-CPU_USUAL = {"agent.replay_ratio": 128, "agent.loss.observation": 8.0, "agent.loss.reward": 40.0}
+CPU_USUAL = {
+    "agent.replay_ratio": 128,
+    "agent.model.depth": 4,
+    "agent.loss.observation": 8.0,
+    "agent.loss.reward": 40.0,
+}
 CPU_CONTROL_FROM_PIXELS = {
     "env.action_repeat": 4,  # At 2, consecutive frames differ too little to show speeds.
     "agent.replay_ratio": 192,
-    "agent.loss.observation": 1.0,
+    "agent.model.depth": 8,
+    "agent.loss.observation": 2.0,
     "agent.loss.reward": 8.0,
 }
 

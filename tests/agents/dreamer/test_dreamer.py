@@ -208,7 +208,7 @@ def test_on_a_cpu_the_learning_rate_decays_over_the_whole_run(observation):
     [
         ({}, (128, 8, 0.98, 4)),
         ({"env.name": "gym/CartPole-v1"}, (128, 8, 0.99, 8)),
-        ({"env.observation": "pixels"}, (192, 1, 0.98, 4)),
+        ({"env.observation": "pixels"}, (192, 2, 0.98, 4)),
     ],
 )
 def test_the_cpu_settings_follow_the_observation_and_the_action_repeat(changes, expected):
