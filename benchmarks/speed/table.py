@@ -9,10 +9,8 @@ import argparse
 import csv
 import functools
 import multiprocessing
-import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import jax
 
@@ -23,10 +21,8 @@ from benchmarks.learning.curves import RESULTS, write_table
 from benchmarks.speed import rendering, whole_runs
 from benchmarks.speed.timing import Call, compare
 from benchmarks.speed.workload import random_replay
+from jaxwm.machine import keep_freed_memory
 from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place
-
-# These make glibc keep freed memory, which spares PyTorch most of its page faults.
-TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "64000000000"}
 
 
 def agent_call(source: str, part: str, calls: int) -> tuple[Call, Call]:
@@ -63,13 +59,10 @@ def run_torch(name: str) -> None:
 
 
 def against_torch(name: str, repeats: int) -> dict[str, float]:
-    """Three sides in turn. The tuned allocator needs a process of its own."""
+    """Three sides in turn. PyTorch has this process's tuned allocator, or a new one's default."""
     ours, theirs = sides(name)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as tuned:
-        # glibc reads them only as a process starts.
-        with mock.patch.dict(os.environ, TUNED_ALLOCATOR):
-            tuned.submit(os.getpid).result()
-        rivals = {"torch": theirs, "tuned": lambda: tuned.submit(run_torch, name).result()}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as plain:
+        rivals = {"torch": lambda: plain.submit(run_torch, name).result(), "tuned": theirs}
         return compare(name, ours, rivals, repeats, WORK[name][1])
 
 
@@ -92,6 +85,7 @@ def main() -> None:
         parser.error("--repeats must be at least 1")
     jax.config.update("jax_platforms", "cpu")
     run_cpu_calls_in_place()
+    keep_freed_memory()  # As a training run does.
     with (RESULTS / "speed.csv").open() as file:
         table = {row["measure"]: float(row["value"]) for row in csv.DictReader(file)}
     for name in options.names or parts:
