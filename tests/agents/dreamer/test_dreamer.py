@@ -217,6 +217,15 @@ def test_the_cpu_settings_follow_the_observation_and_the_action_repeat(changes, 
     assert (agent.replay_ratio, weight, agent.discount, horizon) == expected
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [({"env.name": "atari/pong"}, (4, 40)), ({"env.observation": "pixels"}, (8, 8))],
+)
+def test_only_dm_controls_frames_get_wider_convolutions_and_less_reward_weight(changes, expected):
+    agent = jaxwm.load_config("dreamer:cpu", changes).agent
+    assert (agent.model.depth, agent.loss.reward) == expected
+
+
 def test_the_usual_keys_for_the_rate_of_updates_point_to_the_replay_ratio():
     config = jaxwm.load_config("dreamer", {"schedule.updates": 3})
     with pytest.raises(UserError, match=r"set agent\.replay_ratio"):
