@@ -1,28 +1,40 @@
 """Measures what it costs Dreamer that its stored latents are never refreshed.
 
-    python -m benchmarks.learning.stale_latents RUN [--batches 32]
+    python -m benchmarks.learning.stale_latents gradients RUN [--batches 32]
+    python -m benchmarks.learning.stale_latents returns RUN [--seed 0]
 
-The last weights of RUN filter its whole replay again, which is the most that refreshing could give.
-The same batches, with the same noise, then start from those latents and from others. Each change of
-the gradient is given as a share of the variance that the gradient has from batch to batch.
+`gradients` filters the whole replay of RUN again with its last weights. The same batches, with the
+same noise, then start from those latents and from others. Each change of the gradient is given as
+a share of the variance that the gradient has from batch to batch.
+
+`returns` trains `dreamer:cpu` into RUN, and filters its whole replay again every 250 updates.
 """
 
 import argparse
+import functools
 import json
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+import jaxwm
+from benchmarks.learning.curves import final_return
+from jaxwm import machine
 from jaxwm.agents.dreamer.agent import Dreamer
 from jaxwm.agents.parts.train_state import TrainState
+from jaxwm.agents.schedule import Phase
 from jaxwm.aliases import Array
 from jaxwm.data import chunks, rows
 from jaxwm.data.replay import Replay
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.weights import read_weights
+from jaxwm.training.loop import Loop
 
+REFRESH_STEPS = 1000
+PADDED_ROWS = 2048  # The replay is padded to a multiple, so that few lengths are compiled.
 BATCH_SIZE = 16
 LENGTHS = 16, 64  # Those of `dreamer:cpu`, and of the authors' code.
 
@@ -38,6 +50,7 @@ def stored_rows(folder: Path, agent: Dreamer, streams: int) -> rows.Rows:
     return replay.gather(replay.ending_at(np.arange(streams), replay.written - 1, length))
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def refreshed(agent: Dreamer, state: TrainState, data: rows.Rows, seed: int) -> dict[str, Array]:
     """The extras that the present weights would have stored."""
     model, streams = agent.model, len(data.valid)
@@ -51,8 +64,33 @@ def refreshed(agent: Dreamer, state: TrainState, data: rows.Rows, seed: int) -> 
     # A row holds the latent in which its action was chosen, which is that of the row before.
     extras = {"belief": latents.belief, "classes": one_hots.argmax(-1)}
     return {
-        name: np.roll(x, 1, axis=1).astype(data.extras[name].dtype) for name, x in extras.items()
+        name: jax.numpy.roll(x, 1, axis=1).astype(data.extras[name].dtype)
+        for name, x in extras.items()
     }
+
+
+def refresh(agent: Dreamer, state: TrainState, replay: Replay, seed: int) -> None:
+    """Overwrites the latents of a replay that has not wrapped."""
+    length = int(replay.written.min())
+    picks = replay.ending_at(np.arange(len(replay.written)), 0 * replay.written + length - 1, length)
+    data = replay.gather(picks).padded(length + -length % PADDED_ROWS, axis=1)
+    data = data._replace(observation=agent.model.normalise(state.normalisers, data.observation))
+    for name, values in refreshed(agent, state, data, seed).items():
+        replay._arrays[f"extras/{name}"][picks.slots] = values[:, :length]
+
+
+def refreshed_return(folder: Path, seed: int) -> float:
+    """The final return of `dreamer:cpu`, had its latents been refreshed."""
+    write_row = Loop._log
+
+    def write_row_and_refresh(loop: Loop, phase: Phase) -> None:
+        write_row(loop, phase)
+        run = loop._run
+        refresh(run.agent, run.learner.state, run.learner.sources.replay, run.step)
+
+    config = jaxwm.load_config("dreamer:cpu", {"seed": seed, "log_every": REFRESH_STEPS})
+    with mock.patch.object(Loop, "_log", write_row_and_refresh):
+        return final_return(jaxwm.train(config, folder))
 
 
 def compare(
@@ -95,11 +133,17 @@ def compare(
 
 
 def main() -> None:
-    """Prints one JSON object for each length of sequence."""
+    """Prints one JSON object for each length of sequence, or one with the return."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("measure", choices=("gradients", "returns"))
     parser.add_argument("run", type=Path, help="a run of Dreamer from state")
     parser.add_argument("--batches", type=int, default=32, help="how many are compared")
+    parser.add_argument("--seed", type=int, default=0, help="of the run that `returns` trains")
     options = parser.parse_args()
+    if options.measure == "returns":
+        machine.keep_freed_memory()
+        print(json.dumps({"return": refreshed_return(options.run, options.seed)}))
+        return
     weights = read_weights(options.run)
     agent = weights.config.override({"agent.precision": "float32"}).agent.build(weights.spec)
     if not (isinstance(agent, Dreamer) and agent.stored_extras) or weights.is_export:
