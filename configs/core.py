@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.core import CoreConfig
-from jaxwm.envs.config import DOT, published_action_repeat
+from jaxwm.envs.config import DOT, budget_for, discount_for, published_action_repeat
 
 PUBLISHED = {
     "env.image_size": 100,
@@ -75,6 +75,7 @@ SMALL = ("cpu", "distracted")
 DEBUG = {
     **SMALL_NETWORKS,
     "quick_compile": True,
+    "report.diagnose": False,
     "env.name": "dmc/cartpole-swingup",
     "env.image_size": 18,
     "env.time_limit": 80,
@@ -122,7 +123,7 @@ def quick_control(config: Config) -> dict[str, Any]:
         "evaluation.episodes": 10,
         # Without a model an update is cheaper, so there is one for each decision.
         "schedule.updates": max(decisions // (1 if agent.model.kind == "none" else 2), 1),
-        "agent.discount": 0.96,
+        "agent.discount": discount_for(config.env, 0.96),
         "agent.critic.target_rate": 0.04,
         "agent.entropy.initial_log_std": -0.5,
         "agent.entropy.temperature": 0.3,
@@ -159,7 +160,8 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         "schedule.updates": max(config.schedule.every // (2 * env.action_repeat), 1),
     }
     if variant in SMALL:
-        steps, period = (4000, 1000) if env.name == DOT else (200_000, 25_000)
+        steps = 4000 if env.name == DOT else budget_for(env, 200_000)
+        period = steps // (4 if env.name == DOT else 8)
         defaults |= {"steps": steps, "eval_every": period, "checkpoint_every": period}
         defaults |= {} if env.name == DOT else quick_control(config)
     if variant == "distracted":

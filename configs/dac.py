@@ -35,9 +35,8 @@ def get_config(variant: str = "") -> Config:
     def defaults(config: Config) -> dict[str, Any]:
         keys = (f"agent.{part}.optimiser.decay_updates" for part in ("actor", "discriminator"))
         halving = dict.fromkeys(keys, td3.a_fifth_of_the_updates(config))
-        return (
-            sac.off_policy_defaults(config, variant) | bc.demonstrations(config, variant) | halving
-        )
+        usual = sac.off_policy_defaults(config, variant) | td3.saturation(config)
+        return usual | bc.demonstrations(config, variant) | halving
 
     config = Config(DACConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
     return config.with_defaults(defaults)

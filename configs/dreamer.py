@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.dreamer import DreamerConfig
+from jaxwm.envs.config import budget_for, discount_for
 
 PUBLISHED = {
     "env.name": "dmc/walker-walk",
@@ -34,7 +35,7 @@ ACCELERATOR = {
     "agent.precision": "bfloat16",
 }
 
-CPU = {
+CPU: dict[str, Any] = {
     "env.name": "dmc/cartpole-swingup",
     "env.image_size": 32,
     "env.count": 4,
@@ -79,6 +80,7 @@ CPU_CONTROL_FROM_PIXELS = {
 
 DEBUG = {
     "quick_compile": True,
+    "report.diagnose": False,
     "env.name": "gym/CartPole-v1",
     "env.image_size": 16,
     "env.time_limit": 20,
@@ -116,9 +118,6 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         "env.observation": "pixels" if env.family in games else "state",
         "env.action_repeat": 4 if env.family == "atari" else 1,
     }
-    if variant in ("cpu", "debug"):
-        # The units of a user's own environment may be anything.
-        defaults["agent.model.normalise"] = env.family == "factory"
     if variant == "debug":
         return defaults
     # Learning starts once there are as many different sequences as a batch has rows.
@@ -132,6 +131,9 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     online_updates = round(rows / (schedule.batch_size * schedule.batch_length))
     defaults["agent.optimiser.decay_updates"] = config.updates + online_updates
     defaults |= CPU_WITH_REPEAT if env.action_repeat > 1 else CPU_WITHOUT_REPEAT
+    defaults["agent.discount"] = discount_for(env, defaults["agent.discount"])
+    steps = budget_for(env, CPU["steps"])
+    defaults |= {"steps": steps, "eval_every": steps // 4}
     if env.is_control_suite:
         defaults["env.action_repeat"] = 2
     is_control_from_pixels = env.is_control_suite and env.observation == "pixels"

@@ -37,10 +37,8 @@ def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
 
     def defaults(config: Config) -> dict[str, Any]:
-        return bc.demonstrations(config, variant) | {
-            "agent.optimiser.decay_updates": ppo.rollouts(config),
-            "agent.discriminator.optimiser.decay_updates": max(ppo.rollouts(config) // 5, 1),
-        }
+        halving = {"agent.discriminator.optimiser.decay_updates": max(ppo.rollouts(config) // 5, 1)}
+        return bc.demonstrations(config, variant) | ppo.task_defaults(config) | halving
 
     config = Config(GAILConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
     return config.with_defaults(defaults)

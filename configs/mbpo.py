@@ -10,6 +10,7 @@ from jaxwm import Config
 from jaxwm.agents.mbpo import MBPOConfig
 from jaxwm.configs import sac
 from jaxwm.envs import tasks
+from jaxwm.envs.config import discount_for
 
 PUBLISHED = {
     "env.name": "gym/HalfCheetah-v5",
@@ -68,6 +69,7 @@ CPU = {
 
 DEBUG = {
     "quick_compile": True,
+    "report.diagnose": False,
     "env.name": "gym/Pendulum-v1",
     "env.time_limit": 20,
     "steps": 60,
@@ -106,6 +108,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+def model_defaults(config: Config) -> dict[str, Any]:
+    """The task's rule for terminal states, and off the paper's benchmark a more even loss."""
+    return {
+        "agent.termination": tasks.termination(config.env),
+        "agent.model.variance_power": 0.0 if config.is_as_in_paper else 0.5,
+    }
+
+
 def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
 
@@ -113,8 +123,9 @@ def get_config(variant: str = "") -> Config:
         width = 400 if config.env.name in WIDE_TASKS else 200
         updates = 40 if config.env.name == "gym/HalfCheetah-v5" else 20
         published = {"agent.model.hidden": (width,) * 4, "schedule.updates": updates}
-        sizes = {} if variant in sac.SMALL else published
-        return {"agent.termination": tasks.termination(config.env), **sizes}
+        small = {"agent.discount": discount_for(config.env, 0.99)} if variant == "cpu" else {}
+        sizes = small if variant in sac.SMALL else published
+        return model_defaults(config) | sizes
 
     config = Config(MBPOConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
     return config.with_defaults(defaults)

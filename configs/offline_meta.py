@@ -23,15 +23,12 @@ PUBLISHED = {
 
 CPU = {
     "env.name": "meta/point-robot",
-    "updates": 8000,
-    "eval_every": 2000,
     "schedule.batch_size": 32,
     "agent.actor.optimiser.learning_rate": 1e-3,
     "agent.critic.optimiser.learning_rate": 1e-3,
     "agent.critic.target_rate": 0.02,
     # Near the goal, the rewards of a context can be predicted without knowing where the goal is.
     "agent.encoder.objective": "classifier",
-    "agent.encoder.optimiser.learning_rate": 1e-3,
     "agent.brac.weight": 0.1,
     "agent.brac.steps": 1,
     "agent.brac.optimiser.learning_rate": 1e-3,
@@ -39,6 +36,12 @@ CPU = {
     "agent.cql.samples": 2,
 }
 
+CPU_AS_LOGGED = {
+    "updates": 8000,
+    "eval_every": 2000,
+    "agent.encoder.period": 2,
+    "agent.encoder.optimiser.learning_rate": 1e-3,
+}
 # Rewards alone tell tasks apart more slowly than behaviour does.
 CPU_RELABELLED = {
     "updates": 16_000,
@@ -57,6 +60,7 @@ CPU_GRID = {
 
 DEBUG = {
     "quick_compile": True,
+    "report.diagnose": False,
     "env.name": "meta/point-robot",
     "updates": 100,
     "eval_every": 60,
@@ -104,6 +108,8 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         "agent.actor.hidden": (width, width),
         "agent.critic.hidden": (width, width),
         "agent.entropy.temperature": temperature,
+        "agent.relabel.share": 0.0 if config.is_as_in_paper else 0.9,
+        "agent.samples_tasks": not config.is_as_in_paper,
         "agent.encoder.kind": "stochastic",
         "agent.encoder.episodes": 1,
         "agent.encoder.classes": max(
@@ -129,7 +135,13 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
             "agent.encoder.kind": "deterministic",
             "agent.encoder.episodes": 4 if is_planar else 1,
         }
-        defaults |= CPU_RELABELLED if agent.relabel.share else {}
+        defaults |= CPU_RELABELLED if agent.relabel.share else CPU_AS_LOGGED
+        if agent.relabel.share:
+            defaults["agent.encoder.size"] = max(defaults["agent.encoder.size"], 16)
+        # The policy settles once the embeddings do.
+        settling = config.updates if agent.relabel.share else 0
+        for part in ("encoder", "actor", "critic"):
+            defaults[f"agent.{part}.optimiser.decay_updates"] = settling
         defaults |= CPU_GRID if is_grid else {}
     return defaults
 

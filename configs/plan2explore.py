@@ -20,13 +20,8 @@ CPU_MOUNTAIN_CAR = {
     "env.time_limit": 200,
     "steps": 24_000,
     "eval_every": 6000,
-    "agent.model.normalise": True,  # Its speed stays within 0.07 of zero.
 }
-CPU_OTHER_TASK = {
-    "env.time_limit": None,
-    "steps": dreamer.CPU["steps"],
-    "eval_every": dreamer.CPU["eval_every"],
-}
+CPU_OTHER_TASK = {"env.time_limit": None}
 DEBUG = {"env.name": "gym/Pendulum-v1", "agent.ensemble.members": 2, "agent.fine_tune_steps": 20}
 
 VARIANTS: dict[str, dict[str, Any]] = {

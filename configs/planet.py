@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.planet import PlanetConfig
-from jaxwm.envs.config import published_action_repeat
+from jaxwm.envs.config import budget_for, episode_limit, published_action_repeat
 
 ACCELERATOR = {
     "device": "accelerator",
@@ -27,7 +27,6 @@ CPU = {
     "env.name": "dmc/cartpole-swingup",
     "env.image_size": 32,
     "replay.capacity": 200_000,
-    "eval_every": 25_000,
     "checkpoint_every": 10_000,
     "schedule.updates": 300,
     "schedule.batch_size": 16,
@@ -108,6 +107,7 @@ CPU_CHEETAH = {
 DEBUG = {
     **CPU,
     "quick_compile": True,
+    "report.diagnose": False,
     "steps": 480,
     "eval_every": 320,
     "checkpoint_every": 160,
@@ -152,11 +152,16 @@ def get_config(variant: str = "") -> Config:
             "agent.model.continuation": not env.is_control_suite,
         }
         if variant in ("cpu", "convolutional"):
-            episodes = 50 if env.observation == "state" else 100
+            steps = budget_for(env, 50_000 if env.observation == "state" else 100_000)
+            rounds = config.steps // config.schedule.every
+            # The paper collects five episodes of 1,000 steps before it learns.
+            episode = min(max(episode_limit(env), 200), 1000) if env.episode_steps else 1000
             defaults |= {
-                "steps": 1000 * episodes,
+                "steps": steps,
+                "eval_every": min(steps // 2, 25_000),
+                "schedule.random_steps": 5 * episode,
                 "env.rendering": "fast" if env.family == "dmc" else "standard",
-                "agent.optimiser.decay_updates": 300 * episodes,
+                "agent.optimiser.decay_updates": config.updates + rounds * config.schedule.updates,
             }
             # A cart and a pole need few pixels, and learn sooner for the wider blur.
             blur = "agent.model.image_side" if variant == "cpu" else "agent.loss.blurred_side"

@@ -10,6 +10,7 @@ from typing import Any
 from jaxwm import Config
 from jaxwm.agents.ppo import PPOConfig
 from jaxwm.configs import sac
+from jaxwm.envs.config import discount_for
 
 PUBLISHED = {
     "env.name": "gym/Hopper-v5",
@@ -56,11 +57,20 @@ def rollouts(config: Config) -> int:
     return max(config.steps // config.schedule.every, 1)
 
 
+def task_defaults(config: Config) -> dict[str, Any]:
+    """The rate decays over the run. Where nothing else scales observations, CleanRL's way does."""
+    return {
+        "agent.optimiser.decay_updates": rollouts(config),
+        "agent.inputs.normalise": not config.scales_observations,
+    }
+
+
 def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
 
     def defaults(config: Config) -> dict[str, Any]:
-        return {"agent.optimiser.decay_updates": rollouts(config)}
+        own = {"agent.discount": discount_for(config.env, 0.99)} if variant == "cpu" else {}
+        return own | task_defaults(config)
 
     cpu = CPU | {"steps": 100_000}
     variants = {"accelerator": ACCELERATOR, "cpu": cpu, "on_device": ON_DEVICE, "debug": DEBUG}

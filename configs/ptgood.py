@@ -9,7 +9,6 @@ from typing import Any
 from jaxwm import Config
 from jaxwm.agents.ptgood import PTGOODConfig
 from jaxwm.configs import mbpo, sac
-from jaxwm.envs import tasks
 
 PUBLISHED = {
     "env.name": "dmc/walker-walk",
@@ -37,19 +36,13 @@ PUBLISHED = {
 CPU = {
     **mbpo.SMALL_NETWORKS,
     "env.name": "dmc/cartpole-swingup",
-    "env.action_repeat": 8,
     "updates": 5000,
-    "steps": 24_000,
-    "eval_every": 6000,
-    "checkpoint_every": 6000,
     "evaluation.episodes": 10,
     "dataset.episodes": 24,
-    "schedule.every": 40,
     "schedule.updates": 50,
     "schedule.batch_size": 192,
     "agent.discount": 0.97,
     "agent.critic.target_rate": 0.02,
-    "agent.imagination.period": 1000,
     "agent.novelty.hidden": (64, 32),
     "agent.novelty.size": 4,
     "agent.novelty.batch_size": 128,
@@ -61,6 +54,16 @@ CPU = {
     "agent.planner.depth": 4,
 }
 
+CPU_DECISIONS = {
+    "steps": 3000,
+    "eval_every": 750,
+    "checkpoint_every": 750,
+    "schedule.random_steps": 125,
+    "schedule.every": 5,
+    "agent.model.refit_period": 125,
+    "agent.imagination.period": 125,
+}
+
 # Only the hilltop pays, and random actions do not reach it in so short an episode.
 SPARSE = {
     **CPU,
@@ -70,6 +73,9 @@ SPARSE = {
     "updates": 2000,
     "steps": 12_000,
     "eval_every": 1000,
+    "checkpoint_every": 6000,
+    "schedule.every": 40,
+    "agent.imagination.period": 1000,
     "schedule.random_steps": 0,
     # The model smears the goal's reward over nearby states, where a policy would linger for it.
     "agent.imagination.threshold": 0.3,
@@ -111,6 +117,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+def cpu_periods(config: Config) -> dict[str, Any]:
+    """The same decisions on every task. Only dm_control's steps are short enough to repeat."""
+    env = config.env
+    periods = {key: decisions * env.action_repeat for key, decisions in CPU_DECISIONS.items()}
+    return periods | {"env.action_repeat": 8 if env.is_control_suite else 1}
+
+
 def get_config(variant: str = "") -> Config:
     """Without a dataset, every variant collects one with random actions."""
 
@@ -122,9 +135,10 @@ def get_config(variant: str = "") -> Config:
             "agent.critic.hidden": (others,) * 3,
         }
         return {
-            "agent.termination": tasks.termination(config.env),
+            **mbpo.model_defaults(config),
             "dataset.collect": None if config.dataset.path else "random",
             **({} if variant in (*sac.SMALL, "sparse") else sizes),
+            **(cpu_periods(config) if variant == "cpu" else {}),
         }
 
     config = Config(PTGOODConfig()).preset(PUBLISHED).variant(variant, VARIANTS)

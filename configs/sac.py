@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.sac import SACConfig
+from jaxwm.envs.config import budget_for, discount_for
 
 PUBLISHED = {
     "env.name": "gym/Hopper-v5",
@@ -42,6 +43,7 @@ FAMILY_ROUNDS = {
 # What every model-free agent's `debug` variant has in common.
 TINY = {
     "quick_compile": True,
+    "report.diagnose": False,
     "env.name": "gym/Pendulum-v1",
     "env.image_size": 12,
     "env.time_limit": 20,
@@ -65,17 +67,24 @@ DEBUG = {
 }
 
 
-def off_policy_defaults(config: Config, variant: str) -> dict[str, Any]:
-    """One update a decision, and sizes that suit what is observed."""
+def off_policy_defaults(
+    config: Config, variant: str, discount: float | None = None
+) -> dict[str, Any]:
+    """One update a decision, and sizes that suit what is observed.
+
+    On a CPU, a `discount` is lowered for short episodes.
+    """
     env, hidden = config.env, (128, 128)
     if variant == "debug":
         return {}
     decisions = 10 if variant == "cpu" else 1
     defaults: dict[str, Any] = {"schedule.every": env.action_repeat * decisions}
     if variant == "cpu":
-        steps = 100_000 if env.is_control_suite else 20_000
+        steps = 100_000 if env.is_control_suite else budget_for(env, 20_000)
         defaults |= {"steps": steps, "eval_every": steps // 5, "checkpoint_every": steps // 5}
         defaults |= {"env.action_repeat": 4 if env.is_control_suite else 1}
+        if discount:
+            defaults["agent.discount"] = discount_for(env, discount)
     else:
         hidden = (1024, 1024) if env.renders_observations else (256, 256)
     if variant == "cpu" or env.renders_observations:
@@ -122,5 +131,5 @@ def get_config(variant: str = "") -> Config:
     variants = {"accelerator": ACCELERATOR, "cpu": cpu, "debug": DEBUG}
     config = Config(SACConfig()).preset(PUBLISHED | own).variant(variant, variants)
     return config.with_defaults(
-        lambda config: off_policy_defaults(config, variant) | family_defaults(config, variant)
+        lambda config: off_policy_defaults(config, variant, 0.99) | family_defaults(config, variant)
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.tdmpc2 import TDMPC2Config
-from jaxwm.envs.config import episode_limit
+from jaxwm.envs.config import budget_for, episode_limit
 from jaxwm.integers import ceil_div
 
 PUBLISHED = {
@@ -28,8 +28,6 @@ ACCELERATOR = {
 }
 
 CPU = {
-    "steps": 100_000,
-    "eval_every": 25_000,
     "env.count": 4,
     "env.image_size": 32,
     "evaluation.envs": 5,
@@ -49,6 +47,7 @@ CPU = {
 
 DEBUG = {
     "quick_compile": True,
+    "report.diagnose": False,
     "env.name": "gym/Pendulum-v1",
     "env.image_size": 16,
     "env.time_limit": 20,
@@ -98,6 +97,8 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         "schedule.every": env.action_repeat * (2 if variant == "cpu" else 1),
     }
     if variant == "cpu":
+        steps = budget_for(env, 100_000)
+        defaults |= {"steps": steps, "eval_every": steps // 4}
         defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
         # dm_control pays at most 1 a step, so half of the paper's bins hold all its values.
         defaults["agent.model.bins"] = 51 if env.is_control_suite else 101

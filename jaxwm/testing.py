@@ -31,7 +31,12 @@ __all__ = ["check_agent"]
 # A longer run is cut down to a few rounds.
 _SHORT_BUDGET = 2000
 _ROUNDS = 3
-_QUIET = {"report.page": False, "report.tensorboard": False, "report.wandb_project": None}
+_QUIET = {
+    "report.page": False,
+    "report.tensorboard": False,
+    "report.wandb_project": None,
+    "report.diagnose": False,
+}
 
 
 def check_agent(config: Config) -> None:

@@ -16,4 +16,4 @@ shift
 
 # Slurm runs a copy of the script, which cannot find the clone by itself.
 perform sbatch --job-name=jaxwm --requeue --open-mode=append --signal=B:USR1@180 \
-  ${options[@]+"${options[@]}"} "$root/launch/slurm_job.sh" "$root/launch/train.sh" "$@"
+  ${options[@]+"${options[@]}"} "$root/jaxwm/cli/slurm_job.sh" "$root/launch/train.sh" "$@"

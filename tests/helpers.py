@@ -15,7 +15,6 @@ import pytest
 from gymnasium import spaces
 
 import jaxwm
-from jaxwm.agents.parts.building import build_agent
 from jaxwm.data import chunks
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Rows, layout
@@ -34,6 +33,7 @@ Q_AGENT = ROOT / "examples/custom_agent.py"
 SMALL = {
     "env.name": "tests.toys:Bandit",
     "env.repeatable": True,
+    "report.diagnose": False,
     "steps": 120,
     "eval_every": 60,
     "checkpoint_every": 25,
@@ -109,7 +109,7 @@ def random_rows(spec, *leading, seed=0, extras=None):
 def stored_replay(folder):
     """Each stream's rows in the newest checkpoint."""
     config, spec, _ = run_folder.read_description(folder / "config.json")
-    arrays, count = layout(spec, build_agent(config.agent, spec).stored_extras), config.env.count
+    arrays, count = layout(spec, config.build_agent(spec).stored_extras), config.env.count
     manifest = Checkpoints(folder).all()[0].manifest()
     replay = Replay(arrays, manifest["ring_size"] * count, count)
     chunks.load(folder / "replay", Checkpoints(folder).all()[0].chunks(), replay)

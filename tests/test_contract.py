@@ -20,8 +20,10 @@ from jaxwm import settings
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.rows import blank, split_episodes
+from jaxwm.envs import environment
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import make_simulator
+from jaxwm.envs.spec import Entry
 from jaxwm.evaluation import evaluate
 from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference import exporting
@@ -113,6 +115,7 @@ def run(request, tmp_path_factory):
         config = config.override({"report.page": False})
     with Pool(config.env) as pool:
         kind = type(config.agent.build(pool.spec))
+        config = config.knowing(pool.config)
     with contextlib.ExitStack() as stack:
         spies = {
             name: stack.enter_context(
@@ -161,6 +164,41 @@ def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path, reques
         with stopping_at(round(share * run.checks)), pytest.raises(jaxwm.Interrupted):
             jaxwm.train(config, tmp_path)
     assert_same_run(jaxwm.train(config, tmp_path), run.folder)
+
+
+def in_other_units(monkeypatch):
+    """Multiplies rewards, and each reading, by a power of two from 2**-20 to 2**20."""
+    convert, check = Entry.convert, environment.checked_reward
+
+    def converted(entry, value):
+        value = convert(entry, value)
+        powers = np.resize([20, -20, 7, -3], entry.shape)
+        return np.ldexp(value, powers).astype(np.float32) if entry.kind == "vector" else value
+
+    monkeypatch.setattr(Entry, "convert", converted)
+    monkeypatch.setattr(environment, "checked_reward", lambda reward: check(reward) / 2**13)
+
+
+def test_other_units_give_the_same_actions(run, tmp_path, monkeypatch):
+    if run.config.agent.takes_raw_inputs:
+        pytest.skip("an agent of your own is scaled only if it asks")
+    in_other_units(monkeypatch)
+    folder = jaxwm.train(run.config.preset(QUIET | {"env.workers": False}), tmp_path)
+    ours, theirs = outcome(folder), outcome(run.folder)
+    for own, other in zip(ours["replay"], theirs["replay"], strict=True):
+        np.testing.assert_allclose(own["action"], other["action"], atol=1e-5)
+    weights = [name for name in ours["arrays"] if name.startswith("state/params/")]
+    for name in weights:
+        np.testing.assert_allclose(ours["arrays"][name], theirs["arrays"][name], atol=1e-5)
+    assert weights
+    # What is reported stays in the units that the environment has.
+    for name in (
+        "eval/return",
+        "eval/predicted_return",
+        *run.config.build_agent(run.spec).reward_metrics,
+    ):
+        own, other = (series(read_metrics(x), name)[1] for x in (folder, run.folder))
+        np.testing.assert_allclose(own * 2**13, other, rtol=1e-4, err_msg=name)
 
 
 @pytest.mark.thorough
@@ -274,7 +312,7 @@ def lowered_update(run, updates, platform):
 
 
 def lowered_act(config, spec, platform):
-    agent = config.agent.build(spec)
+    agent = config.build_agent(spec)
     weights = agent.policy(jax.eval_shape(agent.init, jax.random.key(0)))
     inputs = agent.initial_carry(3), random_rows(spec, 3).observation, np.zeros((3, 2), np.uint32)
     export = jax.export.export(Actor(agent).programs[True], platforms=[platform])

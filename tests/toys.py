@@ -283,3 +283,66 @@ class Cart(gymnasium.Env):
         self.place, self.t = np.clip(self.place + action, 94, 106), self.t + 1
         reward = 1 - abs(self.place[0] - 103) / 4
         return {"place": self.place - self.origin}, reward, False, self.t == 10, {}
+
+
+class Doors(gymnasium.Env):
+    """Pays the number of the door that is opened. The observation says which one is locked.
+
+    A locked door raises an error. `source` is where the mask is given.
+    """
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, source="observation"):
+        self.source = source
+        self.observation_space = shown = spaces.Box(0, 1, (4,))
+        if source == "observation":
+            parts = {"locked": shown, "action_mask": spaces.MultiBinary(4)}
+            self.observation_space = spaces.Dict(parts)
+        if source == "method":
+            self.action_masks = lambda: self.mask
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self._observe()
+
+    def step(self, action):
+        assert self.mask[action], "locked"
+        self.t += 1
+        observation, info = self._observe()
+        return observation, float(action), False, self.t == 10, info
+
+    def _observe(self):
+        self.mask = np.arange(4) != self.np_random.choice([0, 3, 3])
+        locked = np.float32(~self.mask)
+        if self.source == "observation":
+            return {"locked": locked, "action_mask": self.mask}, {}
+        return locked, {"action_mask": self.mask} if self.source == "info" else {}
+
+
+class Wind(Echo):
+    """Pays the action plus a wind, which only `privileged_state` shows."""
+
+    observation_space = spaces.Dict(
+        state=spaces.Box(-1, 1, (2,)),
+        privileged_state=spaces.Box(-9, 9, (1,)),
+        debug=spaces.Dict(clock=spaces.Box(0, 99, (1,))),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        state, info = super().reset(seed=seed)
+        return self._with_wind(state), info
+
+    def step(self, action):
+        state, reward, *rest = super().step(action)
+        reward += self.wind[0]
+        return self._with_wind(state), reward, *rest
+
+    def _with_wind(self, state):
+        self.wind = self.np_random.uniform(-9, 9, 1)
+        return {"state": state, "privileged_state": self.wind, "debug": {"clock": [self.t]}}
+
+
+def limited(steps):
+    return gymnasium.wrappers.TimeLimit(Echo(length=10**9), steps)

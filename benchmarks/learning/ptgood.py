@@ -18,14 +18,18 @@ from scipy import stats
 
 import jaxwm
 from benchmarks.learning.curves import write_curves, write_table
+from jaxwm.agents.parts.preprocessing import Preprocessor
 from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.agents.ptgood.novelty import Novelty
+from jaxwm.agents.scaling import ScaledAgent
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.rows import Rows
 from jaxwm.envs.pool import Pool
+from jaxwm.envs.spec import Spec
 from jaxwm.evaluation.evaluator import Evaluator
 from jaxwm.inference.actor import Actor, RandomActor
 from jaxwm.maths.normaliser import Normaliser
+from jaxwm.maths.scales import Scales
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.runs.run_folder import DATASET
 from jaxwm.runs.weights import read_weights
@@ -90,16 +94,30 @@ def refitted(novelty: Novelty, seen: jax.Array, key: jax.Array) -> TrainState:
     )[0]
 
 
+def scaled(scales: Scales, spec: Spec, pairs: np.ndarray) -> np.ndarray:
+    """States and actions side by side, [N, S + A], as an agent with these `scales` sees them."""
+    inputs = Preprocessor(spec)
+    states, actions = np.split(pairs, [inputs.vector_size], 1)
+    seen = scales.apply(inputs.split(jax.numpy.asarray(states)))
+    return np.c_[inputs.vector(seen, batch_rank=1), actions]
+
+
 def probe(pretrained: Path) -> dict[str, float]:
     """With all frozen: the rate's AUROC, and the rate and new cells that each arm reaches."""
     weights = read_weights(pretrained)
-    config, agent = weights.config, weights.config.agent.build(weights.spec)
+    config, agent = weights.config, weights.build_agent()
+    assert isinstance(agent, ScaledAgent)
     policy, seed = weights.policy(agent), config.seed + SEED_OFFSET
-    novelty = vars(agent)["novelty"]
-    rate, recorded = (
-        jax.jit(novelty.rate),
-        joined(Dataset(pretrained / DATASET).blocks(weights.spec)),
-    )
+    novelty, (fitted, scales) = vars(agent.agent)["novelty"], policy
+    fitted = fitted._replace(scales=scales)
+
+    def rate(state: TrainState, pairs: np.ndarray) -> jax.Array:
+        """Of states and actions side by side, in the task's own units."""
+        if state is fitted:
+            pairs = scaled(scales, weights.spec, pairs)
+        return jax.jit(novelty.rate)(state, pairs)
+
+    recorded = joined(Dataset(pretrained / DATASET).blocks(weights.spec))
     known = cells(recorded)
     with Pool(config.env) as pool:
         familiar = pairs(Evaluator(pool, RandomActor(pool.spec), seed, 1000), None)
@@ -107,14 +125,14 @@ def probe(pretrained: Path) -> dict[str, float]:
         seen, unseen = (x[x[:, 1] < 0] for x in (recorded, familiar))
         lower = jax.jit(refitted, static_argnums=0)(novelty, seen, jax.random.key(seed, impl="rbg"))
         found = {
-            "auroc": auroc(rate(policy, novel), rate(policy, familiar)),
+            "auroc": auroc(rate(fitted, novel), rate(fitted, familiar)),
             "share of the dataset near the top": float(np.mean(recorded[:, 1] > np.cos(0.2))),
             "auroc if fitted below the horizontal": auroc(rate(lower, novel), rate(lower, unseen)),
         }
         for arm, changes in ARMS.items():
-            actor = Actor(config.override(changes).agent.build(weights.spec))
+            actor = Actor(config.override(changes).build_agent(weights.spec))
             collected = pairs(Evaluator(pool, actor, seed, 1000, explore=True), policy)
-            found[f"{arm} rate"] = float(rate(policy, collected).mean())
+            found[f"{arm} rate"] = float(rate(fitted, collected).mean())
             found[f"{arm} new cells"] = int((cells(collected) & ~known).sum())
     return found
 

@@ -7,7 +7,8 @@
 same noise, then start from those latents and from others. Each change of the gradient is given as
 a share of the variance that the gradient has from batch to batch.
 
-`returns` trains `dreamer:cpu` into RUN, and filters its whole replay again every 250 updates.
+`returns` trains `dreamer:cpu` unscaled into RUN, and filters its whole replay again every 250
+updates.
 """
 
 import argparse
@@ -26,13 +27,14 @@ from jaxwm import machine
 from jaxwm.agents.dreamer.agent import Dreamer
 from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.agents.schedule import Phase
-from jaxwm.aliases import Array
+from jaxwm.aliases import Array, Settings
 from jaxwm.data import chunks, rows
 from jaxwm.data.replay import Replay
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.weights import read_weights
 from jaxwm.training.loop import Loop
 
+UNSCALED: Settings = {"scaling.observations": False, "scaling.rewards": False}
 REFRESH_STEPS = 1000
 PADDED_ROWS = 2048  # The replay is padded to a multiple, so that few lengths are compiled.
 BATCH_SIZE = 16
@@ -72,7 +74,9 @@ def refreshed(agent: Dreamer, state: TrainState, data: rows.Rows, seed: int) -> 
 def refresh(agent: Dreamer, state: TrainState, replay: Replay, seed: int) -> None:
     """Overwrites the latents of a replay that has not wrapped."""
     length = int(replay.written.min())
-    picks = replay.ending_at(np.arange(len(replay.written)), 0 * replay.written + length - 1, length)
+    picks = replay.ending_at(
+        np.arange(len(replay.written)), 0 * replay.written + length - 1, length
+    )
     data = replay.gather(picks).padded(length + -length % PADDED_ROWS, axis=1)
     data = data._replace(observation=agent.model.normalise(state.normalisers, data.observation))
     for name, values in refreshed(agent, state, data, seed).items():
@@ -86,9 +90,10 @@ def refreshed_return(folder: Path, seed: int) -> float:
     def write_row_and_refresh(loop: Loop, phase: Phase) -> None:
         write_row(loop, phase)
         run = loop._run
+        assert isinstance(run.agent, Dreamer)
         refresh(run.agent, run.learner.state, run.learner.sources.replay, run.step)
 
-    config = jaxwm.load_config("dreamer:cpu", {"seed": seed, "log_every": REFRESH_STEPS})
+    config = jaxwm.load_config("dreamer:cpu", UNSCALED | {"seed": seed, "log_every": REFRESH_STEPS})
     with mock.patch.object(Loop, "_log", write_row_and_refresh):
         return final_return(jaxwm.train(config, folder))
 
@@ -150,7 +155,9 @@ def main() -> None:
         parser.error(f"{options.run} is no run of a Dreamer that stores its latents")
     state = weights.restore(agent, lambda state: state)
     data = stored_rows(options.run, agent, weights.config.env.count)
-    data = data._replace(observation=agent.model.normalise(state.normalisers, data.observation))
+    scales = weights.restore(weights.build_agent(), lambda state: state.scales)
+    observation = agent.model.normalise(state.normalisers, scales.apply(data.observation))
+    data = data._replace(observation=observation, reward=scales.apply_to_reward(data.reward))
     for length in LENGTHS:
         print(json.dumps({"length": length} | compare(agent, state, data, length, options.batches)))
 

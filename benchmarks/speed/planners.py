@@ -41,7 +41,7 @@ def returns(folder: Path, planner: str, episodes: int) -> dict[str, float]:
 def deciding(folder: Path, planner: str) -> Call:
     """One turn of decisions."""
     weights = read_weights(folder, None)
-    agent = weights.config.override(PLANNERS[planner]).agent.build(weights.spec)
+    agent = weights.config.override(PLANNERS[planner]).build_agent(weights.spec)
     actor, policy = Actor(agent), weights.policy(agent)
     inputs = actor.initial_carry(1), [blank(layout(weights.spec)).observation], [0], [1]
     return lambda: [actor.act(policy, *inputs, explore=False) for _ in range(DECISIONS)]

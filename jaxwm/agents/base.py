@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -57,6 +58,10 @@ class Agent:
     scores_episodes = False
     #: The episodes that `embed` reads.
     context_episodes = 1
+    #: The largest reward whose value its networks can hold. Scaled rewards stay within it.
+    reward_limit = math.inf
+    #: The metrics that are rewards or values, and so are reported in the environment's units.
+    reward_metrics: tuple[str, ...] = ("critic/value",)
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> PyTree:
@@ -118,6 +123,12 @@ class AgentConfig(abc.ABC):
     Where a key is named, the name of a section stands for all its keys.
     """
 
+    # Whether by default it gets every entry of an observation as an input, and nothing is scaled.
+    takes_raw_inputs: ClassVar[bool] = True
+    # Patterns for the names of the environments that its published settings were made for.
+    benchmarks: ClassVar[tuple[str, ...]] = ()
+    # Whether it maximises the environment's reward. An imitator does not.
+    learns_from_rewards: ClassVar[bool] = True
     # Whether the dataset is a source of its own. Otherwise it is put into the replay.
     keeps_dataset: ClassVar[bool] = False
     # Whether the agent infers its task through `embed`, and its dataset holds several tasks.

@@ -35,6 +35,7 @@ class BCConfig(ModelFreeConfig):
     optimiser: OptimiserConfig = OptimiserConfig(1e-3, decay="halving")
 
     keeps_dataset = True
+    learns_from_rewards = False
     online_keys = ("replay.capacity",)
 
     def build(self, spec: Spec) -> "BC":
@@ -79,7 +80,7 @@ class BC(ModelFree):
         output = self._actor(params["actor"], obs)
         if not self._choices:
             return jnp.tanh(output), {}
-        policy = Categoricals.from_logits(output, self._choices.counts)
+        policy = Categoricals.from_logits(output, self._choices.counts, mask=obs.mask)
         noise = draw_each(jax.random.gumbel, key, self.spec.action.size)
         return policy.sample(noise) if explore else policy.mode(), {}
 
@@ -106,7 +107,7 @@ class BC(ModelFree):
         obs = self.inputs.encode(params["trunk"], normalisers, steps.obs, key)
         output = self._actor(params["actor"], obs)
         if self._choices:
-            policy = Categoricals.from_logits(output, self._choices.counts)
+            policy = Categoricals.from_logits(output, self._choices.counts, mask=obs.mask)
             loss = -policy.log_probability(steps.action)
             per_step = {"actor/accuracy": (policy.mode() == steps.action).all(-1)}
         else:

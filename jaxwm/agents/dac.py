@@ -32,15 +32,20 @@ class DACConfig(SACConfig, TD3Config):
 
     keeps_dataset = True
 
+    @property
+    def learns_from_rewards(self) -> bool:  # type: ignore[override]
+        return self.discriminator.environment_weight > 0
+
     def build(self, spec: Spec) -> "DAC":
         size = continuous_size(spec, "DAC")
-        learner = SAC(self, size) if self.learner == "sac" else TD3(self, self.noise, size)
+        learner = SAC(self, size) if self.learner == "sac" else TD3(self, size)
         return DAC(self, spec, learner)
 
     def unused(self, spec: Spec) -> dict[str, str]:
-        other = "agent.noise" if self.learner == "sac" else "agent.entropy"
-        keys = {other: f"agent.learner is {self.learner}", "dataset.holdout": "only BC validates"}
-        return super().unused(spec) | keys
+        of_td3 = "agent.noise", "agent.saturation_penalty"
+        others = of_td3 if self.learner == "sac" else ("agent.entropy",)
+        keys = dict.fromkeys(others, f"agent.learner is {self.learner}")
+        return super().unused(spec) | keys | {"dataset.holdout": "only BC validates"}
 
 
 def with_absorbing_states(steps: Transitions, key: jax.Array) -> Transitions:
@@ -62,6 +67,8 @@ def with_absorbing_states(steps: Transitions, key: jax.Array) -> Transitions:
 
 class DAC(OffPolicy):
     """TD3 or SAC on the discriminator's rewards, which it gives anew for every batch."""
+
+    reward_metrics = ("reward/environment",)
 
     def __init__(self, config: DACConfig, spec: Spec, learner: ActorCritic) -> None:
         super().__init__(config, spec, learner)

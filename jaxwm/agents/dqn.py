@@ -14,7 +14,7 @@ from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.maths.distributions import draw_each
+from jaxwm.maths.distributions import draw_each, masked
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Actor, Features
 from jaxwm.models.layers import Network
@@ -59,18 +59,22 @@ class DQN(ActorCritic):
         self, critic: Params, obs: Features, key: jax.Array, explore: bool, epsilon: Array = None
     ) -> jax.Array:
         """The best action, or while exploring a random one with probability `epsilon`."""
-        q = self.critic(critic, obs)
+        q = masked(self.critic(critic, obs), obs.mask)
         choice = q.argmax(-1)
         if explore:
             coin, die = draw_each(jax.random.uniform, key, 2).T
             is_random = coin < (self.epsilon if epsilon is None else epsilon)
-            choice = jnp.where(is_random, (die * q.shape[-1]).astype(int), choice)
+            allowed = jnp.cumsum(jnp.ones_like(q) if obs.mask is None else obs.mask > 0, -1)
+            random = jnp.argmax(allowed > die[:, None] * allowed[:, -1:], -1)
+            choice = jnp.where(is_random, random, choice)
         return jax.nn.one_hot(choice, q.shape[-1])
 
     def update(
         self, state: TrainState, batch: Transitions, target_obs: Features, key: jax.Array
     ) -> CriticUpdated:
-        next_value = self.critic(state.targets["critic"], target_obs).max(-1)
+        next_q = self.critic(state.targets["critic"], target_obs)
+        best = masked(next_q, target_obs.mask).argmax(-1, keepdims=True)
+        next_value = jnp.take_along_axis(next_q, best, -1)[:, 0]
         future = self.config.discount * ~batch.is_terminal * next_value
         target = self.config.reward_scale * batch.reward + future
         return self.step_critic(state, self.critic_loss, batch, target)

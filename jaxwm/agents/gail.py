@@ -24,6 +24,10 @@ class GAILConfig(PPOConfig):
 
     keeps_dataset = True
 
+    @property
+    def learns_from_rewards(self) -> bool:  # type: ignore[override]
+        return self.discriminator.environment_weight > 0
+
     def build(self, spec: Spec) -> "GAIL":
         return GAIL(self, spec)
 
@@ -33,6 +37,8 @@ class GAILConfig(PPOConfig):
 
 class GAIL(PPO):
     """PPO on rewards that the discriminator gives a rollout before it has learned from it."""
+
+    reward_metrics = ("reward/environment",)
 
     def __init__(self, config: GAILConfig, spec: Spec) -> None:
         super().__init__(config, spec)

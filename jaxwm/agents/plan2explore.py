@@ -10,7 +10,7 @@ from jaxwm.agents.dreamer.agent import Dreamer, DreamerConfig, Findings, flatten
 from jaxwm.agents.dreamer.behaviour import Behaviour, Lesson
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.schedule import Budget, Phase
-from jaxwm.aliases import Params, PyTree, Settings
+from jaxwm.aliases import Array, Params, PyTree, Settings
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
@@ -143,14 +143,15 @@ class Plan2Explore(Dreamer):
         losses = {"ensemble": self.ensemble_loss(params["ensemble"], batch, *targets)}
 
         valid = batch.valid.ravel()
+        every = state.params | params
         noise = self.explorer.rollout_noise(key, len(valid))
-        rollout = self.explorer.imagine(state.params | params, flattened(findings.latents), noise)
+        rollout = self.explorer.imagine(every, flattened(findings.latents), noise)
         spread = self.disagreement(state.params["ensemble"], rollout.features, rollout.actions)
         # Advantages are never scaled up, so a small reward would drown in the entropy's.
         now = jax.lax.stop_gradient(masked_mean(spread.mean(0), valid))
         before = state.findings["ensemble"]
         mean = jnp.where(before > 0, before + _MEAN_RATE * (now - before), now)
-        lesson = self.explorer.lesson(params, state, rollout, spread / (mean + _TINY), valid)
+        lesson = self.explorer.lesson(every, state, rollout, spread / (mean + _TINY), valid)
 
         losses |= lesson.losses
         metrics = {f"loss/{name}": value for name, value in losses.items()}
@@ -158,23 +159,23 @@ class Plan2Explore(Dreamer):
         return jnp.stack(list(losses.values())).sum(), (lesson, mean, metrics)
 
     def choose(
-        self, policy: TrainState, features: jax.Array, keys: jax.Array, explore: bool
+        self, policy: TrainState, features: jax.Array, keys: jax.Array, explore: bool, mask: Array
     ) -> jax.Array:
-        for_task = super().choose(policy, features, keys, explore)
+        for_task = super().choose(policy, features, keys, explore, mask)
         if not explore:
             return for_task
         if self.config.explores:
             noise = jax.vmap(self.explorer.action_noise)(keys)
-            exploring = self.explorer.policy(policy.params, features).sample(noise)
+            exploring = self.explorer.policy(policy.params, features, mask).sample(noise)
         else:
-            exploring = jax.vmap(self._random_action)(keys)
+            exploring = jax.vmap(self._random_action)(keys, mask)
         return jnp.where(policy.scratch["fine_tunes"], for_task, exploring)
 
-    def _random_action(self, key: jax.Array) -> jax.Array:
+    def _random_action(self, key: jax.Array, mask: Array) -> jax.Array:
         action = self.spec.action
         uniform = jax.random.uniform(key, (action.size,), minval=-1)
         if action.choices:
-            return Categoricals.from_logits(uniform, action.choices.counts).mode()
+            return Categoricals.from_logits(uniform, action.choices.counts, mask=mask).mode()
         return uniform
 
 

@@ -1,6 +1,7 @@
 """PlaNet (Hafner et al. 2019): learn a latent model from replay, and plan in it at every step."""
 
 import dataclasses
+import math
 from typing import Annotated, ClassVar, NamedTuple
 
 import chex
@@ -16,14 +17,14 @@ from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.predictor import Outcome, Predictor, count_of, normal_or_zeros
 from jaxwm.agents.report import Evaluation, Report
-from jaxwm.aliases import Params, PyTree, Settings
+from jaxwm.aliases import Array, Params, PyTree, Settings
 from jaxwm.data.rows import Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.key_rules import FOR_IMAGES, FOR_VECTORS, Needs
 from jaxwm.maths import images
-from jaxwm.maths.distributions import Gaussian
+from jaxwm.maths.distributions import Gaussian, masked
 from jaxwm.maths.recurrence import unrolled_scan
 from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.rssm import Latent
@@ -92,6 +93,8 @@ class PlanetConfig(AgentConfig):
     optimiser: OptimiserConfig = OptimiserConfig(1e-3, epsilon=1e-4, clip=1e3, final_fraction=0.1)
     planner: cem.CEMConfig = cem.CEMConfig()
 
+    takes_raw_inputs: ClassVar[bool] = False
+    benchmarks: ClassVar[tuple[str, ...]] = ("dmc/*",)
     acting_keys = (
         "agent.sample_latents",
         "agent.planner",
@@ -150,6 +153,8 @@ class PlaNet(LatentHooks, Agent):
         self.model = WorldModel(config.model, spec, self.encoder())
         choices = spec.action.choices
         self._space = cem.Categorical(choices.counts) if choices else cem.Continuous()
+        if config.model.reward_bins:
+            self.reward_limit = math.expm1(config.model.reward_limit)
 
     def init(self, key: jax.Array) -> TrainState:
         state = PlaNetState.create(self.model.initial_normalisers())
@@ -210,6 +215,7 @@ class PlaNet(LatentHooks, Agent):
             logit = model.continuation_logit(params, features)
             nll = optax.sigmoid_binary_cross_entropy(logit, ~batch.is_terminal)
             losses["continuation"] = weights.continuation * masked_mean(nll, valid)
+        losses |= model.mask.losses(params, features, batch.observation, seen)
         if weights.global_kl:
             standard = Gaussian(jnp.zeros_like(posterior.mean), jnp.ones_like(posterior.std))
             losses["global_kl"] = weights.global_kl * masked_mean(posterior.kl(standard), seen)
@@ -290,8 +296,9 @@ class PlaNet(LatentHooks, Agent):
             noise = self._noise(latent_key)
             latent = model.rssm.filter(params["rssm"], carry.latent, embedding, carry.action, noise)
 
-            plan = self.plan(params, latent, carry.plan, plan_key)
-            action = self._explore(plan[0], explore_key) if explore else plan[0]
+            mask = self.spec.mask_in(observation)
+            plan = self.plan(params, latent, carry.plan, plan_key, mask)
+            action = self._explore(plan[0], explore_key, mask) if explore else plan[0]
 
             expected, _ = model.rssm.imagine(params["rssm"], latent, action, jnp.zeros_like(noise))
             extras = {"plan": plan, "predicted_reward": model.reward(params, expected.features)}
@@ -300,27 +307,55 @@ class PlaNet(LatentHooks, Agent):
         return jax.vmap(decide)(carry, observation, key)
 
     def plan(
-        self, params: Params, latent: Latent, previous: jax.Array, key: jax.Array
+        self,
+        params: Params,
+        latent: Latent,
+        previous: jax.Array,
+        key: jax.Array,
+        mask: Array = None,
     ) -> jax.Array:
-        """The best actions found, [H, A], from one latent and the `previous` plan, [H, A]."""
+        """The best actions found, [H, A], from one latent and the `previous` plan, [H, A].
+
+        The first is one that the `mask`, [A], allows.
+        """
 
         def objective(candidates: jax.Array, key: jax.Array) -> jax.Array:
             count, horizon, _ = candidates.shape
-            return self.score(params, latent, candidates, self._noise(key, horizon, count))
+            return self.score(params, latent, candidates, self._noise(key, horizon, count), mask)
 
-        return cem.plan(objective, self._space, previous, key, self.config.planner)
+        plan = cem.plan(objective, self._space, previous, key, self.config.planner)
+        return plan if mask is None else plan.at[0].set(self._allowed(plan[0], mask))
+
+    def _allowed(self, action: jax.Array, mask: Array) -> jax.Array:
+        """`action`, [..., A], or in place of a masked choice the next one that is allowed."""
+        if mask is None:
+            return action
+        is_at_or_after = jnp.cumsum(action, -1)  # Within a block, it rises at the choice.
+        return self._space.mode(masked(is_at_or_after, mask))
 
     def score(
-        self, params: Params, latent: Latent, candidates: jax.Array, noise: jax.Array
+        self,
+        params: Params,
+        latent: Latent,
+        candidates: jax.Array,
+        noise: jax.Array,
+        mask: Array = None,
     ) -> jax.Array:
-        """The imagined return, [J], of `candidates`, [J, H, A], under `noise`, [H, J, state]."""
+        """The imagined return, [J], of `candidates`, [J, H, A], under `noise`, [H, J, state].
 
-        def step(latent: Latent, inputs: PyTree) -> tuple[Latent, jax.Array]:
-            latent, _ = self.model.rssm.imagine(params["rssm"], latent, *inputs)
-            return latent, latent.features
+        The first action heeds the `mask`, [A], and the later ones the masks that are predicted.
+        """
+
+        def step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, jax.Array]:
+            (latent, mask), (action, noise) = carry, inputs
+            action = self._allowed(action, mask)
+            latent, _ = self.model.rssm.imagine(params["rssm"], latent, action, noise)
+            mask = None if mask is None else self.model.mask.predict(params, latent.features)
+            return (latent, mask), latent.features
 
         count = len(candidates)
-        start = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), latent)
+        now = latent, None if mask is None else mask > 0
+        start = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), now)
         _, features = unrolled_scan(step, start, (candidates.swapaxes(0, 1), noise))
         # The recurrence does not need the heads, so they read all steps at once.
         rewards = self.model.reward(params, features)
@@ -333,12 +368,12 @@ class PlaNet(LatentHooks, Agent):
         shape = (*batch, self.config.model.state)
         return jax.random.normal(key, shape) if self.config.sample_latents else jnp.zeros(shape)
 
-    def _explore(self, action: jax.Array, key: jax.Array) -> jax.Array:
+    def _explore(self, action: jax.Array, key: jax.Array, mask: Array = None) -> jax.Array:
         noise_key, choice_key = jax.random.split(key)
         noise = jax.random.normal(noise_key, action.shape)
         if self.spec.action.choices:
             is_random = jax.random.uniform(choice_key) < self.config.exploration
-            return jnp.where(is_random, self._space.mode(noise), action)
+            return jnp.where(is_random, self._space.mode(masked(noise, mask)), action)
         return jnp.clip(action + self.config.exploration * noise, -1, 1)
 
     def predictor(self) -> Predictor:

@@ -30,6 +30,7 @@ from jaxwm.settings import Batch, Fraction, NonNegative, Several
 
 _GAIN = math.sqrt(2)
 _REWARD_LIMIT = 10.0
+_MIN_RETURN_STD = 1e-4
 _REPLAY_KEYS = ("updates", "updates_per_call", "batch_size")
 _IF_CONTINUOUS = Needs("spec.action.choices", "actions are discrete", one_of=(None,))
 
@@ -134,7 +135,7 @@ class PPO(ModelFree):
         """The policy, before any clipping or squashing, which cancels in a ratio."""
         output = self._actor(params["actor"], obs)
         if self._choices:
-            return Categoricals.from_logits(output, self._choices.counts)
+            return Categoricals.from_logits(output, self._choices.counts, mask=obs.mask)
         return Gaussian(output, jnp.broadcast_to(jnp.exp(params["log_std"]), output.shape))
 
     def decide(
@@ -171,7 +172,10 @@ class PPO(ModelFree):
 
         keys = jax.random.split(crop_key, len(minibatches))
         state, metrics = jax.lax.scan(step, state, (minibatches, keys))
-        return state.count_update(), jax.tree.map(jnp.mean, metrics)
+        metrics = jax.tree.map(jnp.mean, metrics)
+        if config.scale_rewards:
+            metrics["critic/value"] *= state.normalisers["return"].scale(_MIN_RETURN_STD)
+        return state.count_update(), metrics
 
     def loss(
         self, params: Params, normalisers: Normalisers, steps: Experience, key: jax.Array
@@ -214,7 +218,8 @@ class PPO(ModelFree):
             running = returns.running_returns(reward, last.is_last, config.discount)
             normaliser = state.normalisers["return"].update(running, last.valid)
             state = state.with_entries(normalisers={"return": normaliser})
-            reward = jnp.clip(reward / normaliser.scale(1e-4), -_REWARD_LIMIT, _REWARD_LIMIT)
+            reward /= normaliser.scale(_MIN_RETURN_STD)
+            reward = jnp.clip(reward, -_REWARD_LIMIT, _REWARD_LIMIT)
 
         value_of = functools.partial(self._value, state.params, state.normalisers)
         value = self.over_rollout(value_of, steps.obs)

@@ -27,6 +27,8 @@ class Predictor(abc.ABC):
     lacks_observations: str | None = None
     #: Why the rewards of `step` mean nothing, if they do not.
     lacks_rewards: str | None = None
+    #: Whether `step` is trained to give the very `features` that `observe` then would.
+    predicts_features = False
 
     @abc.abstractmethod
     def weights(self, state: PyTree) -> PyTree:

@@ -199,10 +199,11 @@ class SAC(SquashedGaussian):
         policy = self.distribution(state.params["actor"], batch.obs)
         action, log_prob = policy.squashed_sample(noise[0])
         next_value = self.next_value(state, batch.next_obs, batch.next_obs, noise[1])
+        unit = state.scales.reward_unit
         values = {
-            "reward": batch.reward,
-            "Q target": self.bellman_target(batch, next_value),
-            "Q value": self.critic(state.params["critic"], batch.obs, batch.action).T,
+            "reward": unit * batch.reward,
+            "Q target": unit * self.bellman_target(batch, next_value),
+            "Q value": unit * self.critic(state.params["critic"], batch.obs, batch.action).T,
             "policy's action": action,
             "policy's log-probability": log_prob,
             "policy's deviation": policy.std,

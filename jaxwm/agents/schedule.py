@@ -51,7 +51,7 @@ class Job:
     The batch is `Rows` for one draw, and a dict of them for a dict of draws. Periods are in the
     phase's unit. A fraction of a call is carried over. The first round has `burst` more calls. A
     job that `stops_early` skips the rest of a round once its metric `done` is true. Offline, that
-    ends the phase.
+    ends the phase. Unless it `moves_scales`, its batches leave the run's scaling as it is.
     """
 
     name: str
@@ -62,6 +62,7 @@ class Job:
     start: int = 0
     stops_early: bool = False
     burst: int = 0
+    moves_scales: bool = True
 
     @property
     def listed_draws(self) -> list[Draw]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.agents.base import Loss, continuous_size
-from jaxwm.agents.parts.actor_critic import ActorCritic, ActorCriticConfig, CriticUpdated
+from jaxwm.agents.parts.actor_critic import ActorCritic, CriticUpdated
 from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
 from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.parts.train_state import TrainState, Updated
@@ -19,6 +19,8 @@ from jaxwm.maths.reductions import masked_mean
 from jaxwm.models.heads import Actor, Critics, Features
 from jaxwm.models.layers import Network
 from jaxwm.settings import Fraction, NonNegative
+
+_SATURATED = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,21 +41,26 @@ class NoiseConfig:
 class TD3Config(OffPolicyConfig):
     """TD3 on observations. With one critic and no target noise it is DDPG."""
 
+    # The weight of a penalty on the square of what the actor's output has beyond 2, before its
+    # tanh. Out there the critics' gradient no longer reaches it, and it could never come back.
+    saturation_penalty: NonNegative = 0.0
     noise: NoiseConfig = NoiseConfig()
 
     exploring_keys = ("agent.noise.exploration", "agent.noise.random_action")
 
     def build(self, spec: Spec) -> OffPolicy:
         size = continuous_size(spec, "TD3, like DDPG,")
-        return OffPolicy(self, spec, TD3(self, self.noise, size))
+        return OffPolicy(self, spec, TD3(self, size))
 
 
 class TD3(ActorCritic):
     """The algorithm. Its parameters are `actor` and `critic`."""
 
-    def __init__(self, config: ActorCriticConfig, noise: NoiseConfig, action_size: int) -> None:
+    config: TD3Config
+
+    def __init__(self, config: TD3Config, action_size: int) -> None:
         self.config = config
-        self.noise = noise
+        self.noise = config.noise
         self.action_size = action_size
         self.actor = Network(Actor(config.actor, action_size, config.precision))
         self.critic = Network(Critics(config.critic, config.precision, config.critic.count))
@@ -104,9 +111,12 @@ class TD3(ActorCritic):
         return loss, {"loss/critic": loss, "critic/value": masked_mean(q[0], batch.weight)}
 
     def actor_loss(self, actor: Params, critic: Params, batch: Transitions) -> jax.Array:
-        """-Q_1(s, pi(s))."""
-        q = self.critic(critic, batch.obs, jnp.tanh(self.actor(actor, batch.obs)))
-        return -masked_mean(q[0], batch.weight * batch.obs.is_real)
+        """-Q_1(s, pi(s)), and the penalty on a saturated tanh."""
+        output = self.actor(actor, batch.obs)
+        loss = -self.critic(critic, batch.obs, jnp.tanh(output))[0]
+        if weight := self.config.saturation_penalty:
+            loss += weight * jnp.sum(jax.nn.relu(jnp.abs(output) - _SATURATED) ** 2, -1)
+        return masked_mean(loss, batch.weight * batch.obs.is_real)
 
     def update_actor(self, state: TrainState, batch: Transitions) -> Updated:
         """Steps the actor, through the critics as they now are."""

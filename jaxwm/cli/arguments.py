@@ -81,6 +81,14 @@ def _seeds(text: str) -> list[int]:
     return list(map(int, words))
 
 
+def _names(text: str) -> list[str]:
+    # Only a list with no commas is split at spaces, so that a path may hold one.
+    names = [name.strip() for name in re.split(r"[,\n]" if "," in text else r"\s", text)]
+    if not any(names):
+        raise argparse.ArgumentTypeError(f"expected a list, as in A,B, not {text!r}")
+    return list(filter(None, names))
+
+
 def _renaming(text: str) -> tuple[str, str]:
     # The last sign divides it, since the name of a line may hold settings.
     old, _, new = text.rpartition("=")
@@ -132,6 +140,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--coordinator", metavar="ADDRESS:PORT", help="join any other cluster, at its host 0")
     add("--hosts", type=_count, metavar="N", help="the number of processes in that cluster")
     add("--host-index", type=int, metavar="I", help="this process's index in it, from 0")
+
+    summary = "Train every config on every task with every seed, skipping what is finished."
+    add = command("sweep", summary, any_key).add_argument
+    add("--configs", type=_names, required=True, metavar="A,B", help="such as sac:cpu,tdmpc2:cpu")
+    add("--tasks", type=_names, default=[], metavar="X,Y", help="default: each config's own")
+    add("--seeds", type=_seeds, default=[0, 1, 2], metavar="A,B", help="default: 0,1,2")
+    add("--workdir", type=as_path, help="the folder that holds the runs (default: runs)")
+    submit = "submit each run with these options, as in --slurm='--time=4:00:00 --gpus=1'"
+    add("--slurm", nargs="?", const="", metavar="OPTIONS", help=submit)
+    add("--dry-run", action="store_true", help="print the commands, and run none")
 
     add = command("config", "Print every key of a config, with its meaning.", any_key).add_argument
     add("config", metavar="CONFIG", help=_CONFIG_HELP)

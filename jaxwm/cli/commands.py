@@ -48,6 +48,14 @@ def _join_hosts(options: Namespace) -> None:
     hosts.join(*named)
 
 
+def sweep(options: Namespace) -> None:
+    """Trains or submits a grid of runs."""
+    from jaxwm.cli import sweep
+
+    axes = options.configs, options.tasks, options.seeds
+    sweep.run(sweep.grid(*axes, options.overrides, options.workdir), options.slurm, options.dry_run)
+
+
 def config(options: Namespace) -> None:
     """Prints every key of a config on a line of its own, with its value and its meaning."""
     try:
@@ -62,6 +70,12 @@ def config(options: Namespace) -> None:
         config = config.arranged(not devices.Devices().is_cpu)
     if note := config.arrangement.note(settings.flatten(config)):
         print(note, file=sys.stderr)
+    if config.env.may_have_own_limit:
+        print(
+            "A run reads the environment's time limit, which its discount and budget may follow. "
+            "To see those here, give it as --config.env.episode_steps=N.",
+            file=sys.stderr,
+        )
     meanings = keys.meanings(config)
     lines = []
     for key, value in settings.flatten(config).items():
@@ -108,13 +122,14 @@ def status(options: Namespace) -> None:
         print(f"warning: {path} is not a run folder, and is left out.", file=sys.stderr)
     statuses = [status.read(run) for runs in found.values() for run in runs]
     if options.json:
-        print(
-            json.dumps(
-                [{k: x for k, x in own._asdict().items() if x is not None} for own in statuses]
-            )
-        )
+        rows = (own._asdict().items() for own in statuses)
+        print(json.dumps([{k: x for k, x in row if x not in (None, (), [])} for row in rows]))
         return
-    _print_table([(x.run, x.state, f"{x.step:,}/{x.budget:,}", x.error or "") for x in statuses])
+    rows_of_text = []
+    for own in statuses:
+        remark = own.error or "; ".join(text.partition(":")[0] for text in own.diagnoses)
+        rows_of_text.append((own.run, own.state, f"{own.step:,}/{own.budget:,}", remark))
+    _print_table(rows_of_text)
 
 
 def plot(options: Namespace) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxwm import files
 from jaxwm.aliases import Json
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.fitting import fit, observed
+from jaxwm.data.fitting import fit, observed, with_entries_of
 from jaxwm.data.formats import detection
 from jaxwm.data.recording import Recording, only, some_of, without_terminals
 from jaxwm.data.rows import TASK, Rows
@@ -61,7 +61,7 @@ class Dataset:
                 "name one task's file or folder"
             )
         if contents.spec:
-            spec.require_same(contents.spec, f"the dataset {self.path}")
+            spec.require_same(contents.spec.arranged_as(spec), f"the dataset {self.path}")
         if env:
             self._compare(env)
         is_scaled = config.actions == "scaled" if config.actions else contents.has_scaled_actions
@@ -74,6 +74,7 @@ class Dataset:
                 clips = config.clip_actions or (recording.is_unclipped and is_scaled)
                 rows, clipped = fit(recording._replace(rows=rows), spec, is_scaled, clips)
                 self._clipped += clipped
+            rows = with_entries_of(spec, rows)
             if by_task:
                 rows = rows._replace(extras={TASK: np.full_like(rows.reward, recording.task)})
             yield rows
@@ -104,7 +105,7 @@ class Dataset:
         returns = np.concatenate(self._returns)
         line = (
             f"{self.path} ({self._contents.format}), {self._counts['usable_steps']:,} steps in "
-            f"{len(returns):,} episodes of mean return {returns.mean():.1f}; "
+            f"{len(returns):,} episodes of mean return {returns.mean():.5g}; "
             f"{self._counts['dropped_rows']:,} rows dropped and {len(self.faults)} episodes skipped"
         )
         if self._clipped:

@@ -1,12 +1,13 @@
 """Converts a recording to the arrays that an agent sees in a given environment."""
 
+import dataclasses
 import math
 
 import numpy as np
 
 from jaxwm.data.recording import Recording, some_of, spelt
 from jaxwm.data.rows import Rows
-from jaxwm.envs.spec import ActionSpec, Entry, Spec
+from jaxwm.envs.spec import ACTION_MASK, ActionSpec, Entry, Spec
 from jaxwm.errors import UserError
 
 # Bounds and actions are often rounded differently.
@@ -16,7 +17,7 @@ _ACTION_TOLERANCE = 1e-3
 def observed(recording: Recording, spec: Spec) -> Recording:
     """The recording without the observations that the environment does not show."""
     arrays = recording.rows.observation
-    used = set(_sources(recording, spec))
+    used = set(_sources(recording, _expected(recording, spec)))
     rows = recording.rows._replace(observation={k: x for k, x in arrays.items() if k in used})
     unused = (key for key in arrays if key not in used)
     return recording._replace(rows=rows, left_out=(*recording.left_out, *unused))
@@ -27,6 +28,7 @@ def fit(
 ) -> tuple[Rows, int]:
     """Rows in the layout of `spec`, and how many actions were clipped. A misfit is named by key."""
     rows = recording.rows
+    spec = _expected(recording, spec)
     keys = _sources(recording, spec)
     arrays = [rows.observation[key] for key in keys]
     if len(keys) < len(spec.entries):
@@ -47,6 +49,21 @@ def fit(
     clipped = int((np.abs(scaled) > 1 + _ACTION_TOLERANCE).any(1).sum())
     reward = rows.reward.astype(np.float32)
     return rows._replace(observation=observation, action=action, reward=reward, extras={}), clipped
+
+
+def with_entries_of(spec: Spec, rows: Rows) -> Rows:
+    """`rows`, [N, ...], with just the entries of `spec`. A missing mask allows every action."""
+    allowing = {ACTION_MASK: np.ones(rows.action.shape, np.float32)} if spec.mask else {}
+    arrays = allowing | rows.observation
+    kept = {key: x for key, x in arrays.items() if any(key == own.key for own in spec.stored)}
+    return rows._replace(observation=kept)
+
+
+def _expected(recording: Recording, spec: Spec) -> Spec:
+    """A spec whose entries are all those that the recording must hold."""
+    has_mask = ACTION_MASK in recording.rows.observation
+    entries = spec.stored if has_mask else spec.entries + spec.privileged
+    return dataclasses.replace(spec, entries=entries, mask=None, privileged=())
 
 
 def _sources(recording: Recording, spec: Spec) -> list[str]:

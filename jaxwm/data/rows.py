@@ -84,7 +84,7 @@ def layout(spec: Spec, extras: Mapping[str, Any] | None = None) -> Layout:
         for name, x in (extras or {}).items()
     }
     return {
-        **{_OBSERVATION + entry.key: (entry.shape, entry.dtype) for entry in spec.entries},
+        **{_OBSERVATION + entry.key: (entry.shape, entry.dtype) for entry in spec.stored},
         "action": ((spec.action.size,), number),
         "reward": ((), number),
         **dict.fromkeys(("is_first", "is_last", "is_terminal", "is_unseen"), ((), np.dtype(bool))),

@@ -10,6 +10,7 @@ import numpy as np
 from jaxwm.aliases import PyTree
 from jaxwm.envs.spec import ActionSpec, Choices, Entry
 from jaxwm.errors import UserError
+from jaxwm.maths.distributions import Categoricals, masked
 
 
 def find(entry: Entry, observation: PyTree) -> jax.Array:
@@ -48,8 +49,11 @@ def decode(spec: ActionSpec, action: jax.Array) -> jax.Array:
     return values.astype(dtype).reshape(spec.source_shape)
 
 
-def random_action(spec: ActionSpec, key: jax.Array) -> jax.Array:
-    """A uniformly random action, [size]."""
+def random_action(spec: ActionSpec, key: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+    """A uniformly random action, [size], among those that a `mask`, [size], allows."""
+    if spec.choices and mask is not None:
+        scores = masked(jax.random.uniform(key, mask.shape), mask)
+        return Categoricals.from_logits(scores, spec.choices.counts).mode()
     if spec.choices:
         counts = np.array(spec.choices.counts)
         return _one_hot(spec.choices, jax.random.randint(key, counts.shape, 0, counts))

@@ -41,7 +41,9 @@ class JaxEnvironment:
 
     def __init__(self, form: Form, config: EnvConfig) -> None:
         self.form = form
-        self.spec = read_spec(form.observation_space, form.action_space, config.action_limit)
+        self.spec = read_spec(
+            form.observation_space, form.action_space, config.action_limit, config
+        )
         self._config = config
         action = np.zeros(self.spec.action.size, np.float32)
         command = jax.eval_shape(functools.partial(conversion.decode, self.spec.action), action)
@@ -102,7 +104,7 @@ class JaxEnvironment:
         return self.layout.pack(after.state), outcome
 
     def _observe(self, observation: PyTree) -> tuple[dict[str, Array], Array]:
-        entries = self.spec.entries
+        entries = self.spec.stored
         values = [conversion.find(entry, observation) for entry in entries]
         encoded = {x.key: conversion.encode(x, v) for x, v in zip(entries, values, strict=True)}
         return encoded, all_finite(values)

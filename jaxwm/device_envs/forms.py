@@ -34,6 +34,8 @@ class Form(abc.ABC):
 
     def __init__(self, env: Any) -> None:
         self.env = env
+        #: The steps after which it ends an episode by itself, if it says. This is Brax's name.
+        self.time_limit = getattr(env, "episode_length", None)
 
     @abc.abstractmethod
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
@@ -99,7 +101,7 @@ class GymnaxForm(Form):
         super().__init__(env)
         self._params = params
         limits = [getattr(params, name, None) for name in ("max_steps_in_episode", "max_timesteps")]
-        self._limit = next((int(limit) for limit in limits if limit is not None), None)
+        self.time_limit = next((int(limit) for limit in limits if limit is not None), None)
         self.action_space = _from_gymnax(env.action_space(params))
         self.observation_space = _from_gymnax(env.observation_space(params), self.start[1])
 
@@ -117,7 +119,7 @@ class GymnaxForm(Form):
         if hasattr(self.env, "is_truncated"):
             truncated = self.env.is_truncated(inner, self._params)
         else:  # Craftax, and gymnax before 1.0, are also `done` at their time limit.
-            truncated = self._limit is not None and steps + 1 >= self._limit
+            truncated = self.time_limit is not None and steps + 1 >= self.time_limit
             done = jnp.logical_and(done, jnp.logical_not(truncated))
         metrics = {name: x for name, x in info.items() if name != "discount"}
         state = inner, later_key, steps + 1

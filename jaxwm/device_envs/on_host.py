@@ -31,6 +31,7 @@ class JaxSimulator:
         self.compiled = JaxEnvironment(form, config)
         self.observation_space: gymnasium.Space = form.observation_space
         self.action_space: gymnasium.Space = form.action_space
+        self.time_limit = form.time_limit
         self._config = config
         self._reset = jax.jit(self._traced_reset)
         self._step = jax.jit(self._traced_step)

@@ -11,7 +11,7 @@ from jaxwm.errors import UserError, unknown
 from jaxwm.imports import as_reference
 from jaxwm.integers import ceil_div
 from jaxwm.key_rules import RESUMABLE, Needs
-from jaxwm.settings import Convert, Count, Environments, NoneOrSeveral, Range
+from jaxwm.settings import Convert, Count, Environments, Natural, NoneOrSeveral, Range
 
 # Hafner et al. 2019, appendix A.
 _PUBLISHED_REPEATS = {
@@ -29,6 +29,10 @@ _IF_RENDERED = Needs("renders_observations", "the agent sees no frames that jaxw
 _PREFIXES = ("dmc", "gym", "atari", "crafter", "meta", "playground")
 _DM_CONTROL_STEPS = 1000
 _MAX_TARGET_SIZE = 2**20
+# A budget that follows the time limit has this many episodes, or this many steps if that is more.
+_EPISODES, _LEAST_STEPS = 400, 20_000
+# However long episodes are, it has this many.
+_LEAST_EPISODES = 20
 
 DOT = "jaxwm.envs.dot:Dot"
 
@@ -56,6 +60,17 @@ class EnvConfig:
     rendering: Rendering = "standard"
     # Truncates episodes after this many simulator steps.
     time_limit: Count | None = None
+    # The time limit that the environment keeps itself, or 0 for none. Small variants derive their
+    # discount and budget from it. By default, a factory or a gym/ task is asked when a run starts.
+    episode_steps: Natural | None = None
+    # The entries of an observation that are used, as names or patterns. By default, all.
+    observation_keys: tuple[str, ...] = ()
+    # Keeps discrete actions to those that an `action_mask` allows: an entry of the observation or
+    # of `info`, or the method `action_masks`. By default it does, except for an agent of your own.
+    action_mask: bool | None = None
+    # Shows the entry `privileged_state` to critics alone. Otherwise it is an input like any other.
+    # By default it does, except for an agent of your own.
+    privileged_state: bool | None = None
     # Stands in for infinite action bounds: they become minus and plus this.
     action_limit: Annotated[float, Range(1e-6)] | None = None
     # Keyword arguments for the factory, `gymnasium.make` or the dm_control task.
@@ -106,6 +121,11 @@ class EnvConfig:
     def step_limit(self) -> int | None:
         """The steps after which jaxwm truncates an episode: `time_limit`, or its default."""
         return self.time_limit or (_DM_CONTROL_STEPS if self.family == "playground" else None)
+
+    @property
+    def may_have_own_limit(self) -> bool:
+        """Whether the environment has yet to be asked for `episode_steps`."""
+        return self.episode_steps is None and self.family in ("factory", "gym")
 
     @property
     def horizon(self) -> int | None:
@@ -176,9 +196,24 @@ def published_action_repeat(env: EnvConfig) -> int:
 
 def episode_limit(env: EnvConfig) -> int:
     """The most simulator steps in an episode, where that is declared. Otherwise, dm_control's."""
-    limits = [env.step_limit, env.horizon and env.horizon * env.action_repeat]
+    limits = [env.step_limit, env.episode_steps, env.horizon and env.horizon * env.action_repeat]
     if env.family == "dmc":
         limits.append(_DM_CONTROL_STEPS)
     if env.family == "gym":
         limits.append(env.options.get("max_episode_steps", plugins.registered_limit(env.task)))
     return min((x for x in limits if isinstance(x, int) and x > 0), default=_DM_CONTROL_STEPS)
+
+
+def discount_for(env: EnvConfig, usual: float) -> float:
+    """`usual`, or less where that looks beyond a fifth of an episode, as in TD-MPC2."""
+    if not env.episode_steps:
+        return usual
+    return min(max(1 - 5 / ceil_div(episode_limit(env), env.action_repeat), 0.95), usual)
+
+
+def budget_for(env: EnvConfig, usual: int) -> int:
+    """The `usual` simulator steps, or fewer for short episodes, or more for very long ones."""
+    if not env.episode_steps:
+        return usual
+    limit = episode_limit(env)
+    return max(min(max(_EPISODES * limit, _LEAST_STEPS), usual), _LEAST_EPISODES * limit)

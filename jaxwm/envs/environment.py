@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import math
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, cast
@@ -13,8 +14,8 @@ import numpy as np
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.rendering import advice_for
 from jaxwm.envs.simulators import GymSimulator, make_simulator
-from jaxwm.envs.spaces import read_spec
-from jaxwm.envs.spec import CLEAN_IMAGE, Observation, Spec
+from jaxwm.envs.spaces import mask_entry, read_spec
+from jaxwm.envs.spec import ACTION_MASK, CLEAN_IMAGE, Observation, Spec
 from jaxwm.errors import UserError, summarise
 
 # Matched by name, so that no simulator has to be imported to recognise its errors.
@@ -53,6 +54,7 @@ class Environment:
         self._config = config
         self._name = f"environment {index} ({config.name})"
         self._steps = 0
+        self._observation: Observation = {}
         size = config.image_size
         render_size = max(size if config.renders_observations else 0, video_size or 0) or None
         with self._named("setup"):
@@ -62,13 +64,22 @@ class Environment:
                 space = gymnasium.spaces.Box(0, 255, (size, size, 3), np.uint8)
             if config.distraction.paired:
                 space = gymnasium.spaces.Dict({"image": space, CLEAN_IMAGE: space})
-            self._spec = read_spec(space, self._simulator.action_space, config.action_limit)
+            spec = read_spec(space, self._simulator.action_space, config.action_limit, config)
+            self._spec = self._with_own_mask(spec)
+            if self._spec.mask and config.action_repeat > 1:
+                raise UserError("a held action could become masked, so env.action_repeat must be 1")
         if config.task_vector:
             self.set_task(config.task_vector)
 
     def spec(self) -> Spec:
         """The description of its observations and actions."""
         return self._spec
+
+    def time_limit(self) -> int:
+        """The simulator steps after which it ends an episode by itself, or 0 if it does not say."""
+        limit: Any = getattr(self._simulator, "time_limit", None)
+        is_number = isinstance(limit, int | float | np.integer)
+        return math.ceil(limit) if is_number and 0 < limit < 10**18 else 0
 
     def is_jax(self) -> bool:
         """Whether it is written in JAX, so that a compiled loop can step it."""
@@ -120,12 +131,29 @@ class Environment:
         with self._named("close"):
             self._simulator.close()
 
+    def _with_own_mask(self, spec: Spec) -> Spec:
+        """`spec` with the mask that a Gymnasium environment gives beside its observation."""
+        simulator = self._simulator
+        may_have_one = self._config.action_mask and spec.action.choices and not spec.mask
+        if not (may_have_one and isinstance(simulator, GymSimulator)):
+            return spec
+        try:
+            simulator.reset(seed=0)  # No space describes `info`.
+        except Exception:
+            return spec  # The first episode's reset will report it.
+        mask = simulator.action_mask()
+        if mask is None:
+            return spec
+        return dataclasses.replace(spec, mask=mask_entry(np.shape(mask), spec.action))
+
     def _of_family(self, name: str) -> Callable:
         if isinstance(self._simulator, GymSimulator) and (method := self._simulator.method(name)):
             return method
         raise UserError("it lacks this method, and so is no family of tasks like meta/grid")
 
     def _repeat(self, action: np.ndarray) -> Step:
+        if not self._spec.allows(self._observation, action):
+            raise UserError(f"the action {self._spec.action.decode(action)} is masked")
         total = 0.0
         infos = []
         for _ in range(self._config.action_repeat):
@@ -139,16 +167,24 @@ class Environment:
                 break
         targets = {key: _target(info, key, x) for key, x in self._config.info_targets.items()}
         outcome = total, len(infos), is_last, terminated
-        return Step(self._observe(observation), *outcome, (*infos,), targets)
+        return Step(self._observe(observation, is_last), *outcome, (*infos,), targets)
 
-    def _observe(self, observation: object) -> Observation:
+    def _observe(self, observation: object, is_last: bool = False) -> Observation:
         if self._config.renders_observations:
             observation = self._simulator.render(self._config.image_size)
         if self._config.distraction.paired:
             twin = getattr(self._simulator, "twin", None)  # Without distractions there is none.
             clean = twin.render(self._config.image_size) if twin else observation
             observation = {"image": observation, CLEAN_IMAGE: clean}
-        return self._spec.encode(observation)
+        spec = self._spec
+        encoded = {x.key: x.encode(observation) for x in (*spec.entries, *spec.privileged)}
+        if spec.mask:
+            source = observation if spec.mask.path else cast(Any, self._simulator).action_mask()
+            if source is None and is_last:  # No action follows, so a mask need not be given.
+                source = np.ones(spec.mask.source_shape)
+            encoded[ACTION_MASK] = spec.mask.encode(source)
+        self._observation = encoded
+        return encoded
 
     def _guarded(self, call: str, function: Callable[[], Step]) -> Step | PhysicsFailure:
         try:

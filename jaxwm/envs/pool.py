@@ -45,6 +45,9 @@ class Pool:
             if not self.config.is_jax:
                 before_workers()
             self._open(first if self.config.is_jax else self.numbers)
+            if config.may_have_own_limit and first:
+                limit = self._ask(first[0], "time_limit")
+                self.config = dataclasses.replace(self.config, episode_steps=limit)
             self._cleanup = self._cleanup.pop_all()
 
     @property
@@ -69,10 +72,14 @@ class Pool:
                 self.spec: Spec = spec
             self.spec.require_same(spec, f"copy {index} of {self.config.name}")
 
+    def _ask(self, index: int, method: str) -> Any:
+        if not self._workers:
+            return getattr(self._local[index], method)()
+        self._workers[index].send(method)
+        return self._workers[index].receive()
+
     def _note_if_jax(self, index: int) -> None:
-        if self._workers:
-            self._workers[index].send("is_jax")
-        if self._workers[index].receive() if self._workers else self._local[index].is_jax():
+        if self._ask(index, "is_jax"):
             self.config = dataclasses.replace(self.config, has_jax_factory=True)
             if self._workers:
                 self._cleanup.close()

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import logging
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import gymnasium
@@ -17,6 +17,7 @@ from jaxwm.aliases import PyTree
 from jaxwm.envs import games, names, plugins, robotics, spaces, tasks
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.families import FAMILIES
+from jaxwm.envs.spec import ACTION_MASK
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
 
@@ -107,6 +108,23 @@ class GymSimulator:
         self._env = env
         self.observation_space = env.observation_space
         self.action_space = env.action_space
+        self._info: object = None
+
+    @property
+    def time_limit(self) -> object:
+        """That of its `TimeLimit` wrapper, or an attribute of a usual name, if it has either."""
+        names = "_max_episode_steps", "max_episode_steps", "max_steps"
+        return next(filter(None, map(self.method, names)), None)
+
+    def action_mask(self) -> Any:
+        """What the last `info`, or else the method `action_masks`, says is allowed now."""
+        if isinstance(self._info, Mapping) and ACTION_MASK in self._info:
+            mask = self._info[ACTION_MASK]
+        else:
+            method = self.method("action_masks")
+            mask = method() if callable(method) else None
+        # Gymnasium masks a MultiDiscrete with one array for each element.
+        return np.hstack(mask) if isinstance(mask, tuple) else mask
 
     def method(self, name: str) -> Callable | None:
         """The environment's method of this name, under any wrappers, if it has one."""
@@ -117,12 +135,14 @@ class GymSimulator:
 
     def reset(self, seed: int) -> PyTree:
         self._use_own_gl_context()
-        return _unpack(self._env.reset(seed=seed), "observation", "info")[0]
+        observation, self._info = _unpack(self._env.reset(seed=seed), "observation", "info")
+        return observation
 
     def step(self, action: np.ndarray | int) -> StepResult:
         self._use_own_gl_context()
         parts = ("observation", "reward", "terminated", "truncated", "info")
         observation, reward, terminated, truncated, info = _unpack(self._env.step(action), *parts)
+        self._info = info
         terminated = _flag("terminated", terminated)
         return observation, reward, terminated, _flag("truncated", truncated), info
 
@@ -151,6 +171,7 @@ class DmEnvSimulator:
         self._camera = camera
         self.observation_space = spaces.from_dm_env(env.observation_spec())
         self.action_space = spaces.from_dm_env(env.action_spec())
+        self.time_limit = getattr(env, "_step_limit", None)  # dm_control's own name for it.
 
     def reset(self, seed: int) -> PyTree:
         # dm_env has no seeding call. These are the generators of the suite and of Composer.

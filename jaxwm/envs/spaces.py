@@ -1,5 +1,6 @@
 """Reads a `Spec` off Gymnasium spaces, and Gymnasium spaces off dm_env specs."""
 
+import fnmatch
 import math
 from collections.abc import Iterator, Mapping
 
@@ -7,8 +8,9 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxwm.aliases import PyTree
-from jaxwm.envs.spec import ActionSpec, Choices, Entry, Spec
-from jaxwm.errors import UserError
+from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.spec import ACTION_MASK, PRIVILEGED_STATE, ActionSpec, Choices, Entry, Spec
+from jaxwm.errors import UserError, unknown
 
 # Anything smaller is a vector: strided convolutions would have nothing to slide over.
 _MIN_IMAGE_SIDE = 8
@@ -21,9 +23,24 @@ Path = tuple[str | int, ...]
 _Discrete = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
-def read_spec(observation: spaces.Space, action: spaces.Space, action_limit: float | None) -> Spec:
-    """The `Spec` of Gymnasium spaces. Those that no agent can use are refused by name."""
+def read_spec(
+    observation: spaces.Space,
+    action: spaces.Space,
+    action_limit: float | None,
+    config: EnvConfig | None = None,
+) -> Spec:
+    """The `Spec` of Gymnasium spaces. Those that no agent can use are refused by name.
+
+    A `config` may choose among the entries, and set a mask and a privileged state apart.
+    """
     leaves = dict(_leaves(observation, ()))
+    action_spec = _action_spec(action, action_limit)
+    _require_within("the action", action_spec.size, _MAX_ACTION_SIZE)
+    mask = None
+    if config and config.action_mask and action_spec.choices and (ACTION_MASK,) in leaves:
+        mask = mask_entry(_shape(leaves.pop((ACTION_MASK,))), action_spec, (ACTION_MASK,))
+    if config and config.observation_keys:
+        leaves = _chosen(leaves, config.observation_keys)
     text = [path for path, space in leaves.items() if _is_text(space)]
     kept = {path: space for path, space in leaves.items() if path not in text}
     entries = [entry for path, space in kept.items() if (entry := _entry(space, path))]
@@ -33,11 +50,48 @@ def read_spec(observation: spaces.Space, action: spaces.Space, action_limit: flo
     if clashes := {key for key in keys if keys.count(key) > 1}:
         raise UserError(f"two observations flatten to the key {min(clashes)!r}; rename one")
     entries.sort(key=lambda entry: entry.key)
-    action_spec = _action_spec(action, action_limit)
     for entry in entries:
         _require_within(f"observation {entry.key!r}", math.prod(entry.shape), _MAX_OBSERVED)
-    _require_within("the action", action_spec.size, _MAX_ACTION_SIZE)
-    return Spec(tuple(entries), action_spec, tuple(keys), tuple(map(_key, text)))
+    privileged = _privileged(entries) if config and config.privileged_state else ()
+    inputs = tuple(entry for entry in entries if entry not in privileged)
+    return Spec(inputs, action_spec, tuple(keys), tuple(map(_key, text)), mask, privileged)
+
+
+def mask_entry(shape: tuple[int, ...], action: ActionSpec, path: Path = ()) -> Entry:
+    """The entry of a mask, which must have a flag for each choice."""
+    if math.prod(shape) != action.size:
+        raise UserError(
+            f"the {ACTION_MASK} has shape {shape}, and the action has {action.size} choices; give "
+            "a flag for each, or set env.action_mask=false"
+        )
+    return Entry(ACTION_MASK, path, "vector", shape)
+
+
+def _chosen(leaves: dict[Path, spaces.Space], names: tuple[str, ...]) -> dict[Path, spaces.Space]:
+    """The leaves that `env.observation_keys` names, alone or by a dict that holds them."""
+    entry = _entry(leaves[()], ()) if () in leaves else None
+    keys = {path: entry.key if entry else _key(path) for path in leaves}
+
+    def is_named(key: str, name: str) -> bool:
+        return key == name or key.startswith(f"{name}/") or fnmatch.fnmatchcase(key, name)
+
+    for name in names:
+        if name != ACTION_MASK and not any(is_named(key, name) for key in keys.values()):
+            raise unknown("entry in env.observation_keys", name, keys.values())
+    return {path: x for path, x in leaves.items() if any(is_named(keys[path], n) for n in names)}
+
+
+def _privileged(entries: list[Entry]) -> tuple[Entry, ...]:
+    """The entries for critics alone. If there are no others, a policy needs them too."""
+    found = tuple(entry for entry in entries if entry.path[:1] == (PRIVILEGED_STATE,))
+    if len(found) == len(entries):
+        return ()
+    if images := [entry.key for entry in found if entry.kind == "image"]:
+        raise UserError(
+            f"{images[0]!r} is an image, and critics take only vectors beside the policy's inputs; "
+            "leave it out with env.observation_keys, or set env.privileged_state=false"
+        )
+    return found
 
 
 def from_dm_env(spec: PyTree) -> spaces.Space:

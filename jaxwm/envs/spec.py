@@ -12,13 +12,16 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from jaxwm.aliases import Json, PyTree
+from jaxwm.aliases import Array, Json, PyTree
 from jaxwm.errors import UserError
 
 Observation = dict[str, np.ndarray]
 
 # The key of a frame without its distractions.
 CLEAN_IMAGE = "clean_image"
+# The keys of the discrete actions that are allowed, and of what only critics see.
+ACTION_MASK = "action_mask"
+PRIVILEGED_STATE = "privileged_state"
 
 _LARGEST_FLOAT32 = np.finfo(np.float32).max
 
@@ -40,6 +43,10 @@ class Choices:
         """The best value of each element, given scores, [sum(counts)]."""
         pairs = zip(self._blocks, self.starts, strict=True)
         return [int(vector[block].argmax()) + start for block, start in pairs]
+
+    def allows(self, mask: np.ndarray, vector: np.ndarray) -> bool:
+        """Whether `mask` allows the best values of `vector`. A block of zeros forbids nothing."""
+        return all(mask[x][vector[x].argmax()] > 0 or not mask[x].any() for x in self._blocks)
 
     @functools.cached_property
     def _blocks(self) -> list[slice]:
@@ -167,8 +174,11 @@ class ActionSpec:
         high = np.array(self.high)
         return low, high, (high + low) / 2, (high - low) / 2
 
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
-        """A uniformly random action, [size]."""
+    def sample(self, rng: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
+        """A uniformly random action, [size], among those that a `mask`, [size], allows."""
+        if self.choices and mask is not None:
+            chosen = self.choices.values(rng.random(self.size) + (mask > 0))
+            return self.choices.one_hot(np.subtract(chosen, self.choices.starts))
         if self.choices:
             return self.choices.one_hot(rng.integers(self.choices.counts))
         return rng.uniform(-1, 1, self.size).astype(np.float32)
@@ -184,6 +194,20 @@ class Spec:
     own_order: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     # The keys that hold text, which no agent sees.
     left_out: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    # Says which discrete actions are allowed. With no path, it comes beside the observation.
+    mask: Entry | None = None
+    # The vectors that critics may read, and no policy.
+    privileged: tuple[Entry, ...] = ()
+
+    @property
+    def for_acting(self) -> tuple[Entry, ...]:
+        """The entries that a policy needs: its inputs, and any mask."""
+        return (*self.entries, self.mask) if self.mask else self.entries
+
+    @property
+    def stored(self) -> tuple[Entry, ...]:
+        """The entries of a row."""
+        return self.for_acting + self.privileged
 
     @property
     def images(self) -> tuple[Entry, ...]:
@@ -195,8 +219,21 @@ class Spec:
         """The entries that are not frames."""
         return tuple(entry for entry in self.entries if entry.kind != "image")
 
+    def inputs_in(self, observation: Mapping[str, Array]) -> dict[str, Array]:
+        """An encoded observation without its mask and its privileged state."""
+        return {entry.key: observation[entry.key] for entry in self.entries}
+
+    def mask_in(self, observation: Mapping[str, Array]) -> Array:
+        """The flags, [..., A], of the actions that an encoded observation allows, or None."""
+        return observation[ACTION_MASK] if self.mask else None
+
+    def allows(self, observation: Observation, action: np.ndarray) -> bool:
+        """Whether an encoded observation's mask, if there is one, allows an agent's action."""
+        choices = self.action.choices
+        return not (choices and self.mask) or choices.allows(observation[ACTION_MASK], action)
+
     def encode(self, observation: PyTree) -> Observation:
-        """An environment's observation as a flat dict of checked arrays."""
+        """An environment's observation as a flat dict of checked inputs."""
         return {entry.key: entry.encode(observation) for entry in self.entries}
 
     def describe(self, image: Callable[[tuple[int, ...]], str] = str) -> dict[str, str]:
@@ -207,6 +244,10 @@ class Spec:
             f"{image(entry.shape) if entry.kind == 'image' else entry.shape}"
             for entry in self.entries
         }
+        for entry in self.privileged:
+            lines[f"observation {entry.key!r}"] = f"{entry.source_shape} -> for critics alone"
+        if self.mask:
+            lines[f"observation {ACTION_MASK!r}"] = "says which actions are allowed"
         action = self.action
         if choices := action.choices:
             text = f"discrete, {list(choices.counts)} choices from {list(choices.starts)}"
@@ -216,6 +257,20 @@ class Spec:
             for bounds in (action.low, action.high)
         )
         return {**lines, "action": f"{action.size} continuous, from [{low}] to [{high}]"}
+
+    def arranged_as(self, other: Self) -> Self:
+        """A dataset's spec, with its entries in the roles that an environment gives those keys.
+
+        Entries that `other` does not use are left out. Data without a mask allows every action.
+        """
+        own = {entry.key: entry for entry in self.stored}
+        if not all(entry.key in own for entry in other.entries):
+            return self
+        inputs, privileged = (
+            tuple(own[x.key] for x in entries if x.key in own)
+            for entries in (other.entries, other.privileged)
+        )
+        return dataclasses.replace(self, entries=inputs, mask=other.mask, privileged=privileged)
 
     def require_same(self, other: Self, source: str) -> None:
         """Refuses `other`, read from `source`, unless it describes the same environment."""
@@ -243,5 +298,7 @@ class Spec:
             return kind(**values)
 
         entries = tuple(build(Entry, entry) for entry in content["entries"])
-        keys = (tuple(content.get(name, ())) for name in ("own_order", "left_out"))
-        return cls(entries, build(ActionSpec, content["action"]), *keys)
+        mask = build(Entry, content["mask"]) if content.get("mask") else None
+        privileged = tuple(build(Entry, entry) for entry in content.get("privileged", ()))
+        order, left_out = (tuple(content.get(name, ())) for name in ("own_order", "left_out"))
+        return cls(entries, build(ActionSpec, content["action"]), order, left_out, mask, privileged)

@@ -48,6 +48,11 @@ TASKS = {
     **{f"AdroitHand{k}-v1": Task("never", x) for k, x in _ADROIT.items()},
     "FrankaKitchen-v1": Task("never"),
 }
+# The names of the tasks on which model-free, offline and Dyna-style agents are published.
+BENCHMARKS = (
+    "dmc/*",
+    *(f"gym/{name}" for name in TASKS if not name.startswith(("Pendulum", "MountainCar"))),
+)
 # Options that move a task's limits, or the entries that its rule reads.
 _VOIDING_OPTIONS = ("healthy_", "exclude_current_positions", "terminate_when", "xml_file", "goal_")
 

@@ -1,4 +1,4 @@
-"""When a state is terminal, for models that imagine and do not learn it.
+"""When a state is terminal, for the tasks in which a model need not learn it.
 
 A rule takes observations, a dict of [N, D], and returns bool [N]. These use only operators, so they
 take NumPy and JAX arrays alike, and a NaN fails every comparison and so terminates.
@@ -7,7 +7,7 @@ take NumPy and JAX arrays alike, and a NaN fails every comparison and so termina
 from collections.abc import Callable, Mapping
 
 from jaxwm.aliases import Array
-from jaxwm.errors import UserError, unknown
+from jaxwm.errors import unknown
 from jaxwm.imports import import_object
 
 Rule = Callable[[Mapping[str, Array]], Array]
@@ -48,13 +48,8 @@ RULES: dict[str, Rule] = {
 }
 
 
-def find(name: str | None) -> Rule:
+def find(name: str) -> Rule:
     """The rule that `agent.termination` names."""
-    if name is None:
-        raise UserError(
-            "jaxwm does not know when this task, with these env.options, terminates; set "
-            f"agent.termination to module:function, or to one of {', '.join(RULES)}"
-        )
     if ":" in name:
         return import_object(name)
     if name not in RULES:

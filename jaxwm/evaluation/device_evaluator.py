@@ -35,6 +35,12 @@ def evaluator_class(pool: Pool) -> type[Evaluator]:
 class DeviceEvaluator(Evaluator):
     """Plays the episodes that `Evaluator` would. To render a video, it leaves them to that."""
 
+    is_random: bool = False
+
+    def at_random(self, count: int) -> Iterator[Episode]:
+        player = dataclasses.replace(self, is_random=True, physics_errors=0)
+        return player.run(None, count)
+
     def run(
         self,
         policy: PyTree,
@@ -126,7 +132,7 @@ class DeviceEvaluator(Evaluator):
 
         def play(policy: PyTree, episodes: Episodes) -> tuple[Episodes, Played]:
             def decision(before: Episodes, _: None) -> tuple[Episodes, Played]:
-                after, played = player.play(policy, before)
+                after, played = player.play(policy, before, self.is_random)
                 # An environment may not expect to be stepped far beyond its ending.
                 return where(before.is_over, before, after), played
 
@@ -135,4 +141,4 @@ class DeviceEvaluator(Evaluator):
         def start(_: None, seeds: Array) -> Episodes:
             return player.start(seeds)
 
-        return actor.compile(start, "start"), actor.compile(play, f"play/{length}")
+        return actor.compile(start, "start"), actor.compile(play, f"play/{length}/{self.is_random}")

@@ -11,7 +11,6 @@ from pathlib import Path
 import jax
 
 from jaxwm import files, folders
-from jaxwm.agents.parts.building import build_agent
 from jaxwm.aliases import Json, PyTree, Settings
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
@@ -118,7 +117,7 @@ def _folder_for_results(weights: Weights, request: Request) -> Iterator[Path]:
 
 
 def _score(weights: Weights, config: Config, request: Request, out: Path) -> dict[str, Json]:
-    agent = build_agent(config.agent, weights.spec)
+    agent = config.build_agent(weights.spec)
     policy = weights.policy(agent)
 
     tasks = tasks_of(config)

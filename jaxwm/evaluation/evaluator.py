@@ -26,6 +26,8 @@ from jaxwm.runs.random_streams import Purpose
 log = logging.getLogger(__name__)
 
 _VIDEO_SIZE = 256
+_SIDES = np.array([[-1], [1]])
+_NEAR_BOUND = 0.95
 
 
 class Condition(NamedTuple):
@@ -49,6 +51,7 @@ class Episode:
     extras: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)
     frames: list[np.ndarray] = dataclasses.field(default_factory=list)
     captions: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    at_bounds: Array = 0  # [2, A]: the decisions at the lower and at the upper bound.
 
     @property
     def rows(self) -> Rows:
@@ -116,6 +119,14 @@ class Evaluator:
                     yield running.pop(index)
             self.on_decision()
 
+    def at_random(self, count: int) -> Iterator[Episode]:
+        """The episodes that `run` would yield for uniformly random actions."""
+        return self._random_player().run(None, count)
+
+    def _random_player(self) -> "Evaluator":
+        actor = RandomActor(self.pool.spec)
+        return Evaluator(self.pool, actor, self.seed, self.max_steps, on_decision=self.on_decision)
+
     def further_scores(self, policy: PyTree, count: int, ended: list[Episode]) -> dict[str, float]:
         """Metrics beyond those of the episodes that have `ended`."""
         return {}
@@ -129,11 +140,16 @@ class Evaluator:
         return None
 
     def replay(self, episode: Episode, actions: Sequence[np.ndarray]) -> Rows:
-        """The rows that other `actions` give from the start of `episode`, until either ends."""
+        """The rows that other `actions` give from the start of `episode`, until either ends.
+
+        It also stops before an action that is masked.
+        """
         step = self.pool.call("reset", {0: episode.tally.seed})[0]
         parts = []
         for action in (None, *actions):
             if action is not None:
+                if not self.pool.spec.allows(step.observation, action):
+                    break
                 step = self.pool.call("step", {0: action})[0]
             if isinstance(step, PhysicsFailure):
                 break
@@ -157,6 +173,8 @@ class Evaluator:
 
     def _record(self, index: int, episode: Episode, step: Step, action: Array, own: PyTree) -> None:
         episode.observation = step.observation
+        if action is not None:
+            episode.at_bounds = episode.at_bounds + (_SIDES * action > _NEAR_BOUND)
         if episode.is_recorded:
             episode.steps.append(rows.single(step, action))
             if own is not None:

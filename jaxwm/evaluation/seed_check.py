@@ -41,7 +41,8 @@ def _opening(pool: Pool) -> list[np.ndarray]:
         values += [*step.observation.values(), np.array(step.reward)]
         if step.is_last or not decisions_left:
             break
-        step = pool.call("step", {0: pool.spec.action.sample(rng)})[0]
+        action = pool.spec.action.sample(rng, pool.spec.mask_in(step.observation))
+        step = pool.call("step", {0: action})[0]
     return values
 
 

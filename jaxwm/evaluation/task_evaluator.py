@@ -1,5 +1,6 @@
 """Evaluates a meta-RL agent on each task of its dataset, after it has read a context of it."""
 
+import dataclasses
 import functools
 import glob
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,7 +42,7 @@ class TaskEvaluator(Evaluator):
     """An evaluator of several tasks. Its counts of episodes are per task."""
 
     def __init__(self, plain: Evaluator, config: Config, logs: TaskLogs, dataset: Path) -> None:
-        super().__init__(**vars(plain))
+        super().__init__(**{x.name: getattr(plain, x.name) for x in dataclasses.fields(Evaluator)})
         self.logs = logs
         self._contexts = config.evaluation.contexts
         self._agent = cast(Actor, self.actor).agent
@@ -66,6 +67,11 @@ class TaskEvaluator(Evaluator):
         """Plays the held-out tasks, with the first kind of context."""
         conditions = self._conditions(policy, count, "held_out", self._contexts[0])
         return super().run(policy, len(conditions), recorded, filmed, conditions)
+
+    def at_random(self, count: int) -> Iterator[Episode]:
+        tasks = np.tile(self._order("held_out"), count)
+        conditions = [Condition(self.logs.tasks[task].vector, {}) for task in tasks]
+        return self._random_player().run(None, len(conditions), conditions=conditions)
 
     def further_scores(self, policy: PyTree, count: int, ended: list[Episode]) -> dict[str, float]:
         row: dict[str, Array] = {}

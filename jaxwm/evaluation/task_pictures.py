@@ -31,7 +31,7 @@ def paths(env: EnvConfig, episodes: Sequence[tuple[Episode, Task]]) -> "Figure |
         own = dataclasses.replace(env, task_vector=task.vector)
         with contextlib.closing(Environment(own, video_size=_SCENE_SIZE)) as scene:
             scene.reset(0)
-            title = f"Episode {episode.number}: return {episode.tally.reward:.1f}"
+            title = f"Episode {episode.number}: return {episode.tally.reward:.4g}"
             panels[title] = scene.render(_SCENE_SIZE), *episode.rows.observation.values()
     return task_figures.paths(panels, view)
 

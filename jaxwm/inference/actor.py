@@ -120,7 +120,7 @@ class RandomActor:
     """Stands in for an `Actor`, with uniformly random actions."""
 
     def __init__(self, spec: Spec) -> None:
-        self._action = spec.action
+        self._spec = spec
 
     def initial_carry(self, count: int) -> PyTree:
         return ()
@@ -141,7 +141,8 @@ class RandomActor:
     ) -> tuple[np.ndarray, PyTree, dict[str, np.ndarray]]:
         purpose = streams.Purpose.RANDOM_ACTION
         rngs = [streams.generator(s, purpose, t) for s, t in zip(seeds, decisions, strict=True)]
-        return np.array([self._action.sample(rng) for rng in rngs]), carry, {}
+        masks = map(self._spec.mask_in, observations)
+        return np.array(list(map(self._spec.action.sample, rngs, masks))), carry, {}
 
 
 def require_finite(actions: np.ndarray | Sequence[np.ndarray]) -> None:

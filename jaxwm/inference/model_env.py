@@ -1,5 +1,6 @@
 """A world model as a Gymnasium environment."""
 
+import dataclasses
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -51,10 +52,12 @@ class ModelEnv(gymnasium.Env):
             joined = jax.tree.map(lambda *parts: np.concatenate(parts), *firsts)
             self._firsts = jax.device_get(units.own_observations(spec, joined))
         elif isinstance(starts, gymnasium.Env):
-            theirs = read_spec(starts.observation_space, starts.action_space, env.action_limit)
+            theirs = read_spec(starts.observation_space, starts.action_space, env.action_limit, env)
+            theirs = dataclasses.replace(theirs, mask=spec.mask)
             theirs.require_same(spec, f"the model of {source.path}")
             self._real = starts
-            if not theirs.left_out:  # No model predicts text.
+            # A model predicts only its inputs.
+            if not (theirs.left_out or env.observation_keys or spec.stored != spec.entries):
                 self.observation_space = starts.observation_space
         else:
             kind = type(starts).__name__

@@ -74,14 +74,15 @@ class Player:
             return self._decide(policy, inputs)
 
         def at_random() -> Decided:
-            _, _, extras = jax.eval_shape(by_policy)
+            extras = {} if is_random is True else jax.eval_shape(by_policy)[2]
             draw = functools.partial(random_action, self._env.spec.action)
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), extras)
             fresh = self._agent.initial_carry(len(counters))
-            return jax.vmap(draw)(decision_keys(counters)), fresh, zeros
+            mask = self._env.spec.mask_in(episodes.observation)
+            return jax.vmap(draw)(decision_keys(counters), mask), fresh, zeros
 
-        if is_random is False:
-            action, carry, extras = by_policy()
+        if isinstance(is_random, bool):
+            action, carry, extras = at_random() if is_random else by_policy()
         else:
             action, carry, extras = jax.lax.cond(is_random, at_random, by_policy)
         physics, outcome = self._step(episodes.physics, episodes.simulator_steps, action)

@@ -76,6 +76,7 @@ class Policy:
         stochastic: bool = False,
         taken: Any = None,
         is_first: Sequence[bool] | None = None,
+        action_mask: Any = None,
     ) -> tuple[Any, PolicyState]:
         """The action for an observation, and the next state. In a batch, both are [N, ...].
 
@@ -85,6 +86,8 @@ class Policy:
             stochastic: explores as in training.
             taken: the action that led to this observation, if it was not the policy's own.
             is_first: in a batch, [N], where a new episode starts. Its seed is N more than the last.
+            action_mask: the actions that are allowed, if the environment gives them beside the
+                observation, as in its `info`.
         """
         count = len(state.seed) if np.ndim(state.seed) else None
         if is_first is not None:
@@ -97,6 +100,7 @@ class Policy:
         if self._is_paired:
             observation = units.with_clean_image(observation)
         batch = units.read_observations(self._spec, observation, count)
+        batch |= units.read_mask(self._spec, observation, action_mask, count)
         given = {} if state.embedding is None else {EMBEDDING: state.embedding}
         observations = [{k: x[i] for k, x in batch.items()} | given for i in range(count or 1)]
         counters = (np.ravel(x).tolist() for x in (state.seed, state.decisions))

@@ -35,7 +35,7 @@ def write(weights: Weights, out: Path) -> None:
     config = settings.override(config, dict.fromkeys(keys, "native"))
     agent = dataclasses.replace(weights, config=config).build_agent()
     policy = jax.device_get(weights.policy(agent))
-    entries = [entry for entry in spec.entries if entry.key != CLEAN_IMAGE]
+    entries = [entry for entry in spec.for_acting if entry.key != CLEAN_IMAGE]
     leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: agent.initial_carry(1)))
     edges = np.cumsum([0, *(leaf.size for leaf in leaves)])
 
@@ -44,7 +44,7 @@ def write(weights: Weights, out: Path) -> None:
             entry.key: units.agent_observation(entry, value)[None]
             for entry, value in zip(entries, values, strict=True)
         }
-        if len(entries) < len(spec.entries):
+        if len(entries) < len(spec.for_acting):
             observation[CLEAN_IMAGE] = observation[entries[0].key]
         spans = zip(leaves, edges, edges[1:], strict=False)
         parts = [memory[start:stop].reshape(x.shape).astype(x.dtype) for x, start, stop in spans]

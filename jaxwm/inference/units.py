@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxwm.aliases import Array, PyTree
 from jaxwm.data import fitting
-from jaxwm.envs.spec import CLEAN_IMAGE, ActionSpec, Choices, Entry, Observation, Spec
+from jaxwm.envs.spec import ACTION_MASK, CLEAN_IMAGE, ActionSpec, Choices, Entry, Observation, Spec
 from jaxwm.errors import UserError
 
 # An action that has been rounded may lie this far outside its bounds, as a share of their reach.
@@ -29,6 +29,19 @@ def read_observations(spec: Spec, observations: Any, count: int | None) -> Obser
     if count is None:
         return {key: x[None] for key, x in spec.encode(observations).items()}
     return {entry.key: entry.encode(observations, count) for entry in spec.entries}
+
+
+def read_mask(spec: Spec, observations: Any, beside: Any, count: int | None) -> Observation:
+    """Any mask that a policy needs, [N, A], by its key: that `beside`, or the observations'."""
+    if not spec.mask:
+        if beside is not None:
+            raise UserError("this policy was trained without a mask, and takes no action_mask")
+        return {}
+    if beside is None and not spec.mask.path:
+        raise UserError("this policy needs action_mask=, from the environment's info or method")
+    given = observations if beside is None else {ACTION_MASK: beside}
+    mask = spec.mask.encode(given, *([] if count is None else [count]))
+    return {ACTION_MASK: mask.reshape(count or 1, -1)}
 
 
 def read_actions(spec: ActionSpec, actions: Any, *layouts: tuple[int | str, ...]) -> np.ndarray:

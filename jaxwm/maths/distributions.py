@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 _INSIDE = 0.999
+# Leaves no probability, and unlike minus infinity gives no NaN in an entropy.
+_MASKED = -1e9
 
 
 class Gaussian(NamedTuple):
@@ -64,10 +66,20 @@ class Categoricals(NamedTuple):
 
     @classmethod
     def from_logits(
-        cls, logits: jax.Array, counts: tuple[int, ...], uniform: float = 0.0
+        cls,
+        logits: jax.Array,
+        counts: tuple[int, ...],
+        uniform: float = 0.0,
+        mask: jax.Array | None = None,
     ) -> "Categoricals":
-        """Splits `logits`, [..., sum(counts)], into a block per choice, mixed with `uniform`."""
+        """Splits `logits`, [..., sum(counts)], into a block per choice, mixed with `uniform`.
+
+        A value whose flag in `mask`, [..., sum(counts)], is zero has no probability.
+        """
         chex.assert_axis_dimension(logits, -1, sum(counts))
+        if mask is not None:
+            mixed = cls.from_logits(masked(logits, mask), counts, uniform)._joined()
+            return cls.from_logits(masked(mixed, mask), counts)
         blocks = jnp.split(logits, np.cumsum(counts)[:-1], axis=-1)
         return cls(tuple(with_uniform(block, uniform) for block in blocks))
 
@@ -127,6 +139,11 @@ class GumbelOneHots(OneHots):
 
     def _gumbel(self, noise: jax.Array) -> jax.Array:
         return noise
+
+
+def masked(scores: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """`scores`, [..., A], of which those with a zero in `mask` lose to all the others."""
+    return scores if mask is None else jnp.where(mask > 0, scores, _MASKED)
 
 
 def with_uniform(logits: jax.Array, share: float) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import chex
 import jax
@@ -26,6 +27,10 @@ class TwoHot:
 
     count: int
     limit: float
+
+    def largest_reward(self, discount: float) -> float:
+        """The reward whose return reaches the outermost bin. With no discount, in 10,000 steps."""
+        return math.expm1(self.limit) * max(1 - discount, 1e-4)
 
     def encode(self, values: jax.Array) -> jax.Array:
         """Splits each of `values`, [...], between its two nearest bins: [..., count]."""

@@ -18,6 +18,7 @@ from jaxwm.models.block_rssm import BlockCell, CategoricalHead, CategoricalPoste
 from jaxwm.models.convolution import Form, count_slices
 from jaxwm.models.dreamer_coders import Arrays, Coding, Decoder, Encoder
 from jaxwm.models.layers import Dense, Network, Precision
+from jaxwm.models.mask_head import MaskHead
 from jaxwm.models.rms_layers import RMSNetwork, fan_in_normal
 from jaxwm.models.rssm import RSSM, Latent
 from jaxwm.settings import Fraction, Range, Several, Width
@@ -142,6 +143,7 @@ class DreamerModel:
         self._projection = Network(projection)
         self._reward = Network(RMSNetwork((hidden,), config.bins, precision, output_scale=0))
         self._continuation = Network(RMSNetwork((hidden,), 1, precision))
+        self.mask = MaskHead(spec, hidden)
 
     def init(self, key: jax.Array) -> Params:
         """Fresh parameters."""
@@ -157,6 +159,7 @@ class DreamerModel:
             params["decoder"] = self._decoder.init(keys[3], latent)
         else:
             params["projection"] = self._projection.init(keys[3], latent.features)
+        params |= self.mask.init(jax.random.fold_in(keys[2], 1), latent.features)
         action = jnp.zeros((1, self.spec.action.size))
         return params | {"rssm": self.rssm.init(keys[4], self.encode(params, observation), action)}
 
@@ -179,12 +182,13 @@ class DreamerModel:
 
     def encode(self, params: Params, observation: Arrays) -> jax.Array:
         """The embedding, [..., E], of observations, [..., *shape]."""
-        return self._encoder(params["encoder"], observation)
+        return self._encoder(params["encoder"], self.spec.inputs_in(observation))
 
     def encode_batch(self, params: Params, observation: Arrays) -> jax.Array:
         """`encode` for a training batch, [B, T, *shape]."""
         slices = self._slices(observation)
-        return slicing.map_slices(self._encoder, slices, params["encoder"], observation)
+        inputs = self.spec.inputs_in(observation)
+        return slicing.map_slices(self._encoder, slices, params["encoder"], inputs)
 
     def decode(self, params: Params, latent: Latent) -> Arrays:
         """The observations, [..., *shape], that a latent predicts."""

@@ -28,6 +28,8 @@ class Features(NamedTuple):
     vector: jax.Array  # [B, D].
     maps: tuple[jax.Array, ...] = ()  # Per camera, [B, H, W, C]. Each head projects its own.
     absorbing: Array = None  # [B], 1 in DAC's absorbing state and otherwise 0.
+    privileged: Array = None  # [B, P], which only `Critics` read.
+    mask: Array = None  # [B, A], positive for the discrete actions that are allowed.
 
     @property
     def is_real(self) -> Array:
@@ -126,6 +128,8 @@ class Critics(nn.Module):
 
     @nn.compact
     def __call__(self, features: Features, action: jax.Array | None = None) -> jax.Array:
+        if features.privileged is not None:
+            features = features._replace(vector=jnp.c_[features.vector, features.privileged])
         x = Join(self.precision, name="join")(features, action)
         names = [f"head{index}" for index in range(self.count)]
         return jnp.stack([Scalar(self.config, self.precision, self.gain, name=n)(x) for n in names])

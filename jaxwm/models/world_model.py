@@ -16,6 +16,7 @@ from jaxwm.maths.normaliser import Normaliser
 from jaxwm.maths.two_hot import LinearTwoHot
 from jaxwm.models import convolution, rssm
 from jaxwm.models.layers import MLP, Activation, Network, Precision, Style
+from jaxwm.models.mask_head import MaskHead
 from jaxwm.models.observation import CoderConfig, Decoder, Encoder
 from jaxwm.settings import Layers, Range, Width
 
@@ -89,6 +90,7 @@ class WorldModel:
         self._reward = Network(MLP(config.head, config.reward_bins or 1, style))
         bins = config.reward_bins
         self._bins = LinearTwoHot(bins, config.reward_limit) if bins else None
+        self.mask = MaskHead(spec, config.hidden)
         self.image_keys = [entry.key for entry in spec.images]
 
     def init(self, key: jax.Array) -> Params:
@@ -103,6 +105,7 @@ class WorldModel:
         }
         if self.config.continuation:
             params["continuation"] = self._continuation.init(keys[4], features)
+        params |= self.mask.init(jax.random.fold_in(key, len(keys)), features)
         action = jnp.zeros((1, self.spec.action.size))
         return params | {"rssm": self.rssm.init(keys[0], self.encode(params, observation), action)}
 
@@ -139,7 +142,7 @@ class WorldModel:
 
     def encode(self, params: Params, observation: Arrays) -> jax.Array:
         """The embedding, [..., E], of observations, [..., *shape]."""
-        return self._encoder(params["encoder"], observation)
+        return self._encoder(params["encoder"], self.spec.inputs_in(observation))
 
     def decode(self, params: Params, features: jax.Array) -> Arrays:
         """The observations, [..., *shape], that `features`, [..., F], predict."""
@@ -163,7 +166,8 @@ class WorldModel:
     def encode_batch(self, params: Params, observation: Arrays) -> jax.Array:
         """`encode` for a training batch, [B, T, *shape]."""
         slices = self._slices(observation)
-        return slicing.map_slices(self._encoder, slices, params["encoder"], observation)
+        inputs = self.spec.inputs_in(observation)
+        return slicing.map_slices(self._encoder, slices, params["encoder"], inputs)
 
     def error(
         self,

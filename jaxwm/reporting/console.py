@@ -65,6 +65,11 @@ def optional(what: str) -> Iterator[None]:
         log.warning("%s failed: %s: %s", what, type(error).__name__, str(error).partition("\n")[0])
 
 
+def spelt(value: float) -> str:
+    """A return for people to read, in any units: 846.2, 4.42 or 0.000442."""
+    return f"{value:.1f}" if 10 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
 def duration(seconds: float) -> str:
     """A length of time in words, such as "40 s", "12 min", "3.5 h" or "9.1 days"."""
     if seconds < 120:
@@ -127,7 +132,7 @@ class ProgressBar:
         if self._unit == "steps":
             parts["updates"] = f"{updates:,} updates"
         if self.latest_return is not None:
-            parts["return"] = f"return {self.latest_return:.1f}"
+            parts["return"] = f"return {spelt(self.latest_return)}"
         if self._marks and self._marks[-1][1] > self._marks[0][1]:
             start, first = self._marks[0]
             end, last = self._marks[-1]

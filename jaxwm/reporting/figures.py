@@ -22,6 +22,7 @@ _LEGEND_ROW_INCHES = 0.2
 _RETURN_TITLES = {
     "eval/return": "Evaluation return, with its standard deviation",
     "train/return": "Return of training episodes, smoothed",
+    "eval/length": "Length of evaluation episodes, in simulator steps",
     "eval/success": "Evaluation success rate",
     "eval/imitation_return": "Evaluation return from the discriminator",
 }
@@ -55,7 +56,7 @@ def panels(
 
 
 def returns(history: History) -> list[Figure]:
-    """Evaluation and training returns, each beside what the model predicted, and success."""
+    """Evaluation and training returns, beside predicted and random ones, lengths and success."""
     drawn = []
     for name, title in _RETURN_TITLES.items():
         if name in history.latest:
@@ -63,6 +64,10 @@ def returns(history: History) -> list[Figure]:
             _curve(axis, history, name, f"{name}_std", "real")
             if (predicted := name.replace("/", "/predicted_")) in history.latest:
                 _curve(axis, history, predicted, "", "predicted")
+            random = history.latest.get("eval/random_return")
+            if random is not None and name in ("eval/return", "train/return"):
+                axis.axhline(random, color="grey", linestyle=":", label="random actions")
+            if len(axis.get_legend_handles_labels()[1]) > 1:
                 _legend_below(figure, axis)
             drawn.append(figure)
     return drawn

@@ -14,7 +14,7 @@ from PIL import Image
 from jaxwm import files
 from jaxwm.aliases import Settings
 from jaxwm.reporting import figures, pictures
-from jaxwm.reporting.console import duration
+from jaxwm.reporting.console import duration, spelt
 from jaxwm.reporting.history import History
 from jaxwm.reporting.metrics import PHASE_MARK
 
@@ -43,6 +43,8 @@ h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
 .state { display: inline-block; margin: 0; padding: .1rem .6rem; border-radius: .3rem }
 .running { background: #dbeafe } .finished { background: #dcfce7 }
 .stopped { background: #fef3c7 } .failed { background: #fee2e2 }
+.diagnosis { margin: .5rem 0; padding: .5rem .8rem; background: #fef3c7;
+  border-left: .3rem solid #d97706 }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr));
   gap: .5rem 1.5rem; align-items: start }
 figure { margin: 0 }
@@ -57,11 +59,21 @@ td { padding: 0 1.5rem 0 0; font: 13px monospace; vertical-align: top }
 
 
 def write_page(
-    folder: Path, history: History, settings: Settings, newest_pictures: Path | None
+    folder: Path,
+    history: History,
+    settings: Settings,
+    newest_pictures: Path | None,
+    diagnoses: Iterable[tuple[str, str, str]] = (),
 ) -> None:
-    """Writes the page of a run that is under way in `folder`."""
+    """Writes the page of a run that is under way in `folder`.
+
+    Each of the `diagnoses` is a title, a finding and advice.
+    """
     title = html.escape(f"{settings['name']} on {settings['env.name']}, seed {settings['seed']}")
     parts = [f"<h1>{title}</h1>", _state("running", None), _result(history)]
+    for diagnosis in diagnoses:
+        name, finding, advice = map(html.escape, diagnosis)
+        parts.append(f'<p class="diagnosis"><b>{name}</b>: {finding}. {advice}.</p>')
     shown = [
         (caption, path)
         for stem, caption in pictures.CAPTIONS.items()
@@ -115,12 +127,15 @@ def _result(history: History) -> str:
     latest = history.latest
     if "eval/return" not in latest:
         return "<p>The curves and videos come with the first evaluation.</p>"
-    spread = f" ± {latest['eval/return_std']:.1f}" if "eval/return_std" in latest else ""
+    spread = f" ± {spelt(latest['eval/return_std'])}" if "eval/return_std" in latest else ""
     success = f" and success {latest['eval/success']:.0%}" if "eval/success" in latest else ""
+    mean = spelt(latest["eval/return"])
+    baseline = latest.get("eval/random_return")
+    random = "" if baseline is None else f" Random actions return {spelt(baseline)}."
     return (
-        f'<p class="result">Evaluation return <b>{latest["eval/return"]:.1f}</b>{spread}{success} '
+        f'<p class="result">Evaluation return <b>{mean}</b>{spread}{success} '
         f"after {latest['env_steps']:,} simulator steps, {latest['updates']:,} updates and "
-        f"{duration(latest['seconds'])}.</p>"
+        f"{duration(latest['seconds'])}.{random}</p>"
     )
 
 

@@ -1,5 +1,6 @@
 """Means over seeds with their spread, and the table of final scores."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,6 +41,8 @@ class Score(NamedTuple):
     def spelt(self, plus_minus: str = " ± ") -> str:
         """The score, and half the width of its interval."""
         digits = 0 if abs(self.score) >= 100 else 1 if abs(self.score) >= 10 else 3
+        if 0 < abs(self.score) < 0.1:  # Three digits, however small the units.
+            digits = 2 - math.floor(math.log10(abs(self.score)))
         interval = "" if self.high is None else f"{plus_minus}{self.high - self.score:.{digits}f}"
         return f"{self.score:.{digits}f}{interval}"
 

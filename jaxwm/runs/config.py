@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Annotated, Any, Literal, Self
 
 from jaxwm import files, key_rules, settings
-from jaxwm.agents.base import AgentConfig
+from jaxwm.agents.base import Agent, AgentConfig
+from jaxwm.agents.parts.building import build_agent
+from jaxwm.agents.scaling import ScaledAgent, ScalingConfig
 from jaxwm.agents.schedule import Budget, ScheduleConfig
 from jaxwm.aliases import Json, Settings
 from jaxwm.data.config import DatasetConfig
@@ -84,6 +86,8 @@ class ReportConfig:
     profile: bool = False
     # Writes report.html after each evaluation.
     page: bool = True
+    # Says what is wrong with a run that does not learn. It plays one evaluation at random.
+    diagnose: bool = True
     # Writes TensorBoard events.
     tensorboard: bool = True
     # Logs to this Weights & Biases project.
@@ -158,6 +162,7 @@ class Config:
     evaluation: Annotated[EvaluationConfig, RESUMABLE] = EvaluationConfig()
     report: Annotated[ReportConfig, RESUMABLE] = ReportConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
+    scaling: ScalingConfig = ScalingConfig()
 
     # The rest are not settings. These three serve `override`.
     _defaults: Callable[["Config"], Changes] | None = _hidden(default=None)
@@ -167,6 +172,8 @@ class Config:
     # See `earlier_defaults`.
     revision: int = _hidden(default=earlier_defaults.REVISION)
     arrangement: Arrangement = _hidden(default=Arrangement())
+    # Whether its variant has the paper's sizes.
+    is_published: bool = _hidden(default=True)
 
     def variant(self, name: str, variants: Mapping[str, Changes]) -> Self:
         """A copy with the changes of the named variant.
@@ -177,7 +184,8 @@ class Config:
         known = {"paper": {}, **variants} if "accelerator" in variants else variants
         if name and name not in known:
             raise unknown("variant", name, known)
-        config = self.preset(known.get(name, {}))
+        config = dataclasses.replace(self, is_published=name in ("", "paper", "accelerator"))
+        config = config.preset(known.get(name, {}))
         if "accelerator" not in variants:
             return config
         arrangement = Arrangement(choice=name == "accelerator")
@@ -192,6 +200,22 @@ class Config:
         if self.arrangement.is_open:
             return self.device == "accelerator"
         return bool(self.arrangement.choice)
+
+    @property
+    def is_as_in_paper(self) -> bool:
+        """Whether it has published sizes, and a task of that paper's own benchmark."""
+        return self.is_published and key_rules.matches(self.env.name, self.agent.benchmarks)
+
+    @property
+    def is_scaled_by_default(self) -> bool:
+        """What the keys of `scaling` stand for where they are none."""
+        return not (self.agent.takes_raw_inputs or self.is_as_in_paper)
+
+    @property
+    def scales_observations(self) -> bool:
+        """`scaling.observations`, or its default."""
+        chosen = self.scaling.observations
+        return self.is_scaled_by_default if chosen is None else chosen
 
     def arranged(self, for_accelerator: bool) -> Self:
         """A copy that stays as it is on a CPU, or on a GPU or TPU. A variant is the same on all."""
@@ -240,7 +264,15 @@ class Config:
         """A copy with a value for each key that is left to the task, such as `env.camera`."""
         config = self._unresolved()
         current = settings.flatten(config)
-        usual = {"env.camera": config.env.camera_id} | config.agent.defaults_for(config.env)
+        env, agent = config.env, config.agent
+        usual = {
+            "env.camera": env.camera_id,
+            "env.action_mask": not agent.takes_raw_inputs,
+            "env.privileged_state": not agent.takes_raw_inputs,
+            "scaling.observations": config.is_scaled_by_default,
+            "scaling.rewards": config.is_scaled_by_default and agent.learns_from_rewards,
+            **agent.defaults_for(env),
+        }
         changes = {key: value for key, value in usual.items() if current[key] is None}
         config = settings.override(config, changes)
         return dataclasses.replace(config, _resolved=tuple(changes.items()))
@@ -265,6 +297,12 @@ class Config:
         changed = frozenset(key for key in config._chosen if old.get(key, ...) != new.get(key))
         return dataclasses.replace(config, _chosen=changed)
 
+    def with_values_of(self, stored: "Config", keys: Iterable[str]) -> Self:
+        """A copy with the `stored` values of these keys, unless they were set by hand."""
+        old = settings.flatten(stored)
+        values = {key: old[key] for key in keys if key not in self._chosen}
+        return self._unresolved().preset(values).resolved()
+
     def under_defaults_of(self, stored: "Config", spec: Spec, keys: Set[str]) -> Self:
         """A copy that keeps the `stored` value of each of `keys` whose default has changed."""
         old = settings.flatten(stored)
@@ -272,14 +310,15 @@ class Config:
         kept = {
             key: old[key]
             for key in sorted((keys & old.keys() & new.keys()) - self._chosen)
-            if old[key] != new[key] and earlier_defaults.has_changed(key, stored.revision)
+            if earlier_defaults.has_changed(key, type(self.agent), stored.revision)
         }
-        if not kept:
+        differing = {key for key, value in kept.items() if value != new[key]}
+        if not differing:
             return self
-        if told := sorted(kept.keys() - self.unused(spec).keys()):
+        if told := sorted(differing - self.unused(spec).keys()):
             listed = ", ".join(f"{key}={kept[key]}" for key in told)
             log.info("Keeping the defaults of an earlier release: %s.", listed)
-        return dataclasses.replace(settings.override(self, kept), revision=stored.revision)
+        return dataclasses.replace(self.with_values_of(stored, kept), revision=stored.revision)
 
     def places(self) -> Settings:
         """The keys that hold paths, each in the one spelling of its place."""
@@ -334,9 +373,19 @@ class Config:
         return {name: is_on for name, is_on in options.items() if is_on}
 
     def knowing(self, env: EnvConfig) -> Self:
-        """A copy that knows what a pool with the config `env` has found out about the factory."""
+        """A copy that knows what a pool with the config `env` has found out about the task."""
         own = dataclasses.replace(self.env, has_jax_factory=env.has_jax_factory)
-        return dataclasses.replace(self, env=own)
+        config = dataclasses.replace(self, env=own)
+        if own.may_have_own_limit:
+            return config.preset({"env.episode_steps": env.episode_steps})
+        return config
+
+    def build_agent(self, spec: Spec) -> Agent:
+        """The agent for an environment, behind the scaling that these settings ask for."""
+        agent, scaling = build_agent(self.agent, spec), self.scaling
+        if not (scaling.observations or scaling.rewards):
+            return agent
+        return ScaledAgent(agent, scaling, spec, self.env.action_repeat)
 
     def budget(self, *sizes: int) -> Budget:
         """What the agent may base its phases on, given the sizes of a dataset that it keeps."""

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from jaxwm.aliases import Json
 
-REVISION = 2
+REVISION = 3
 
-# By revision, the keys whose defaults it changed.
+# By revision, the keys whose defaults it changed: for all agents, or for one config class.
 _CHANGED = {
     2: (
         "env.camera",
@@ -23,6 +23,32 @@ _CHANGED = {
         "agent.model.coder.keep_edges",
         "agent.model.standardise_targets",
     ),
+    3: (
+        "scaling.observations",
+        "scaling.rewards",
+        "env.action_mask",
+        "env.privileged_state",
+        "agent.saturation_penalty",
+        "agent.noise.exploration",
+        "agent.model.variance_power",
+        "agent.samples_tasks",
+        "agent.relabel.share",
+        "agent.relabel.least_change",
+        "DreamerConfig:agent.model.normalise",
+        "PPOConfig:agent.inputs.normalise",
+        "PlanetConfig:agent.optimiser.decay_updates",
+        "OfflineMetaConfig:agent.encoder.size",
+        "OfflineMetaConfig:agent.encoder.optimiser.decay_updates",
+        "OfflineMetaConfig:agent.actor.optimiser.decay_updates",
+        "OfflineMetaConfig:agent.critic.optimiser.decay_updates",
+        "PTGOODConfig:env.action_repeat",
+        "PTGOODConfig:steps",
+        "PTGOODConfig:eval_every",
+        "PTGOODConfig:schedule.random_steps",
+        "PTGOODConfig:schedule.every",
+        "PTGOODConfig:agent.model.refit_period",
+        "PTGOODConfig:agent.imagination.period",
+    ),
 }
 
 # New keys whose default is not what jaxwm did before it had them, with the values that are.
@@ -32,6 +58,14 @@ WHEN_ABSENT = {
     "agent.encoder.keep_edges": False,
     "agent.model.coder.keep_edges": False,
     "agent.model.standardise_targets": False,
+    "scaling.observations": False,
+    "scaling.rewards": False,
+    "env.action_mask": False,
+    "env.privileged_state": False,
+    "env.episode_steps": 0,
+    "agent.samples_tasks": False,
+    "agent.relabel.share": 0.0,
+    "agent.relabel.least_change": None,
 }
 
 
@@ -40,6 +74,7 @@ def revision_of(description: Mapping[str, Json]) -> int:
     return description.get("defaults", 1)
 
 
-def has_changed(key: str, since: int) -> bool:
-    """Whether the key's default has changed after revision `since`."""
-    return any(key in keys for revision, keys in _CHANGED.items() if revision > since)
+def has_changed(key: str, agent: type, since: int) -> bool:
+    """Whether the key's default, for this class of agent config, has changed after `since`."""
+    names = {key, *(f"{kind.__name__}:{key}" for kind in agent.__mro__)}
+    return any(names & set(keys) for revision, keys in _CHANGED.items() if revision > since)

@@ -32,7 +32,7 @@ class Description(NamedTuple):
     content: Mapping[str, Json]
 
 
-def default_folder(config: Config) -> Path:
+def default_folder(config: Config, parent: Path | None = None) -> Path:
     """`runs/<config>-<variant>-<env>-seed<seed>`: the same command finds the same folder.
 
     A name that a folder cannot spell gets a hash, so that it shares that folder with no other.
@@ -41,8 +41,9 @@ def default_folder(config: Config) -> Path:
     spelt = _UNSAFE.sub("-", f"{config.name or 'run'}-{config.env.name}")
     digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
     start = spelt.encode()[: _MAX_NAME_BYTES - 50].decode(errors="ignore")
-    plain = Path("runs", f"{spelt}-seed{config.seed}")
-    tagged = Path("runs", f"{start}-{digest}-seed{config.seed}")
+    parent = parent or Path("runs")
+    plain = parent / f"{spelt}-seed{config.seed}"
+    tagged = parent / f"{start}-{digest}-seed{config.seed}"
     if len(plain.name.encode()) > _MAX_NAME_BYTES or tagged.exists():
         return tagged
     if (plain / CONFIG_FILE).exists():

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -30,6 +31,7 @@ class Status(NamedTuple):
     step: int
     budget: int
     error: str | None = None
+    diagnoses: Sequence[str] = ()  # What looked wrong when it finished.
 
 
 def state_after(error: BaseException | None) -> State:
@@ -54,6 +56,7 @@ class Heartbeat:
         self._budget = budget
         self._step = 0
         self._written: float | None = None
+        self.diagnoses: Sequence[str] = ()
 
     def start(self, step: int) -> None:
         """Says that this process is running it."""
@@ -75,7 +78,13 @@ class Heartbeat:
 
     def _write(self, state: State, error: str | None = None) -> None:
         self._written = time.monotonic()
-        content = {"state": state, "step": self._step, "budget": self._budget, "error": error}
+        content: dict[str, Json] = {
+            "state": state,
+            "step": self._step,
+            "budget": self._budget,
+            "error": error,
+        }
+        content["diagnoses"] = list(self.diagnoses)
         with optional("Writing the run's status"):
             files.write_json(
                 self._path, content | {"time": time.time(), "process": _this_process()}
@@ -91,7 +100,8 @@ def read(folder: Path) -> Status:
         state = content["state"]
         if state == "running" and not _is_alive(content):
             state = "stopped"
-        return Status(str(folder), state, content["step"], content["budget"], content["error"])
+        step, budget, error = (content[name] for name in ("step", "budget", "error"))
+        return Status(str(folder), state, step, budget, error, content.get("diagnoses", ()))
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / FILE_NAME} is incomplete: {error}") from error
 

@@ -4,24 +4,39 @@ import collections
 import logging
 from collections.abc import Iterable
 
+import numpy as np
+
 from jaxwm import files
 from jaxwm.agents.base import AgentConfig
 from jaxwm.aliases import Array, PyTree, Settings
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
+from jaxwm.maths.scales import Scales
 from jaxwm.runs import named_arrays, run_folder
 from jaxwm.runs.config import Config
 from jaxwm.runs.weights import Weights, description_path, read_weights
 
 log = logging.getLogger(__name__)
 
+_SCALES = "scales/"
+_REWARD_SCALE = "scales/reward/"
+# The components whose outputs are rewards or values.
+_IN_REWARD_UNITS = frozenset(("reward", "critic", "q", "value", "model"))
+# Two sources may scale a reading differently by this share of its spread.
+_SCALE_TOLERANCE = 0.25
+
 
 def load(state: PyTree, config: Config, spec: Spec) -> tuple[PyTree, list[str]]:
     """`state` with what the `warm_start` section asks for, and the components that came whole."""
     loaded = set[str]()
+    earlier: tuple[Weights, Scales] | None = None
     for path, components in config.warm_start.sources():
         source = read_weights(path)
         state, names = _take(state, source, components, config, spec)
+        if earlier:
+            _require_alike(*earlier, source, state.scales)
+        if config.scaling.observations:
+            earlier = source, state.scales
         loaded = (loaded | names) - (names & set(source.untrained))
     return state, sorted(loaded)
 
@@ -32,7 +47,9 @@ def under_defaults_of_sources(config: Config) -> Config:
         stored, spec, _ = run_folder.read_description(description_path(files.as_path(path)))
         keys = {key for group in stored.agent.weight_settings(spec).values() for key in group}
         if stored.env.name == config.env.name:
-            keys.add("env.camera")
+            keys |= {"env.camera", "env.action_mask", "env.privileged_state"}
+        scaling = ["scaling.observations", *["scaling.rewards"] * stored.agent.learns_from_rewards]
+        config = config.with_values_of(stored, scaling)
         config = config.under_defaults_of(stored, spec, keys)
     return config
 
@@ -44,8 +61,10 @@ def _take(
     # A slow copy that the source lacks starts equal to the network that it follows.
     arrays = {name.replace("params/", "targets/", 1): x for name, x in source.arrays.items()}
     arrays |= source.arrays
-    parts = {name: name.split("/")[:2] for name in _weights(ours, config.agent)}
+    parts = {name: _components(name) for name in _weights(ours, config.agent)}
     offered = {part for name in parts.keys() & arrays.keys() for part in parts[name]}
+    if source.config.scaling.observations:
+        offered.add("normalisers")
     for component in components:
         if component not in offered:
             raise unknown(f"component of {source.path}", component, offered)
@@ -68,9 +87,54 @@ def _take(
             )
     elif any(_scales_inputs(name, source) and name not in taken for name in parts):
         log.warning("%s saw its inputs through normalisers, which are not taken.", source.path)
-    state = named_arrays.fill(state, named_arrays.names(state), ours | taken, source.path)
+    scales = _scales_for(touched, source, ours, config)
+    arrays = ours | taken | scales
+    state = named_arrays.fill(state, named_arrays.names(state), arrays, source.path)
     _describe(source, {name: "/".join(part) for name, part in parts.items()}, taken)
     return state, touched - {parts[name][-1] for name in parts.keys() - taken.keys()}
+
+
+def _components(name: str) -> list[str]:
+    """The two names that choose an array: "params" and "model" for `params/model.endings/bias`."""
+    return [part.partition(".")[0] for part in name.split("/")[:2]]
+
+
+def _scales_for(
+    taken: set[str], source: Weights, ours: dict[str, Array], config: Config
+) -> dict[str, Array]:
+    """The source's scales that the `taken` components were trained under, whatever those are."""
+    keys = ["observations"] if source.spec.vectors else []
+    reads_rewards = config.agent.adapts or not taken.isdisjoint(_IN_REWARD_UNITS)
+    if reads_rewards and config.agent.learns_from_rewards:
+        keys.append("rewards")
+    for key in keys:
+        theirs, own = (bool(getattr(x.scaling, key)) for x in (source.config, config))
+        if theirs != own:
+            raise UserError(
+                f"the weights of {source.path} would act differently: scaling.{key} is {theirs} "
+                f"there and {own} here"
+            )
+    names = [x for x in ours.keys() & source.arrays.keys() if x.startswith(_SCALES)]
+    # Another task may have other readings under the same key.
+    misfits = tuple(
+        x.removesuffix("origin")
+        for x in names
+        if x.endswith("/origin") and ours[x].shape != source.arrays[x].shape
+    )
+    left = misfits if "rewards" in keys else (*misfits, _REWARD_SCALE)
+    return {name: source.arrays[name] for name in names if not name.startswith(left)}
+
+
+def _require_alike(first: Weights, old: Scales, second: Weights, new: Scales) -> None:
+    """Refuses two sources whose weights would each misread the other's scaled observations."""
+    for key, scale in old.vectors.items():
+        usual = np.array([[-1.0], [1.0]]) * (scale.unit > 0)
+        if np.abs(new.vectors[key].apply(scale.restore(usual)) - usual).max() > _SCALE_TOLERANCE:
+            raise UserError(
+                f"{first.path} and {second.path} scale the observation {key!r} differently, so "
+                "their weights do not fit together; train both on the same data, or both with "
+                "scaling.observations=false"
+            )
 
 
 def _scales_inputs(name: str, source: Weights) -> bool:
@@ -82,7 +146,8 @@ def _scales_inputs(name: str, source: Weights) -> bool:
 
 
 def _weights(names: Iterable[str], agent: AgentConfig) -> list[str]:
-    return [name for name in names if agent.is_weight(name.partition("/")[0])]
+    """The names that a warm start chooses among. The scales come with whatever it takes."""
+    return [x for x in names if agent.is_weight(x.partition("/")[0]) and not x.startswith(_SCALES)]
 
 
 def _require_same_settings(source: Weights, config: Config, spec: Spec, taken: set[str]) -> None:

@@ -13,7 +13,6 @@ import numpy as np
 
 from jaxwm import files, folders
 from jaxwm.agents.base import Agent
-from jaxwm.agents.parts.building import build_agent
 from jaxwm.aliases import Json, PyTree
 from jaxwm.data import stored
 from jaxwm.envs.spec import Spec
@@ -49,7 +48,7 @@ class Weights:
 
     def build_agent(self) -> Agent:
         """The agent that learned them."""
-        return build_agent(self.config.agent, self.spec)
+        return self.config.build_agent(self.spec)
 
     def restore(self, agent: Agent, select: Callable[[PyTree], PyTree]) -> PyTree:
         """The part of the agent's state that `select` picks."""

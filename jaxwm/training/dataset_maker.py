@@ -144,10 +144,10 @@ def _medium(run: Path, at_random: Evaluator) -> Checkpoint:
     scored = [(checkpoint, score) for checkpoint, score in returns if score is not None]
     best = max(score for _, score in scored)
     if best <= random:
-        raise UserError(f"{run} never beat random actions ({random:.1f}), so no policy is medium")
+        raise UserError(f"{run} never beat random actions ({random:.4g}), so no policy is medium")
     checkpoint, score = next(x for x in scored if x[1] >= random + _MEDIUM_SHARE * (best - random))
     log.info(
-        "The medium policy is that of step %d: %.1f, between %.1f at random and %.1f at best.",
+        "The medium policy is that of step %d: %.4g, between %.4g at random and %.4g at best.",
         *(checkpoint.step, score, random, best),
     )
     return checkpoint

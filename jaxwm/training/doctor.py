@@ -48,7 +48,8 @@ def dry_run(config: Config) -> dict[str, str]:
     logger.setLevel(logging.WARNING)
     try:
         with tempfile.TemporaryDirectory() as scratch, Pool(config.env) as pool:
-            config.knowing(pool.config).require_effective(pool.spec)
+            config = config.knowing(pool.config)
+            config.require_effective(pool.spec)
             folder = train(shortened(config), scratch)
             rows = read_metrics(folder)
             saved = Checkpoints(folder).all()[0].path.rglob("*")
@@ -138,6 +139,7 @@ def shortened(config: Config, rounds: int = 1) -> Config:
         "evaluation.episodes": 1,
         "evaluation.max_steps": _TICKS_PER_ROUND * config.env.action_repeat,
         "report.wandb_project": None,
+        "report.diagnose": False,
     }
     if config.dataset.collect:  # Random data comes with no policies to gather contexts.
         changes["evaluation.contexts"] = ("offline",)

@@ -10,6 +10,7 @@ from jaxwm.aliases import PyTree
 from jaxwm.errors import Interrupted, UserError
 from jaxwm.evaluation.evaluator import summarise
 from jaxwm.evaluation.reports import metrics_of
+from jaxwm.reporting.console import spelt
 from jaxwm.reporting.metrics import PHASE_MARK
 from jaxwm.runs import random_streams
 from jaxwm.runs.saver import Saver
@@ -221,9 +222,12 @@ class Loop:
             row = summarise([episode.tally for episode in episodes], self._config.env)
             row |= evaluator.further_scores(self._acting(), count, episodes)
             report = reporter.reports.of(run.devices.one_copy(run.learner.state), episodes, scores)
+            row |= reporter.examine(episodes)
         run.hosts.gather(mean := row["eval/return"])
         self._write(row | metrics_of(report) | {"eval/physics_errors": evaluator.physics_errors})
-        log.info("Step %d: evaluation return %.1f over %d episodes.", run.step, mean, len(episodes))
+        log.info(
+            "Step %d: evaluation return %s over %d episodes.", run.step, spelt(mean), len(episodes)
+        )
         with run.stopwatch("report"):
             reporter.show_evaluation(run.step, episodes, report)
         return mean

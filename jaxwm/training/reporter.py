@@ -11,6 +11,7 @@ from jaxwm import settings
 from jaxwm.agents.report import Report
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
+from jaxwm.evaluation.diagnoses import Diagnosis
 from jaxwm.evaluation.evaluator import Episode, Evaluator
 from jaxwm.evaluation.reports import Reports, write_episode_video, write_pictures
 from jaxwm.reporting import metrics, pictures, videos
@@ -30,6 +31,7 @@ from jaxwm.reporting.page import FILE_NAME as PAGE
 from jaxwm.reporting.page import mark_state, write_page
 from jaxwm.reporting.profiling import Profile
 from jaxwm.runs import status
+from jaxwm.training.examiner import Examiner
 from jaxwm.training.run import Run
 
 _SECONDS_PER_UPLOAD = 60
@@ -41,6 +43,8 @@ class NullReporter:
     def __init__(self) -> None:
         self.progress = ProgressBar()
         self.profile: Profile | None = None
+        #: What is wrong with the run, as of its last evaluation.
+        self.diagnoses: list[Diagnosis] = []
 
     def write(self, row: Row, step: int) -> None:
         """Logs one row everywhere."""
@@ -64,6 +68,7 @@ class Reporter(NullReporter):
         report = config.report
         self.evaluator = evaluator
         self.reports = Reports(run.agent, evaluator, config, run.windows, run.example_batch)
+        self._examiner = Examiner(run, evaluator) if report.diagnose else None
         self._folder = folder
         self._config = config
         self._require_newest = require_newest
@@ -71,7 +76,7 @@ class Reporter(NullReporter):
         self._uploaded = time.monotonic()
         local = self._outbox.local
         self._metrics = metrics.MetricsFile(local, run.metrics_size)
-        self._history = History(metrics.each_row(local) if report.page else ())
+        self._history = History(metrics.each_row(local) if report.page or report.diagnose else ())
         for later in pictures.steps(folder):
             if later > run.step:
                 pictures.remove(folder, later)
@@ -134,6 +139,13 @@ class Reporter(NullReporter):
                 frame = images[0] if images else pool.call("render", {0: WINDOW_SIZE})[0]
                 self._live = live if live.show(videos.as_rgb(frame[None])[0]) else None
 
+    def examine(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        """Brings `diagnoses` up to date with an evaluation, and returns further metrics of it."""
+        if not self._examiner:
+            return {}
+        further, self.diagnoses = self._examiner.examine(episodes, self._history.latest)
+        return further
+
     def show_evaluation(self, step: int, episodes: Sequence[Episode], of_agent: Report) -> None:
         """Writes the pictures of an evaluation, and then the page."""
         local = self._outbox.local
@@ -148,7 +160,8 @@ class Reporter(NullReporter):
                 self._dashboards.show(path, step)
         if report.page:
             with optional("report.html"):
-                write_page(local, self._history, settings.flatten(self._config), folder)
+                values = settings.flatten(self._config)
+                write_page(local, self._history, values, folder, self.diagnoses)
         self._try_to_upload()
         with optional("Removing old pictures"):
             for old in [x for x in pictures.steps(self._folder) if x <= step][: -report.keep]:

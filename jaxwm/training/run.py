@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from jaxwm.agents import base
-from jaxwm.agents.parts.building import build_agent
 from jaxwm.agents.schedule import UPDATE, Phase
 from jaxwm.aliases import Json
 from jaxwm.data import chunks, rows
@@ -67,6 +66,7 @@ class Scores:
     best: float | None = None
     latest: float | None = None
     latest_moment: list[int] | None = None
+    random: list[float] | None = None  # Of random actions, in each of an evaluation's episodes.
 
 
 class Run:
@@ -82,7 +82,7 @@ class Run:
         env = dataclasses.replace(config.env, task_vector=())
         devices.follow(repr((config.agent, config.schedule, env)), self._progress)
         devices.compiler_options = config.gpu_options
-        self.agent = build_agent(config.agent, pool.spec)
+        self.agent = config.build_agent(pool.spec)
         self.actor = Actor(self.agent, config.quick_compile, devices)
 
         self.tasks = tasks_of(config)
@@ -181,7 +181,8 @@ class Run:
     def note_evaluation(self, score: float) -> bool:
         """Keeps the return of the present weights, and says whether it is the best so far."""
         is_best = self.scores.best is None or score > self.scores.best
-        self.scores = Scores(score if is_best else self.scores.best, score, self._moment())
+        best = score if is_best else self.scores.best
+        self.scores = Scores(best, score, self._moment(), self.scores.random)
         return is_best
 
     def start(self) -> None:

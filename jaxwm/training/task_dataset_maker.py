@@ -23,7 +23,12 @@ from jaxwm.training.train_together import Trainer, train_together
 log = logging.getLogger(__name__)
 
 # Nobody reads dozens of these.
-_NO_REPORTS = {"report.episodes": 0, "report.tensorboard": False, "report.page": False}
+_NO_REPORTS = {
+    "report.episodes": 0,
+    "report.tensorboard": False,
+    "report.page": False,
+    "report.diagnose": False,
+}
 
 
 class TaskCollection(dataset_maker.Collection):

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from jaxwm import files, machine, settings
 from jaxwm.agents.base import phases
-from jaxwm.agents.parts.building import build_agent
 from jaxwm.data import rows
 from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
@@ -113,7 +112,7 @@ def train_on(
         config = config.knowing(pool.config)
         if stored_spec:
             pool.spec.require_same(stored_spec, f"the run in {folder}")
-        agent = build_agent(config.agent, pool.spec)
+        agent = config.build_agent(pool.spec)
         config.require_effective(pool.spec)
         # Refusals must come before the run spends time on collecting a dataset.
         layout = rows.layout(pool.spec)
@@ -163,11 +162,14 @@ def train_on(
         stop.callback = callback  # Only now, so that it sees no row of a behaviour policy's run.
         with Saver(checkpoints, hosts, config.keep_checkpoints) as saver:
             Loop(run, reporter, saver, stop, heartbeat).finish()
+        heartbeat.diagnoses = [str(diagnosis) for diagnosis in reporter.diagnoses]
     if not run.learner.counters.done:
         log.warning("The run has ended without a single update.")
     seconds = console.duration(run.stopwatch.seconds)
     shown = folder / page.FILE_NAME if config.report.page else folder
     log.info("Finished in %s. See %s", seconds, shown)
+    for diagnosis in heartbeat.diagnoses:
+        log.warning("%s", diagnosis)
 
 
 def _import_for_later() -> None:
@@ -197,9 +199,10 @@ def _training_pool(config: Config, devices: Devices) -> Iterator[Pool]:
         env = dataclasses.replace(env, workers=True)
     require_room = functools.partial(memory.require_room_for_workers, config, devices)
     with Pool(env, WINDOW_SIZE if draws_live else None, hosts.own(env.count), require_room) as pool:
-        leaders, is_jax = hosts.gather((pool.spec if pool.count else None, pool.config.is_jax))[0]
+        leaders, known = hosts.gather((pool.spec if pool.count else None, pool.config))[0]
         assert leaders
-        if is_jax and env.count % hosts.count:
+        pool.config = dataclasses.replace(pool.config, episode_steps=known.episode_steps)
+        if known.is_jax and env.count % hosts.count:
             raise UserError(f"env.count must be a multiple of {hosts.count}, the number of hosts")
         if pool.count:
             pool.spec.require_same(leaders, "the environment of host 0")

@@ -9,9 +9,11 @@ import sys
 
 import pytest
 
+from jaxwm.main import main
 from tests.helpers import ROOT
 
 LAUNCH = ROOT / "launch"
+SLURM_JOB = ROOT / "jaxwm/cli/slurm_job.sh"
 AWKWARD = ["--config", "my configs/a.py:cpu", '--config.name=it\'s "$(touch ran)"; *', ""]
 RECORDER = """
 import json, os, sys
@@ -69,7 +71,7 @@ def test_slurm_gets_every_argument_unchanged_and_a_dry_run_prints_the_same(calls
     assert not calls()
     assert launch("slurm.sh", "--time=5", "--comment=a b", "--", *AWKWARD).returncode == 0
     (call,) = calls()
-    scripts = [str(LAUNCH / "slurm_job.sh"), str(LAUNCH / "train.sh")]
+    scripts = [str(SLURM_JOB), str(LAUNCH / "train.sh")]
     assert call[-8:] == ["--time=5", "--comment=a b", *scripts, *AWKWARD]
     assert "--requeue" in call and shlex.split(printed) == call
 
@@ -86,7 +88,7 @@ def test_slurm_gets_every_argument_unchanged_and_a_dry_run_prints_the_same(calls
 def test_a_job_waits_for_the_save_and_requeues_only_if_time_stopped_it(
     calls, number, trainer, job, requeues
 ):
-    command = [LAUNCH / "slurm_job.sh", sys.executable, "-c", TRAINER.format(status=trainer)]
+    command = [SLURM_JOB, sys.executable, "-c", TRAINER.format(status=trainer)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "ready\n"
         process.send_signal(number)
@@ -105,7 +107,7 @@ def test_a_job_waits_for_the_save_and_requeues_only_if_time_stopped_it(
 def test_several_tasks_train_together_under_srun(calls, monkeypatch, variables, options):
     for variable in variables.split():
         monkeypatch.setenv(*f"SLURM_{variable}".split("="))
-    assert launch("slurm_job.sh", "train", *AWKWARD).returncode == 0
+    assert launch(SLURM_JOB, "train", *AWKWARD).returncode == 0
     task = ["train", *AWKWARD, "--distributed"]
     assert calls() == [["srun", "--kill-on-bad-exit=0", *options, *task], task, task]
 
@@ -113,7 +115,7 @@ def test_several_tasks_train_together_under_srun(calls, monkeypatch, variables, 
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_every_task_saves_and_only_the_time_limit_requeues(calls, monkeypatch, is_cancelled):
     monkeypatch.setenv("SLURM_NTASKS", "2")
-    command = [LAUNCH / "slurm_job.sh", sys.executable, "-c", TRAINER.format(status=143)]
+    command = [SLURM_JOB, sys.executable, "-c", TRAINER.format(status=143)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "ready\n"
         process.send_signal(signal.SIGTERM if is_cancelled else signal.SIGUSR1)
@@ -125,58 +127,21 @@ def test_every_task_saves_and_only_the_time_limit_requeues(calls, monkeypatch, i
 
 
 def test_a_job_that_ends_by_itself_passes_on_its_status(calls):
-    assert launch("slurm_job.sh", "sh", "-c", "exit 2").returncode == 2 and not calls()
+    assert launch(SLURM_JOB, "sh", "-c", "exit 2").returncode == 2 and not calls()
 
 
-def test_a_sweep_runs_each_task_and_seed_and_goes_on_after_a_failure(calls, monkeypatch):
-    monkeypatch.setenv("STATUSES", '{"--config.seed=4": 2}')
-    arguments = "--tasks", "dmc/a, gym/B-v1,", "--seeds=4,5", "--", "train", *AWKWARD
-    printed = launch("sweep.sh", "--dry-run", *arguments).stdout
-    result = launch("sweep.sh", *arguments)
-    expected = [
-        ["train", *AWKWARD, f"--config.env.name={task}", f"--config.seed={seed}"]
-        for task in ("dmc/a", "gym/B-v1")
-        for seed in (4, 5)
+def test_slurm_says_where_the_arguments_go(calls):
+    result = launch("slurm.sh", "--config", "planet")
+    assert result.returncode == 2 and "go after --" in result.stderr and not calls()
+
+
+def test_a_sweep_submits_each_run_under_a_name_of_its_own(calls, tmp_path):
+    grid = ["sweep", "--configs=sac:debug,td3:debug", "--seeds=4"]
+    assert main([*grid, "--slurm=--time=5 --comment='a b'"]) == 0
+    first, second = calls()
+    assert first[1] != second[1] and {"--dependency=singleton", "--requeue"} < set(first)
+    assert first[first.index("--time=5") :] == [
+        *("--time=5", "--comment=a b", str(SLURM_JOB), sys.executable, "-m", "jaxwm", "train"),
+        *("--config=sac:debug", "--config.seed=4"),
+        f"--workdir={tmp_path}/runs/sac-debug-gym-Pendulum-v1-seed4",
     ]
-    assert calls() == expected == list(map(shlex.split, printed.splitlines()))
-    assert result.returncode == 1
-    assert result.stderr == "failed: dmc/a seed 4\nfailed: gym/B-v1 seed 4\n"
-
-
-@pytest.mark.parametrize("gap", ["\n", "\r\n", "\t", " ,\n\n", "\f"])
-def test_a_sweeps_lists_may_have_any_separators(calls, gap):
-    lists = "--tasks", f"{gap}a{gap}b{gap}", f"--seeds=0{gap}1{gap}2"
-    assert launch("sweep.sh", "--dry-run", *lists, "--", "train").stdout.splitlines() == [
-        f"train --config.env.name={task} --config.seed={seed} " for task in "ab" for seed in "012"
-    ]
-    assert "needs a list" in launch("sweep.sh", "--tasks", gap, "--", "train").stderr
-
-
-def test_a_command_with_seeds_of_its_own_runs_once_for_each_task(calls):
-    assert launch("sweep.sh", "--tasks=a,b", "--", "train", "--seeds=0,1").returncode == 0
-    assert calls() == [["train", "--seeds=0,1", f"--config.env.name={task}"] for task in "ab"]
-
-
-def test_a_stopped_run_stops_the_sweep(calls, monkeypatch):
-    monkeypatch.setenv("STATUSES", '{"--config.seed=1": 143}')
-    assert launch("sweep.sh", "--", "train").returncode == 143
-    assert calls() == [["train", "--config.seed=0"], ["train", "--config.seed=1"]]
-
-
-@pytest.mark.parametrize(
-    ("command", "message"),
-    [
-        ("slurm.sh --config planet", "go after --"),
-        ("sweep.sh --seeds 0,1", "goes after --"),
-        ("sweep.sh --seeds -- train", "--seeds needs a list"),
-        ("sweep.sh --seeds 0-3 -- train", "not 0-3"),
-        ("sweep.sh --task a -- train", "unknown option --task"),
-        ("sweep.sh --seeds 0 -- train --seeds 1,2", "not to both"),
-        ("sweep.sh -- train --workdir=a", "one folder"),
-        ("sweep.sh -- train --config.seed 3", "use --seeds"),
-        ("sweep.sh --tasks a -- train --config.env.name=b", "beside --tasks"),
-    ],
-)
-def test_a_mistake_is_refused_before_anything_runs(calls, command, message):
-    result = launch(*command.split())
-    assert result.returncode == 2 and message in result.stderr and not calls()

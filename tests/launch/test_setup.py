@@ -80,4 +80,7 @@ def test_a_jobs_tasks_need_no_lock_to_install_once(install, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "2")
     srun = 'while [[ $1 = -* ]]; do shift; done; echo tasks >>"$JAXWM_VENV/installs"; "$@" & "$@"'
     programs = {"flock": NO_LOCKS, "srun": f"{srun}; wait"}
-    assert install(programs, "slurm_job.sh", ROOT / "launch/train.sh")[0] == [".", "tasks"]
+    assert install(programs, ROOT / "jaxwm/cli/slurm_job.sh", ROOT / "launch/train.sh")[0] == [
+        ".",
+        "tasks",
+    ]

@@ -69,7 +69,9 @@ def gpus_taken(task, monkeypatch):
 
 
 @pytest.mark.parametrize("options", JOBS)
-@pytest.mark.parametrize("launcher", [ROOT / "launch/slurm_job.sh", "srun"], ids=["ours", "srun"])
+@pytest.mark.parametrize(
+    "launcher", [ROOT / "jaxwm/cli/slurm_job.sh", "srun"], ids=["ours", "srun"]
+)
 def test_the_tasks_use_every_gpu_once(options, launcher, tmp_path, monkeypatch):
     variables, expected = JOBS[options]
     for variable in f"{FOUR_GPUS} {variables}".split():

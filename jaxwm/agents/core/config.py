@@ -69,6 +69,8 @@ class CoreSettings(SoftConfig, AgentConfig):
         optimiser=OptimiserConfig(1e-3, beta1=0.5, clip=1.0),
     )
 
+    takes_raw_inputs: ClassVar[bool] = False
+    benchmarks: ClassVar[tuple[str, ...]] = ("dmc/*",)
     reads_clean_image: ClassVar[bool] = True
     acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision", "agent.encoder.convolution")
     exploring_keys: ClassVar[tuple[str, ...]] = ()

@@ -21,7 +21,7 @@ from jaxwm.agents.parts.precision import PrecisionConfig
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.report import Evaluation, Report
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase, Update
-from jaxwm.aliases import Params, PyTree, Settings
+from jaxwm.aliases import Array, Params, PyTree, Settings
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
@@ -83,6 +83,8 @@ class DreamerConfig(PrecisionConfig, AgentConfig):
     # LaProp, whose `clip` is the largest norm of a tensor's gradient as a share of its own.
     optimiser: LaPropConfig = LaPropConfig(4e-5, epsilon=1e-20, warmup_updates=1000)
 
+    takes_raw_inputs: ClassVar[bool] = False
+    benchmarks: ClassVar[tuple[str, ...]] = ("dmc/*", "atari/*", "crafter/*")
     acting_keys: ClassVar[tuple[str, ...]] = (
         "agent.sample_actions",
         "agent.precision",
@@ -145,12 +147,14 @@ class Dreamer(LatentHooks, Agent):
 
     # The networks that a subclass adds with an optimiser of their own.
     trained_apart: tuple[str, ...] = ()
+    reward_metrics = ("critic/value", "critic/imagined_reward")
 
     def __init__(self, config: DreamerConfig, spec: Spec) -> None:
         self.config = config
         self.spec = spec
         self.model = DreamerModel(config.model, spec, config.precision, self.encoder())
         self.task = Behaviour(config.behaviour, self.model, config.precision)
+        self.reward_limit = self.model.bins.largest_reward(config.discount)
         if config.stores_latents:
             self.stored_extras = {
                 "belief": jax.ShapeDtypeStruct((self.model.rssm.belief_size,), jnp.float16),
@@ -280,6 +284,7 @@ class Dreamer(LatentHooks, Agent):
             "representation": weights.representation * clamped(posterior.kl(stop_gradient(prior))),
             "continuation": weights.continuation * masked_mean(error, batch.valid),
         }
+        losses |= model.mask.losses(params, latents.features, batch.observation, seen)
         if self.config.model.decoder:
             share = seen / jnp.maximum(batch.valid.sum(), 1)
             error = model.squared_error(params, latents, batch.observation, share)
@@ -323,7 +328,8 @@ class Dreamer(LatentHooks, Agent):
         embedding = model.encode(params, model.normalise(policy.normalisers, observation))
         noise = jax.vmap(model.noise)(latent_keys)
         latent = model.rssm.filter(params["rssm"], carry.latent, embedding, carry.action, noise)
-        action = self.choose(policy, latent.features, action_keys, explore).clip(-1, 1)
+        mask = self.spec.mask_in(observation)
+        action = self.choose(policy, latent.features, action_keys, explore, mask).clip(-1, 1)
 
         extras = {}
         if not explore:
@@ -335,10 +341,10 @@ class Dreamer(LatentHooks, Agent):
         return action, Carry(latent, action), extras
 
     def choose(
-        self, policy: TrainState, features: jax.Array, keys: jax.Array, explore: bool
+        self, policy: TrainState, features: jax.Array, keys: jax.Array, explore: bool, mask: Array
     ) -> jax.Array:
-        """The actions, [N, A], in `features`, [N, F]."""
-        distribution = self.task.policy(policy.params, features)
+        """The actions, [N, A], in `features`, [N, F], under any `mask`, [N, A]."""
+        distribution = self.task.policy(policy.params, features, mask)
         if explore or self.config.sample_actions:
             return distribution.sample(jax.vmap(self.task.action_noise)(keys))
         return distribution.mode()

@@ -12,7 +12,7 @@ from jax.lax import stop_gradient
 
 from jaxwm.agents.base import Arrays
 from jaxwm.agents.parts.train_state import TrainState
-from jaxwm.aliases import Params, PyTree
+from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.key_rules import Needs
 from jaxwm.maths.distributions import Categoricals, Gaussian
 from jaxwm.maths.recurrence import unrolled_scan
@@ -108,12 +108,18 @@ class Behaviour:
         state = state.with_entries(findings={self.critic: lesson.return_range})
         return state.update_target(self.critic, self.config.target_rate)
 
-    def policy(self, params: Params, features: jax.Array) -> Gaussian | Categoricals:
-        """The distribution of the action, [..., A], in `features`, [..., F]."""
+    def policy(
+        self, params: Params, features: jax.Array, mask: Array = None
+    ) -> Gaussian | Categoricals:
+        """The distribution of the action, [..., A], in `features`, [..., F].
+
+        In a task with a mask, it heeds the given one, [..., A], or else the one that is predicted.
+        """
         output = self._actor(params[self.actor], features)
         if self._action.choices:
             counts = self._action.choices.counts
-            return Categoricals.from_logits(output, counts, self.config.uniform)
+            mask = self._model.mask.predict(params, features) if mask is None else mask
+            return Categoricals.from_logits(output, counts, self.config.uniform, mask)
         mean, spread = jnp.split(output, 2, -1)
         least = self.config.min_std
         return Gaussian(jnp.tanh(mean), least + (1 - least) * jax.nn.sigmoid(spread + 2))

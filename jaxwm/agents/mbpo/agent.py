@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Metrics, continuous_size
+from jaxwm.agents.mbpo import endings
 from jaxwm.agents.mbpo.dynamics import Dynamics, DynamicsConfig, Examples
 from jaxwm.agents.mbpo.imagination import ImaginationConfig, Imagined, imagine, joined_steps
 from jaxwm.agents.mbpo.predictor import EnsemblePredictor
@@ -26,10 +27,11 @@ from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
 from jaxwm.aliases import Params, PyTree, Settings
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
-from jaxwm.envs import terminations
+from jaxwm.envs import tasks, terminations
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, summarise
 from jaxwm.integers import ceil_div, round_up
+from jaxwm.maths.distributions import Gaussian
 from jaxwm.models.heads import Features
 from jaxwm.settings import NonNegative
 
@@ -62,12 +64,14 @@ class MBPOConfig(SoftConfig, AgentConfig):
     """SAC's settings, and the model's."""
 
     # When an imagined state is terminal: a name from the table, or `module:function`. By default,
-    # the task's entry in the table.
+    # the task's entry in the table, and for any other task it is learned.
     termination: str | None = None
     model: DynamicsConfig = DynamicsConfig()
     imagination: ImaginationConfig = ImaginationConfig()
     mix: MixConfig = MixConfig()
 
+    takes_raw_inputs: ClassVar[bool] = False
+    benchmarks: ClassVar[tuple[str, ...]] = tasks.BENCHMARKS
     keeps_dataset = True
     acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision",)
     exploring_keys: ClassVar[tuple[str, ...]] = ()
@@ -100,6 +104,7 @@ class MBPO(Agent):
     """MBPO. Its state is all the observation's vectors, joined in the order of their keys."""
 
     scores_episodes = True
+    reward_metrics = ("critic/value", "imagination/reward")
 
     def __init__(self, config: MBPOConfig, spec: Spec) -> None:
         if spec.images:
@@ -113,16 +118,21 @@ class MBPO(Agent):
         self.sizes = self._inputs.vector_size, continuous_size(spec, "MBPO")
         self.sac = SAC(config, spec.action.size)
         self.dynamics = Dynamics(config.model, *self.sizes, config.precision)
+        self.endings = None if config.termination else endings.Endings(config.model)
 
     def init(self, key: jax.Array) -> TrainState:
         sac_key, model_key = jax.random.split(key)
         state = self.sac.init(MBPOState.create(), self._inputs.example(), sac_key)
         imagined = Imagined.empty(self.config.imagination, *self.sizes)
+        if self.endings:
+            example = self._inputs.example().vector
+            state = self.endings.init(state, example, jax.random.fold_in(model_key, 1))
         return self.dynamics.init(state, model_key).with_entries(scratch={"imagined": imagined})
 
     def phases(self, budget: Budget) -> list[Phase]:
         """With a dataset, a fit of the model and `updates` of pretraining. Then `steps` online."""
-        self._require_termination()
+        if self.config.termination:
+            self._require_termination()
         return [*self.offline_phases(budget), self.online_phase(budget)]
 
     def offline_phases(self, budget: Budget) -> list[Phase]:
@@ -162,7 +172,7 @@ class MBPO(Agent):
     def imagine_job(self, source: str) -> Job:
         """One round of imagination, from the states of a real source."""
         draw = Draw("steps", self.config.imagination.starts, source=SOURCES[source])
-        return Job("imagine", self.imagine, draw)
+        return Job("imagine", self.imagine, draw, moves_scales=False)
 
     def fit_model(self, state: TrainState, batch: PyTree, key: jax.Array) -> Updated:
         """One epoch, on equally many steps from each real source."""
@@ -171,12 +181,19 @@ class MBPO(Agent):
             parts = [self.examples(rows) for name, rows in batch.items() if name.endswith(part)]
             return joined_steps(*parts)
 
-        return self.dynamics.epoch(state, examples("pool"), examples("holdout"), key)
+        state, metrics = self.dynamics.epoch(state, examples("pool"), examples("holdout"), key)
+        if not self.endings:
+            return state, metrics
+        pools = (rows for name, rows in batch.items() if name.endswith("pool"))
+        pool = joined_steps(*map(self._inputs.transitions, pools))
+        state, more = self.endings.epoch(state, pool, jax.random.fold_in(key, 1))
+        return state, metrics | more
 
     def imagine(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
         """Adds rollouts from the states of `batch` to the buffer."""
         policy = functools.partial(self.sample_action, state.params["actor"])
-        parts = self.config.imagination, self.dynamics, state, policy, self.terminates
+        terminates = functools.partial(self.terminates, state)
+        parts = self.config.imagination, self.dynamics, state, policy, terminates
         steps, metrics = imagine(*parts, self._inputs.transitions(batch).obs.vector, key)
         imagined = state.scratch["imagined"].extended(steps)
         return state.with_entries(scratch={"imagined": imagined}), metrics
@@ -195,8 +212,15 @@ class MBPO(Agent):
         return reports.model_metrics(self.assess, state, evaluation)
 
     def assess(self, state: TrainState, batch: Rows) -> Metrics:
-        """How well the model predicts some real steps, [B, 2, ...]."""
-        return self.dynamics.assess(state, self.examples(batch))
+        """How well the model predicts some real steps, [B, 2, ...], in the user's units."""
+        units = jnp.append(self.units(state).std, state.scales.reward_unit)
+        return self.dynamics.assess(state, self.examples(batch), units)
+
+    def units(self, state: TrainState) -> Gaussian:
+        """What 0 stands for in each entry of a state, and what a step of 1 does, both [S]."""
+        zeros, ones = (self._inputs.split(jnp.full(self.sizes[0], x)) for x in (0.0, 1.0))
+        steps = ones | {key: scale.unit for key, scale in state.scales.vectors.items()}
+        return Gaussian(*(self._inputs.vector(x, 0) for x in (state.scales.restore(zeros), steps)))
 
     def predictor(self) -> EnsemblePredictor:
         return EnsemblePredictor(self.dynamics, self._inputs, self.terminates)
@@ -215,10 +239,12 @@ class MBPO(Agent):
         policy = self.sac.distribution(actor, Features(states))
         return jnp.tanh(policy.sample(jax.random.normal(key, policy.mean.shape)))
 
-    def terminates(self, states: jax.Array) -> jax.Array:
+    def terminates(self, weights: TrainState, states: jax.Array) -> jax.Array:
         """Whether each of `states`, [N, S], is terminal: bool [N]."""
-        observation = self._inputs.split(states)
-        return jnp.asarray(terminations.find(self.config.termination)(observation))
+        if self.endings:
+            return self.endings.is_terminal(weights, states)
+        observation = weights.scales.restore(self._inputs.split(states))
+        return jnp.asarray(terminations.find(str(self.config.termination))(observation))
 
     def examples(self, batch: Rows) -> Examples:
         """What the model should predict of some real steps, [B, 2, ...]."""
@@ -243,12 +269,14 @@ class MBPO(Agent):
         sizes = self.config.mix.sizes(budget.schedule.batch_size, real)
         update = functools.partial(self.update, imagined=sizes.pop("model", 0))
         draws = {name: Draw("steps", size, source=SOURCES[name]) for name, size in sizes.items()}
-        return Job(UPDATE, update, draws)
+        # The scales move only before a fit, so that the model never sees others than its own.
+        return Job(UPDATE, update, draws, moves_scales=False)
 
     def _require_termination(self) -> None:
         name = self.config.termination
         try:
-            result = jax.eval_shape(self.terminates, jnp.zeros((3, self.sizes[0])))
+            states = jnp.zeros((3, self.sizes[0]))
+            result = jax.eval_shape(self.terminates, TrainState.create(), states)
         except UserError:
             raise
         except Exception as error:

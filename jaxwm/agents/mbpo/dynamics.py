@@ -62,6 +62,9 @@ class DynamicsConfig:
     optimiser: OptimiserConfig = OptimiserConfig(1e-3)
     # Standardises what the ensemble predicts, as its inputs always are.
     standardise_targets: bool = True
+    # Weights each target's likelihood by its predicted variance to this power (Seitzer et al.
+    # 2022). At 0, targets that are predicted well starve the others, such as a narrow reward.
+    variance_power: Fraction = 0.0
 
     def check(self) -> None:
         """Refuses elites and a holdout that cannot be had."""
@@ -227,16 +230,18 @@ class Dynamics:
         if of_targets:
             targets = (targets - of_targets.mean) / of_targets.std
         nll = ensemble.twice_nll(predicted, targets)
+        if power := self.config.variance_power:
+            nll *= jax.lax.stop_gradient(predicted.std) ** (2 * power)
         decay = self.config.weight_decay / 2 * optax.tree.norm(params, squared=True)
         bounds = ensemble.bound_penalty(params)
         return jax.vmap(masked_mean)(nll, batch.known).sum() + bounds + decay
 
-    def assess(self, state: TrainState, examples: Examples) -> Metrics:
-        """The elites' errors, and the disagreement of all members, which penalties use."""
+    def assess(self, state: TrainState, examples: Examples, units: Array = 1.0) -> Metrics:
+        """The elites' errors in `units`, [S + 1], and the disagreement that penalties use."""
         mean, std = self.predict(state, examples.inputs, state.findings["model"])
         known = examples.known
-        of_mean = ((mean - examples.targets) ** 2).mean(0)
-        of_sample = of_mean + (std**2).mean(0)
+        of_mean = ((units * (mean - examples.targets)) ** 2).mean(0)
+        of_sample = of_mean + ((units * std) ** 2).mean(0)
         disagreement = ensemble.disagreement(self.predict(state, examples.inputs).mean)
         return {
             "state_error": masked_mean(of_mean[:, :-1], known[:, :-1]),

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.agents.base import Arrays
+from jaxwm.agents.mbpo import endings
 from jaxwm.agents.mbpo.dynamics import Dynamics
 from jaxwm.agents.parts.preprocessing import Preprocessor
 from jaxwm.agents.parts.train_state import TrainState
@@ -17,14 +18,17 @@ class EnsemblePredictor(Predictor):
     """Its latent is the observation itself. Without a key it takes the mean of the elites."""
 
     def __init__(
-        self, dynamics: Dynamics, inputs: Preprocessor, terminates: Callable[[jax.Array], jax.Array]
+        self,
+        dynamics: Dynamics,
+        inputs: Preprocessor,
+        terminates: Callable[[TrainState, jax.Array], jax.Array],
     ) -> None:
         self._dynamics = dynamics
         self._inputs = inputs
         self._terminates = terminates
 
     def weights(self, state: TrainState) -> TrainState:
-        return state.subset("model")
+        return state.subset("model", endings.NAME)
 
     def observe(
         self, weights: TrainState, observation: Arrays, latent: PyTree, action: PyTree, key: PyTree
@@ -40,7 +44,7 @@ class EnsemblePredictor(Predictor):
         else:
             change = self._dynamics.sample(weights, inputs, key)
         latent += change[:, :-1]
-        return Outcome(latent, change[:, -1], 1.0 - self._terminates(latent))
+        return Outcome(latent, change[:, -1], 1.0 - self._terminates(weights, latent))
 
     def features(self, latent: jax.Array) -> jax.Array:
         return latent

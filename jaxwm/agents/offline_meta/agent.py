@@ -7,7 +7,7 @@ limit this shift by stepping the encoder less often than the policy.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import chex
 import jax
@@ -58,6 +58,9 @@ class OfflineMetaConfig(SoftConfig, AgentConfig):
     tasks: Batch = 16
     # The probability of a random action while DQN gathers a context.
     exploration: Annotated[Fraction, Needs("learner", one_of=("dqn",))] = 0.3
+    # Without a context, explores each episode as if in a random training task. Otherwise, and
+    # always when it does not explore, it acts under one fixed random embedding.
+    samples_tasks: bool = True
     encoder: TaskEncoderConfig = TaskEncoderConfig()
     actor: ActorConfig = ActorConfig(period=1)
     critic: CriticConfig = CriticConfig(target_period=1)
@@ -67,6 +70,8 @@ class OfflineMetaConfig(SoftConfig, AgentConfig):
     iql: Annotated[ExpectileConfig, Needs("learner", one_of=("iql",))] = ExpectileConfig()
     relabel: Annotated[RelabelConfig, Needs("relabel.share")] = RelabelConfig()
 
+    takes_raw_inputs: ClassVar[bool] = False
+    benchmarks: ClassVar[tuple[str, ...]] = ("meta/*",)
     keeps_dataset = adapts = True
     acting_keys = ("agent.precision", "agent.encoder.episodes", "agent.encoder.noisy_acting")
     online_keys = ("replay.capacity",)
@@ -135,10 +140,13 @@ class OfflineMeta(Agent):
         context = self._context(blank(layout(self.spec), 1, 1, 2))
         fixed = jax.random.uniform(keys[0], (self.config.encoder.size,), minval=-1)
         state = TrainState.create().with_entries(findings={"fixed_embedding": fixed})
+        if self.config.samples_tasks:
+            known = jnp.tile(fixed, (self.config.tasks, 1))
+            state = state.with_entries(findings={"task_embeddings": known})
         state = self.encoder.init(state, context, keys[1])
         if self.config.relabel.share:
             state = self.relabeller.init(state, context, jax.random.fold_in(keys[1], 1))
-        return self.learner.init(state, _joined(context.obs[:, 0], fixed[None]), keys[2])
+        return self.learner.init(state, _joined(self._inputs.example(), fixed[None]), keys[2])
 
     def phases(self, budget: Budget) -> list[Phase]:
         """The encoder's pretraining, if it has any, and then `updates`."""
@@ -146,7 +154,9 @@ class OfflineMeta(Agent):
         steps = budget.schedule.batch_size
         if budget.steps:
             raise UserError("offline meta-RL collects nothing, so steps must be 0")
-        if self.config.counts_tasks and budget.tasks not in (0, encoder.classes):
+        is_classifier = encoder.objective == "classifier"
+        fits = budget.tasks == encoder.classes if is_classifier else budget.tasks <= encoder.classes
+        if self.config.counts_tasks and budget.tasks and not fits:
             raise UserError(
                 f"there are {budget.tasks} training tasks; set agent.encoder.classes to that"
             )
@@ -197,15 +207,21 @@ class OfflineMeta(Agent):
             state, more = state.when(is_due, lambda state: fit(state, last))
             metrics |= more
 
+        if self.config.samples_tasks:
+            state = state.with_entries(findings={"task_embeddings": embedding})
         own = self._inputs.transitions(pairs.map(lambda x: jax.lax.collapse(x[:, :steps], 0, 2)))
         embedding = embedding.repeat(steps, 0)
-        next_obs = _joined(own.next_obs.vector, embedding)
-        own = own._replace(obs=_joined(own.obs.vector, embedding), next_obs=next_obs)
+        next_obs = _joined(own.next_obs, embedding)
+        own = own._replace(obs=_joined(own.obs, embedding), next_obs=next_obs)
         state, more, _ = self.learner.update(state, own, next_obs, learner_key)
         return state.count_update(), metrics | more
 
     def policy(self, state: TrainState) -> PyTree:
-        return state.select("encoder", self._deciding), state.findings["fixed_embedding"]
+        return state.select("encoder", self._deciding), state.findings
+
+    def initial_carry(self, count: int) -> PyTree:
+        """Which of the `task_embeddings` each episode has drawn, [count], or -1 at its start."""
+        return jnp.full(count, -1) if self.config.samples_tasks else ()
 
     def embed(self, policy: PyTree, steps: Rows, key: jax.Array) -> jax.Array:
         context = self._context(steps)
@@ -218,13 +234,19 @@ class OfflineMeta(Agent):
     def act(
         self, policy: PyTree, carry: PyTree, observation: Arrays, key: jax.Array, explore: bool
     ) -> Decided:
-        params, fixed = policy
-        obs = self._inputs.vector(observation, batch_rank=1)
-        embedding = observation.get(EMBEDDING, fixed[None].repeat(len(obs), 0))
+        params, findings = policy
+        obs = self._inputs.raw_features(observation, ())
+        embedding = observation.get(EMBEDDING, jnp.tile(findings["fixed_embedding"], (len(key), 1)))
+        if explore and self.config.samples_tasks and EMBEDDING not in observation:
+            known = findings["task_embeddings"]
+            task_key, key = jax.vmap(jax.random.split, out_axes=1)(key)
+            drawn = jax.vmap(lambda key: jax.random.randint(key, (), 0, len(known)))(task_key)
+            carry = jnp.where(carry < 0, drawn, carry)
+            embedding = known[carry]
         action = self.learner.decide(params[self._deciding], _joined(obs, embedding), key, explore)
         if self.config.encoder.objective != "reconstruction":
             return action, carry, {}
-        reward = self.encoder.predict_reward(params["encoder"], embedding, obs, action)
+        reward = self.encoder.predict_reward(params["encoder"], embedding, obs.vector, action)
         return action, carry, {"predicted_reward": reward}
 
     def _training_context(
@@ -235,7 +257,10 @@ class OfflineMeta(Agent):
         if not self.config.relabel.share:
             return state, context, {}
         state, metrics = self.relabeller.fit(state, context, task)
-        return state, self.relabeller.relabel(state, context, task), metrics
+        # A policy that samples tasks gathers each episode of a context in another way.
+        sources = self.context_episodes if self.config.samples_tasks else 1
+        error = metrics["loss/reward_model"]
+        return state, self.relabeller.relabel(state, context, task, error, sources), metrics
 
     def _context(self, pairs: Rows) -> Context:
         """The context of steps, [B, T, 2, ...]."""
@@ -255,5 +280,5 @@ def _tasks(batch: Rows) -> jax.Array:
     return batch.extras[TASK][:, 0].astype(int)
 
 
-def _joined(states: jax.Array, embeddings: jax.Array) -> Features:
-    return Features(jnp.concatenate([states, embeddings], -1))
+def _joined(obs: Features, embeddings: jax.Array) -> Features:
+    return obs._replace(vector=jnp.concatenate([obs.vector, embeddings], -1))

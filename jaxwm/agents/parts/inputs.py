@@ -6,6 +6,7 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
+from jaxwm.agents.base import Arrays
 from jaxwm.agents.parts.preprocessing import CropConfig, Preprocessor
 from jaxwm.agents.parts.train_state import Normalisers, TrainState, Updated
 from jaxwm.agents.schedule import Budget, Job, Phase
@@ -63,6 +64,12 @@ class Inputs(Preprocessor):
         keeps_edges = config.keep_edges is not False
         self._trunk = Network(Trunk(channels, (2,), 0, config.convolution, precision, keeps_edges))
 
+    def raw_features(self, observation: Arrays, maps: tuple[jax.Array, ...]) -> Features:
+        """Also has the privileged state, unless this is a saved policy that acts without one."""
+        given = [observation[x.key] for x in self.spec.privileged if x.key in observation]
+        privileged = jnp.concatenate(given, -1) if given else None
+        return super().raw_features(observation, maps)._replace(privileged=privileged)
+
     def initial_state(self) -> TrainState:
         """A state that has only the normaliser."""
         if not self._normalises:
@@ -89,7 +96,7 @@ class Inputs(Preprocessor):
         for index, frames in enumerate(raw.maps):
             cropped = self._cropped(frames, None if key is None else jax.random.fold_in(key, index))
             maps.append(self._trunk(trunk[f"image{index}"], cropped))
-        return Features(vector, tuple(maps), raw.absorbing)
+        return raw._replace(vector=vector, maps=tuple(maps))
 
     def fit_normaliser(self, state: TrainState, batch: Rows, _: jax.Array) -> Updated:
         """Takes in the observations from which the steps of `batch` were taken."""

@@ -11,6 +11,7 @@ from jaxwm.agents.parts.inputs import InputConfig, Inputs
 from jaxwm.agents.parts.precision import PrecisionConfig
 from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.aliases import Params, PyTree, Settings
+from jaxwm.envs import tasks
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.models.heads import Features, NetworkConfig
@@ -22,6 +23,8 @@ class ModelFreeConfig(PrecisionConfig, AgentConfig):
 
     inputs: InputConfig = InputConfig()
 
+    takes_raw_inputs: ClassVar[bool] = False
+    benchmarks: ClassVar[tuple[str, ...]] = (*tasks.BENCHMARKS, "meta/*")
     acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision", "agent.inputs.convolution")
     exploring_keys: ClassVar[tuple[str, ...]] = ()
 

@@ -124,36 +124,41 @@ class Preprocessor:
 
     def example(self) -> Features:
         """Raw features of zeros, [1, ...]."""
-        observation = {e.key: jnp.zeros((1, *e.shape), e.dtype) for e in self.spec.entries}
+        observation = {e.key: jnp.zeros((1, *e.shape), e.dtype) for e in self.spec.stored}
         return self.observe(self.initial_history(1), observation)[0]
 
     def observe(self, history: PyTree, observation: Arrays) -> tuple[Features, PyTree]:
         """The raw features for acting on `observation`, [N, ...], and the next history."""
-        vector = self.vector(observation, batch_rank=1)
         newest = tuple(observation[entry.key] for entry in self.spec.images)
         if self.frames == 1:
-            return Features(vector, newest), history
+            return self.raw_features(observation, newest), history
         windows = []
         for earlier, frame in zip(history.frames, newest, strict=True):
             earlier = jax.vmap(jnp.where)(history.is_empty, frame[:, None], earlier)
             windows.append(jnp.concatenate([earlier, frame[:, None]], 1))
         stacks = tuple(jnp.concatenate(jnp.unstack(x, axis=1), -1) for x in windows)
         history = History(tuple(x[:, 1:] for x in windows), jnp.zeros_like(history.is_empty))
-        return Features(vector, stacks), history
+        return self.raw_features(observation, stacks), history
 
     def transitions(self, batch: Rows) -> Transitions:
         """The step that ends each window of `batch`, [B, length, ...], with raw features."""
 
         def features(rows: Rows) -> Features:
-            vector = self.vector({key: x[:, -1] for key, x in rows.observation.items()}, 1)
+            newest = {key: x[:, -1] for key, x in rows.observation.items()}
             cameras = (rows.observation[entry.key] for entry in self.spec.images)
-            return Features(vector, tuple(images.stack_frames(x, rows.is_first) for x in cameras))
+            stacks = tuple(images.stack_frames(x, rows.is_first) for x in cameras)
+            return self.raw_features(newest, stacks)
 
         obs = features(batch.map(lambda x: x[:, :-1]))
         next_obs = features(batch.map(lambda x: x[:, 1:]))
         last = batch.map(lambda x: x[:, -1])
         weight = last.valid.astype(jnp.float32)
         return Transitions(obs, last.action, last.reward, next_obs, last.is_terminal, weight)
+
+    def raw_features(self, observation: Arrays, maps: tuple[jax.Array, ...]) -> Features:
+        """The raw features of `observation`, [N, ...], whose frames are stacked in `maps`."""
+        vector = self.vector(observation, batch_rank=1)
+        return Features(vector, maps, mask=self.spec.mask_in(observation))
 
     def vector(self, observation: Arrays, batch_rank: int) -> jax.Array:
         """All the vectors of an observation with `batch_rank` leading axes, joined: [..., D]."""

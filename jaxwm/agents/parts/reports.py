@@ -171,7 +171,7 @@ def _values(comparison: Comparison, first: int) -> Traces:
     entries = (
         (f"{key}[{i}]", (x[:, i], predicted.observation[key][:, i]))
         for key, x in real.observation.items()
-        if x.ndim == 2
+        if x.ndim == 2 and key in predicted.observation
         for i in range(x.shape[1])
     )
     pairs = {"reward": (real.reward, predicted.reward)}

@@ -13,6 +13,7 @@ from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.maths.branching import branch
 from jaxwm.maths.changes import changed, changes_of, no_changes
 from jaxwm.maths.normaliser import Normaliser
+from jaxwm.maths.scales import Scales
 
 Normalisers = dict[str, Normaliser]
 # The state after an update, and that update's metrics.
@@ -30,6 +31,8 @@ class TrainState(NamedTuple):
     optimisers: dict[str, optax.OptState]
     scratch: dict[str, PyTree]
     updates: jax.Array
+    # Between the environment's units and those of the batches. Only `ScaledAgent` changes them.
+    scales: Scales = Scales()
 
     @classmethod
     def create(cls, normalisers: Normalisers | None = None) -> Self:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.agents.base import Arrays, Decided, Metrics
+from jaxwm.agents.mbpo import endings
 from jaxwm.agents.mbpo.agent import MBPO, SOURCES, MBPOConfig, MixConfig
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.ptgood.novelty import Novelty, NoveltyConfig
@@ -61,7 +62,7 @@ class PTGOOD(MBPO):
 
     def __init__(self, config: PTGOODConfig, spec: Spec) -> None:
         super().__init__(config, spec)
-        self.novelty = Novelty(config.novelty, sum(self.sizes))
+        self.novelty = Novelty(config.novelty, sum(self.sizes), self.units)
         self._planner = config.planner
 
     def init(self, key: jax.Array) -> TrainState:
@@ -127,7 +128,7 @@ class PTGOOD(MBPO):
         return super().assess(state, batch) | {"rate": rate}
 
     def policy(self, state: TrainState) -> PyTree:
-        return state.subset("actor", "model", "encoders", "marginal", "baseline")
+        return state.subset("actor", "model", endings.NAME, "encoders", "marginal", "baseline")
 
     def act(
         self, policy: TrainState, carry: PyTree, observation: Arrays, key: jax.Array, explore: bool
@@ -159,7 +160,7 @@ class PTGOOD(MBPO):
         def advance(states: jax.Array, actions: jax.Array, key: jax.Array) -> PyTree:
             elite = jax.random.choice(key, policy.findings["model"], (1,))
             states += self.dynamics.predict(policy, jnp.c_[states, actions], elite).mean[0, :, :-1]
-            return states, self.terminates(states)
+            return states, self.terminates(policy, states)
 
         def score(states: jax.Array, actions: jax.Array) -> jax.Array:
             return self.novelty.rate(policy, jnp.c_[states, actions]) - policy.findings["baseline"]
@@ -169,7 +170,7 @@ class PTGOOD(MBPO):
     def _novelty_jobs(self, source: str) -> list[Job]:
         config = self.novelty.config
         real = Draw("steps", ceil_div(config.batch_size, 2), source=SOURCES[source])
-        jobs = [Job("encoders", self.fit_encoders, real, count=config.updates)]
+        jobs = [Job("encoders", self.fit_encoders, real, count=config.updates, moves_scales=False)]
         if config.components:
             jobs.append(Job("marginal", self.fit_marginal, {}, count=config.marginal_updates))
         return [*jobs, Job("baseline", self.fit_baseline, {})]

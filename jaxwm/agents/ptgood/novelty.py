@@ -4,6 +4,7 @@ The bottleneck is that of Fischer 2020, and its use for exploration that of McIn
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import jax
@@ -80,10 +81,20 @@ def bottleneck_loss(
 
 
 class Novelty:
-    """The networks `encoders` and `marginal`, which rate states and actions, [B, S + A]."""
+    """The networks `encoders` and `marginal`, which rate states and actions, [B, S + A].
 
-    def __init__(self, config: NoveltyConfig, input_size: int) -> None:
+    `units(state)` is what the first S entries stand for. Their scaler is kept in the user's units,
+    since the run's own scales widen as it explores, and would make what is new look familiar.
+    """
+
+    def __init__(
+        self,
+        config: NoveltyConfig,
+        input_size: int,
+        units: Callable[[TrainState], Gaussian] = lambda _: Gaussian(jnp.zeros(0), jnp.ones(0)),
+    ) -> None:
         self.config = config
+        self._units = units
         self._input_size = input_size
         self._encoders = Network(ensemble.GaussianEnsemble(config.hidden, config.size, "relu"))
 
@@ -100,8 +111,19 @@ class Novelty:
     def encode(self, state: TrainState, inputs: jax.Array) -> Gaussian:
         """The forward encoder's distribution of codes, [B, Z]."""
         forward = ensemble.members(state.params["encoders"], jnp.arange(1))
-        scaled = state.normalisers["encoders"].normalise_varying(inputs)
+        scaled = self._standardised(state, state.normalisers["encoders"], inputs)
         return jax.tree.map(lambda x: x[0], self._codes(forward, scaled[None]))
+
+    def _standardised(self, state: TrainState, scaler: Normaliser, inputs: jax.Array) -> jax.Array:
+        centre, unit = self._input_units(state)
+        unit = jnp.where(unit > 0, unit, 1)
+        scaler = Normaliser(scaler.rows, (scaler.mean - centre) / unit, scaler.variance / unit**2)
+        return scaler.normalise_varying(inputs)
+
+    def _input_units(self, state: TrainState) -> Gaussian:
+        centre, unit = self._units(state)
+        actions = 0, self._input_size - len(unit)
+        return Gaussian(jnp.pad(centre, actions), jnp.pad(unit, actions, constant_values=1))
 
     def _codes(self, encoders: Params, inputs: jax.Array) -> Gaussian:
         # Two views differ by under 1%, which a TPU's usual product would round away.
@@ -121,8 +143,12 @@ class Novelty:
         own = state.normalisers["encoders"]
         view_key, noise_key = jax.random.split(key)
         of_model, _ = state.normalisers["model"].split(self._input_size)
-        scaler = optax.tree.where(own.rows == 0, of_model, own)
-        x = scaler.normalise_varying(inputs)
+        centre, unit = self._input_units(state)
+        first = Normaliser(
+            of_model.rows, centre + unit * of_model.mean, unit**2 * of_model.variance
+        )
+        scaler = optax.tree.where(own.rows == 0, first, own)
+        x = self._standardised(state, scaler, inputs)
         limits = 1 - config.jitter, 1 + config.jitter
         factors = jax.random.uniform(view_key, x.shape, x.dtype, *limits)
         noise = jax.random.normal(noise_key, (2, len(x), config.size))

@@ -75,12 +75,15 @@ class Carry(NamedTuple):
 class TDMPC2(Agent):
     """TD-MPC2. `findings["prior"]` is the running scale by which the prior divides Q."""
 
+    reward_metrics = ("critic/target",)
+
     def __init__(self, config: TDMPC2Config, spec: Spec) -> None:
         self.config = config
         self.spec = spec
         self.action_size = continuous_size(spec, "TD-MPC2")
         self.inputs = Preprocessor(spec, config.view.frames)
         self.model = LatentModel(config.model, self.action_size, config.precision)
+        self.reward_limit = self.model.bins.largest_reward(config.discount)
         if config.prior.follow_planner:
             self.stored_extras = dict.fromkeys(("plan_mean", "plan_std"), (self.action_size,))
 

@@ -69,6 +69,8 @@ class TDMPC2Settings(PrecisionConfig, AgentConfig):
     prior: PriorConfig = PriorConfig()
     planner: Annotated[mppi.MPPIConfig, _IF_PLANNING] = mppi.MPPIConfig()
 
+    takes_raw_inputs: ClassVar[bool] = False
+    benchmarks: ClassVar[tuple[str, ...]] = ("dmc/*",)
     acting_keys: ClassVar[tuple[str, ...]] = (
         "agent.plans",
         "agent.planner",

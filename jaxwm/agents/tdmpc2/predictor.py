@@ -20,6 +20,7 @@ class TDMPC2Predictor(Predictor):
     """TD-MPC2's model, which is deterministic. A latent comes with the last real frames."""
 
     lacks_observations = "TD-MPC2 has no decoder"
+    predicts_features = True
 
     def __init__(self, model: LatentModel, inputs: Preprocessor, perceive: Perceive) -> None:
         self._model = model

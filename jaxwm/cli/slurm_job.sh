@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The batch script of slurm.sh. It runs its arguments, and on USR1 stops them and requeues the job.
+# The batch script of `jaxwm sweep --slurm` and of launch/slurm.sh. It runs its arguments, and on
+# USR1 stops them and requeues the job.
 set -uo pipefail
 
 is_out_of_time=
