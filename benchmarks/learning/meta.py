@@ -2,9 +2,9 @@
 
     python -m benchmarks.learning.meta [NAME ...] [--seeds 0 1 2] [--runs DIR]
 
-Finished runs are skipped. Each run collects its own data, except that `relabelled` learns from the
-point robot's of its seed, and `table` and `periods` from that of seed 0. The cheetah takes only the
-first seed, and `periods` always takes eight.
+Finished runs are skipped. Each run collects its own data, except that `table` and `periods` learn
+from the point robot's of seed 0, unscaled and with no relabelling. The cheetah takes only the first
+seed, and `periods` always takes eight.
 """
 
 import argparse
@@ -31,6 +31,7 @@ Row = dict[str, Any]
 
 CONTEXTS = ("offline", "policy", "random", "mismatched")
 TABLE = {"evaluation.contexts": "offline", "report.episodes": 0, "report.page": False}
+TABLE |= {"agent.relabel.share": 0, "scaling.observations": False, "scaling.rewards": False}
 ARMS: dict[str, dict[str, Any]] = {
     name: {"agent.learner": name} for name in ("unregularised", "sac", "cql", "iql")
 }
@@ -160,20 +161,6 @@ def table(seeds: Sequence[int], runs: Path) -> None:
     write_table("meta-table", ("arm", "seed", "step", "reward", "seconds"), points)
 
 
-def relabelled(seeds: Sequence[int], runs: Path) -> None:
-    """The point robot again, on the same data, with most of its contexts relabelled."""
-    folders = {}
-    for seed in seeds:
-        data = train("point-robot", seed, runs) / "dataset"
-        changes = {"seed": seed, "agent.relabel.share": 0.75, "evaluation.contexts": CONTEXTS}
-        config = jaxwm.load_config("offline_meta:cpu", changes | {"dataset.path": data})
-        folders[seed] = jaxwm.train(config, runs / f"meta-relabelled-seed{seed}")
-    table = [{"seed": seed, **scores(folder)} for seed, folder in folders.items()]
-    write_curves("meta-relabelled", folders)
-    write_table("meta-relabelled-scores", table[0], [row.values() for row in table])
-    print("relabelled", *table, sep="\n", flush=True)
-
-
 def periods(runs: Path) -> None:
     """Each objective with each period of the encoder. Gains over period 1 are paired by seed."""
     common = TABLE | {"dataset.path": train("point-robot", 0, runs) / "dataset"}
@@ -202,7 +189,6 @@ def main() -> None:
     """Runs the named benchmarks, or all."""
     benchmarks: dict[str, Callable[[Sequence[int], Path], None]] = {
         "robot": functools.partial(one_family, "point-robot", robot),
-        "relabelled": relabelled,
         "periods": lambda _, runs: periods(runs),
         "table": table,
         "grid": functools.partial(one_family, "grid", grid),

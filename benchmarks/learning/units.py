@@ -25,21 +25,20 @@ REWARD_SCALES = 1e-4, 1.0, 1e4
 # The budgets, on the tank and on the stage.
 STEPS = {
     "tdmpc2": (3000, 4000),
-    "dreamer": (3000, 5000),
-    "plan2explore": (3000, 5000),
+    "dreamer": (3000, 3000),
+    "plan2explore": (3000, 3000),
     "planet": (10_000, 10_000),
-    "core": (5000, 8000),
-    "rsac": (5000, 8000),
-    "rad": (5000, 8000),
-    "pixel_sac": (5000, 8000),
+    "core": (5000, 5000),
+    "rsac": (5000, 5000),
+    "pixel_sac": (5000, 5000),
     "mbpo": (3000, 3000),
     "ptgood": (1500, 1500),
     "sac": (8000, 10_000),
     "td3": (10_000, 10_000),
     "ddpg": (10_000, 10_000),
     "ppo": (60_000, 100_000),
-    "gail": (200_000, 200_000),
-    "dac": (10_000, 10_000),
+    "gail": (100_000, 100_000),
+    "dac": (8000, 8000),
 }
 RANDOM_DATA: Settings = {"steps": 0, "dataset.collect": "random", "dataset.episodes": 100}
 OFFLINE: dict[str, Settings] = {"iql": {}, "cql": {}, "tdmpc2": RANDOM_DATA | {"updates": 2000}}

@@ -50,6 +50,7 @@ def panels(
         axis.set_xlabel(x_label)
         if x_is_count:
             axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axis.ticklabel_format(axis="y", scilimits=(-3, 5))  # Long labels would not fit.
         axis.grid(alpha=0.25)
         axis.spines[["top", "right"]].set_visible(False)
     return figure, figure.axes

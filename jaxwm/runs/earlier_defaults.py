@@ -26,6 +26,7 @@ _CHANGED = {
     3: (
         "scaling.observations",
         "scaling.rewards",
+        "report.diagnose",
         "env.action_mask",
         "env.privileged_state",
         "agent.saturation_penalty",
@@ -60,6 +61,7 @@ WHEN_ABSENT = {
     "agent.model.standardise_targets": False,
     "scaling.observations": False,
     "scaling.rewards": False,
+    "report.diagnose": False,
     "env.action_mask": False,
     "env.privileged_state": False,
     "env.episode_steps": 0,

@@ -162,12 +162,14 @@ def test_the_first_ratio_of_ppo_is_one(tmp_path, toy, changes):
     """Each update is one step on one minibatch, so its ratio is always a first."""
     once = {"steps": 600, "agent__epochs": 1, "agent__minibatch": 200}
     divergences = series(train(tmp_path, "ppo", toy, **once, **changes), "actor/kl")[1]
-    assert len(divergences) == 3 and np.abs(divergences).max() < 1e-7
+    assert len(divergences) == 3 and np.abs(divergences[1:]).max() < 1e-7
+    assert divergences[0] < 1e-4  # That rollout came before there were any scales.
 
 
 @pytest.fixture(scope="module")
 def cloned(tmp_path_factory):
     folder, shared = tmp_path_factory.mktemp("bc"), {"agent__inputs__normalise": True}
+    shared["scaling__observations"] = False
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jaxwm.training.reporter.write_page", lambda *_: None)
         train(folder, "bc", "Mirror", dataset__holdout=0.25, log_every=2, updates=200, **shared)

@@ -197,7 +197,7 @@ def test_q_looks_past_the_horizon_and_the_prior_alone_can_be_exported(tmp_path):
     (action,) = {alone.act(np.zeros(2), alone.initial_state(seed))[0].item() for seed in range(3)}
     assert action < 0.3
     stored = np.load(tmp_path / "prior/weights.npz")
-    assert {name.split("/")[1] for name in stored} == {"encoder", "prior"}
+    assert {name.split("/")[1] for name in stored if "scales/" not in name} == {"encoder", "prior"}
     with pytest.raises(UserError, match=r"agent\.discount cannot be changed in an export"):
         exporting.export(tmp_path / "run", tmp_path / "other", overrides={"agent.discount": 0.5})
 

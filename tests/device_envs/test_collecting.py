@@ -89,6 +89,7 @@ def test_both_collectors_store_the_same_rows_and_report_the_same(tmp_path, repea
     def reported(result, key):
         rows = [row for row in result["metrics"] if key in row]
         skipped = ("env_steps", "updates", "train/episodes") if key == "train/return" else ()
+        skipped += ("eval/random_return",)  # Each kind has its own generator.
         return [{k: x for k, x in row.items() if k not in skipped} for row in rows]
 
     chex.assert_trees_all_close(ours["replay"], theirs["replay"], atol=1e-5)

@@ -77,9 +77,8 @@ def test_a_rule_is_never_guessed(name, options, expected):
 
 
 def test_an_unknown_rule_is_refused():
-    for name, message in ((None, "set agent.termination"), ("hoper", "did you mean 'hopper'")):
-        with pytest.raises(UserError, match=message):
-            terminations.find(name)
+    with pytest.raises(UserError, match="did you mean 'hopper'"):
+        terminations.find("hoper")
 
 
 def test_normalised_scores():

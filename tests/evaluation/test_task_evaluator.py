@@ -42,6 +42,13 @@ LEARNING = {
     "agent.encoder.hidden": 16,
 }
 
+# Exploring as if in the wrong task earns nothing in either, so a context needs many episodes.
+CLASSIFIER = {
+    "agent.encoder.objective": "classifier",
+    "agent.encoder.classes": 2,
+    "agent.encoder.episodes": 8,
+}
+
 
 def config(**changes):
     changes = {key.replace("__", "."): value for key, value in changes.items()}
@@ -62,7 +69,7 @@ def collected(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(collected, tmp_path_factory):
-    own = config(dataset__path=collected[0], agent__entropy__temperature=0.05)
+    own = config(dataset__path=collected[0], agent__entropy__temperature=0.05, **CLASSIFIER)
     return jaxwm.train(own, tmp_path_factory.mktemp("run"))
 
 
@@ -120,8 +127,9 @@ def test_a_loaded_policy_adapts_to_steps_in_the_environments_units(trained, tmp_
 
     for sign in (1, -1):
         env.set_task([sign])
-        context = episode(loaded.initial_state(), stochastic=True)
-        assert all(sign * step[1] > 1.5 for step in episode(loaded.initial_state(0, context[:3])))
+        starts = map(loaded.initial_state, range(8))
+        context = [step for start in starts for step in episode(start, stochastic=True)]
+        assert all(sign * step[1] > 1.5 for step in episode(loaded.initial_state(0, context[:31])))
     now, action, reward, then, _ = context[0]
     for message, step in {
         "step 1 of the context: expected": (now, action, reward),
@@ -180,6 +188,7 @@ def test_a_pretrained_encoder_is_loaded_or_trained_first_and_then_frozen(
     collected, trained, tmp_path
 ):
     own = {"dataset__path": collected[0], "updates": 2, "agent__encoder__schedule": "pretrained"}
+    own |= CLASSIFIER
     warm = jaxwm.train(config(**own, warm_start__parts={"encoder": str(trained)}), tmp_path / "a")
     ours, theirs = read_weights(warm).arrays, read_weights(trained).arrays
     for name in filter(lambda name: name.startswith(("params/encoder", "params/critic")), ours):

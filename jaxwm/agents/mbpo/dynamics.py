@@ -27,6 +27,7 @@ from jaxwm.settings import Batch, Count, Fraction, Layers, NonNegative, Period, 
 _MIN_TARGET_STD = 1e-6
 # A target gets a new scale once its deviation is this many times the old one.
 _OUTGROWN = 3
+_MIN_SCALED_VARIANCE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Dynamics:
         self, config: DynamicsConfig, state_size: int, action_size: int, precision: Precision
     ) -> None:
         self.config = config
+        self._state_size = state_size
         self._input_size = state_size + action_size
         outputs = state_size + 1
         module = ensemble.GaussianEnsemble(config.hidden, outputs, config.activation, precision)
@@ -186,6 +188,10 @@ class Dynamics:
         is_first = scaler.rows == 0
         columns = jnp.c_[pool.inputs, pool.targets][:, : self._scaled_size]
         scaler = scaler.update(columns, (pool.known[:, -1] > 0) & is_first)
+        if state.scales.vectors:
+            # The run's scales go on moving, which would show hugely in an input of little spread.
+            floored = scaler.variance.at[: self._state_size].max(_MIN_SCALED_VARIANCE)
+            scaler = scaler._replace(variance=floored)
         state = state.with_entries(normalisers={"model": scaler})
         if config.standardise_targets:
             state = self._rescale_outgrown(self._rescale_outgrown(state, pool), holdout)

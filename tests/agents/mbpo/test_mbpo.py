@@ -307,7 +307,6 @@ def test_mbpo_learns_from_imagined_steps_alone_to_avoid_a_terminal_that_pays(tmp
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"env.name": "tests.toys:Cliff"}, "does not know when this task"),
         ({"agent.termination": "builtins:len"}, "must give one bool for each state"),
         ({"agent.termination": "builtins:abs"}, "fails: TypeError"),
         ({"env.observation": "pixels"}, "cannot read the image"),
@@ -366,3 +365,17 @@ def test_each_phase_loads_from_another_run_and_an_export_plans_as_its_run_does(t
     ):
         np.testing.assert_array_equal(before[name], after[name])
     assert after["optimisers/encoders/1/count"] == 3  # The refresh.
+
+
+@pytest.mark.parametrize("rule", [None, "tests.toys:has_fallen"])
+def test_terminal_states_are_learned_or_ruled_in_the_tasks_own_units(tmp_path, rule):
+    changes = {"env.name": "tests.toys:Cliff", "agent.termination": rule, "steps": 200}
+    changes |= {"schedule.random_steps": 200, "agent.model.refit_period": 200}
+    changes |= {"agent.model.batch_size": 32, "agent.model.epoch_batches": 200}
+    changes |= {"agent.model.optimiser.learning_rate": 1e-2, "report.page": False}
+    model = jaxwm.load_model(
+        jaxwm.train(jaxwm.load_config("mbpo:debug", QUIET | changes), tmp_path)
+    )
+    future = model.imagine(model.observe(np.zeros(2)), [[[-0.5]], [[0.9]]])
+    assert future.continues.tolist() == [[1], [0]]
+    np.testing.assert_allclose(future.rewards, [[1], [2]], atol=0.3)

@@ -182,7 +182,9 @@ def test_a_setting_that_would_do_nothing_is_refused(changes):
 
 def test_a_relabelled_context_has_another_tasks_steps_and_its_own_tasks_rewards():
     """Task 0 pays the next state's first entry, and task 1 the opposite."""
-    relabeller = Relabeller(RelabelConfig(0.5, (32,), OptimiserConfig(1e-2)), 2, "float32")
+    relabeller = Relabeller(
+        RelabelConfig(0.5, hidden=(32,), optimiser=OptimiserConfig(1e-2)), 2, "float32"
+    )
     obs, action, next_obs = jax.random.uniform(KEY, (3, 4, 50, 1), minval=-1)
     task, sign = jnp.array([0, 1, 0, 1]), jnp.array([1, -1, 1, -1])[:, None, None]
     context = Context(obs, action, sign * next_obs, next_obs, obs > 9, jnp.ones((4, 50), bool))
@@ -193,12 +195,20 @@ def test_a_relabelled_context_has_another_tasks_steps_and_its_own_tasks_rewards(
     np.testing.assert_array_equal(mixed.next_obs, np.asarray(next_obs)[[1, 2, 2, 3]])
     assert np.abs(mixed.reward - sign * mixed.next_obs).mean() < 0.03
     np.testing.assert_array_equal(mixed.reward[2:], context.reward[2:])
+    of_two = relabeller.relabel(state, context, task, sources=2).next_obs
+    np.testing.assert_array_equal(of_two[1], np.r_[next_obs[2, :25], next_obs[3, 25:]])
+
+    # Where the tasks pay alike, only their own steps can tell them apart.
+    alike = context._replace(reward=next_obs)
+    state, _ = state.scan(lambda state, _: relabeller.fit(state, alike, task), jnp.arange(500))
+    np.testing.assert_array_equal(relabeller.relabel(state, alike, task).next_obs, next_obs)
 
 
 def test_relabelling_reaches_the_encoder_and_a_share_of_no_context_is_refused():
     losses = []
     for share in (0, 0.7):
-        _, state, update, batch = build(relabel__share=share, encoder__schedule="plain")
+        always = {"relabel__least_change": None} if share else {}
+        _, state, update, batch = build(relabel__share=share, encoder__schedule="plain", **always)
         new, metrics = update(state, batch, KEY)
         assert ("params/reward_model" in changed(state, new)) == (share > 0)
         losses.append(metrics["loss/encoder"])
