@@ -68,13 +68,12 @@ def train(agent: str, changes: Settings, folder: Path, **labels: Any) -> None:
     episodes = range(config.evaluation.episodes)
     seeds = [random_streams.derive(config.seed, Purpose.EVALUATION_EPISODE, x, 0) for x in episodes]
     own, random = (last[f"eval/{name}"] / (scale or 1) for name in ("return", "random_return"))
-    best = plants.controller_return(plant, seeds)
+    best = plants.controller_return(str(plant), seeds)
     figures = {
         "return": own,
         "random": random,
         "controller": best,
         "score": (own - random) / (best - random),
-        "minutes": last["seconds"] / 60,
     }
     row = {"plant": plant, "agent": agent, **labels, "seed": config.seed, "reward_scale": scale}
     row |= {"budget": config.steps or config.updates}
@@ -125,7 +124,7 @@ def main() -> None:
     parser.add_argument("--agents", nargs="+", choices=STEPS | OFFLINE, metavar="NAME")
     parser.add_argument("--runs", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
-    known = {"online": STEPS, "offline": OFFLINE}.get(options.part, ())
+    known = {"online": list(STEPS), "offline": list(OFFLINE)}.get(options.part, [])
     if unknown := set(options.agents or ()) - set(known):
         parser.error(f"the part {options.part} has no runs of {min(unknown)}")
     machine.keep_freed_memory()
