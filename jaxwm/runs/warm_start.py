@@ -18,6 +18,7 @@ from jaxwm.runs.weights import Weights, description_path, read_weights
 
 log = logging.getLogger(__name__)
 
+SCALING_KEYS = "scaling.observations", "scaling.rewards"
 _SCALES = "scales/"
 _REWARD_SCALE = "scales/reward/"
 # The components whose outputs are rewards or values.
@@ -48,7 +49,7 @@ def under_defaults_of_sources(config: Config) -> Config:
         keys = {key for group in stored.agent.weight_settings(spec).values() for key in group}
         if stored.env.name == config.env.name:
             keys |= {"env.camera", "env.action_mask", "env.privileged_state"}
-        scaling = ["scaling.observations", *["scaling.rewards"] * stored.agent.learns_from_rewards]
+        scaling = SCALING_KEYS if stored.agent.learns_from_rewards else SCALING_KEYS[:1]
         config = config.with_values_of(stored, scaling)
         config = config.under_defaults_of(stored, spec, keys)
     return config
