@@ -25,8 +25,10 @@ def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
 
     def defaults(config: Config) -> dict[str, Any]:
+        # A short run on a CPU needs nearly the full rate to its end.
+        period = max(config.updates, 1_000_000) if variant == "cpu" else config.updates
         # A rate that had decayed to zero would leave nothing to fine-tune.
-        decay = {"agent.actor.optimiser.decay_updates": 0 if config.steps else 1_000_000}
+        decay = {"agent.actor.optimiser.decay_updates": 0 if config.steps else period}
         return cql.data_defaults(variant, config) | decay
 
     own = {"": PUBLISHED, "cpu": CPU}
