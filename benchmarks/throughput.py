@@ -37,8 +37,9 @@ from benchmarks.speed.workload import (
     spec_of,
 )
 from jaxwm.data.replay import Replay
-from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place
+from jaxwm.parallel.devices import Devices
 from jaxwm.parallel.lockstep import Lockstep
+from jaxwm.parallel.process import run_cpu_calls_in_place
 
 # Each agent's key for its precision, and its sizes in a rehearsal.
 AGENTS = {"planet": ("agent.model.precision", TINY), "tdmpc2": ("agent.precision", TINY_TDMPC2)}

@@ -45,4 +45,4 @@ VARIANTS: dict[str, dict[str, Any]] = {"accelerator": sac.ACCELERATOR, "cpu": CP
 
 def get_config(variant: str = "") -> Config:
     """A variant lists only what it changes."""
-    return Config(DQNConfig()).preset(PUBLISHED).variant(variant, VARIANTS)
+    return Config(DQNConfig()).preset(PUBLISHED).variant(variant, VARIANTS).with_defaults()

@@ -114,10 +114,7 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     """The published settings of the task's benchmark, or those for a CPU."""
     env, schedule = config.env, config.schedule
     games = {"atari": ATARI_100K, "crafter": CRAFTER}
-    defaults: dict[str, Any] = {
-        "env.observation": "pixels" if env.family in games else "state",
-        "env.action_repeat": 4 if env.family == "atari" else 1,
-    }
+    defaults: dict[str, Any] = {"env.observation": "state", "env.action_repeat": 1}
     if variant == "debug":
         return defaults
     # Learning starts once there are as many different sequences as a batch has rows.

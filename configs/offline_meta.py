@@ -92,7 +92,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     """Sizes, a learner and a way to collect that suit the family."""
     variant = variant if variant in sac.SMALL else ""
-    family, dataset, agent = config.env.task, config.dataset, config.agent
+    family, dataset, agent = config.env.task_family, config.dataset, config.agent
     assert isinstance(agent, OfflineMetaConfig)
     is_planar, is_grid = family.startswith(("point-robot", "grid")), family == "grid"
     width = 8 if variant == "debug" else 64 if is_planar else 128 if variant else 256

@@ -165,7 +165,7 @@ def get_config(variant: str = "") -> Config:
             }
             # A cart and a pole need few pixels, and learn sooner for the wider blur.
             blur = "agent.model.image_side" if variant == "cpu" else "agent.loss.blurred_side"
-            defaults[blur] = 10 if env.task.startswith("cartpole") else 16
+            defaults[blur] = 10 if env.domain == "cartpole" else 16
             if env.observation == "state" and env.name.startswith(BODIES):
                 defaults |= CPU_BODY
                 if env.name.startswith("dmc/cheetah"):

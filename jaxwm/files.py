@@ -17,7 +17,7 @@ from jaxwm.aliases import Json
 from jaxwm.errors import NewerFormatError, RunError, UserError
 
 # One number covers run folders, exports and datasets. docs/formats.md says when it must rise.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def as_path(text: str | os.PathLike[str]) -> Path:
@@ -49,8 +49,11 @@ def is_local(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file that takes the place of `path` once it is whole on disk."""
+def replacing(path: Path, is_private: bool = False) -> Iterator[IO[bytes]]:
+    """Opens a file that takes the place of `path` once it is whole on disk.
+
+    Only its owner can read a private one, unless it is in a bucket.
+    """
     if not is_local(path):
         yield (buffer := io.BytesIO())
         with reaching(path):
@@ -59,6 +62,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if is_private else 0o666)
         with partial.open("wb") as file:
             yield file
             file.flush()
@@ -68,15 +73,16 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, is_private: bool = False) -> None:
     """Writes a whole file, or leaves it as it was."""
-    with replacing(path) as file:
+    with replacing(path, is_private) as file:
         file.write(content)
 
 
-def write_json(path: Path, content: Mapping[str, Json]) -> None:
+def write_json(path: Path, content: Mapping[str, Json], is_private: bool = False) -> None:
     """Writes `content`, stamped with the format version."""
-    write_bytes(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode())
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
+    write_bytes(path, text.encode(), is_private)
 
 
 def read_json(path: Path) -> dict[str, Json]:

@@ -74,6 +74,19 @@ def staged(out: Path) -> Iterator[Path]:
         move(partial, out)
 
 
+@contextlib.contextmanager
+def staged_together(*outs: Path | None) -> Iterator[list[Path | None]]:
+    """`staged` for each folder that is given. One may lie inside another."""
+    places = {out: Path(files.place_of(out)) for out in outs if out}
+    partials: dict[Path, Path] = {}
+    with contextlib.ExitStack() as stack:
+        for out, place in sorted(places.items(), key=lambda item: len(item[1].parts)):
+            outer = next((x for x in partials if place.is_relative_to(x)), None)
+            inside = outer and partials[outer] / place.relative_to(outer)
+            partials[place] = inside or stack.enter_context(staged(out))
+        yield [out and partials[places[out]] for out in outs]
+
+
 def move(source: Path, target: Path) -> None:
     """Moves a folder. Where that takes several steps, its JSON files arrive last."""
     if not (files.is_local(source) and files.is_local(target)):

@@ -1,7 +1,7 @@
 """Finds users' code by name."""
 
 import functools
-import importlib
+import importlib.util
 import os
 import pickle
 import sys
@@ -61,8 +61,11 @@ def import_object(reference: str) -> Any:
             f"{reference} was passed as a function that no module offers by name; pass it again, "
             "or name one as package.module:function"
         )
-    make_importable(os.getcwd())
     try:
+        # The current folder may be a stranger's, so it is searched only where that is needed.
+        top = module_name.partition(".")[0]
+        if top not in sys.modules and not importlib.util.find_spec(top):
+            make_importable(os.getcwd())
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         raise UserError(f"cannot import {reference!r}: {summarise(error)}") from error

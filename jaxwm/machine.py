@@ -9,12 +9,15 @@ from pathlib import Path
 
 import psutil
 
+from jaxwm.errors import UserError
+
 GIB = 2**30
 
 # JAX, a simulator and a compiled update, beside the data.
 _PROCESS_BYTES = GIB
 # Parameters of glibc's `mallopt`.
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 
@@ -80,18 +83,47 @@ def room() -> int:
     return max(memory_limit() - _PROCESS_BYTES, 0)
 
 
+def room_now() -> int:
+    """`room`, or less if this process has already mapped much of what `ulimit -v` allows."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return room()
+    return max(min(room(), limit - psutil.Process().memory_info().vms), 0)
+
+
+def require_room(size: int, subject: str, advice: str, available: int | None = None) -> None:
+    """Refuses to allocate `size` bytes if they exceed those `available`, by default the host's."""
+    available = room_now() if available is None else available
+    if size > available:
+        raise UserError(
+            f"{subject} {describe_bytes(size)} of memory, and there is room for "
+            f"{describe_bytes(available)}; {advice}"
+        )
+
+
 def keep_freed_memory() -> None:
     """Makes glibc reuse large blocks, unless the user has tuned it through the environment.
 
     On a CPU, XLA allocates and frees its scratch memory in every call. glibc would hand that back
     to the kernel each time, and the page faults can take as long as the arithmetic.
     """
+    if libc := _untuned_glibc():
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never shrinks the heap.
+
+
+def return_freed_memory() -> None:
+    """Undoes `keep_freed_memory`. The thresholds become those at which glibc's own level off."""
+    if libc := _untuned_glibc():
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        libc.malloc_trim(0)
+
+
+def _untuned_glibc() -> ctypes.CDLL | None:
     is_tuned = "MALLOC_MMAP_MAX_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
-    if is_tuned or platform.libc_ver()[0] != "glibc":
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, -1)  # Never shrinks the heap.
+    return None if is_tuned or platform.libc_ver()[0] != "glibc" else ctypes.CDLL(None)
 
 
 def describe_bytes(size: float) -> str:

@@ -8,6 +8,7 @@ import json
 import math
 import numbers
 import operator
+import re
 import sys
 import types
 import typing
@@ -160,7 +161,10 @@ def _convert(value: object, hint: Any, key: str) -> object:
         return value
     if origin in (tuple, list, Sequence):
         if isinstance(value, str):
-            value = [part.strip(" '\"") for part in value.strip("()[] ").split(",") if part.strip()]
+            # Brackets around the whole list are dropped, and those of a pattern kept.
+            inner = re.fullmatch(r"\s*(?:\(([^()]*)\)|\[((?:[^][]|\[[^][]*\])*)\])\s*", value)
+            listed = (inner[1] or inner[2] or "") if inner else value
+            value = [part.strip(" '\"") for part in listed.split(",") if part.strip()]
         items = value if isinstance(value, list | tuple) else [value]
         is_fixed = origin is tuple and ... not in arguments
         if is_fixed and len(items) != len(arguments):
@@ -181,6 +185,8 @@ def _convert(value: object, hint: Any, key: str) -> object:
 
 
 def _scalar(value: object, kind: type, key: str) -> object:
+    if kind is not str and isinstance(value, str):
+        value = re.sub(r"^\s*0+(?=[0-9])", "", value)  # Python would refuse 01.
     parsed: Any = value if kind is str else _literal(value)
     if kind in (str, bool) and isinstance(parsed, kind):
         return parsed

@@ -46,12 +46,21 @@ check_workdir() {
   esac
 }
 
-# Tracked files that still exist, and untracked ones that git does not ignore.
+# Tracked files that still exist, and new Python files. Any other new file may hold credentials.
 pack() (
   cd "$root"
-  git ls-files -z --cached --others --exclude-standard | while IFS= read -r -d '' file; do
-    if [ -e "$file" ]; then printf './%s\0' "$file"; fi
-  done | COPYFILE_DISABLE=1 tar -czf "$1" --no-xattrs --null -T -
+  {
+    git ls-files -z --cached | while IFS= read -r -d '' file; do
+      if [ -e "$file" ]; then printf './%s\0' "$file"; fi
+    done
+    git ls-files -z --others --exclude-standard | while IFS= read -r -d '' file; do
+      if [[ $file = *.py && -n $(find "./$file" -perm -040) ]]; then
+        printf './%s\0' "$file"
+      else
+        echo "Left behind, until you git add it: $file" >&2
+      fi
+    done
+  } | COPYFILE_DISABLE=1 tar -czf "$1" --no-xattrs --null -T -
 )
 
 set_up() {

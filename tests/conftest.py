@@ -13,7 +13,8 @@ import hypothesis
 import jax
 import pytest
 
-from jaxwm.parallel.devices import QUICK_OPTIONS, run_cpu_calls_in_place
+from jaxwm.parallel.devices import QUICK_OPTIONS
+from jaxwm.parallel.process import run_cpu_calls_in_place
 from jaxwm.reporting.console import show_messages
 
 ROOT = Path(__file__).parents[1]
@@ -48,6 +49,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         os.environ["XDG_CACHE_HOME"] = cache = tempfile.mkdtemp(prefix="jaxwm-tests-")
+        os.environ["XDG_CONFIG_HOME"] = os.path.join(cache, "config")
         config.add_cleanup(lambda: shutil.rmtree(cache))
     # Workers and subprocesses share even the smallest programs.
     options = {

@@ -108,7 +108,7 @@ def random_rows(spec, *leading, seed=0, extras=None):
 
 def stored_replay(folder):
     """Each stream's rows in the newest checkpoint."""
-    config, spec, _ = run_folder.read_description(folder / "config.json")
+    config, spec, *_ = run_folder.read_description(folder / "config.json")
     arrays, count = layout(spec, config.build_agent(spec).stored_extras), config.env.count
     manifest = Checkpoints(folder).all()[0].manifest()
     replay = Replay(arrays, manifest["ring_size"] * count, count)

@@ -30,7 +30,7 @@ if __name__ == "__main__":
     evaluate.score(evaluate.Request(run, record=folder / "dataset", out=folder / "result"))
     exporting.export(run, folder / "export")
     shutil.rmtree(run / "videos")
-    for name in ("report.html", ".lock"):
+    for name in ("report.html", ".lock", ".status.json"):
         (run / name).unlink(missing_ok=True)
     for marker in run.rglob("commit_success.txt"):
         marker.write_text("")  # Orbax puts the folder's absolute path in it.

@@ -151,7 +151,9 @@ def test_a_copied_preset_trains(preset, tmp_path, request):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_copied_examples_train_in_a_folder_of_their_own(release, tmp_path):
     for example in release.glob("examples/*.py"):
-        shutil.copy(example, tmp_path)
+        # The changelog's upgrade step.
+        upgraded = example.read_text().replace("class QLearner:", "class QLearner(jaxwm.Agent):")
+        (tmp_path / example.name).write_text(upgraded)
     brief = QUIET | {"report.page": False, "steps": 40}
     commands = {
         "agent": ["--config=custom_agent.py", *flags(SMALL | brief)],

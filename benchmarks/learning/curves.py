@@ -26,8 +26,6 @@ from jaxwm.reporting.metrics import axis_of, read_metrics
 
 RESULTS = Path(__file__).parents[1] / "results"
 DEMONSTRATIONS = 10
-# Demonstrations start from other states than any evaluation does.
-DEMONSTRATION_SEED_OFFSET = 1000
 
 
 class Benchmark(NamedTuple):
@@ -41,6 +39,7 @@ class Benchmark(NamedTuple):
 
 
 CARTPOLE = {"env.name": "dmc/cartpole-swingup"}
+CROPPED_CARTPOLE = CARTPOLE | {"agent.view.crop": 8 / 9}
 EASY = {"env.distraction.difficulty": "easy"}
 INVERTED = {"env.name": "gym/InvertedPendulum-v5"}
 HOPPER = {"env.name": "gym/Hopper-v5", "eval_every": 200_000, "checkpoint_every": 200_000}
@@ -157,7 +156,10 @@ BENCHMARKS = {
     "dqn-space-invaders": Benchmark("dqn:cpu", INVADERS | DQN_FOR_MINATAR, seeds=(0,)),
     "plan2explore-mountain-car": Benchmark("plan2explore:cpu"),
     "plan2explore-mountain-car-random": Benchmark("plan2explore:cpu", {"agent.explores": False}),
-    **{f"{x}-cartpole": Benchmark(f"{x}:cpu", CARTPOLE, seeds=(0,)) for x in ("core", "rad")},
+    **{
+        f"{x}-cartpole": Benchmark(f"{x}:cpu", CROPPED_CARTPOLE, seeds=(0,))
+        for x in ("core", "rad")
+    },
     **{f"{name}-distracted": Benchmark(f"{name}:distracted") for name in ("core", "recon", "rad")},
     "core-undistracted": Benchmark(
         "core:distracted", {"env.distraction.difficulty": "none"}, seeds=(0,)
@@ -170,7 +172,7 @@ BENCHMARKS = {
         )
         for kind, other in (("camera", "colour"), ("colour", "camera"))
     },
-    "core-cartpole-easy": Benchmark("core:cpu", CARTPOLE | EASY, seeds=(0,)),
+    "core-cartpole-easy": Benchmark("core:cpu", CROPPED_CARTPOLE | EASY, seeds=(0,)),
     **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("sac", "td3", "ddpg")},
     **{f"{name}-pendulum": Benchmark(f"{name}:cpu") for name in ("cql", "iql")},
     "ppo-playground": Benchmark("ppo:on_device", PLAYGROUND, seeds=(0,)),
@@ -204,8 +206,7 @@ def train(name: str, seed: int, options: argparse.Namespace) -> Path:
         expert = train(benchmark.expert, seed, options)
         data["dataset.path"] = recorded = expert / "demonstrations"
         if not (recorded / f"episode-{DEMONSTRATIONS - 1:06d}.npz").exists():
-            other = {"seed": seed + DEMONSTRATION_SEED_OFFSET}
-            evaluate.score(evaluate.Request(expert, other, DEMONSTRATIONS, record=recorded))
+            evaluate.score(evaluate.Request(expert, {}, DEMONSTRATIONS, record=recorded))
     elif benchmark.overrides.get("updates"):
         data["dataset.path"] = options.pendulum_file
     config = jaxwm.load_config(benchmark.source, {**benchmark.overrides, **data, "seed": seed})

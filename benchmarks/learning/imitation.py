@@ -28,7 +28,7 @@ def demonstrations(expert: Path, number: int, count: int) -> Path:
     """The first `count` episodes of one set."""
     folder = expert / f"set{number}-{count}"
     if not (folder / f"episode-{count - 1:06d}.npz").exists():
-        starts = {"seed": number + curves.DEMONSTRATION_SEED_OFFSET}
+        starts = {"seed": number}
         evaluate.score(evaluate.Request(expert, starts, count, record=folder))
     return folder
 

@@ -18,7 +18,8 @@ import jaxwm
 from benchmarks.speed import timing
 from benchmarks.speed.workload import random_replay, updates
 from jaxwm.envs.spaces import read_spec
-from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place
+from jaxwm.parallel.devices import Devices
+from jaxwm.parallel.process import run_cpu_calls_in_place
 
 PEER = Path(__file__).parents[1] / "baselines/torchrl_dreamer.py"
 WALKER = read_spec(Box(-1, 1, (24,)), Box(-1, 1, (6,)), None)

@@ -46,11 +46,12 @@ def measure(capacity: int) -> dict[str, float]:
             for _ in range(count // ROWS_PER_INSERT):
                 replay.extend(0, rows)
             start = time.perf_counter()
-            earlier = [chunk for newest in checkpoints.all()[:1] for chunk in newest.chunks()]
+            listed = [chunk for newest in checkpoints.all()[:1] for chunk in newest.chunks()]
+            earlier = chunks.files_of(checkpoints.replay_folder, listed)
             kept, new = chunks.divide(replay, earlier, range(1))
-            for chunk in new:
-                checkpoints.save_rows((chunk,), chunks.read(replay, (chunk,)))
-            manifest = {"eval_return": None, "chunks": kept + new}
+            for file in new:
+                checkpoints.save_rows(file, chunks.read(replay, file))
+            manifest = {"eval_return": None, "chunks": [x.entries[0].to_json() for x in kept + new]}
             checkpoints.save(int(replay.written[0]), {"x": np.zeros(1)}, manifest)
             checkpoints.prune(keep=2)
             return time.perf_counter() - start

@@ -22,7 +22,8 @@ from benchmarks.speed import rendering, whole_runs
 from benchmarks.speed.timing import Call, compare
 from benchmarks.speed.workload import ROWS, jaxwm_work, random_replay, spec_of
 from jaxwm.machine import keep_freed_memory
-from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place
+from jaxwm.parallel.devices import Devices
+from jaxwm.parallel.process import run_cpu_calls_in_place
 
 
 def agent_call(source: str, part: str, calls: int) -> tuple[Call, Call]:

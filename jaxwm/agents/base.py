@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
@@ -146,6 +147,11 @@ class AgentConfig(abc.ABC):
     def build(self, spec: Spec) -> Agent:
         """The agent for an environment. Raises `UserError` for one that it cannot handle."""
 
+    @property
+    def needs_recorded_rewards(self) -> bool:
+        """Whether a dataset must have rewards."""
+        return self.learns_from_rewards
+
     def defaults_for(self, env: EnvConfig) -> Settings:
         """By config key, the values for those of its keys that are left at none."""
         return {}
@@ -169,6 +175,22 @@ class AgentConfig(abc.ABC):
     def for_one_update(self, rows_per_decision: float) -> Settings:
         """Changes with which a dry run makes only one update, and so reads this many rows."""
         return {}
+
+
+def build_agent(config: AgentConfig, spec: Spec) -> Agent:
+    """The agent that `config` builds, if it is a whole `Agent`."""
+    agent = config.build(spec)
+    name = type(agent).__name__
+    if not isinstance(agent, Agent):
+        raise UserError(
+            f"{type(config).__name__}.build gave a {name}, which must inherit jaxwm.Agent"
+        )
+    for method in ("init", "update", "act"):
+        if getattr(getattr(agent, method), "__isabstractmethod__", False):
+            raise UserError(f"{name} has no method {method}; an Agent needs init, update and act")
+    if len(inspect.signature(agent.report).parameters) != 2:
+        raise UserError(f"{name}.report must take (state, evaluation)")
+    return agent
 
 
 def phases(agent: Agent, budget: Budget) -> list[Phase]:

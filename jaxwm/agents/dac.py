@@ -31,6 +31,7 @@ class DACConfig(SACConfig, TD3Config):
     discriminator: DiscriminatorConfig = DiscriminatorConfig(reward="logit", batch_size=100)
 
     keeps_dataset = True
+    needs_recorded_rewards = False
 
     @property
     def learns_from_rewards(self) -> bool:  # type: ignore[override]

@@ -23,6 +23,7 @@ class GAILConfig(PPOConfig):
     discriminator: DiscriminatorConfig = DiscriminatorConfig(steps=3)
 
     keeps_dataset = True
+    needs_recorded_rewards = False
 
     @property
     def learns_from_rewards(self) -> bool:  # type: ignore[override]

@@ -106,7 +106,7 @@ class PlanetConfig(AgentConfig):
         return PlaNet(self, spec)
 
     def defaults_for(self, env: EnvConfig) -> Settings:
-        return {"agent.model.coder.keep_edges": not env.has_margin}
+        return {"agent.model.coder.keep_edges": not env.has_empty_edges}
 
     def describe_image(self, shape: tuple[int, ...]) -> str:
         notes = [str(seen := self.model.shrunk(shape))]
@@ -323,7 +323,8 @@ class PlaNet(LatentHooks, Agent):
             count, horizon, _ = candidates.shape
             return self.score(params, latent, candidates, self._noise(key, horizon, count), mask)
 
-        plan = cem.plan(objective, self._space, previous, key, self.config.planner)
+        # As in the paper, it acts on the elites' mean. A learned reward forbids nothing.
+        plan, _ = cem.search(objective, self._space, previous, key, self.config.planner)
         return plan if mask is None else plan.at[0].set(self._allowed(plan[0], mask))
 
     def _allowed(self, action: jax.Array, mask: Array) -> jax.Array:

@@ -6,7 +6,7 @@ import re
 import typing
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jaxwm import __version__, suggestions
 from jaxwm.cli import commands
@@ -33,6 +33,15 @@ class _Parser(argparse.ArgumentParser):
             if nearest := suggestions.nearest(choices[1], valid):
                 message += f"; did you mean {nearest[0]!r}?"
         raise UserError(f"{message} (see {self.prog} --help)")
+
+
+class _Once(argparse.Action):
+    """An option that says what to train, so that a second one must not replace the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, name: Any = None) -> None:
+        if getattr(namespace, self.dest) not in (self.default, values):
+            parser.error(f"{name} is given twice; `jaxwm sweep` takes lists, as in A,B")
+        setattr(namespace, self.dest, values)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -129,13 +138,15 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     any_key = "--config.KEY=VALUE changes any setting, as in --config.env.name=dmc/walker-walk."
+    trust_help = "import and call the code that RUN names, even if somebody else made it"
     step_help = "a checkpoint's step, or best (default: the newest)"
 
     add = command("train", "Train an agent, or resume its run.", any_key).add_argument
-    add("--config", required=True, help=_CONFIG_HELP)
+    add("--config", action=_Once, required=True, help=_CONFIG_HELP)
     add("--workdir", type=as_path, help="default: runs/<config>-<variant>-<env>-seed<seed>")
     add("--profile", action="store_true", help="write a JAX trace into the run folder")
-    add("--seeds", type=_seeds, metavar="A,B", help="train these together, into WORKDIR/seed<seed>")
+    together = "train these together, into WORKDIR/seed<seed>"
+    add("--seeds", action=_Once, type=_seeds, metavar="A,B", help=together)
     add("--distributed", action="store_true", help="join a Cloud TPU, Slurm or Open MPI cluster")
     add("--coordinator", metavar="ADDRESS:PORT", help="join any other cluster, at its host 0")
     add("--hosts", type=_count, metavar="N", help="the number of processes in that cluster")
@@ -143,9 +154,10 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "Train every config on every task with every seed, skipping what is finished."
     add = command("sweep", summary, any_key).add_argument
-    add("--configs", type=_names, required=True, metavar="A,B", help="such as sac:cpu,tdmpc2:cpu")
-    add("--tasks", type=_names, default=[], metavar="X,Y", help="default: each config's own")
-    add("--seeds", type=_seeds, default=[0, 1, 2], metavar="A,B", help="default: 0,1,2")
+    axis = functools.partial(add, action=_Once)
+    axis("--configs", type=_names, required=True, metavar="A,B", help="such as sac:cpu,tdmpc2:cpu")
+    axis("--tasks", type=_names, default=[], metavar="X,Y", help="default: each config's own")
+    axis("--seeds", type=_seeds, default=[0, 1, 2], metavar="A,B", help="default: 0,1,2")
     add("--workdir", type=as_path, help="the folder that holds the runs (default: runs)")
     submit = "submit each run with these options, as in --slurm='--time=4:00:00 --gpus=1'"
     add("--slurm", nargs="?", const="", metavar="OPTIONS", help=submit)
@@ -164,6 +176,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--record", type=as_path, metavar="DIR", help="save the episodes as a new dataset")
     add("--out", type=as_path, metavar="DIR", help="result folder (default: in RUN/evaluations)")
     add("--json", action="store_true", help="print one JSON object")
+    add("--trust", action="store_true", help=trust_help)
 
     acting_keys = "--config.agent.KEY=VALUE changes how it acts, such as the size of its planner."
     summary = "Copy a run's policy into a small, movable folder."
@@ -171,6 +184,7 @@ def _parser() -> argparse.ArgumentParser:
     add("run", type=as_path, metavar="RUN")
     add("out", type=as_path, metavar="OUT")
     add("--step", metavar="S", help=step_help)
+    add("--trust", action="store_true", help=trust_help)
     add("--model", action="store_true", help="add the world model, for jaxwm.load_model")
     formats = "jaxwm", "stablehlo"
     add("--format", choices=formats, default="jaxwm", help="stablehlo runs without JAX, as in IREE")
@@ -220,9 +234,9 @@ def _parser() -> argparse.ArgumentParser:
     tasks = functools.partial(_count, limit=10**4)
     add("--tasks", type=tasks, metavar="N", help="tasks to draw from a family, such as meta/grid")
     add("--held-out", type=_count, metavar="N", help="tasks to hold out (default: half)")
-    add("--config", default="sac:cpu", help="the task, and the agent to train (default: sac:cpu)")
+    add("--config", action=_Once, help="the task, and the agent to train (default: sac:cpu)")
     add("--workdir", type=as_path, help="folder for that agent's run, or its runs by task")
 
     doctor = command("doctor", "Check this machine, and what a config would cost.", any_key)
-    doctor.add_argument("--config", help=_CONFIG_HELP)
+    doctor.add_argument("--config", action=_Once, help=_CONFIG_HELP)
     return parser

@@ -64,9 +64,9 @@ def config(options: Namespace) -> None:
         # An offline preset is shown without its dataset. Other mistakes are raised again.
         config = jaxwm.load_config(options.config, {"dataset.path": "REQUIRED"} | options.overrides)
     if config.arrangement.is_open and not config.is_for_accelerator:
-        from jaxwm.parallel import devices
+        from jaxwm.parallel import devices, process
 
-        devices.use_cpu_if_taken()
+        process.use_cpu_if_taken()
         config = config.arranged(not devices.Devices().is_cpu)
     if note := config.arrangement.note(settings.flatten(config)):
         print(note, file=sys.stderr)
@@ -88,11 +88,21 @@ def config(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     """Scores a run or an export, and prints the result."""
     from jaxwm.evaluation.evaluate import Request, score
-    from jaxwm.parallel import devices
+    from jaxwm.parallel import process
 
     show_messages()
-    devices.use_cpu_if_taken()
-    fields = ("run", "overrides", "episodes", "step", "stochastic", "video", "record", "out")
+    process.use_cpu_if_taken()
+    fields = (
+        "run",
+        "overrides",
+        "episodes",
+        "step",
+        "stochastic",
+        "video",
+        "record",
+        "out",
+        "trust",
+    )
     with _output_to_stderr() if options.json else contextlib.nullcontext():
         result = score(Request(**{field: getattr(options, field) for field in fields}))
     _print(result, options.json)
@@ -101,11 +111,11 @@ def evaluate(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     """Copies a run's policy into a folder of its own."""
     from jaxwm.inference import exporting
-    from jaxwm.parallel import devices
+    from jaxwm.parallel import process
 
-    devices.use_cpu()
+    process.use_cpu()
     show_messages()
-    what = options.step, options.overrides, options.model, options.format
+    what = options.step, options.overrides, options.model, options.format, options.trust
     step = exporting.export(options.run, options.out, *what)
     parts = "policy and the model" if options.model else "policy"
     print(f"Exported the {parts} of step {step} to {options.out}")
@@ -134,7 +144,7 @@ def status(options: Namespace) -> None:
 
 def plot(options: Namespace) -> None:
     """Draws a figure that compares runs, writes its points beside it, and prints final scores."""
-    from jaxwm.reporting import comparison
+    from jaxwm.reporting import comparison, scores
     from jaxwm.reporting.paper_figure import Look
 
     show_messages()
@@ -143,7 +153,8 @@ def plot(options: Namespace) -> None:
     axes = options.metric, options.x, options.bins
     plotted = comparison.plot(options.runs, options.out, *axes, comparison.Options(look, *further))
     header = "task", "config", "until", "mean and 95% interval", "seeds"
-    rows = [(*x[:2], f"{x.until:,.0f}", x.spelt(" +- "), str(x.runs)) for x in plotted.scores]
+    texts = scores.spelt(plotted.scores, " +- ")
+    rows = [(*x[:2], f"{x.until:,.0f}", text, str(x.runs)) for x, text in texts.items()]
     _print_table([header, *rows])
     print(f"Wrote {options.out} and {plotted.table}")
 
@@ -187,7 +198,7 @@ def dataset_collect(options: Namespace) -> None:
         raise UserError("--tasks must be at least 2; for one, set --config.env.task_vector")
     if options.workdir and options.quality == "random":
         raise UserError("--workdir would do nothing: random actions need no training")
-    config = jaxwm.load_config(options.config, options.overrides)
+    config = jaxwm.load_config(options.config or "sac:cpu", options.overrides)
     dataset_maker.require_effective(options.overrides, options.quality)
     if config.agent.adapts:
         raise UserError("--config names the agent that collects, such as sac:cpu or dqn:cpu")

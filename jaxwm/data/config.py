@@ -4,7 +4,7 @@ import dataclasses
 from typing import Annotated, Literal
 
 from jaxwm.errors import UserError
-from jaxwm.key_rules import FOR_META_RL, PATH, Needs
+from jaxwm.key_rules import FOR_META_RL, PATH, RESUMABLE, Needs
 from jaxwm.settings import Batch, Count, Fraction, Range
 
 Quality = Literal["random", "medium", "medium-replay", "replay", "expert"]
@@ -29,6 +29,12 @@ class DatasetConfig:
     episode_length: Annotated[Count | None, _FOR_FILES] = None
     # Takes every ending for a time limit, for a file whose writer did not tell them apart.
     terminals_are_timeouts: Annotated[bool, _FOR_FILES] = False
+    # The simulator steps in each of its steps, for a file that does not say. By default it is
+    # inferred from the episodes' length.
+    action_repeat: Annotated[Count | None, _FOR_FILES] = None
+    # Refuses a dataset whose task, options, scene or endings are not the environment's. Turn it off
+    # to learn from another task on purpose.
+    strict: Annotated[bool, _FOR_FILES, RESUMABLE] = True
     # The units of the dataset's actions. By default, those that its format uses.
     actions: Annotated[Literal["environment", "scaled"] | None, _FOR_FILES] = None
     # Clips actions that lie outside the environment's bounds, instead of refusing them.

@@ -1,6 +1,5 @@
 """A dataset in any format that jaxwm reads, checked and converted piece by piece."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from jaxwm import files
 from jaxwm.aliases import Json
+from jaxwm.data.agreement import Agreement
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.fitting import fit, observed, with_entries_of
 from jaxwm.data.formats import detection
@@ -16,8 +16,6 @@ from jaxwm.data.rows import TASK, Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _LARGEST = np.finfo(np.float32).max
 # A step is suspicious if its state moves this many times as far as in 19 of 20 steps near it.
@@ -32,6 +30,7 @@ class Dataset:
         path: str | Path,
         config: DatasetConfig = DatasetConfig(),  # noqa: B008
         horizon: int | None = None,
+        needs_rewards: bool = False,
     ) -> None:
         self.path = files.as_path(path)
         self._config = config
@@ -42,6 +41,10 @@ class Dataset:
         self._refuse_unused_keys()
         self.faults: list[str] = []
         self._left_out: set[str] = set()
+        self._needs_rewards = needs_rewards
+        self._has_rewards = True
+        self._empty_episodes = 0
+        self._layouts: set[frozenset[tuple[str, tuple[int, ...]]]] = set()
         self._clipped = 0
         self._returns: list[np.ndarray] = []
         self._counts = dict.fromkeys(("usable_steps", "dropped_rows", "terminated"), 0)
@@ -62,8 +65,7 @@ class Dataset:
             )
         if contents.spec:
             spec.require_same(contents.spec.arranged_as(spec), f"the dataset {self.path}")
-        if env:
-            self._compare(env)
+        agreement = env and Agreement(self.path, contents, config, env, spec)
         is_scaled = config.actions == "scaled" if config.actions else contents.has_scaled_actions
         for recording in self._recordings(None if contents.spec else spec):
             # An episode whose only step was dropped has nothing to learn from.
@@ -75,14 +77,29 @@ class Dataset:
                 rows, clipped = fit(recording._replace(rows=rows), spec, is_scaled, clips)
                 self._clipped += clipped
             rows = with_entries_of(spec, rows)
+            if agreement:
+                agreement.add(recording, rows)
             if by_task:
                 rows = rows._replace(extras={TASK: np.full_like(rows.reward, recording.task)})
             yield rows
+        if agreement:
+            agreement.finish()
 
     def summary(self) -> dict[str, Json]:
         """Counts and returns as the file has them, so with the steps that cannot be used."""
         jumps = sum(_count_jumps(recording.rows) for recording in self._recordings())
         returns = np.concatenate(self._returns)
+        statistics = {
+            "mean_return": returns.mean(),
+            "min_return": returns.min(),
+            "max_return": returns.max(),
+        }
+        uneven = frozenset.union(*self._layouts) - frozenset.intersection(*self._layouts)
+        notes = {
+            "empty_episodes": self._empty_episodes,
+            "assumed_time_limit": self._contents.assumed_limit,
+            "uneven_keys": some_of(sorted({key for key, _ in uneven})),
+        }
         return {
             "format": self._contents.format,
             "env": self._contents.settings.get("name"),
@@ -94,20 +111,22 @@ class Dataset:
             "truncated": len(returns) - self._counts["terminated"],
             "skipped": len(self.faults),
             "suspicious_jumps": jumps,
-            "mean_return": float(returns.mean()),
-            "min_return": float(returns.min()),
-            "max_return": float(returns.max()),
+            **{k: float(x) if self._has_rewards else None for k, x in statistics.items()},
+            **{name: note for name, note in notes.items() if note},
             **{f"left_out_{kind}": names for kind, names in self._unread().items()},
         }
 
     def describe(self) -> str:
         """One line about what has been read."""
         returns = np.concatenate(self._returns)
+        rewards = f"of mean return {returns.mean():.5g}" if self._has_rewards else "without rewards"
         line = (
             f"{self.path} ({self._contents.format}), {self._counts['usable_steps']:,} steps in "
-            f"{len(returns):,} episodes of mean return {returns.mean():.5g}; "
+            f"{len(returns):,} episodes {rewards}; "
             f"{self._counts['dropped_rows']:,} rows dropped and {len(self.faults)} episodes skipped"
         )
+        if self._empty_episodes:
+            line += f"; {self._empty_episodes:,} episodes with no step"
         if self._clipped:
             line += f"; {self._clipped:,} actions clipped"
         for kind, names in self._unread().items():
@@ -126,6 +145,17 @@ class Dataset:
             except UserError as error:
                 self._fault(str(error))
                 continue
+            if self._needs_rewards and not recording.has_rewards:
+                raise UserError(
+                    f"{recording.source} has no rewards, and this agent learns from them; BC, GAIL "
+                    "and DAC do not"
+                )
+            if recording.marks_no_end and self._config.strict:
+                raise UserError(
+                    f"{recording.source} marks no end of an episode, since its timeouts are never "
+                    "set; set dataset.episode_length to the time limit in decisions"
+                )
+            self._has_rewards &= recording.has_rewards
             if spec:
                 recording = observed(recording, spec)
             self._left_out.update(recording.left_out)
@@ -134,6 +164,7 @@ class Dataset:
                 rows = without_terminals(rows)
             if len(rows.reward):
                 self._count(rows)
+                self._layouts.add(frozenset((k, x.shape[1:]) for k, x in rows.observation.items()))
                 yield recording._replace(rows=rows)
         if not self._counts["usable_steps"]:
             cause = f"; the first fault: {self.faults[0]}" if self.faults else ""
@@ -161,34 +192,17 @@ class Dataset:
 
     def _count(self, rows: Rows) -> None:
         reward = rows.reward.astype(np.float64) + rows.extras.get("dropped_reward", 0)
-        self._returns.append(np.add.reduceat(reward, np.flatnonzero(rows.is_first)))
+        is_empty = (rows.is_last & (rows.extras.get("dropped", 0) == 0))[rows.is_first]
+        self._empty_episodes += int(is_empty.sum())
+        self._returns.append(np.add.reduceat(reward, np.flatnonzero(rows.is_first))[~is_empty])
         self._counts["usable_steps"] += int((~rows.is_first).sum())
         self._counts["dropped_rows"] += int(np.sum(rows.extras.get("dropped", 0)))
-        self._counts["terminated"] += int(rows.is_terminal.sum())
-
-    def _compare(self, env: EnvConfig) -> None:
-        known = dict(self._contents.settings)
-        distraction = known.pop("distraction", {})
-        if len(self.tasks) == 1:
-            known["task_vector"] = self.tasks[0].vector
-        if distraction.get("difficulty", env.distraction.difficulty) != env.distraction.difficulty:
-            log.warning("%s was recorded at difficulty %s.", self.path, distraction["difficulty"])
-        elif env.distraction.is_on and distraction.get("split") == "val":
-            log.warning("%s shows the validation clips, so they are no longer held out.", self.path)
-        if (repeat := known.get("action_repeat", env.action_repeat)) != env.action_repeat:
-            raise UserError(
-                f"{self.path} was recorded with action repeat {repeat}, but env.action_repeat is "
-                f"{env.action_repeat}"
-            )
-        camera = known.pop("camera", None)
-        others = [f"env.{key}={x}" for key, x in known.items() if getattr(env, key) != x]
-        if env.renders_observations and camera not in (None, env.camera_id):
-            others.append(f"env.camera={camera}")
-        if others:
-            log.warning("%s was recorded with %s.", self.path, ", ".join(others))
+        self._counts["terminated"] += int((rows.is_terminal & ~rows.is_first).sum())
 
     def _refuse_unused_keys(self) -> None:
         unused = [] if self._contents.takes_episode_length else ["episode_length"]
+        if "action_repeat" in self._contents.settings:
+            unused.append("action_repeat")
         if self._contents.spec:
             unused += ["actions", "clip_actions"]
         for key in unused:

@@ -26,8 +26,8 @@ class Draw:
     A step is a window whose last two rows are one transition. Rows before those, which serve frame
     stacks, may belong to an earlier episode. The kinds are:
 
-    - `windows`: any windows, uniformly. Those from the `dataset` have no row of a held-out episode
-      or task, and those from the `holdout` have no other. With `fresh_first`, a batch from the
+    - `windows`: any windows, uniformly. Those from the `dataset` have only selected steps, none of
+      a held-out episode or task. The `holdout` has the others. With `fresh_first`, a batch from the
       replay starts with those that no update has read.
     - `steps`: steps, uniformly and with replacement.
     - `survey`: every step once, or evenly spaced ones if there are more than `size`.
@@ -207,7 +207,7 @@ class Sources:
         """The rows of the dataset at which a draw's windows may end."""
         if draw.kind == "windows":
             return self._selection.window_ends(draw.length, held_out=draw.source == "holdout")
-        numbers = self._selection.training if draw.source == "dataset" else self._selection.holdout
+        numbers = self._selection.steps(held_out=draw.source == "holdout")
         numbers = numbers[draw.admits(numbers)]
         return np.unique(numbers) if draw.kind == "survey" else numbers
 

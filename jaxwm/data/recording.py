@@ -1,12 +1,13 @@
 """Episodes as a file holds them: already aligned as rows, but still in the file's own units."""
 
 import functools
-import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn, TypeVar
 
+import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from numpy.typing import ArrayLike
 
 from jaxwm.aliases import Json, PyTree
@@ -14,8 +15,6 @@ from jaxwm.data.rows import Rows
 from jaxwm.data.stored import Stored
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -40,6 +39,10 @@ class Recording(NamedTuple):
     task: int = 0
     left_out: tuple[str, ...] = ()  # The keys of the file that were not read.
     is_unclipped: bool = False  # Its writer stores actions before it clips them.
+    has_rewards: bool = True  # If not, they are zeros.
+    # If its time limits are not known to be marked, one episode may really be several.
+    may_hide_resets: bool = False
+    marks_no_end: bool = False  # Not even on its last row.
 
     def place(self, row: int) -> str:
         """Where a row is, for a message."""
@@ -64,6 +67,11 @@ class Contents(NamedTuple):
     held_out: int | None = None  # How many of the last tasks were meant to be.
     strays: Sequence[str] = ()  # The files and folders beside the data that are not read.
     takes_episode_length: bool = False
+    action_space: gymnasium.Space | None = None  # As the file declares it.
+    gym_spec: EnvSpec | None = None  # Of the environment in which Minari recorded it.
+    # For a file that marks no time limit: the length of the episodes that seem to have reached one,
+    # or 0 if none does.
+    assumed_limit: int | None = None
 
 
 def parts_of(paths: Iterable[Path], parts: Callable[[Path], Iterator[Part]]) -> Iterator[Part]:
@@ -96,11 +104,6 @@ def unknown_format(source: object, held: Iterable[str]) -> UserError:
     names = ", ".join(some_of(map(repr, held)))
     holds = f": it holds {names}" if names else ""
     return UserError(f"{source} has an unknown format{holds}. docs/datasets.md lists those known")
-
-
-def warn_of_no_rewards(path: Path, key: str) -> None:
-    """Warns that a file lacks rewards, which its format makes optional."""
-    log.warning("%s lacks %r. They are taken as 0, which suits only imitation.", path, key)
 
 
 def require_within(source: object, steps: int, limit: int | None) -> None:

@@ -142,6 +142,18 @@ class Replay:
         streams = np.nonzero(ends_earlier)[-1]
         self._arrays["is_last"][self._slots(streams, numbers[ends_earlier] - 1)] = True
 
+    def put(self, streams: np.ndarray, numbers: np.ndarray, rows: Rows) -> None:
+        """Restores `rows`, [N, ...], in any order. `written` must already be that of the end."""
+        survives = numbers >= self.oldest[streams]
+        slots = self._slots(streams, numbers)[survives]
+        for name, array in rows.named().items():
+            self._arrays[name][slots] = array if survives.all() else array[survives]
+
+    def end_episodes_before(self, streams: np.ndarray, numbers: np.ndarray) -> None:
+        """Marks as `is_last` the row before each of these that starts an episode."""
+        is_cut = (numbers > self.oldest[streams]) & self.column("is_first", streams, numbers)
+        self._arrays["is_last"][self._slots(streams, numbers - 1)[is_cut]] = True
+
     def grow(self, count: int) -> None:
         """Makes room, in place, in the one stream of a replay that has never wrapped."""
         assert self.written.shape == (1,) and self.written[0] <= self.ring_size

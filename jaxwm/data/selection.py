@@ -37,6 +37,7 @@ class Selection:
             counts.append(_copies(block, config, rng))
 
         copies = np.concatenate(counts)
+        self._is_chosen = copies > 0
         numbers = np.arange(len(copies))
         self._starts = np.flatnonzero(self.rows.column("is_first", 0, numbers))
         lengths = np.diff(self._starts, append=len(numbers))
@@ -53,10 +54,25 @@ class Selection:
                 f"dataset.span leave no step to {'validate' if len(self.training) else 'train'} on"
             )
 
+    def steps(self, held_out: bool) -> np.ndarray:
+        """The last row of each step that is held out, or else for training."""
+        numbers = np.concatenate([self.training, self.holdout])
+        return numbers[self.is_held_out[numbers] == held_out]
+
     def window_ends(self, length: int, held_out: bool) -> np.ndarray:
-        """The last row of each window whose rows are all held out, or else all for training."""
-        barred_before = np.append(0, np.cumsum(self.is_held_out != held_out))
-        return np.flatnonzero(barred_before[length:] == barred_before[:-length]) + length - 1
+        """The last row of each window whose steps are all held out, or else all for training."""
+        is_barred = self.is_held_out != held_out
+        is_skipped = ~self._is_chosen
+        is_skipped[self._starts] = False
+        # The step that led to a window's first row is not part of it.
+        skips = _in_windows(is_skipped[1:], length - 1) if length > 1 else is_skipped
+        return np.flatnonzero(~(_in_windows(is_barred, length) | skips)) + length - 1
+
+
+def _in_windows(flags: np.ndarray, length: int) -> np.ndarray:
+    """Whether each run of `length` holds any of the `flags`, [N - length + 1]."""
+    before = np.append(0, np.cumsum(flags))
+    return before[length:] > before[:-length]
 
 
 def _copies(block: Rows, config: DatasetConfig, rng: np.random.Generator) -> np.ndarray:

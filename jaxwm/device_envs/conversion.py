@@ -36,6 +36,19 @@ def encode(entry: Entry, value: jax.Array) -> jax.Array:
     return value.ravel().astype(np.float32)
 
 
+def fits(entry: Entry, value: jax.Array, must_be_bytes: bool) -> jax.Array:
+    """Whether `Entry.convert` would accept a finite `value`, [*source_shape]."""
+    if choices := entry.choices:
+        indices = value.ravel() - np.array(choices.starts)
+        return ((indices % 1 == 0) & (indices >= 0) & (indices < np.array(choices.counts))).all()
+    if entry.kind != "image" or (value.dtype == np.uint8 and entry.image_scale == 1):
+        return jnp.array(True)
+    scaled = jnp.rint(value * entry.image_scale)
+    is_unscaled = (entry.image_scale == 1) & (value % 1 != 0).any() & (value.max() <= 1)
+    is_whole = entry.are_bytes(value) if must_be_bytes else ~is_unscaled
+    return is_whole & (scaled.min() >= 0) & (scaled.max() <= 255)
+
+
 def decode(spec: ActionSpec, action: jax.Array) -> jax.Array:
     """An agent's action, [size], in the environment's own units."""
     chex.assert_shape(action, (spec.size,))

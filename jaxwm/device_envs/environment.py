@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxwm.aliases import Array, PyTree
 from jaxwm.device_envs import conversion
-from jaxwm.device_envs.forms import Form, Transition
+from jaxwm.device_envs.forms import Form, StateForm, Transition
 from jaxwm.device_envs.physics import Physics, PhysicsLayout
 from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.environment import FINAL_SUCCESS, SUCCESS_KEYS
 from jaxwm.envs.spaces import read_spec
 from jaxwm.errors import UserError
 from jaxwm.maths.reductions import all_finite
@@ -34,6 +35,7 @@ class Outcome(NamedTuple):
     is_finite: Array  # If not, the physics has failed, and the rest means nothing.
     metrics: dict[str, Array]  # Each summed over the simulator steps.
     targets: dict[str, Array]  # `env.info_targets`, of the last of them.
+    misfit: Array  # 1 + the number of an entry that lies outside its space, or 0.
 
 
 class JaxEnvironment:
@@ -45,6 +47,8 @@ class JaxEnvironment:
             form.observation_space, form.action_space, config.action_limit, config
         )
         self._config = config
+        #: The steps after which an episode is truncated here. A bare task counts none itself.
+        self.step_limit = config.step_limit or (isinstance(form, StateForm) and form.time_limit)
         action = np.zeros(self.spec.action.size, np.float32)
         command = jax.eval_shape(functools.partial(conversion.decode, self.spec.action), action)
         self.layout = PhysicsLayout.of(form.start[0], lambda *x: form.step(*x).state, command)
@@ -55,7 +59,8 @@ class JaxEnvironment:
     def reset(self, seed: Array) -> tuple[Physics, dict[str, Array], Array]:
         """An episode's physics, its first observation, and whether that is finite."""
         state, observation = self.form.reset(reset_key(seed))
-        return self.layout.pack(state), *self._observe(observation)
+        encoded, is_sound, _ = self._observe(observation)
+        return self.layout.pack(state), encoded, is_sound
 
     def step(self, physics: Physics, steps: Array, action: Array) -> tuple[Physics, Outcome]:
         """Holds an action, [size], for the action repeat or until the episode ends.
@@ -81,6 +86,16 @@ class JaxEnvironment:
         nothing = zeros._replace(is_finite=jnp.array(True))
         return jax.lax.fori_loop(0, self._config.action_repeat, repeat, (physics, nothing))
 
+    def refuse(self, misfit: int) -> None:
+        """Raises `UserError` for an outcome's `misfit`, unless that is 0."""
+        if misfit:
+            entry = self.spec.stored[misfit - 1]
+            expected = f"values within {entry.choices}"
+            if entry.kind == "image":
+                expected = f"pixels from 0 to {255 / entry.image_scale:g}"
+                expected += ", in 256 levels unless env.images names it" * (not self._config.images)
+            raise UserError(f"{self._config.name}: observation {entry.key!r}: expected {expected}")
+
     @functools.cached_property
     def has_cheap_reset(self) -> bool:
         """Whether a reset is a few draws, and not a simulation."""
@@ -89,25 +104,33 @@ class JaxEnvironment:
 
     def _step_once(self, physics: Physics, steps: Array, command: Array) -> tuple[Physics, Outcome]:
         after = self.form.step(self.layout.unpack(physics), command)
-        observation, is_finite = self._observe(after.observation)
+        observation, is_finite, misfit = self._observe(after.observation)
         reward = _scalar("reward", after.reward, np.float32)
         is_terminal = _scalar("done", after.terminated, bool)
         is_last = is_terminal | _scalar("truncated", after.truncated, bool)
-        if limit := self._config.step_limit:
+        if limit := self.step_limit:
             is_last |= steps + 1 >= min(limit, np.iinfo(np.int32).max)
         targets = {key: _target(after, key, n) for key, n in self._config.info_targets.items()}
         is_finite &= all_finite((reward, targets))
         flags = is_last, is_terminal, is_finite
-        outcome = Outcome(
-            observation, reward, jnp.int32(1), *flags, numbers(after.metrics), targets
-        )
+        metrics = numbers(after.metrics)
+        if successes := [metrics[key] > 0 for key in SUCCESS_KEYS & metrics.keys()]:
+            # It is zero before the last step, and so survives being summed.
+            metrics[FINAL_SUCCESS] = jnp.float32(jnp.stack(successes).any() & is_last)
+        outcome = Outcome(observation, reward, jnp.int32(1), *flags, metrics, targets, misfit)
         return self.layout.pack(after.state), outcome
 
-    def _observe(self, observation: PyTree) -> tuple[dict[str, Array], Array]:
+    def _observe(self, observation: PyTree) -> tuple[dict[str, Array], Array, Array]:
+        """The encoded observation, whether it is finite and fits, and an `Outcome`'s `misfit`."""
         entries = self.spec.stored
         values = [conversion.find(entry, observation) for entry in entries]
         encoded = {x.key: conversion.encode(x, v) for x, v in zip(entries, values, strict=True)}
-        return encoded, all_finite(values)
+        must_be_bytes = self._config.images is None
+        pairs = zip(entries, values, strict=True)
+        fits = jnp.stack([conversion.fits(x, value, must_be_bytes) for x, value in pairs])
+        is_finite = all_finite(values)
+        misfit = jnp.where(is_finite & ~fits.all(), 1 + fits.argmin(), 0)
+        return encoded, is_finite & fits.all(), misfit
 
 
 def reset_key(seed: Array) -> jax.Array:

@@ -1,9 +1,10 @@
 """Gives the libraries of JAX environments one interface, still in their own units."""
 
 import abc
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,16 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxwm.aliases import Array, PyTree
+from jaxwm.envs import wrappers
+from jaxwm.envs.config import EnvConfig
 from jaxwm.errors import UserError
+
+# What gymnax puts in `info` beside the task's own numbers.
+_BOOKKEEPING = "discount", "terminated", "truncated", "final_observation"
+_RESETS_ITSELF = (
+    "it is wrapped to reset itself, which loses each episode's last observation; return it "
+    "without that wrapper"
+)
 
 
 class Transition(NamedTuple):
@@ -34,8 +44,8 @@ class Form(abc.ABC):
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        #: The steps after which it ends an episode by itself, if it says. This is Brax's name.
-        self.time_limit = getattr(env, "episode_length", None)
+        #: The steps in its longest episode, if it says, as Brax and Playground do.
+        self.time_limit = getattr(env, "episode_length", None) or _setting(env, "episode_length")
 
     @abc.abstractmethod
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
@@ -51,11 +61,19 @@ class Form(abc.ABC):
         return jax.eval_shape(self.reset, jax.random.key(0))
 
 
-def adapt(env: Any) -> Form:
+def adapt(env: Any, config: EnvConfig) -> Form:
     """The form of an environment, or of a gymnax environment and its parameters."""
     if isinstance(env, tuple):
-        return GymnaxForm(*env)
-    return GymnaxForm(env, env.default_params) if hasattr(env, "step_env") else StateForm(env)
+        return GymnaxForm(env[0], env[1], config.time_limit)
+    if hasattr(env, "default_params"):
+        return GymnaxForm(env, env.default_params, config.time_limit)
+    if type(env).__module__.startswith("navix."):
+        raise UserError(
+            "Navix has a form of its own; return navix.environments.wrappers.ToGymnax(env)"
+        )
+    if (repeat := _setting(env, "action_repeat")) not in (None, 1, config.action_repeat):
+        raise UserError(f"its config has an action_repeat of {repeat}; set env.action_repeat to it")
+    return StateForm(env)
 
 
 class StateForm(Form):
@@ -84,10 +102,7 @@ class StateForm(Form):
         observation, reward, done = (_field(state, name) for name in ("obs", "reward", "done"))
         metrics, info = (_field(state, name, {}) for name in ("metrics", "info"))
         if "first_obs" in info or "AutoResetWrapper_first_obs" in info:
-            raise UserError(
-                "it is wrapped to reset itself, which loses each episode's last observation and "
-                "repeats one start; return it without wrappers, and set env.time_limit"
-            )
+            raise UserError(f"{_RESETS_ITSELF}, and set env.time_limit")
         # Brax's wrapper for episodes is also `done` at its time limit.
         truncated = info.get("truncation", False)
         terminated = jnp.logical_and(done, jnp.logical_not(truncated))
@@ -95,35 +110,72 @@ class StateForm(Form):
 
 
 class GymnaxForm(Form):
-    """gymnax's and Craftax's, through the methods that lie under their automatic resets."""
+    """gymnax's and Craftax's: through all its wrappers, but without the reset in its `step`."""
 
-    def __init__(self, env: Any, params: Any) -> None:
+    def __init__(self, env: Any, params: Any, time_limit: int | None) -> None:
         super().__init__(env)
-        self._params = params
         limits = [getattr(params, name, None) for name in ("max_steps_in_episode", "max_timesteps")]
         self.time_limit = next((int(limit) for limit in limits if limit is not None), None)
+        if time_limit and limits[0] is None and limits[1] and hasattr(params, "replace"):
+            # Craftax reports achievements only in a step that it knows to be the last.
+            self.time_limit = min(time_limit, int(limits[1]))
+            params = params.replace(max_timesteps=self.time_limit)
+        self._params = params
         self.action_space = _from_gymnax(env.action_space(params))
         self.observation_space = _from_gymnax(env.observation_space(params), self.start[1])
 
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         reset_key, later_key = jax.random.split(key)
-        observation, inner = _in_full_precision(self.env.reset_env)(reset_key, self._params)
+        reset = self.env.reset if hasattr(self.env, "reset") else self.env.reset_env
+        observation, inner = _in_full_precision(reset)(reset_key, self._params)
         return (inner, later_key, jnp.int32(0)), observation
 
     def step(self, state: PyTree, action: jax.Array) -> Transition:
         inner, key, steps = state
         step_key, later_key = jax.random.split(key)
-        observation, inner, reward, done, info = _in_full_precision(self.env.step_env)(
-            step_key, inner, action, self._params
-        )
-        if hasattr(self.env, "is_truncated"):
-            truncated = self.env.is_truncated(inner, self._params)
+        with _without_reset(self.env):
+            result = _in_full_precision(self.env.step)(step_key, inner, action, self._params)
+        observation, inner, reward, done, *further, info = result
+        if further:
+            truncated = further[0]
         else:  # Craftax, and gymnax before 1.0, are also `done` at their time limit.
             truncated = self.time_limit is not None and steps + 1 >= self.time_limit
             done = jnp.logical_and(done, jnp.logical_not(truncated))
-        metrics = {name: x for name, x in info.items() if name != "discount"}
+        metrics = {name: x for name, x in info.items() if name not in _BOOKKEEPING}
         state = inner, later_key, steps + 1
         return Transition(state, observation, reward, done, truncated, metrics, {})
+
+
+@contextlib.contextmanager
+def _without_reset(env: Any) -> Iterator[None]:
+    """Replaces the library's own `step`, under all wrappers and subclasses, while it is traced."""
+    core = next((x for x in wrappers.layers(env) if hasattr(type(x), "step_env")), None)
+    if core is None:
+        if not hasattr(env, "step_env"):
+            raise UserError("a gymnax environment needs step_env, in itself or under its wrappers")
+        core = env.step_env.__self__
+    own = type(core)
+    library = [kind for kind in own.__mro__ if "step_env" in vars(kind)][-1]
+
+    def step(self: Any, key: jax.Array, state: PyTree, action: Array, params: Any = None) -> tuple:
+        params = self.default_params if params is None else params
+        observation, state, reward, done, info = self.step_env(key, state, action, params)
+        if not hasattr(self, "is_truncated"):
+            return observation, state, reward, done, info
+        truncated = self.is_truncated(state, params)
+        ending = {"terminated": done, "truncated": truncated, "final_observation": observation}
+        return observation, state, reward, done, truncated, {**info, **ending}
+
+    def reset(*_: object, **__: object) -> NoReturn:
+        raise UserError(_RESETS_ITSELF)
+
+    plain = type(own.__name__, (library,), {"step": step})
+    bases = (plain,) if own is library else (own, plain)
+    core.__class__ = type(own.__name__, bases, {"reset": reset})
+    try:
+        yield
+    finally:
+        core.__class__ = own
 
 
 def _in_full_precision(simulate: Callable) -> Callable:
@@ -134,6 +186,12 @@ def _in_full_precision(simulate: Callable) -> Callable:
             return simulate(*arguments)
 
     return precisely
+
+
+def _setting(env: Any, name: str) -> Any:
+    """A value of a Playground task's config, which only Playground's own wrappers would heed."""
+    settings = getattr(env, "_config", None)
+    return settings.get(name) if isinstance(settings, Mapping) else getattr(settings, name, None)
 
 
 def _field(state: PyTree, name: str, default: Any = None) -> Any:
@@ -164,6 +222,8 @@ def _from_gymnax(space: Any, shapes: PyTree = None) -> spaces.Space:
         return spaces.Discrete(int(space.n))
     if hasattr(space, "low") and getattr(shapes, "shape", space.shape) == tuple(space.shape):
         low, high = (np.full(space.shape, x, np.float32) for x in (space.low, space.high))
+        if shapes is not None and getattr(space, "dtype", None) == np.uint8:
+            return spaces.Box(low.astype(np.uint8), high.astype(np.uint8), dtype=np.uint8)
         return spaces.Box(low, high)
     if shapes is None:
         raise UserError(f"its action space is {type(space).__name__}, and not Box or Discrete")

@@ -26,7 +26,7 @@ class JaxSimulator:
     """A `Simulator` around what a factory has returned, or else around a Playground task."""
 
     def __init__(self, config: EnvConfig, env: Any = None) -> None:
-        form = adapt(playground.load(config) if env is None else env)
+        form = adapt(playground.load(config) if env is None else env, config)
         #: The same environment, for compiled loops.
         self.compiled = JaxEnvironment(form, config)
         self.observation_space: gymnasium.Space = form.observation_space

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import re
 from typing import Annotated, Any, Literal
 
+from jaxwm.aliases import Settings
 from jaxwm.envs import names, plugins
 from jaxwm.envs.distractions.config import DistractionConfig, Split
 from jaxwm.envs.families import FAMILIES
@@ -26,6 +28,12 @@ _PUBLISHED_REPEATS = {
 _USUAL_CAMERAS = {"quadruped": 2}
 _IF_RENDERED = Needs("renders_observations", "the agent sees no frames that jaxwm renders")
 
+_UNLESS_RENDERED = Needs("renders_observations", "jaxwm renders the frames", one_of=(False,))
+# Their usual camera keeps the body in the middle of the frame.
+_CENTRED_DOMAINS = ("cheetah", "finger", "hopper", "humanoid", "quadruped", "walker")
+# A worker process with MuJoCo and its renderer, and one with little more than NumPy.
+_MUJOCO_WORKER_BYTES = 150 * 2**20
+_PLAIN_WORKER_BYTES = 40 * 2**20
 _PREFIXES = ("dmc", "gym", "atari", "crafter", "meta", "playground")
 _DM_CONTROL_STEPS = 1000
 _MAX_TARGET_SIZE = 2**20
@@ -65,6 +73,9 @@ class EnvConfig:
     episode_steps: Natural | None = None
     # The entries of an observation that are used, as names or patterns. By default, all.
     observation_keys: tuple[str, ...] = ()
+    # The entries of an observation that are images, and so are rounded to bytes. All others are
+    # numbers. By default, those that look like frames, as long as rounding loses nothing.
+    images: Annotated[tuple[str, ...] | None, _UNLESS_RENDERED] = None
     # Keeps discrete actions to those that an `action_mask` allows: an entry of the observation or
     # of `info`, or the method `action_masks`. By default it does, except for an agent of your own.
     action_mask: bool | None = None
@@ -89,6 +100,11 @@ class EnvConfig:
     # Lets jaxwm repeat an episode's actions without looking, to rebuild it on resume and for the
     # plan video. By default not for a factory, which may drive hardware.
     repeatable: Annotated[bool | None, RESUMABLE] = None
+    # Resumes a run although its environment's code has been edited since.
+    allow_edits: Annotated[bool, RESUMABLE] = False
+    # Accepts wrappers that keep statistics across episodes, such as `NormalizeObservation`. Nothing
+    # saves those, so one policy gets different scores in its run, in `evaluate` and once exported.
+    stateful_wrappers: Annotated[bool, RESUMABLE] = False
     distraction: DistractionConfig = DistractionConfig()
 
     # Not a setting: `Config.evaluation_env` sets it.
@@ -106,6 +122,19 @@ class EnvConfig:
     def task(self) -> str:
         """The name without its family."""
         return self.name.removeprefix(f"{self.family}/")
+
+    @property
+    def domain(self) -> str:
+        """The body of a dm_control or Playground task, such as "ball_in_cup". Otherwise empty."""
+        if self.family == "playground":
+            name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.task).lower()
+            return next((x for x in _PUBLISHED_REPEATS if name.startswith(x)), name.split("_")[0])
+        return self.task.partition("-")[0] if self.family == "dmc" else ""
+
+    @property
+    def task_family(self) -> str:
+        """The name of a built-in family of tasks, such as "grid". Otherwise empty."""
+        return self.task if self.family == "meta" else ""
 
     @property
     def is_jax(self) -> bool:
@@ -130,7 +159,7 @@ class EnvConfig:
     @property
     def horizon(self) -> int | None:
         """The most decisions in an episode of a built-in family of tasks."""
-        family = FAMILIES.get(self.task) if self.family == "meta" else None
+        family = FAMILIES.get(self.task_family)
         return ceil_div(family.horizon, self.action_repeat) if family else None
 
     @property
@@ -140,13 +169,34 @@ class EnvConfig:
 
     @property
     def has_margin(self) -> bool:
-        """Whether its frames are known to show nothing of importance near their edges."""
-        return self.family == "dmc" or self.name == DOT
+        """Whether its frames are known to show nothing of importance where a crop would cut."""
+        is_usual_view = self.camera_id == _USUAL_CAMERAS.get(self.domain, 0)
+        is_centred = self.family == "dmc" and self.domain in _CENTRED_DOMAINS and is_usual_view
+        return is_centred or self.name == DOT
+
+    @property
+    def has_empty_edges(self) -> bool:
+        """Whether nothing is lost with the pixel or two that strided convolutions pass over."""
+        return self.has_margin or (self.family == "dmc" and self.domain != "point_mass")
+
+    @property
+    def worker_bytes(self) -> int:
+        """About how much memory a worker process takes."""
+        is_heavy = self.family == "dmc" or self.renders_observations
+        return _MUJOCO_WORKER_BYTES if is_heavy else _PLAIN_WORKER_BYTES
+
+    @property
+    def own_limit(self) -> int | None:
+        """The simulator steps after which the task itself ends an episode, if that is known."""
+        horizon = self.horizon and self.horizon * self.action_repeat
+        return (
+            self.episode_steps or horizon or (_DM_CONTROL_STEPS if self.is_control_suite else None)
+        )
 
     @property
     def camera_id(self) -> int:
         """The dm_control camera that is used: `camera`, or its default."""
-        usual = _USUAL_CAMERAS.get(self.task.partition("-")[0], 0) if self.family == "dmc" else 0
+        usual = _USUAL_CAMERAS.get(self.domain, 0) if self.family == "dmc" else 0
         return usual if self.camera is None else self.camera
 
     @property
@@ -191,7 +241,15 @@ class EnvConfig:
 
 def published_action_repeat(env: EnvConfig) -> int:
     """PlaNet's repeat for its six domains, 2 for other dm_control tasks, and otherwise 1."""
-    return _PUBLISHED_REPEATS.get(env.task.partition("-")[0], 2) if env.is_control_suite else 1
+    return _PUBLISHED_REPEATS.get(env.domain, 2) if env.is_control_suite else 1
+
+
+def game_defaults(env: EnvConfig) -> Settings:
+    """The settings under which a game's scores are published, whatever the agent."""
+    if env.family not in ("atari", "crafter"):
+        return {}
+    frames = {"env.observation": "pixels", "env.image_size": min(env.image_size, 64)}
+    return frames | {"env.action_repeat": 4 if env.family == "atari" else 1}
 
 
 def episode_limit(env: EnvConfig) -> int:

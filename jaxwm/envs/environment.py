@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, cast
 import gymnasium
 import numpy as np
 
+from jaxwm.envs import wrappers
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.rendering import advice_for
 from jaxwm.envs.simulators import GymSimulator, make_simulator
@@ -21,6 +22,9 @@ from jaxwm.errors import UserError, summarise
 # Matched by name, so that no simulator has to be imported to recognise its errors.
 _PHYSICS_ERRORS = {"PhysicsError", "FatalError", "MujocoException"}
 _LARGEST = 1e37
+# The names in `info` that Meta-World, Gymnasium-Robotics, robot-learning and Adroit use.
+SUCCESS_KEYS = frozenset(("success", "is_success", "episode_success", "goal_achieved"))
+FINAL_SUCCESS = "final_success"
 
 
 class Step(NamedTuple):
@@ -44,7 +48,9 @@ class PhysicsFailure:
     @classmethod
     def of_jax(cls, name: str) -> Self:
         """The failure of the named JAX environment, which can raise no error of its own."""
-        return cls(f"{name} gave an observation or a reward that is not finite")
+        return cls(
+            f"{name} gave an observation or a reward that is not finite, or outside its space"
+        )
 
 
 class Environment:
@@ -68,6 +74,12 @@ class Environment:
             self._spec = self._with_own_mask(spec)
             if self._spec.mask and config.action_repeat > 1:
                 raise UserError("a held action could become masked, so env.action_repeat must be 1")
+        self._step_limit = self.compiled().step_limit if self.is_jax() else config.step_limit
+        # Those that were taken for images unasked.
+        is_guessed = config.images is None and not config.renders_observations
+        self._guessed_images = self._spec.images if is_guessed else ()
+        if self.is_jax() and any(x.kind != "vector" for x in self._spec.stored):
+            self.reset(0)  # Its compiled resets can only count a misfit, and this one names it.
         if config.task_vector:
             self.set_task(config.task_vector)
 
@@ -94,6 +106,12 @@ class Environment:
         twin = copy.copy(self)
         twin._simulator = cast(Any, self._simulator).twin()
         return twin
+
+    def refuse_unsteady_wrapper(self, _: None) -> None:
+        """Refuses a wrapper that does not start alike, although the environment inside it does."""
+        with self._named("setup"):
+            if isinstance(self._simulator, GymSimulator) and not self._config.stateful_wrappers:
+                wrappers.refuse_unsteady(self._simulator.env)
 
     def draw_tasks(self, request: tuple[int, int, int]) -> np.ndarray:
         """A family's vectors, [training + held out, D], for a seed and those two counts."""
@@ -162,7 +180,7 @@ class Environment:
             observation, reward, terminated, truncated, info = self._simulator.step(command)
             infos.append(_numbers(info))
             total += checked_reward(reward)
-            is_last = terminated or truncated or self._steps == self._config.step_limit
+            is_last = terminated or truncated or self._steps == self._step_limit
             if is_last:
                 break
         targets = {key: _target(info, key, x) for key, x in self._config.info_targets.items()}
@@ -178,6 +196,8 @@ class Environment:
             observation = {"image": observation, CLEAN_IMAGE: clean}
         spec = self._spec
         encoded = {x.key: x.encode(observation) for x in (*spec.entries, *spec.privileged)}
+        for entry in self._guessed_images:
+            entry.require_bytes(observation)
         if spec.mask:
             source = observation if spec.mask.path else cast(Any, self._simulator).action_mask()
             if source is None and is_last:  # No action follows, so a mask need not be given.
@@ -212,8 +232,9 @@ class Environment:
 def _numbers(info: object) -> dict[str, float]:
     numbers = {}
     for key, value in info.items() if isinstance(info, Mapping) else ():
-        is_array = isinstance(value, np.ndarray | np.generic)
-        number = value.item() if is_array and value.size == 1 else value
+        # An array of NumPy, PyTorch or JAX.
+        is_one = hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1
+        number = value.item() if is_one else value
         if isinstance(number, int | float) and abs(number) <= _LARGEST:
             numbers[str(key)] = float(number)
     return numbers

@@ -103,7 +103,15 @@ class Crafter:
         """It holds nothing."""
 
     def _make(self, seed: int) -> Any:
-        return import_object("crafter:Env")(seed=seed, **self._options)
+        env = import_object("crafter:Env")(seed=seed, **self._options)
+        # It picks creatures from a set, whose order follows their addresses in memory.
+        balance = env._balance_chunk
+        env._balance_chunk = lambda chunk, held: balance(chunk, sorted(held, key=_position))
+        return env
+
+
+def _position(creature: Any) -> tuple[int, ...]:
+    return tuple(creature.pos)
 
 
 def _require(module: str, config: EnvConfig) -> None:

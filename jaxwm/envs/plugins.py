@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.util
+import inspect
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from jaxwm.envs import robotics
 from jaxwm.errors import UserError
@@ -47,12 +49,27 @@ def register(task_id: str) -> None:
     robotics.mend_if_loaded()
 
 
-def registered_limit(task: str) -> int | None:
-    """The time limit of "ID" or "module:ID". An id without a version means the newest."""
+def registered(task: str) -> EnvSpec | None:
+    """Gymnasium's record of "ID" or "module:ID". An id without a version means the newest."""
     module, _, task_id = task.rpartition(":")
     if module:
         import_object(f"{module}:__name__")
     register(task_id)
     known = gymnasium.registry.values()
     found = [spec for spec in known if task_id in (spec.id, spec.id.rpartition("-v")[0])]
-    return max(found, key=lambda spec: spec.version or 0).max_episode_steps if found else None
+    return max(found, key=lambda spec: spec.version or 0, default=None)
+
+
+def registered_limit(task: str) -> int | None:
+    """The time limit of a task, if Gymnasium knows one."""
+    spec = registered(task)
+    return spec.max_episode_steps if spec else None
+
+
+def usual_options(task: str) -> dict[str, Any]:
+    """The keyword arguments that a task has unless it is given others."""
+    if not ((spec := registered(task)) and spec.entry_point):
+        return {}
+    entry = spec.entry_point
+    parameters = inspect.signature(entry if callable(entry) else load_env_creator(entry)).parameters
+    return {k: x.default for k, x in parameters.items() if x.default is not x.empty} | spec.kwargs

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from jaxwm.aliases import PyTree
-from jaxwm.envs import games, names, plugins, robotics, spaces, tasks
+from jaxwm.envs import games, names, plugins, robotics, spaces, tasks, wrappers
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.families import FAMILIES
 from jaxwm.envs.spec import ACTION_MASK
@@ -53,8 +53,6 @@ def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
         return DistractedSimulator(config, render_size)
     if config.family == "dmc":
         return SuiteSimulator(config, render_size)
-    if config.family == "gym":
-        return GymSimulator(_load_gymnasium(config, render_size))
     if config.family == "meta":
         return GymSimulator(_load_family(config, render_size))
     if config.family == "atari":
@@ -63,9 +61,9 @@ def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
         return games.Crafter(config)
     if config.family == "playground":
         return import_object(_JAX_SIMULATOR)(config)
-    factory = import_object(config.name)
-    robotics.mend_if_loaded()
-    env = factory(**config.options)
+    env = _load_gymnasium(config, render_size) if config.family == "gym" else _load_own(config)
+    if not config.stateful_wrappers:
+        wrappers.refuse_stateful(env[0] if isinstance(env, tuple) and env else env, _is_jax(env))
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise UserError("expected one environment, got a vector of them; env.count makes copies")
     if _is_jax(env):
@@ -79,7 +77,9 @@ def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
 
 def _is_jax(env: Any) -> bool:
     """Whether its `step` takes a state beside the action. gymnax pairs it with parameters."""
-    if isinstance(env, tuple) and len(env) == 2 and hasattr(env[0], "step_env"):
+    if isinstance(env, tuple) and len(env) == 2:
+        return _is_jax(env[0])
+    if hasattr(env, "step_env"):
         return True
     if isinstance(env, gymnasium.Env) or not callable(getattr(env, "step", None)):
         return False
@@ -105,7 +105,7 @@ class GymSimulator:
     """A Gymnasium environment."""
 
     def __init__(self, env: gymnasium.Env) -> None:
-        self._env = env
+        self.env = env
         self.observation_space = env.observation_space
         self.action_space = env.action_space
         self._info: object = None
@@ -128,37 +128,37 @@ class GymSimulator:
 
     def method(self, name: str) -> Callable | None:
         """The environment's method of this name, under any wrappers, if it has one."""
-        find = getattr(self._env, "get_wrapper_attr", functools.partial(getattr, self._env))
+        find = getattr(self.env, "get_wrapper_attr", functools.partial(getattr, self.env))
         with contextlib.suppress(AttributeError):
             return find(name)
         return None
 
     def reset(self, seed: int) -> PyTree:
         self._use_own_gl_context()
-        observation, self._info = _unpack(self._env.reset(seed=seed), "observation", "info")
+        observation, self._info = _unpack(self.env.reset(seed=seed), "observation", "info")
         return observation
 
     def step(self, action: np.ndarray | int) -> StepResult:
         self._use_own_gl_context()
         parts = ("observation", "reward", "terminated", "truncated", "info")
-        observation, reward, terminated, truncated, info = _unpack(self._env.step(action), *parts)
+        observation, reward, terminated, truncated, info = _unpack(self.env.step(action), *parts)
         self._info = info
         terminated = _flag("terminated", terminated)
         return observation, reward, terminated, _flag("truncated", truncated), info
 
     def render(self, size: int) -> np.ndarray:
         self._use_own_gl_context()
-        return resized_frame(self._env.render(), size)
+        return resized_frame(self.env.render(), size)
 
     def close(self) -> None:
-        self._env.close()
+        self.env.close()
 
     def _use_own_gl_context(self) -> None:
         """Makes this environment's GL context current, since a wrapper may draw within any call.
 
         Gymnasium's MuJoCo tasks assume that no other has been drawn or closed in the process.
         """
-        renderer = getattr(getattr(self._env, "unwrapped", None), "mujoco_renderer", None)
+        renderer = getattr(getattr(self.env, "unwrapped", None), "mujoco_renderer", None)
         if viewer := getattr(renderer, "viewer", None):
             viewer.make_context_current()
 
@@ -256,6 +256,12 @@ def _flag(name: str, value: object) -> bool:
     if value is not None and (array.size != 1 or array.dtype.kind not in "biuf"):
         raise UserError(f"{name}: expected true or false, got {reprlib.repr(value)}")
     return bool(value)
+
+
+def _load_own(config: EnvConfig) -> Any:
+    factory = import_object(config.name)
+    robotics.mend_if_loaded()
+    return factory(**config.options)
 
 
 def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env:

@@ -14,12 +14,15 @@ from jaxwm.errors import UserError, unknown
 
 # Anything smaller is a vector: strided convolutions would have nothing to slide over.
 _MIN_IMAGE_SIDE = 8
+# A smaller table of floats is taken for readings.
+_MIN_GREY_SIDE = 32
 # The most values in one array of an observation, and in an action. A choice counts as one.
 _MAX_OBSERVED = 2**26
 _MAX_ACTION_SIZE = 2**20
 
 # Where an array lies in a nested observation.
 Path = tuple[str | int, ...]
+_Images = tuple[str, ...] | None  # `env.images`.
 _Discrete = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
@@ -34,16 +37,19 @@ def read_spec(
     A `config` may choose among the entries, and set a mask and a privileged state apart.
     """
     leaves = dict(_leaves(observation, ()))
-    action_spec = _action_spec(action, action_limit)
+    action_spec = read_action(action, action_limit)
     _require_within("the action", action_spec.size, _MAX_ACTION_SIZE)
     mask = None
     if config and config.action_mask and action_spec.choices and (ACTION_MASK,) in leaves:
         mask = mask_entry(_shape(leaves.pop((ACTION_MASK,))), action_spec, (ACTION_MASK,))
+    images = config.images if config and not config.renders_observations else None
+    for name in set(images or ()) - {_key(path) or "image" for path in leaves}:
+        raise unknown("entry in env.images", name, [_key(path) or "image" for path in leaves])
     if config and config.observation_keys:
-        leaves = _chosen(leaves, config.observation_keys)
+        leaves = _chosen(leaves, config.observation_keys, images)
     text = [path for path, space in leaves.items() if _is_text(space)]
     kept = {path: space for path, space in leaves.items() if path not in text}
-    entries = [entry for path, space in kept.items() if (entry := _entry(space, path))]
+    entries = [entry for path, space in kept.items() if (entry := _entry(space, path, images))]
     keys = [entry.key for entry in entries]
     if not keys:
         raise UserError(f"the observation space is {'only Text' if text else 'empty'}")
@@ -67,9 +73,11 @@ def mask_entry(shape: tuple[int, ...], action: ActionSpec, path: Path = ()) -> E
     return Entry(ACTION_MASK, path, "vector", shape)
 
 
-def _chosen(leaves: dict[Path, spaces.Space], names: tuple[str, ...]) -> dict[Path, spaces.Space]:
+def _chosen(
+    leaves: dict[Path, spaces.Space], names: tuple[str, ...], images: _Images
+) -> dict[Path, spaces.Space]:
     """The leaves that `env.observation_keys` names, alone or by a dict that holds them."""
-    entry = _entry(leaves[()], ()) if () in leaves else None
+    entry = _entry(leaves[()], (), images) if () in leaves else None
     keys = {path: entry.key if entry else _key(path) for path in leaves}
 
     def is_named(key: str, name: str) -> bool:
@@ -131,12 +139,18 @@ def _key(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def _entry(space: spaces.Space, path: Path) -> Entry | None:
+def _entry(space: spaces.Space, path: Path, images: _Images) -> Entry | None:
     """The entry for one array of an observation, unless that is empty."""
     key = _key(path)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Entry(key or "state", path, "discrete", _shape(space), choices=_choices(space))
-    if isinstance(space, spaces.Box) and (axes := _image_axes(space)):
+    is_image = _looks_like_image(space) if images is None else (key or "image") in images
+    if is_image:
+        if not (isinstance(space, spaces.Box) and (axes := _image_axes(space))):
+            raise UserError(
+                f"env.images names {key or 'image'!r}, which is no Box from 0 to a finite bound "
+                f"with 2 to 4 axes and sides of at least {_MIN_IMAGE_SIDE}"
+            )
         scale = 255 / float(space.high.max())
         return Entry(key or "image", path, "image", _shape(space), axes, scale)
     if isinstance(space, spaces.Box | spaces.MultiBinary):
@@ -148,8 +162,10 @@ def _entry(space: spaces.Space, path: Path) -> Entry | None:
 
 
 def _kind(space: object) -> str:
-    name = type(space).__name__
-    return f"{name} of the old gym package" if type(space).__module__.startswith("gym.") else name
+    name, package = type(space).__name__, type(space).__module__.partition(".")[0]
+    if package in ("gymnasium", "builtins"):
+        return name
+    return f"{name} of the {'old ' * (package == 'gym')}{package} package"
 
 
 def _require_within(name: str, size: int, limit: int) -> None:
@@ -157,9 +173,16 @@ def _require_within(name: str, size: int, limit: int) -> None:
         raise UserError(f"{name} has {size:,} values or choices, and the limit is {limit:,}")
 
 
+def _looks_like_image(space: spaces.Space) -> bool:
+    if not (isinstance(space, spaces.Box) and _image_axes(space)):
+        return False
+    is_table = space.high.dtype.kind == "f" and len(space.shape) == 2
+    return space.high.max() in (1, 255) and not (is_table and min(space.shape) < _MIN_GREY_SIDE)
+
+
 def _image_axes(box: spaces.Box) -> tuple[int, ...]:
-    """The height and width axes, or nothing if the box is not an image."""
-    in_pixel_range = box.low.size > 0 and box.low.min() == 0 and box.high.max() in (1, 255)
+    """The height and width axes, or nothing if the box cannot be an image."""
+    in_pixel_range = box.low.size > 0 and box.low.min() == 0 and 0 < box.high.max() < np.inf
     rank = len(box.shape)
     if not in_pixel_range or not 2 <= rank <= 4:
         return ()
@@ -168,7 +191,8 @@ def _image_axes(box: spaces.Box) -> tuple[int, ...]:
     return axes if min(box.shape[axis] for axis in axes) >= _MIN_IMAGE_SIDE else ()
 
 
-def _action_spec(space: spaces.Space, limit: float | None) -> ActionSpec:
+def read_action(space: spaces.Space, limit: float | None) -> ActionSpec:
+    """The spec of an action space. `limit` stands in for infinite bounds."""
     if not isinstance(space, spaces.Box | _Discrete):
         raise UserError(
             f"the action space is {_kind(space)}; jaxwm acts in one Box, Discrete, "

@@ -23,6 +23,8 @@ CLEAN_IMAGE = "clean_image"
 ACTION_MASK = "action_mask"
 PRIVILEGED_STATE = "privileged_state"
 
+# Of a byte's level. It allows for float32's rounding.
+_LEVEL_TOLERANCE = 1e-3
 _LARGEST_FLOAT32 = np.finfo(np.float32).max
 
 
@@ -108,6 +110,25 @@ class Entry:
             index = fits.argmin()
             raise self._mismatch("finite float32 values", f"{value.flat[index]} at index {index}")
         return value.astype(np.float32)
+
+    def require_bytes(self, observation: PyTree) -> None:
+        """Refuses an image whose values would change if they were stored as bytes."""
+        value = self._find(observation)
+        if value.dtype.kind == "f" and not self.are_bytes(value):
+            raise self.not_bytes()
+
+    def are_bytes(self, value: Array) -> Array:
+        """Whether an image, in NumPy or JAX, has only the 256 levels of a byte."""
+        scaled = value * self.image_scale
+        return (abs(scaled - scaled.round()) <= _LEVEL_TOLERANCE).all()
+
+    def not_bytes(self) -> UserError:
+        """The error for an entry that looks like an image, and has finer values."""
+        return UserError(
+            f"observation {self.key!r} has an image's shape and range, but values between the 256 "
+            f"levels of a byte. To round them, set env.images={self.key}. To keep them as numbers, "
+            "set env.images to the other images, or to nothing"
+        )
 
     def _find(self, observation: PyTree) -> np.ndarray:
         # A lone array may come bare or under its key.

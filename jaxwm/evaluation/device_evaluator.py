@@ -108,6 +108,7 @@ class DeviceEvaluator(Evaluator):
         for t, (reward, length) in enumerate(zip(rewards, lengths, strict=True)):
             if not outcome.is_finite[t]:
                 require_finite(tape.action[t])
+                self.pool.compiled.refuse(int(outcome.misfit[t]))
                 return True
             observation, metrics, extras = (
                 {name: x[t] for name, x in arrays.items()}

@@ -4,14 +4,14 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
-from jaxwm.envs.environment import PhysicsFailure, Step
+from jaxwm.envs.environment import FINAL_SUCCESS, SUCCESS_KEYS, PhysicsFailure, Step
 from jaxwm.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _MAX_FAILURES_IN_A_ROW = 10
-# The names that Meta-World, Gymnasium-Robotics, robot-learning and Adroit use.
-SUCCESS_KEYS = frozenset(("success", "is_success", "episode_success", "goal_achieved"))
+# An episode's metrics of success: at its last step, and at any.
+SUCCESSES = FINAL_SUCCESS, "success"
 _MAX_INFO_KEYS = 100
 
 
@@ -28,6 +28,7 @@ class Tally:
     # Per number in the environment's info: its sum, and the steps that had it.
     info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     success: bool | None = None
+    final_success: bool = False
 
     def add(self, step: Step, rewards: Mapping[str, float]) -> None:
         """Counts one decision. `rewards` are the agent's own, such as a model's prediction."""
@@ -38,10 +39,12 @@ class Tally:
             if self.decisions == 1 or name in self.agent_returns:
                 self.agent_returns[name] = self.agent_returns.get(name, 0) + value
         for info in step.infos:
+            keys = info.keys() & {FINAL_SUCCESS} or info.keys() & SUCCESS_KEYS
+            self.final_success = any(info[key] > 0 for key in keys)
             for key, number in info.items():
                 if key in SUCCESS_KEYS:
                     self.success = self.success or number > 0
-                elif key in self.info or len(self.info) < _MAX_INFO_KEYS:
+                elif key != FINAL_SUCCESS and (key in self.info or len(self.info) < _MAX_INFO_KEYS):
                     total, count = self.info.get(key, (0, 0))
                     self.info[key] = [total + number, count + 1]
 
@@ -49,7 +52,7 @@ class Tally:
         """The episode's metrics. Info is summed, or averaged if its key contains `_mean`."""
         values = {"return": self.reward, "length": self.simulator_steps}
         if self.success is not None:
-            values["success"] = int(self.success)
+            values |= {FINAL_SUCCESS: int(self.final_success), "success": int(self.success)}
         for name, total in self.agent_returns.items():
             values[f"{name.removesuffix('reward')}return"] = total
         for key, (total, count) in self.info.items():

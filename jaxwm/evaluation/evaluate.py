@@ -5,17 +5,20 @@ import dataclasses
 import itertools
 import os
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax
+import numpy as np
 
-from jaxwm import files, folders
+from jaxwm import files, folders, machine, redaction, settings
 from jaxwm.aliases import Json, PyTree, Settings
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
 from jaxwm.evaluation import seed_check
 from jaxwm.evaluation.device_evaluator import evaluator_class
+from jaxwm.evaluation.episodes import SUCCESSES
 from jaxwm.evaluation.evaluator import (
     columns,
     summarise,
@@ -27,16 +30,21 @@ from jaxwm.evaluation.reports import Reports, write_episode_video, write_picture
 from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference.actor import Actor
 from jaxwm.key_rules import matches
-from jaxwm.parallel.devices import use_compilation_cache
+from jaxwm.parallel.process import prepared
 from jaxwm.reporting import tables
 from jaxwm.reporting.console import optional
-from jaxwm.runs import provenance
+from jaxwm.runs import provenance, random_streams, trust
 from jaxwm.runs.config import Config
+from jaxwm.runs.random_streams import Purpose
 from jaxwm.runs.weights import Weights, read_weights
 
 _ALL = sys.maxsize
 _KEYS_READ = ("seed", "env", "evaluation", "quick_compile")
-_SCORES = {"success_rate": "eval/success", "normalised_score": "eval/normalised_score"}
+_SCORES = {
+    "final_success": "eval/final_success",
+    "success_rate": "eval/success",
+    "normalised_score": "eval/normalised_score",
+}
 _VIDEO_KEYS = (
     "report.episodes", "report.context", "report.plan_step", "report.frames", "report.captions",
 )  # fmt: skip
@@ -54,6 +62,7 @@ class Request:
     video: bool = False
     record: Path | None = None
     out: Path | None = None
+    trust: bool = False
 
 
 def evaluate(
@@ -63,6 +72,7 @@ def evaluate(
     step: int | str | None = None,
     stochastic: bool = False,
     overrides: Mapping[str, object] | None = None,
+    trust: bool = False,
 ) -> dict[str, Json]:
     """Scores a run folder or an export, and returns what `jaxwm evaluate --json` prints.
 
@@ -72,32 +82,33 @@ def evaluate(
         step: picks a checkpoint, by number or as "best".
         stochastic: explores as in training.
         overrides: changes to the environment or to how the agent acts, by dotted key.
+        trust: imports and calls the code that somebody else's folder names.
     """
     changes = dict(overrides or {})
     if episodes is not None:
         changes["evaluation.episodes"] = episodes
-    return score(Request(files.as_path(path), changes, None, step, stochastic))
+    return score(Request(files.as_path(path), changes, None, step, stochastic, trust=trust))
 
 
 def score(request: Request) -> dict[str, Json]:
     """Evaluates a checkpoint. With no options, it repeats the evaluation that training made."""
     for folder in filter(None, (request.record, request.out)):
         folders.require_empty(folder)
-    use_compilation_cache()
-    weights = read_weights(request.run, request.step)
-    config = _overridden(weights.config, request)
-    config.require_effective(weights.spec)
-    provenance.warn_of_other_versions(weights.path, weights.description)
-    with _folder_for_results(weights, request) as out:
-        return _score(weights, config, request, out)
+    with prepared(), contextlib.ExitStack() as stack:
+        weights = read_weights(request.run, request.step, request.trust)
+        config = _overridden(weights.config, request)
+        _require_usable(weights, config, request.overrides)
+        config.require_effective(weights.spec)
+        provenance.warn_of_other_versions(weights.path, weights.description)
+        record, out = stack.enter_context(folders.staged_together(request.record, request.out))
+        out = out or stack.enter_context(_folder_for_results(weights))
+        result = _score(weights, config, dataclasses.replace(request, record=record), out)
+    return result | {"folder": str(request.out)} if request.out and "folder" in result else result
 
 
 @contextlib.contextmanager
-def _folder_for_results(weights: Weights, request: Request) -> Iterator[Path]:
-    """`--out`, or else a folder that no other evaluation has, even one that is running."""
-    if request.out:
-        yield request.out
-        return
+def _folder_for_results(weights: Weights) -> Iterator[Path]:
+    """A folder that no other evaluation has, even one that is running."""
     for number in itertools.count():
         out = weights.path / "evaluations" / f"{weights.step}-{number}"
         try:
@@ -124,13 +135,16 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
     tasks.restore(weights, request.overrides)
     size = video_size(config.env, weights.spec) if request.video else None
     warn_of_generated_clips(env := config.evaluation_env)
+    workers = env.count * env.worker_bytes if env.uses_workers else 0
+    machine.require_room(workers, "the environments' workers need about", "lower evaluation.envs")
     with Pool(env, size) as pool, folders.on_disk(out, writes=True) as pictures:
         pool.spec.require_same(weights.spec, f"the policy in {weights.path}")
-        seed_check.warn_if_unseeded(pool)
+        seed_check.check(pool)
         limit = config.evaluation.max_steps
         count = request.episodes or config.evaluation.episodes
         actor = Actor(agent, config.quick_compile)
-        plain = evaluator_class(pool)(pool, actor, config.seed, limit, request.stochastic, size)
+        seed = _seed_of_episodes(config, weights, policy, request)
+        plain = evaluator_class(pool)(pool, actor, seed, limit, request.stochastic, size)
         evaluator = tasks.evaluator(plain)
         reports = Reports(agent, evaluator, config)
         shown_count = reports.shown if request.video and not weights.is_export else 0
@@ -155,7 +169,7 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
     tallies = [episode.tally for episode in ended]
     table = columns(tallies)
     means = summarise(tallies, env)
-    others = [name for name in table if name not in ("return", "length", "success")]
+    others = [name for name in table if name not in ("return", "length", *SUCCESSES)]
     result: dict[str, Json] = {
         "env": env.name,
         "step": weights.step,
@@ -173,10 +187,32 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
     if names := [task.name for task in map(evaluator.task_of, ended) if task]:
         result["tasks"] = names
     with optional(f"Writing the result to {out}"):
-        files.write_json(out / "result.json", {**result, "config": config.to_json()})
         tables.write_results(out, result["seeds"], table)
+        shared = redaction.redacted(config.to_json())
+        files.write_json(out / "result.json", {**result, "config": shared})
         result["folder"] = str(out)
     return result
+
+
+def _seed_of_episodes(config: Config, weights: Weights, policy: PyTree, request: Request) -> int:
+    """The run's own, unless its episodes have chosen the weights or are about to be learnt from."""
+    if request.record:
+        # A policy that is cloned from a recording then records other episodes than it was shown.
+        sums = (zlib.crc32(np.asarray(x).tobytes()) for x in jax.tree.leaves(policy))
+        return random_streams.derive(config.seed, Purpose.RECORDING, *sums)
+    return random_streams.derive(config.seed, Purpose.CHOSEN) if weights.is_chosen else config.seed
+
+
+def _require_usable(weights: Weights, config: Config, overrides: Settings) -> None:
+    """Refuses a stranger's code, and a setting that an export has withheld."""
+    if not weights.is_trusted:
+        unpickles = config.agent.adapts and config.dataset.allow_pickle
+        named = trust.env_code(config.env, overrides) + ["dataset.allow_pickle"] * unpickles
+        trust.refuse(weights.path, named)
+    options = {f"env.options.{key}": value for key, value in config.env.options.items()}
+    for key, value in (options | settings.flatten(config)).items():
+        if key.startswith(("env.", "agent.")) and redaction.WITHHELD in str(value):
+            raise UserError(f"an export holds no credentials; pass --config.{key}=VALUE")
 
 
 def _overridden(config: Config, request: Request) -> Config:

@@ -17,7 +17,7 @@ from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import PhysicsFailure, Step
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation, Spec
-from jaxwm.evaluation.episodes import Tally, count_failure
+from jaxwm.evaluation.episodes import SUCCESSES, Tally, count_failure
 from jaxwm.inference.actor import Actor, RandomActor, require_finite
 from jaxwm.reporting import videos
 from jaxwm.runs import random_streams
@@ -212,7 +212,7 @@ def columns(tallies: list[Tally]) -> dict[str, list[float | None]]:
     episodes = [tally.values() for tally in tallies]
     names = dict.fromkeys(name for values in episodes for name in values)
     return {
-        name: [values.get(name, 0 if name == "success" else None) for values in episodes]
+        name: [values.get(name, 0 if name in SUCCESSES else None) for values in episodes]
         for name in names
     }
 

@@ -17,22 +17,17 @@ class Recorder:
         self._evaluator = evaluator
         self._pool = evaluator.pool
         self._by_task: dict[Task, list[rows.Rows]] = collections.defaultdict(list)
-        self._has_header = False
 
     def add(self, episode: Episode) -> None:
         """Takes a recorded episode."""
         if task := self._evaluator.task_of(episode):
             self._by_task[task].append(episode.rows)
-            return
-        native.write_episode(self._folder, episode.number, episode.rows)
-        if not self._has_header:  # A failure before this leaves the folder free for another try.
-            native.write_header(self._folder, self._pool.spec, self._pool.config)
-            self._has_header = True
+        else:
+            native.write_episode(self._folder, episode.number, episode.rows)
 
     def finish(self) -> None:
         """Writes what is left."""
         for number, episodes in enumerate(self._by_task.values()):
             native.write_task(self._folder, number, rows.concatenate(episodes))
-        if self._by_task:
-            tasks = [task.vector for task in self._by_task]
-            native.write_header(self._folder, self._pool.spec, self._pool.config, tasks=tasks)
+        details = {"tasks": [task.vector for task in self._by_task]} if self._by_task else {}
+        native.write_header(self._folder, self._pool.spec, self._pool.config, **details)

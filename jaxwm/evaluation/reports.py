@@ -4,7 +4,9 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+from jaxwm import files
 from jaxwm.agents.base import Agent
 from jaxwm.agents.report import Evaluation, Histograms, Report, Traces, Video
 from jaxwm.aliases import PyTree
@@ -70,11 +72,11 @@ def write_pictures(folder: Path, report: Report) -> None:
             if isinstance(picture, Video):
                 _write_video(stem, picture)
             elif isinstance(picture, Traces):
-                figures.traces(*picture).savefig(f"{stem}.png", dpi=90)
+                _write_figure(stem, figures.traces(*picture))
             elif isinstance(picture, Histograms):
-                figures.histograms(*picture).savefig(f"{stem}.png", dpi=90)
+                _write_figure(stem, figures.histograms(*picture))
             elif picture is not None:
-                picture.savefig(f"{stem}.png", dpi=90)
+                _write_figure(stem, picture)
 
 
 def write_episode_video(folder: Path, episode: Episode, config: ReportConfig) -> None:
@@ -86,6 +88,11 @@ def write_episode_video(folder: Path, episode: Episode, config: ReportConfig) ->
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / f"episode-{episode.number:03d}.mp4"
         videos.write_video(path, [*frames, *frames[-1:] * videos.FPS])
+
+
+def _write_figure(stem: Path, figure: Any) -> None:
+    with files.replacing(stem.with_suffix(".png")) as file:
+        figure.savefig(file, format="png", dpi=90)
 
 
 def _write_video(stem: Path, video: Video) -> None:

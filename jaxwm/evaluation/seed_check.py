@@ -17,12 +17,16 @@ _DECISIONS = 2
 
 
 @random_streams.global_generators_preserved()
-def warn_if_unseeded(pool: Pool) -> None:
-    """Resets environment 0 several times. It is stepped only if its actions may be repeated."""
+def check(pool: Pool) -> None:
+    """Warns of an environment that ignores its seed, and refuses a wrapper that spoils it.
+
+    Environment 0 is reset several times. It is stepped only if its actions may be repeated.
+    """
     if pool.config.repeatable is False or pool.config.is_jax:
         return
     first, *others = (_opening(pool) for _ in range(_TRIALS))
     if not all(_are_alike(first, other) for other in others):
+        pool.call("refuse_unsteady_wrapper", {0: None})
         log.warning(
             "%s does not start alike from the same seed, so evaluation will not repeat: one "
             "checkpoint will get different scores. Draw its randomness from the seed that "

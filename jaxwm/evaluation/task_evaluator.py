@@ -21,6 +21,7 @@ from jaxwm.data.rows import Rows
 from jaxwm.data.tasks import TaskLogs
 from jaxwm.errors import UserError
 from jaxwm.evaluation import task_pictures
+from jaxwm.evaluation.episodes import SUCCESSES
 from jaxwm.evaluation.evaluator import Condition, Episode, Evaluator, columns
 from jaxwm.inference.actor import Actor, RandomActor
 from jaxwm.integers import round_up
@@ -85,8 +86,7 @@ class TaskEvaluator(Evaluator):
                 name = f"tasks/{split}_{context}"
                 returns = np.array(found["return"])
                 row |= {f"{name}_return": returns.mean(), f"{name}_return_std": returns.std()}
-                if "success" in found:
-                    row[f"{name}_success"] = np.array(found["success"]).mean()
+                row |= {f"{name}_{x}": np.array(found[x]).mean() for x in SUCCESSES if x in found}
         return {name: float(value) for name, value in row.items()}
 
     def pictures(self, state: PyTree, shown: Sequence[Episode]) -> Report:

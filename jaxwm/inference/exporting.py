@@ -6,7 +6,7 @@ from typing import Literal
 
 import jax
 
-from jaxwm import files, folders
+from jaxwm import files, folders, redaction
 from jaxwm.aliases import PyTree, Settings
 from jaxwm.data import stored
 from jaxwm.errors import UserError
@@ -30,6 +30,7 @@ def export(
     overrides: Settings | None = None,
     with_model: bool = False,
     kind: Literal["jaxwm", "stablehlo"] = "jaxwm",
+    trust: bool = False,
 ) -> int:
     """Writes a new folder, and returns the step of its weights.
 
@@ -43,7 +44,7 @@ def export(
     if with_model and kind != "jaxwm":
         raise UserError(f"--format {kind} writes a policy alone, so it does not go with --model")
     folders.require_empty(out)
-    weights = read_weights(run, step)
+    weights = read_weights(run, step, trust)
     if overrides:
         weights = _acting_with(weights, overrides)
     if kind == "stablehlo":
@@ -63,14 +64,17 @@ def _write(weights: Weights, out: Path, with_model: bool) -> None:
     names = select(named_arrays.names(jax.eval_shape(agent.init, jax.random.key(0))))
     arrays = jax.tree.leaves(weights.restore(agent, select))
     details = {key: x for key, x in weights.description.items() if key in provenance.KEYS}
-    details |= {"step": weights.step, "untrained": weights.untrained}
+    details |= {"step": weights.step, "untrained": weights.untrained, "chosen": weights.is_chosen}
+    content = run_folder.described(weights.config, weights.spec, **details)
+    content |= redaction.redacted(weights.config.to_json())
     with folders.staged(out) as partial:
         named = dict(zip(jax.tree.leaves(names), arrays, strict=True))
         stored.write_npz(partial / EXPORT_WEIGHTS, named)
         if weights.config.agent.adapts:
             files.write_json(partial / TASKS_FILE, files.read_json(weights.path / TASKS_FILE))
-        path = partial / EXPORT_DESCRIPTION
-        run_folder.write_description(path, weights.config, weights.spec, **details)
+        # A signature would pass a stranger's names off as this user's.
+        own = run_folder.signed(content) if weights.is_trusted else content
+        files.write_json(partial / EXPORT_DESCRIPTION, own)
 
 
 def _acting_with(weights: Weights, overrides: Settings) -> Weights:

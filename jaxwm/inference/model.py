@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import numbers
 import os
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxwm import machine
 from jaxwm.agents.base import Agent
 from jaxwm.agents.predictor import Outcome, Predictor
 from jaxwm.aliases import PyTree
@@ -24,6 +27,12 @@ from jaxwm.runs.weights import Weights, read_weights
 _ELITE_SHARE = 0.1
 _MAX_HORIZON = 1000
 _MAX_CANDIDATES = 10**6
+# An action's entry with its noise, and the reward and the ending that follow it.
+_BYTES_PER_ACTION = 24
+# A scan's results are transposed and fetched, and a step holds its networks' activations.
+_STEP_COPIES = 3
+_STATE_COPIES = 16
+_UNCHECKED_BYTES = 64 * 2**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +42,7 @@ class LatentState:
     #: The belief as one vector, [F] or [N, F], for probes and plots.
     features: np.ndarray
     _arrays: PyTree = dataclasses.field(repr=False)  # The predictor's own, always [N, ...].
+    _owner: int = dataclasses.field(repr=False)  # A checksum of the model's weights.
 
     @property
     def _count(self) -> int | None:
@@ -74,11 +84,13 @@ class Model:
         self._source = dataclasses.replace(weights, arrays={})
         self._spec = weights.spec
         try:
-            self._weights = jax.device_put(weights.restore(agent, predictor.weights))
+            own = weights.restore(agent, predictor.weights)
         except UserError as error:
             if not weights.is_export:
                 raise
             raise UserError(f"{weights.path} holds only a policy; export with --model") from error
+        self._weights = jax.device_put(own)
+        self._checksum = hash(tuple(zlib.crc32(x.tobytes()) for x in jax.tree.leaves(own)))
         compiled = functools.partial(jit, quick=weights.config.quick_compile)
         self._observe = compiled(self._observed)
         self._roll_out = compiled(self._rolled_out)
@@ -101,7 +113,7 @@ class Model:
         """
         if (latent is None) != (action is None):
             raise UserError("observe takes a latent and the action taken in it, or neither")
-        count = None if latent is None else _checked(latent)._count
+        count = None if latent is None else self._checked(latent)._count
         if self._source.config.env.distraction.paired:
             observation = units.with_clean_image(observation)
         observation = units.read_observations(self._spec, observation, count)
@@ -114,15 +126,20 @@ class Model:
 
     def imagine(self, latent: LatentState, actions: Any, *, seed: int | None = None) -> Future:
         """What follows `actions`, [T, ...], or each of N sequences of them, [N, T, ...]."""
-        count = _checked(latent)._count
+        count = self._checked(latent)._count
+        action = self._spec.action
         layouts: list[tuple] = [("T",), ("N", "T")] if count is None else [(count, "T")]
-        scaled = units.read_actions(self._spec.action, actions, *layouts)
+        if shape := getattr(actions, "shape", ()):  # Checking a huge array would copy it.
+            self._require_room(1, math.prod(shape) // math.prod(action.source_shape), latent)
+        scaled = units.read_actions(action, actions, *layouts)
         is_batch = scaled.ndim == 3
         scaled = scaled if is_batch else scaled[None]
+        self._require_room(len(scaled), scaled.shape[1], latent)
         steps, last = self._roll_out(self._weights, latent._arrays, scaled, _seed(seed))
 
         def observations() -> Any:
             self._require_observations()
+            self._require_room(len(scaled), scaled.shape[1], latent, decodes=True)
             return _fetched(self._decode(self._weights, steps.latent), is_batch)
 
         def rewards() -> np.ndarray:
@@ -135,7 +152,7 @@ class Model:
     def decode(self, latent: LatentState) -> Any:
         """The observation that the model expects in a state, or in each of a batch."""
         self._require_observations()
-        one_step = jax.tree.map(lambda x: x[:, None], _checked(latent)._arrays)
+        one_step = jax.tree.map(lambda x: x[:, None], self._checked(latent)._arrays)
         decoded = _fetched(self._decode(self._weights, one_step), is_batch=True)
         return jax.tree.map(lambda x: x[0, 0] if latent._count is None else x[:, 0], decoded)
 
@@ -148,35 +165,42 @@ class Model:
         candidates: int = 500,
         iterations: int = 8,
         seed: int = 0,
+        action_mask: Any = None,
     ) -> np.ndarray:
         """The actions, [horizon, ...], of least cost, or of most predicted reward without a cost.
 
         `cost(observations, actions)` gets one rollout, [horizon, ...], and returns a JAX scalar.
-        The search is the cross-entropy method, on the model's likeliest states.
+        The search is the cross-entropy method, on the model's likeliest states. The plan is one
+        that it has scored. A cost of infinity or NaN forbids a plan, and `UserError` says if all
+        are. With masked actions, `action_mask` says which are allowed first.
         """
-        if _checked(latent)._count is not None:
+        if self._checked(latent)._count is not None:
             raise UserError("plan takes one state, and this is a batch")
+        if not (cost is None or callable(cost)):
+            raise UserError(f"cost must be a function, not {cost!r}; give a horizon as horizon=N")
         _require_whole("horizon", horizon, 1, _MAX_HORIZON)
         _require_whole("candidates", candidates, 1, _MAX_CANDIDATES)
         _require_whole("iterations", iterations, 1, _MAX_HORIZON)
         self._require_observations() if cost else self._require_rewards()
+        self._require_room(candidates, horizon, latent, decodes=bool(cost))
         action = self._spec.action
+        if self._spec.mask and action_mask is None:
+            raise UserError("this model's actions are masked, so plan needs action_mask=")
+        mask = self._spec.mask_in(units.read_mask(self._spec, None, action_mask, None))
 
         def objective(sequences: jax.Array, _: jax.Array) -> jax.Array:
+            if mask is None or not mask.any():
+                return score(sequences)
+            is_masked = (sequences[:, 0] * (mask == 0)).any(-1)
+            return jnp.where(is_masked, -jnp.inf, score(sequences))
+
+        def score(sequences: jax.Array) -> jax.Array:
             steps, _ = self._roll_out(self._weights, latent._arrays, sequences, None)
             if not cost:
                 reached = jnp.cumprod(steps.continues[:, :-1], 1)
                 return steps.reward[:, 0] + jnp.sum(reached * steps.reward[:, 1:], 1)
-            rollouts = (
-                self._decode(self._weights, steps.latent),
-                units.own_actions(action, sequences),
-            )
-            costs = jax.vmap(cost)(*rollouts)
-            if jnp.shape(costs) != (candidates,):
-                raise UserError(f"cost must return one number, not {list(jnp.shape(costs)[1:])}")
-            if jnp.isnan(costs).all():
-                raise UserError("cost returned NaN for every candidate")
-            return -costs.astype(jnp.float32)
+            observations = self._decode(self._weights, steps.latent)
+            return -_costs(cost, observations, units.own_actions(action, sequences))
 
         # The cost is not compiled in, so it may read values that change from call to call.
         space = cem.Categorical(action.choices.counts) if action.choices else cem.Continuous()
@@ -185,6 +209,8 @@ class Model:
         )
         start = jnp.zeros((horizon, action.size))
         best = cem.plan(objective, space, start, _key(_seed(seed)), search, cem.python_scan)
+        if jnp.isnan(best).any():
+            raise UserError("found no plan: every candidate's cost was infinite or NaN")
         return np.array([action.decode(own) for own in np.asarray(best)], action.source_dtype)
 
     def as_env(
@@ -235,7 +261,29 @@ class Model:
         return units.own_observations(self._spec, {k: x.swapaxes(0, 1) for k, x in decoded.items()})
 
     def _latent(self, arrays: PyTree, is_batch: bool) -> LatentState:
-        return LatentState(_fetched(self._features(arrays), is_batch), arrays)
+        return LatentState(_fetched(self._features(arrays), is_batch), arrays, self._checksum)
+
+    def _checked(self, latent: LatentState) -> LatentState:
+        if not isinstance(latent, LatentState):
+            kind = type(latent).__name__
+            raise UserError(f"expected a state from `observe` or `imagine`, got {kind}")
+        if latent._owner != self._checksum:
+            raise UserError("this state is another model's; get one from this model's `observe`")
+        return latent
+
+    def _require_room(
+        self, count: int, length: int, latent: LatentState, decodes: bool = False
+    ) -> None:
+        """Refuses `count` rollouts of `length` steps that would not fit in memory."""
+        state = _size(latent._arrays) // (latent._count or 1)
+        step = _BYTES_PER_ACTION * self._spec.action.size
+        step += 0 if self._predictor.lacks_observations else state
+        step += decodes * sum(4 * math.prod(entry.shape) for entry in self._spec.entries)
+        size = count * (_STEP_COPIES * length * step + _STATE_COPIES * state)
+        if size > _UNCHECKED_BYTES:
+            limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+            advice = "use fewer sequences or candidates, or shorter ones"
+            machine.require_room(size, f"{count * length:,} imagined steps need", advice, limit)
 
     def _require_observations(self) -> None:
         if reason := self._predictor.lacks_observations:
@@ -246,12 +294,15 @@ class Model:
             raise UserError(f"the model of {self._source.path} predicts no rewards: {reason}")
 
 
-def load_model(path: str | os.PathLike[str], step: int | str | None = None) -> Model:
+def load_model(
+    path: str | os.PathLike[str], step: int | str | None = None, *, trust: bool = False
+) -> Model:
     """Loads the world model of a run folder, or of an export that was made with `--model`.
 
-    `step` picks a checkpoint, by number or as "best".
+    `step` picks a checkpoint, by number or as "best". With `trust`, it imports the code that
+    somebody else's folder names.
     """
-    return Model(read_weights(path, step))
+    return Model(read_weights(path, step, trust))
 
 
 def require_predictor(agent: Agent, weights: Weights) -> Predictor:
@@ -265,12 +316,30 @@ def require_predictor(agent: Agent, weights: Weights) -> Predictor:
     return predictor
 
 
-def _checked(latent: LatentState) -> LatentState:
-    if not isinstance(latent, LatentState):
+def _costs(cost: Callable, observations: PyTree, actions: jax.Array) -> jax.Array:
+    """The user's cost of each of J rollouts, [J]."""
+
+    def checked(*rollout: PyTree) -> jax.Array:
+        value = cost(*rollout)
+        if value is None:
+            raise UserError("cost returned None; it must return one number")
+        if not isinstance(value, jax.Array | np.ndarray | np.number | int | float):
+            raise UserError(f"cost must return one number, not a {type(value).__name__}")
+        if jnp.shape(value):
+            raise UserError(f"cost must return one number, not {list(jnp.shape(value))}")
+        return jnp.asarray(value, jnp.float32)
+
+    try:
+        return jax.vmap(checked)(observations, actions)
+    except jax.errors.JAXTypeError as error:
         raise UserError(
-            f"expected a state from `observe` or `imagine`, got {type(latent).__name__}"
-        )
-    return latent
+            "cost is traced by JAX, so it needs jax.numpy in place of NumPy, math or float(), and "
+            "jnp.where in place of if, min and max"
+        ) from error
+
+
+def _size(tree: PyTree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _require_whole(name: str, value: object, low: int, high: int) -> None:

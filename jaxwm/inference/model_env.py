@@ -18,6 +18,7 @@ from jaxwm.envs.spec import ActionSpec, Choices, Entry
 from jaxwm.errors import UserError
 from jaxwm.inference import units
 from jaxwm.integers import ceil_div
+from jaxwm.runs import trust
 from jaxwm.runs.weights import Weights
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class ModelEnv(gymnasium.Env):
         stochastic: bool,
     ) -> None:
         spec, env = source.spec, source.config.env
+        if env.family == "gym" and ":" in env.name and not (max_steps or source.is_trusted):
+            trust.refuse(source.path, [env.name])  # Its module has the time limit.
         self._model = model
         self._max_steps = max_steps or ceil_div(episode_limit(env), env.action_repeat)
         self._is_stochastic = stochastic
@@ -45,7 +48,7 @@ class ModelEnv(gymnasium.Env):
         leaves = {entry.path: _entry_space(entry) for entry in spec.entries}
         self.observation_space = units.nested(leaves, (spaces.Dict, spaces.Tuple))
         if isinstance(starts, str | os.PathLike):
-            blocks = Dataset(os.fspath(starts), DatasetConfig()).blocks(spec, env)
+            blocks = Dataset(os.fspath(starts), DatasetConfig(strict=False)).blocks(spec)
             firsts = [{k: x[own.is_first] for k, x in own.observation.items()} for own in blocks]
             if not firsts:
                 raise UserError(f"{starts} holds no episode to start from")

@@ -124,6 +124,11 @@ def _restarted(state: PolicyState, is_first: np.ndarray, count: int | None) -> P
     )
 
 
-def load_policy(path: str | os.PathLike[str], step: int | str | None = None) -> Policy:
-    """Loads a run folder or an export. `step` picks a checkpoint, by number or as "best"."""
-    return Policy(read_weights(path, step))
+def load_policy(
+    path: str | os.PathLike[str], step: int | str | None = None, *, trust: bool = False
+) -> Policy:
+    """Loads a run folder or an export. `step` picks a checkpoint, by number or as "best".
+
+    With `trust`, it imports the code that somebody else's folder names.
+    """
+    return Policy(read_weights(path, step, trust))

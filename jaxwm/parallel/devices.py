@@ -1,13 +1,9 @@
 """Where arrays live and programs run: state is replicated, and batches are sharded."""
 
-import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import jax.extend.backend
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -18,13 +14,9 @@ from jaxwm.errors import UserError
 from jaxwm.maths.spreading import AXIS
 from jaxwm.parallel.hosts import Hosts, equal_shares
 
-log = logging.getLogger(__name__)
-
 # A function of pytrees, before or after it is compiled.
 Program = Callable[..., PyTree]
 Options = Mapping[str, int | bool]
-
-_MAX_CACHE_BYTES = 2 * 2**30
 
 QUICK_OPTIONS: dict[str, int | bool] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):  # These still have an older, quicker code generator.
@@ -206,43 +198,3 @@ def jit(
     """`jax.jit`. If `quick`, it compiles several times sooner, to a slower program."""
     for_xla = {**(QUICK_OPTIONS if quick else {}), **(compiler_options or {})}
     return jax.jit(function, compiler_options=for_xla or None, **options)
-
-
-def run_cpu_calls_in_place() -> None:
-    """Stops a CPU from queueing calls, which would only take cores and caches from Python.
-
-    It has no effect once JAX has found its devices, or on any other device.
-    """
-    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
-
-
-def use_compilation_cache() -> None:
-    """Keeps compiled programs between runs, unless the user has set up JAX's cache already."""
-    is_set_up = jax.config.values["jax_compilation_cache_dir"]
-    is_alone = jax.process_count() == 1
-    if not is_alone and jax.default_backend() == "cpu":
-        # Read back from the cache, such programs can deadlock in their sums over hosts.
-        jax.config.update("jax_enable_compilation_cache", False)
-    elif is_alone and not is_set_up:  # Only host 0 writes it, so several need a shared folder.
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        jax.config.update("jax_compilation_cache_dir", str(Path(home) / "jaxwm"))
-        jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-
-
-def use_cpu() -> None:
-    """Leaves the accelerators to a job that is training. JAX must not have looked for them yet."""
-    jax.config.update("jax_platforms", "cpu")
-
-
-def use_cpu_if_taken() -> None:
-    """Shares a GPU with a job that is training, and leaves it a TPU, which serves one process."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    try:
-        jax.devices()
-    except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        log.warning("Using the CPU, since the accelerator cannot be had: %s", cause)
-        use_cpu()
-        jax.extend.backend.clear_backends()

@@ -99,7 +99,9 @@ def plan(
     config: CEMConfig,
     scan: Callable = jax.lax.scan,
 ) -> jax.Array:
-    """Finds a sequence of actions, [H, A], with a high objective.
+    """The sequence of actions, [H, A], that has scored best. It is NaN if none has a score.
+
+    A score of NaN or minus infinity forbids a sequence.
 
     Args:
         objective: takes candidates, [J, H, A], and a key to their scores, [J].
@@ -109,22 +111,41 @@ def plan(
         config: the size and manner of the search.
         scan: runs the rounds. `python_scan` calls `objective` with real arrays, and not traced.
     """
+    mean, best = search(objective, space, previous, key, config, scan)
+    # The elites may lie on both sides of what is forbidden, so their mean has to be scored too.
+    # The objective gets as many sequences as in a round, and needs no second program.
+    finalists = jnp.broadcast_to(best, (config.candidates, *best.shape)).at[1:].set(mean)
+    scores = _ranked(objective(finalists, jax.random.fold_in(key, config.iterations)))[:2]
+    return jnp.where(scores.max() > -jnp.inf, finalists[scores.argmax()], jnp.nan)
+
+
+def search(
+    objective: Callable[[jax.Array, jax.Array], jax.Array],
+    space: Continuous | Categorical,
+    previous: jax.Array,
+    key: jax.Array,
+    config: CEMConfig,
+    scan: Callable = jax.lax.scan,
+) -> tuple[jax.Array, jax.Array]:
+    """The rounds of `plan`. Returns the last elites' mean and the best candidate, each [H, A]."""
     chex.assert_shape(previous, (config.horizon, None))
 
     def draw(distribution: PyTree, key: jax.Array, count: int) -> jax.Array:
         noise = coloured_noise(key, (count, *previous.shape), config.noise_colour)
         return space.sample(distribution, noise)
 
-    def improve(search: PyTree, key: jax.Array) -> tuple[PyTree, None]:
-        distribution, kept = search
+    def improve(state: PyTree, key: jax.Array) -> tuple[PyTree, None]:
+        distribution, kept, best, record = state
         draw_key, objective_key = jax.random.split(key)
         fresh = draw(distribution, draw_key, config.candidates - config.kept_elites)
         candidates = spread(jnp.concatenate([kept, fresh]))
         scores = objective(candidates, objective_key)
         chex.assert_shape(scores, (config.candidates,))
-        _, best = jax.lax.top_k(jnp.where(jnp.isnan(scores), -jnp.inf, scores), config.elites)
-        elites = candidates[best]
-        return (space.fit(elites), elites[: config.kept_elites]), None
+        scores, places = jax.lax.top_k(_ranked(scores), config.elites)
+        elites = candidates[places]
+        best = jnp.where(scores[0] >= record, elites[0], best)
+        record = jnp.maximum(scores[0], record).astype(record.dtype)
+        return (space.fit(elites), elites[: config.kept_elites], best, record), None
 
     guess = jnp.zeros_like(previous)
     if config.warm_start:
@@ -135,8 +156,13 @@ def plan(
     if config.warm_start:
         kept = kept.at[:1].set(space.mode(distribution))
     keys = jax.random.split(rounds_key, config.iterations)
-    (distribution, _), _ = scan(improve, (distribution, kept), keys)
-    return space.mode(distribution)
+    start = distribution, kept, guess, jnp.float32(-jnp.inf)
+    (distribution, _, best, _), _ = scan(improve, start, keys)
+    return space.mode(distribution), best
+
+
+def _ranked(scores: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(scores), -jnp.inf, scores)
 
 
 def python_scan(step: Callable, carry: PyTree, inputs: jax.Array) -> tuple[PyTree, None]:

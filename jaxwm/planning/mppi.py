@@ -90,6 +90,8 @@ def plan(
 ) -> Plan:
     """Finds actions in [-1, 1] with a high objective.
 
+    A score of NaN or minus infinity forbids a sequence. If all are forbidden, `actions` is NaN.
+
     Args:
         objective: takes candidates, [J, H, A], and one round's noise to their scores, [J].
         proposals: [P, H, A], sequences that compete in every round.
@@ -105,15 +107,18 @@ def plan(
         candidates = spread(jnp.concatenate([proposals, fresh]))
         scores = objective(candidates, objective_noise)
         chex.assert_shape(scores, (config.candidates,))
-        scores, best = jax.lax.top_k(jnp.nan_to_num(scores), config.elites)
+        lowest = jnp.finfo(scores.dtype).min
+        scores = jnp.nan_to_num(jnp.where(jnp.isnan(scores), lowest, scores))
+        scores, best = jax.lax.top_k(scores, config.elites)
         elites = candidates[best]
-        logits = config.sharpness * scores
+        logits = jnp.where(scores > lowest, jnp.nan_to_num(config.sharpness * scores), lowest)
         weights = jax.nn.softmax(logits)[:, None, None]
         mean = jnp.sum(weights * elites, 0)
         std = jnp.sqrt(jnp.sum(weights * (elites - mean) ** 2, 0))
         chosen = elites[jnp.argmax(logits + noise.choice)]
+        chosen = jnp.where(scores[0] > lowest, chosen, search.actions)
         return Plan(mean, jnp.clip(std, *config.std_range), chosen), None
 
     mean = jnp.zeros_like(previous).at[:-1].set(previous[1:])
-    start = Plan(mean, jnp.full_like(mean, config.std_range[1]), mean)
+    start = Plan(mean, jnp.full_like(mean, config.std_range[1]), jnp.full_like(mean, jnp.nan))
     return jax.lax.scan(improve, start, (noise.candidates, noise.objective))[0]

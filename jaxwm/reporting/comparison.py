@@ -60,17 +60,17 @@ def plot(
     if options.published and column != "env_steps":
         raise UserError(f"published curves go by simulator steps, and this figure by {column}")
     for path in options.published:
-        published.add(groups, path)
+        published.add(groups, path, metric)
     groups = _relabelled(groups, options.labels)
     points = summarise(groups, bins, options.band)
+    final = scores.final_scores(groups)
+    if options.scores:
+        scores.write(options.scores, final)
     look = options.look
     look = look._replace(x_label=look.x_label or _X_LABELS[column], y_label=look.y_label or metric)
     save_figure(out, points, groups, look)
     rows = [(as_text(point.task), as_text(point.config), *point[2:]) for point in points]
     write_table(table, [_header(column), *rows])
-    final = scores.final_scores(groups)
-    if options.scores:
-        scores.write(options.scores, final)
     return Plotted(table, final)
 
 
@@ -114,10 +114,11 @@ def _header(column: str) -> list[str]:
 
 
 def summarise(groups: Groups, bins: int, band: scores.Band = "std") -> list[Point]:
-    """Per task, the mean over seeds and a band around it; over tasks, the IQM."""
+    """Per task, the mean over seeds and a band around it; over tasks, the normalised IQM."""
     every_task = {task for tasks in groups.values() for task in tasks}
     if len(every_task) > _MAX_TASKS:
         raise UserError(f"a figure has at most {_MAX_TASKS} tasks, not {len(every_task)}")
+    ranges = {task: _range(groups, task) for task in every_task}
     points = []
     for label, tasks in sorted(groups.items()):
         for task, seeds in sorted(tasks.items()):
@@ -125,7 +126,8 @@ def summarise(groups: Groups, bins: int, band: scores.Band = "std") -> list[Poin
                 known = values[np.isfinite(values)]
                 points.append(Point(task, label, x, *scores.spread(known, band), len(known)))
         if len(tasks) > 1:
-            points += _across_tasks(label, list(tasks.values()), bins)
+            scaled = [[_normalised(x, *ranges[task]) for x in own] for task, own in tasks.items()]
+            points += _across_tasks(label, scaled, bins)
     if any(point.task == ALL_TASKS for point in points):
         for label, tasks in sorted(groups.items()):
             if missing := sorted(every_task - tasks.keys()):
@@ -133,6 +135,16 @@ def summarise(groups: Groups, bins: int, band: scores.Band = "std") -> list[Poin
                 message = "%r has no run of %s, so the panel of all tasks %s."
                 log.warning(message, label, " or ".join(missing), fate)
     return points
+
+
+def _range(groups: Groups, task: str) -> tuple[float, float]:
+    """The lowest and the highest value that any line has in a task."""
+    values = np.concatenate([x.y for tasks in groups.values() for x in tasks.get(task, ())])
+    return values.min(), values.max()
+
+
+def _normalised(curve: Curve, low: float, high: float) -> Curve:
+    return dataclasses.replace(curve, y=(curve.y - low) / ((high - low) or 1))
 
 
 def interquartile_mean(tasks: Sequence[np.ndarray]) -> tuple[float, float, float]:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import contextvars
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -68,6 +69,13 @@ def optional(what: str) -> Iterator[None]:
 def spelt(value: float) -> str:
     """A return for people to read, in any units: 846.2, 4.42 or 0.000442."""
     return f"{value:.1f}" if 10 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def spelt_alike(*values: float) -> list[str]:
+    """Numbers with the same decimals, which give the largest of them three digits or more."""
+    largest = max((abs(x) for x in values if math.isfinite(x)), default=0)
+    decimals = max(2 - math.floor(math.log10(largest)), 0) if largest else 0
+    return [f"{value:.{decimals}f}" for value in values]
 
 
 def duration(seconds: float) -> str:

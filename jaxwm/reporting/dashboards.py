@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 from PIL import Image
 
+from jaxwm import files, redaction
 from jaxwm.aliases import Json
 from jaxwm.errors import UserError
 from jaxwm.reporting.console import optional
@@ -86,7 +87,9 @@ class WeightsAndBiases:
         self._wandb = importlib.import_module("wandb")
         id_file = folder / WANDB_ID
         if not id_file.exists():
-            id_file.write_text(uuid.uuid4().hex)
+            files.write_bytes(id_file, uuid.uuid4().hex.encode())
+        # W&B would also send the command line, the script and the console, where secrets may be.
+        quiet = {"x_disable_meta": True, "save_code": False, "console": "off"}
         self._run = self._wandb.init(
             project=project,
             name=folder.resolve().name,
@@ -94,7 +97,8 @@ class WeightsAndBiases:
             resume="allow",
             reinit="create_new",  # Several seeds may share a process.
             dir=folder,
-            config=dict(config),
+            config=redaction.redacted(config),
+            settings=quiet if any(redaction.secrets_in(config)) else None,
         )
         self._run.define_metric("*", step_metric="step")
 

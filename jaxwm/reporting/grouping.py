@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxwm import files, folders
+from jaxwm import files, folders, redaction
 from jaxwm.aliases import Json, Settings
 from jaxwm.errors import UserError, unknown
 from jaxwm.key_rules import matches
@@ -24,7 +24,9 @@ _INCIDENTAL = (
     "seed", "steps", "log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "device",
     "report.*", "evaluation.envs", "evaluation.episodes", "env.workers", "env.timeout",
     "env.repeatable", "replay.on_device", "quick_compile", "format_version", "defaults",
-    "versions.*", "git_commit", "config_code", "earlier", "places.*", "spec.*",
+    "versions.*", "git_commit", "config_code", "earlier", "places.*", "spec.*", "made_by",
+    "env_code.*", "env.images", "env.allow_edits", "env.stateful_wrappers", "dataset.strict",
+    "warm_start.trust",
 )  # fmt: skip
 _IMAGE_KEYS = ("*.crop", "*.padding", "*.keep_edges")
 # With `env.name`, these say which task it is.
@@ -41,7 +43,7 @@ class Curve:
 
     folder: Path
     seed: int | None
-    code: Sequence[str]  # Fingerprints of the user's own agent.
+    code: Sequence[str]  # Fingerprints of the user's own agent and environment.
     settings: Settings
     places: dict[str, str]  # What each setting that is a path names.
     points: dict[str, np.ndarray]  # By counter, [P].
@@ -49,6 +51,8 @@ class Curve:
     collects: bool
     x: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
     is_published: bool = False
+    budget: int = 0
+    is_finished: bool = True
 
 
 # By the line's label and then by the panel's task, the seeds.
@@ -88,8 +92,8 @@ def group(curves: Sequence[Curve]) -> Groups:
     for curve, task, label in zip(curves, tasks, _labels(curves, tasks), strict=True):
         groups[label].setdefault(task, []).append(curve)
     for label, by_task in groups.items():
-        for seeds in by_task.values():
-            _warn_of_unlike_seeds(seeds)
+        for task, seeds in by_task.items():
+            by_task[task] = _distinct(seeds)
         keys = _varying([curve for seeds in by_task.values() for curve in seeds])
         if others := [key for key in keys if key != "env.name" and not matches(key, _TASK_KEYS)]:
             log.info("Over its tasks, %r joins runs that differ in %s.", label, ", ".join(others))
@@ -123,9 +127,12 @@ def _curve(folder: Path, metric: str, names: set[str]) -> Curve:
     content = files.read_json(folder / "config.json")
     rows = []
     collects = False
+    counter = "env_steps" if content.get("steps") else "updates"
+    evaluated = 0.0
     for row in metrics.each_row(folder):
         names.update(row)
         collects = collects or bool(row["env_steps"])
+        evaluated = row[counter] if any(x.startswith("eval/") for x in row) else evaluated
         if metric in row:
             rows.append([row[name] for name in (*metrics.COUNTERS, metric)])
     table = np.array(rows, float).reshape(-1, len(metrics.COUNTERS) + 1)
@@ -134,14 +141,16 @@ def _curve(folder: Path, metric: str, names: set[str]) -> Curve:
         log.warning("%s: left out %d values that are not finite.", folder, (~is_finite).sum())
     *counters, y = table[is_finite].T
     settings = _settings(folder, content)
-    code = settings.pop("agent_code", ())
+    code = [*settings.pop("agent_code", ()), *content.get("env_code", {}).values()]
     places = dict(_flatten(content.get("places", {})))
     points = dict(zip(metrics.COUNTERS, counters, strict=True))
-    return Curve(folder, content.get("seed"), code, settings, places, points, y, collects)
+    budget = content.get("steps") or content.get("updates", 0)
+    curve = Curve(folder, content.get("seed"), code, settings, places, points, y, collects)
+    return dataclasses.replace(curve, budget=budget, is_finished=evaluated >= budget)
 
 
 def _settings(folder: Path, content: Mapping[str, Json]) -> Settings:
-    flat = dict(_flatten(content))
+    flat = dict(_flatten(redaction.redacted(content)))
     if not {"name", "env.name"} <= flat.keys():
         raise UserError(f"{folder / 'config.json'} is incomplete: it has no name or env.name")
     has_images = any(entry["kind"] == "image" for entry in flat.get("spec.entries", ()))
@@ -213,12 +222,15 @@ def _varying(curves: Sequence[Curve]) -> list[str]:
     return varied
 
 
-def _warn_of_unlike_seeds(seeds: Sequence[Curve]) -> None:
-    first = seeds[0]
+def _distinct(curves: Sequence[Curve]) -> list[Curve]:
+    """The longest run of each seed."""
     by_seed: dict[int | None, Curve] = {}
-    for curve in seeds:
+    first = curves[0]
+    for curve in sorted(curves, key=lambda curve: -curve.x.max()):
         if (twin := by_seed.setdefault(curve.seed, curve)) is not curve:
-            log.warning("%s and %s have one seed, and count as two.", twin.folder, curve.folder)
-        if curve.code and first.code and curve.code != first.code:
-            message = "%s and %s share a line, but their agent's code differs."
-            log.warning(message, first.folder, curve.folder)
+            log.warning("%s has the seed of %s, and is left out.", curve.folder, twin.folder)
+        elif curve.code and first.code and curve.code != first.code:
+            log.warning(
+                "%s and %s share a line, but their code differs.", first.folder, curve.folder
+            )
+    return [curve for curve in curves if by_seed[curve.seed] is curve]

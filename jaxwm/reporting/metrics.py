@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -66,8 +67,8 @@ class MetricsFile:
         log.warning("%s. What it held is in %s.", cause, original.name)
 
 
-def each_row(folder: Path) -> Iterator[Row]:
-    """Every whole row. A last line that is still being written is left out without a warning."""
+def each_row(folder: Path, size: float = math.inf) -> Iterator[Row]:
+    """Every whole row in the first `size` bytes. A last line may still be being written."""
     path = folder / FILE_NAME
     damaged = []
     if not path.is_file():
@@ -75,6 +76,8 @@ def each_row(folder: Path) -> Iterator[Row]:
     opened = path.open("rb") if files.is_local(path) else io.BytesIO(path.read_bytes())
     with cast(BinaryIO, opened) as file:
         for number, line in enumerate(file, 1):
+            if (size := size - len(line)) < 0:
+                break
             if row := _parse(line):
                 yield row
             elif line.strip() and line.endswith(b"\n"):

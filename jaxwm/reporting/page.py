@@ -14,7 +14,7 @@ from PIL import Image
 from jaxwm import files
 from jaxwm.aliases import Settings
 from jaxwm.reporting import figures, pictures
-from jaxwm.reporting.console import duration, spelt
+from jaxwm.reporting.console import duration, spelt, spelt_alike
 from jaxwm.reporting.history import History
 from jaxwm.reporting.metrics import PHASE_MARK
 
@@ -127,9 +127,11 @@ def _result(history: History) -> str:
     latest = history.latest
     if "eval/return" not in latest:
         return "<p>The curves and videos come with the first evaluation.</p>"
-    spread = f" ± {spelt(latest['eval/return_std'])}" if "eval/return_std" in latest else ""
+    mean, std = spelt_alike(latest["eval/return"], latest.get("eval/return_std", 0))
+    spread = f" ± {std}" if "eval/return_std" in latest else ""
     success = f" and success {latest['eval/success']:.0%}" if "eval/success" in latest else ""
-    mean = spelt(latest["eval/return"])
+    if (final := latest.get("eval/final_success")) not in (None, latest.get("eval/success")):
+        success = f" and success {final:.0%} at the last step ({latest['eval/success']:.0%} at any)"
     baseline = latest.get("eval/random_return")
     random = "" if baseline is None else f" Random actions return {spelt(baseline)}."
     return (

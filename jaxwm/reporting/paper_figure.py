@@ -79,6 +79,8 @@ def _draw(points: Sequence[Point], groups: Groups, look: Look) -> Figure:
         axis.set_title(_wrapped(title, width / columns - 0.4))
         axis.set_xlabel(look.x_label or "")
         axis.set_ylabel(look.y_label if look.y_label and index % columns == 0 else "")
+        if task == ALL_TASKS:
+            axis.set_ylabel("normalised within each task")
         axis.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         axis.xaxis.set_major_formatter(EngFormatter(sep=""))
         axis.grid(alpha=0.25)

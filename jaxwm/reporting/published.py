@@ -15,16 +15,22 @@ from jaxwm.reporting.grouping import Curve, Groups
 
 # The names under which each column is found, in any case.
 _COLUMNS = {
-    "step": ("step", "steps", "env_steps"),
-    "value": ("reward", "return", "score", "value"),
+    "step": ("step", "steps", "env_steps", "frame", "frames"),
     "seed": ("seed",),
     "task": ("task", "env"),
-    "label": ("label", "method", "config"),
+    "label": ("label", "method", "config", "agent"),
 }
+# The names of a metric's column, beside its own and "value".
+_OTHER_NAMES = {
+    "return": ("reward", "score", "episode_reward", "episode_return"),
+    "success": ("success_rate", "episode_success"),
+}
+# Spreadsheets in many countries write 25,000 so.
+_GROUPED_DIGITS = re.compile(r"[1-9][0-9]{0,2}(\.[0-9]{3})+")
 _MAX_BYTES = 100 * 2**20
 
 
-def add(groups: Groups, path: Path) -> None:
+def add(groups: Groups, path: Path, metric: str) -> None:
     """Adds the file's curves of the tasks in `groups`, as far as the longest run of each goes."""
     ends: dict[str, float] = collections.defaultdict(float)
     for tasks in groups.values():
@@ -38,7 +44,7 @@ def add(groups: Groups, path: Path) -> None:
     is_named_for_task = _words(path.stem) in by_words
     usual_label = path.resolve().parent.name if is_named_for_task else path.stem
     points = collections.defaultdict(list)
-    for row, step, value in _rows(path):
+    for row, step, value in _rows(path, metric):
         if "task" in row or is_named_for_task:
             tasks_meant = by_words.get(_words(row.get("task", path.stem)), [])
         elif len(tasks_meant := list(ends)) > 1:
@@ -66,7 +72,7 @@ def _words(task: str) -> str:
     return plain.removeprefix("ballin")
 
 
-def _rows(path: Path) -> Iterator[tuple[dict[str, str], float, float]]:
+def _rows(path: Path, metric: str) -> Iterator[tuple[dict[str, str], float, float]]:
     """Each row's known columns, its step and its value."""
     if not path.is_file():
         raise UserError(f"{path} is not a file")
@@ -85,11 +91,21 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, str], float, float]]:
         if "".join(cells).strip()
     ]
     header = [name.lower() for name in filled[0][1]] if filled else []
-    places = _places(path, header)
+    places = _places(path, header, metric)
+    row: dict[str, str] = {}
     for number, cells in filled[1:]:
         if len(cells) != len(header):
             raise UserError(f"{path}, row {number}: expected {len(header)} cells, got {len(cells)}")
-        row = {column: cells[place] for column, place in places.items()}
+        above, row = row, {column: cells[place] for column, place in places.items()}
+        for column in row.keys() & {"task", "seed", "label"}:
+            # Merged cells are saved with their text in the first row alone.
+            row[column] = row[column] or above.get(column, "")
+            if above and row[column] and not above[column]:
+                raise UserError(f"{path}, row {number}: the rows above it have no {column}")
+        if _GROUPED_DIGITS.fullmatch(row["step"]):
+            raise UserError(
+                f"{path}, row {number}: the step {row['step']} is ambiguous; write it with no dot"
+            )
         try:
             step, value = float(row["step"]), float(row["value"])
         except ValueError as error:
@@ -99,9 +115,13 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, str], float, float]]:
         yield row, step, value
 
 
-def _places(path: Path, header: list[str]) -> dict[str, int]:
+def _places(path: Path, header: list[str], metric: str) -> dict[str, int]:
     places = {}
-    for column, names in _COLUMNS.items():
+    name = metric.rpartition("/")[2].lower()
+    columns = _COLUMNS | {"value": (name, *_OTHER_NAMES.get(name, ()), metric.lower(), "value")}
+    if "frame" in header:  # DrQ-v2's `step` counts decisions.
+        columns["step"] = ("frame",)
+    for column, names in columns.items():
         found = [place for place, name in enumerate(header) if name in names]
         if len(found) > 1 or (not found and column in ("step", "value")):
             raise UserError(

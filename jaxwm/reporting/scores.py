@@ -1,7 +1,6 @@
 """Means over seeds with their spread, and the table of final scores."""
 
-import math
-import re
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,20 +10,15 @@ from scipy import stats
 
 from jaxwm import files
 from jaxwm.errors import UserError
+from jaxwm.reporting.console import spelt_alike
 from jaxwm.reporting.grouping import Groups
-from jaxwm.reporting.tables import as_text, write_table
+from jaxwm.reporting.tables import as_latex, as_text, write_table
+
+log = logging.getLogger(__name__)
 
 Band = Literal["std", "sem", "ci", "range", "none"]
 
 _LATEX_START = "% Final scores from jaxwm plot: means over seeds, with 95% intervals."
-_LATEX_WORDS = {
-    "\\": "textbackslash",
-    "~": "textasciitilde",
-    "^": "textasciicircum",
-    "<": "textless",
-    ">": "textgreater",
-    "|": "textbar",
-}
 
 
 class Score(NamedTuple):
@@ -38,13 +32,17 @@ class Score(NamedTuple):
     high: float | None
     runs: int
 
-    def spelt(self, plus_minus: str = " ± ") -> str:
-        """The score, and half the width of its interval."""
-        digits = 0 if abs(self.score) >= 100 else 1 if abs(self.score) >= 10 else 3
-        if 0 < abs(self.score) < 0.1:  # Three digits, however small the units.
-            digits = 2 - math.floor(math.log10(abs(self.score)))
-        interval = "" if self.high is None else f"{plus_minus}{self.high - self.score:.{digits}f}"
-        return f"{self.score:.{digits}f}{interval}"
+
+def spelt(scores: Sequence[Score], plus_minus: str) -> dict[Score, str]:
+    """Each score with half the width of its interval. All of one task have the same decimals."""
+    texts = {}
+    for score in scores:
+        peers = [other.score for other in scores if other.task == score.task]
+        mean, reach, *_ = spelt_alike(
+            score.score, 0 if score.high is None else score.high - score.score, *peers
+        )
+        texts[score] = mean if score.high is None else f"{mean}{plus_minus}{reach}"
+    return texts
 
 
 def spread(values: np.ndarray, band: Band) -> tuple[float, float, float]:
@@ -60,10 +58,17 @@ def spread(values: np.ndarray, band: Band) -> tuple[float, float, float]:
 
 
 def final_scores(groups: Groups) -> list[Score]:
-    """The score of each line in each task."""
+    """The score of each line in each task, over the seeds that have finished its longest budget."""
     scores = []
     for line, tasks in groups.items():
-        for task, seeds in tasks.items():
+        for task, curves in tasks.items():
+            longest = max((x.budget for x in curves if x.is_finished), default=0)
+            seeds = [x for x in curves if x.is_finished and x.budget == longest]
+            for curve in (x for x in curves if not (x.is_finished and x.budget == longest)):
+                reason = "has a shorter budget" if curve.is_finished else "has not finished"
+                log.warning("%s %s, and is left out of the final scores.", curve.folder, reason)
+            if not seeds:
+                continue
             mean, *interval = spread(np.array([curve.y[-1] for curve in seeds]), "ci")
             low, high = interval if len(seeds) > 1 else (None, None)
             until = min(float(curve.x[-1]) for curve in seeds)
@@ -84,23 +89,17 @@ def require_free(path: Path, points: Path) -> None:
 
 def write(path: Path, scores: Sequence[Score]) -> None:
     """Writes a CSV file, or a LaTeX table with a row for each task."""
+    if not scores:
+        raise UserError(f"no run has finished, so there are no final scores for {path}")
     if path.suffix.lower() == ".csv":
         rows = [(as_text(score.task), as_text(score.config), *score[2:]) for score in scores]
         write_table(path, [Score._fields, *rows])
         return
-    cells = {score[:2]: "$" + score.spelt(r" \pm ") + "$" for score in scores}
+    cells = {score[:2]: f"${text}$" for score, text in spelt(scores, r" \pm ").items()}
     tasks, lines = (sorted(set(names)) for names in zip(*cells, strict=True))
-    table = [["Task", *map(_latex, lines)]]
-    table += [[_latex(task), *(cells.get((task, x), "--") for x in lines)] for task in tasks]
+    table = [["Task", *map(as_latex, lines)]]
+    table += [[as_latex(task), *(cells.get((task, x), "--") for x in lines)] for task in tasks]
     head, *body = (" & ".join(row) + r" \\" for row in table)
     begin = rf"\begin{{tabular}}{{l{'r' * len(lines)}}}"
     text = [_LATEX_START, begin, head, r"\hline", *body, r"\end{tabular}", ""]
     files.write_bytes(path, "\n".join(text).encode())
-
-
-def _latex(name: str) -> str:
-    def escaped(match: re.Match) -> str:
-        return rf"\{_LATEX_WORDS[match[0]]}{{}}" if match[0] in _LATEX_WORDS else rf"\{match[0]}"
-
-    # The braces keep a leading bracket from being read as an option of the line break before it.
-    return "{" + re.sub(r"[\\~^<>|&%$#_{}]", escaped, " ".join(name.split())) + "}"

@@ -8,6 +8,8 @@ import imageio_ffmpeg
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from jaxwm import files
+
 # Small frames are enlarged to about this height, since players blur when they scale.
 _SHOWN_HEIGHT = 128
 # A video is built in memory, so it shows only this much of a longer episode.
@@ -76,29 +78,36 @@ def captioned(
 def write_video(path: Path, frames: Sequence[np.ndarray] | np.ndarray, fps: int = FPS) -> None:
     """Writes RGB frames, each [H, W, 3], as H.264."""
     height, width, _ = frames[0].shape
+    partial = path.with_name(f".{path.name}.partial")
     # imageio's own writer forks Python, which can deadlock beside JAX's threads.
     command = [
         imageio_ffmpeg.get_ffmpeg_exe(),
         *f"-y -v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -".split(),
         *("-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-preset", "veryfast"),
-        str(path.resolve()),
+        *("-f", "mp4", str(partial.resolve())),
     ]
     pixels = np.asarray(frames).tobytes()
     result = subprocess.run(command, input=pixels, capture_output=True, start_new_session=True)
     if result.returncode:
-        path.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
         said = result.stderr.decode(errors="replace")
         raise OSError(f"ffmpeg exited with {result.returncode}: {said}")
+    partial.replace(path)
 
 
 def write_frames(folder: Path, frames: np.ndarray) -> None:
     """Writes [T, H, W, 3] as numbered PNG files."""
     folder.mkdir(exist_ok=True)
     for number, frame in enumerate(frames):
-        Image.fromarray(frame).save(folder / f"{number:04d}.png")
+        _write_png(folder / f"{number:04d}.png", frame)
 
 
 def write_strip(path: Path, frames: np.ndarray, count: int = 13) -> None:
     """Writes up to `count` evenly spaced frames of [T, H, W, 3], left to right, as one PNG."""
     chosen = np.unique(np.linspace(0, len(frames) - 1, count).round().astype(int))
-    Image.fromarray(np.concatenate(frames[chosen], axis=1)).save(path)
+    _write_png(path, np.concatenate(frames[chosen], axis=1))
+
+
+def _write_png(path: Path, frame: np.ndarray) -> None:
+    with files.replacing(path) as file:
+        Image.fromarray(frame).save(file, "png")

@@ -26,7 +26,6 @@ import numpy as np
 from jaxwm import files, folders
 from jaxwm.aliases import Json
 from jaxwm.data import chunks
-from jaxwm.data.chunks import Chunk
 from jaxwm.data.rows import Rows
 from jaxwm.errors import RunError, UserError
 
@@ -66,9 +65,9 @@ class Checkpoint:
             raise UserError(f"{self.path / _MANIFEST} is incomplete: it has no {min(missing)!r}")
         return content
 
-    def chunks(self) -> list[Chunk]:
+    def chunks(self) -> list[chunks.Entry]:
         """The replay as it was then."""
-        return [Chunk(*chunk) for chunk in self.manifest()["chunks"]]
+        return list(map(chunks.entry_of, self.manifest()["chunks"]))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Its arrays by name, on the host, whatever devices they were saved from."""
@@ -163,7 +162,7 @@ class Checkpoints:
         for checkpoint in self._folders():
             if not checkpoint.exists():
                 folders.remove_own(checkpoint.path, _OWN_ENTRIES)
-        needed = [Chunk(*chunk) for _, manifest in self._readable() for chunk in manifest["chunks"]]
+        needed = [chunks.entry_of(x) for _, own in self._readable() for x in own["chunks"]]
         chunks.drop_unneeded(self.replay_folder, needed)
 
     @contextlib.contextmanager

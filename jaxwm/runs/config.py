@@ -7,21 +7,23 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Annotated, Any, Literal, Self
 
+import cloudpickle
+
 from jaxwm import files, key_rules, settings
-from jaxwm.agents.base import Agent, AgentConfig
-from jaxwm.agents.parts.building import build_agent
+from jaxwm.agents.base import Agent, AgentConfig, build_agent
 from jaxwm.agents.scaling import ScaledAgent, ScalingConfig
 from jaxwm.agents.schedule import Budget, ScheduleConfig
 from jaxwm.aliases import Json, Settings
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.replay import ReplayConfig
-from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.config import EnvConfig, game_defaults
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
 from jaxwm.key_rules import FOR_COLLECTING, FOR_META_RL, PATH, RESUMABLE, Needs
 from jaxwm.runs import earlier_defaults
 from jaxwm.runs.arrangement import Arrangement
+from jaxwm.runs.own_code import Sources
 from jaxwm.settings import Batch, Count, Environments, Natural, Range, Updates
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ Context = Literal["offline", "policy", "random", "mismatched"]
 
 # A default may depend on another, as a decay does on a period that follows the action repeat.
 _DEFAULTS_DEPTH = 3
+_BUDGETS = "steps", "updates"
 _IF_PLAYED = Needs("plays_policies", "evaluation.contexts lacks policy")
 # Makes a field that is not a setting.
 _hidden = functools.partial(dataclasses.field, compare=False, repr=False)
@@ -104,6 +107,13 @@ class WarmStartConfig:
     components: tuple[str, ...] = ()
     # Further components, each from a run of its own, as in `warm_start.parts.model=runs/first`.
     parts: dict[str, Json] = dataclasses.field(default_factory=dict)
+    # Imports the agent that a source names, even if somebody else made it. That can run any code.
+    trust: Annotated[bool, RESUMABLE, Needs("has_sources", "there is no warm start")] = False
+
+    @property
+    def has_sources(self) -> bool:
+        """Whether there is anything to start from."""
+        return bool(self.path or self.parts)
 
     def check(self) -> None:
         """Refuses components with nowhere to take them from."""
@@ -123,7 +133,7 @@ class Source:
 
     location: str = ""  # A preset or a file.
     variant: str = ""
-    code: dict[str, bytes] = dataclasses.field(default_factory=dict)  # The user's own files.
+    code: Sources = dataclasses.field(default_factory=dict)  # The user's own files.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,9 +174,11 @@ class Config:
     warm_start: WarmStartConfig = WarmStartConfig()
     scaling: ScalingConfig = ScalingConfig()
 
-    # The rest are not settings. These three serve `override`.
+    # The rest are not settings. These serve `override`.
     _defaults: Callable[["Config"], Changes] | None = _hidden(default=None)
-    _chosen: frozenset[str] = _hidden(default=frozenset())
+    _chosen: frozenset[str] = _hidden(default=frozenset())  # Set by hand.
+    _pinned: frozenset[str] = _hidden(default=frozenset())  # Set in any way since `with_defaults`.
+    _displaced: tuple[tuple[str, object], ...] = _hidden(default=())  # What defaults have replaced.
     _resolved: tuple[tuple[str, object], ...] = _hidden(default=())
     source: Source = _hidden(default=Source())
     # See `earlier_defaults`.
@@ -223,10 +235,11 @@ class Config:
             return self
         return self._changed({}, dataclasses.replace(self.arrangement, choice=for_accelerator))
 
-    def with_defaults(self, defaults: Callable[["Config"], Changes]) -> Self:
+    def with_defaults(self, defaults: Callable[["Config"], Changes] = lambda _: {}) -> Self:
         """Applies `defaults(config)`, by dotted key, now and after every `override`.
 
-        Return the same keys for every task, since one that is left out keeps its last value.
+        A key that it leaves out for some task has its earlier value there. Atari and Crafter also
+        get their published frames and action repeat.
         """
         if self._resolved:
             return self._unresolved().with_defaults(defaults).resolved()
@@ -234,7 +247,10 @@ class Config:
         arranged = self.arrangement.values(self.is_for_accelerator, self.env)
         arrangement = self.arrangement.leaving(k for k, x in arranged.items() if current[k] != x)
         config = dataclasses.replace(self, _defaults=defaults, arrangement=arrangement)
-        return dataclasses.replace(config, _chosen=frozenset())._following(set())
+        config = dataclasses.replace(
+            config, _chosen=frozenset(), _pinned=frozenset(), _displaced=()
+        )
+        return config._following(set())
 
     def with_agent(self, kind: type[AgentConfig]) -> Self:
         """A copy whose agent is of a subclass of this one's, with all the settings that it has."""
@@ -258,7 +274,9 @@ class Config:
         current = settings.flatten(self)
         fixed = {key for key, value in self._usual().items() if current[key] != value}
         config = dataclasses.replace(settings.override(self, changes), arrangement=arrangement)
-        return config._following(fixed | self._chosen | changes.keys())
+        if self._defaults:
+            config = dataclasses.replace(config, _pinned=self._pinned.union(changes))
+        return config._following(fixed | self._chosen | config._pinned | changes.keys())
 
     def resolved(self) -> Self:
         """A copy with a value for each key that is left to the task, such as `env.camera`."""
@@ -290,8 +308,11 @@ class Config:
 
     def continuing(self, stored: "Config", spec: Spec) -> Self:
         """A copy that goes on with the run that `stored` describes, under its own defaults."""
-        config = self.under_defaults_of(stored, spec, settings.flatten(stored).keys())
         old = settings.flatten(stored)
+        has_new_budget = any(x in self._chosen and getattr(self, x) != old[x] for x in _BUDGETS)
+        # A decay that kept its old length would end before the new budget does.
+        keys = {key for key in old if not (has_new_budget and key.endswith(".decay_updates"))}
+        config = self.under_defaults_of(stored, spec, keys)
         new = settings.flatten(config)
         # A key that the run began with is no mistake now, even if it does nothing.
         changed = frozenset(key for key in config._chosen if old.get(key, ...) != new.get(key))
@@ -332,15 +353,25 @@ class Config:
 
     def _usual(self) -> Changes:
         """The defaults that follow from the devices and from the task."""
-        by_task = self._defaults(self) if self._defaults else {}
+        by_task = {**self._defaults(self), **game_defaults(self.env)} if self._defaults else {}
         return {**self.arrangement.values(self.is_for_accelerator, self.env), **by_task}
 
     def _following(self, fixed: Set[str]) -> Self:
         config = self
+        displaced = {key: value for key, value in self._displaced if key not in fixed}
         for _ in range(_DEFAULTS_DEPTH):
-            free = {key: value for key, value in config._usual().items() if key not in fixed}
-            config = settings.override(config, free)
-        return config
+            current, usual = settings.flatten(config), config._usual()
+            free = {key: value for key, value in usual.items() if key not in fixed}
+            config = settings.override(config, displaced | free)
+            displaced = {key: displaced.get(key, current[key]) for key in free if key in current}
+        return dataclasses.replace(config, _displaced=tuple(displaced.items()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Presets give their defaults as local functions, which plain pickle refuses.
+        return vars(self) | {"_defaults": cloudpickle.dumps(self._defaults)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state | {"_defaults": cloudpickle.loads(state["_defaults"])})
 
     def check(self) -> None:
         """Refuses a budget that cannot be spent, and sections that contradict each other."""
@@ -450,6 +481,8 @@ class Config:
                 stored[key] = section[name]
             elif key in earlier_defaults.WHEN_ABSENT:
                 stored[key] = earlier_defaults.WHEN_ABSENT[key]
+        if "images" not in content.get("env", {}):
+            stored |= earlier_defaults.guessed_images(content)
         return settings.override(config, stored)
 
 
@@ -459,11 +492,16 @@ def _stored_module(kind: type) -> str:
     return ".".join(parts[:3] if parts[:2] == ["jaxwm", "agents"] else parts)
 
 
-def _agent_class(reference: str, known: type | None) -> type:
-    """The class that `reference` names. A file's module may have other parents now."""
+def names_class(reference: str, kind: type) -> bool:
+    """Whether a stored `agent_class` is this class. A file's module may have other parents now."""
     module, _, name = reference.partition(":")
-    stem = module.rpartition(".")[2]
-    if known and (stem, name) == (known.__module__.rpartition(".")[2], known.__qualname__):
+    return (module.split(".")[-1], name) == (_stored_module(kind).split(".")[-1], kind.__qualname__)
+
+
+def _agent_class(reference: str, known: type | None) -> type:
+    """The class that `reference` names."""
+    module, _, name = reference.partition(":")
+    if known and names_class(reference, known):
         return known
     try:
         kind = import_object(reference)

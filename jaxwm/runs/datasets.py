@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def open_dataset(path: str, config: Config) -> Dataset:
     """The dataset at `path`, under the config's settings."""
-    return Dataset(path, config.dataset, config.env.horizon)
+    return Dataset(path, config.dataset, config.env.horizon, config.agent.needs_recorded_rewards)
 
 
 def blocks(dataset: Dataset, config: Config, spec: Spec, runs: int = 1) -> Iterator[Rows]:

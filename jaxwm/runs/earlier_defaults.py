@@ -6,11 +6,13 @@ dataclass or of a preset, raise `REVISION` and list the key under the new number
 
 from collections.abc import Mapping
 
-from jaxwm.aliases import Json
+from jaxwm.aliases import Json, Settings
+from jaxwm.key_rules import matches
 
 REVISION = 3
 
-# By revision, the keys whose defaults it changed: for all agents, or for one config class.
+# By revision, the keys, sections or patterns whose defaults it changed: for all agents, or for
+# one config class.
 _CHANGED = {
     2: (
         "env.camera",
@@ -38,11 +40,25 @@ _CHANGED = {
         "DreamerConfig:agent.model.normalise",
         "PPOConfig:agent.inputs.normalise",
         "PlanetConfig:agent.optimiser.decay_updates",
-        "OfflineMetaConfig:agent.encoder.size",
-        "OfflineMetaConfig:agent.encoder.optimiser.decay_updates",
-        "OfflineMetaConfig:agent.actor.optimiser.decay_updates",
-        "OfflineMetaConfig:agent.critic.optimiser.decay_updates",
-        "PTGOODConfig:env.action_repeat",
+        "IQLConfig:agent.actor.optimiser.decay_updates",
+        "dataset.strict",
+        "env.stateful_wrappers",
+        "env.observation",
+        "env.action_repeat",
+        "env.image_size",
+        "replay.capacity",
+        "agent.inputs.crop",
+        "agent.inputs.padding",
+        "agent.view.crop",
+        "agent.view.padding",
+        "*.keep_edges",
+        # These followed the name of a user's module.
+        "PlanetConfig:agent.model.image_side",
+        "PlanetConfig:agent.loss.blurred_side",
+        "OfflineMetaConfig:agent",
+        "OfflineMetaConfig:dataset.*tasks",
+        "OfflineMetaConfig:dataset.behaviour",
+        "OfflineMetaConfig:updates",
         "PTGOODConfig:steps",
         "PTGOODConfig:eval_every",
         "PTGOODConfig:schedule.random_steps",
@@ -65,6 +81,8 @@ WHEN_ABSENT = {
     "env.action_mask": False,
     "env.privileged_state": False,
     "env.episode_steps": 0,
+    "env.stateful_wrappers": True,
+    "dataset.strict": False,
     "agent.samples_tasks": False,
     "agent.relabel.share": 0.0,
     "agent.relabel.least_change": None,
@@ -79,4 +97,13 @@ def revision_of(description: Mapping[str, Json]) -> int:
 def has_changed(key: str, agent: type, since: int) -> bool:
     """Whether the key's default, for this class of agent config, has changed after `since`."""
     names = {key, *(f"{kind.__name__}:{key}" for kind in agent.__mro__)}
-    return any(names & set(keys) for revision, keys in _CHANGED.items() if revision > since)
+    later = [keys for revision, keys in _CHANGED.items() if revision > since]
+    return any(matches(name, keys) for name in names for keys in later)
+
+
+def guessed_images(description: Mapping[str, Json]) -> Settings:
+    """`env.images` for a run from before that key: the entries that it took for images."""
+    env, entries = description["env"], description.get("spec", {}).get("entries", ())
+    images = [entry["key"] for entry in entries if entry["kind"] == "image"]
+    is_rendered = "/" in env["name"] and env["observation"] == "pixels"
+    return {"env.images": images} if images and not is_rendered else {}

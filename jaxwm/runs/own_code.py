@@ -1,19 +1,36 @@
 """Finds the user's own source files behind a config or an agent, and fingerprints them."""
 
 import ast
+import contextlib
+import functools
 import hashlib
 import importlib.util
+import inspect
+import stat
 import sys
 import sysconfig
+import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
+
+from jaxwm.imports import Reference
 
 _MAX_FILES = 200
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _INSTALLED = {"site-packages", "dist-packages"}
 
-# By `<name>-<hash of the text>.py`, the text.
-Sources = dict[str, bytes]
+
+class SourceFile(NamedTuple):
+    """One of the user's files."""
+
+    text: bytes
+    is_private: bool  # Not everybody on its machine may read it.
+
+
+# By `<name>-<hash of the text>.py`.
+Sources = dict[str, SourceFile]
 
 
 def of_class(kind: type) -> Sources:
@@ -27,20 +44,101 @@ def of_modules(modules: Iterable[ModuleType]) -> Sources:
     """The modules' files, and those of the user's that they import. Nothing is imported."""
     roots = [module for module in modules if getattr(module, "__file__", None)]
     packages = {_top(module.__name__) for module in roots}
-    waiting = [(Path(str(module.__file__)), module.__package__ or "") for module in roots]
+    places = [(Path(str(module.__file__)), module.__package__ or "") for module in roots]
+    return {
+        _fingerprint(path, text): SourceFile(text, not path.stat().st_mode & stat.S_IROTH)
+        for path, text in _with_imports(places, packages).items()
+    }
+
+
+def of_environment(name: str) -> dict[str, str]:
+    """Hashes, by file name, of the user's code behind `env.name`. Comments and layout do not count.
+
+    Of a factory's own file only what the factory uses counts, since it may also hold the settings.
+    """
+    module, _, function = name.removeprefix("gym/").rpartition(":")
+    names = {function}
+    texts: dict[str, str | bytes] = {}
+    if isinstance(name, Reference):
+        inner = (
+            name.function.func if isinstance(name.function, functools.partial) else name.function
+        )
+        names = {function.strip("<>"), *getattr(getattr(inner, "__code__", None), "co_names", ())}
+        if "lambda" not in function:  # Its source would be the whole statement around it.
+            with contextlib.suppress(OSError, TypeError, SyntaxError):
+                texts[function] = textwrap.dedent(inspect.getsource(inner))
+    for path in _files_of(module, scripts=True)[:1] if module else ():
+        if path.suffix == ".py" and path.is_file() and not _is_library(path):
+            used = _parsed(path.read_bytes())
+            if not name.startswith("gym/"):  # Such a module registers its task in any way.
+                used = _reachable(used, names)
+            texts[path.name] = text = "\n".join(map(ast.unparse, used))
+            imported = _imported_files(text.encode(), _package_of(module, path), {_top(module)})
+            for file, own in _with_imports(imported, {_top(module)}).items():
+                texts.setdefault(_file_name(_fingerprint(file, own)), own)
+    return {
+        file: _hash("\n".join(map(ast.unparse, _parsed(x))).encode()) for file, x in texts.items()
+    }
+
+
+def _with_imports(waiting: list[tuple[Path, str]], packages: set[str]) -> dict[Path, bytes]:
+    """The texts of files, each given with its package, and of the user's that they import."""
     texts: dict[Path, bytes] = {}
     while waiting and len(texts) < _MAX_FILES:
         path, package = waiting.pop(0)
-        if path.resolve() in texts or path.suffix != ".py" or not path.is_file():
-            continue
-        # A checkout on Windows has other line endings, and is the same code.
-        texts[path.resolve()] = text = path.read_bytes().replace(b"\r\n", b"\n")
-        for name in _imported_names(text, package):
-            for file in _files_of(name):
-                if _top(name) in packages or not _is_library(file):
-                    is_package = file.name == "__init__.py"
-                    waiting.append((file, name if is_package else name.rpartition(".")[0]))
-    return {_fingerprint(path, text): text for path, text in texts.items()}
+        if path.resolve() not in texts and path.suffix == ".py" and path.is_file():
+            # A checkout on Windows has other line endings, and is the same code.
+            texts[path.resolve()] = text = path.read_bytes().replace(b"\r\n", b"\n")
+            waiting += _imported_files(text, package, packages)
+    return texts
+
+
+def _imported_files(text: bytes, package: str, packages: set[str]) -> list[tuple[Path, str]]:
+    return [
+        (file, _package_of(name, file))
+        for name in _imported_names(text, package)
+        for file in _files_of(name)
+        if _top(name) in packages or not _is_library(file)
+    ]
+
+
+def _package_of(module: str, file: Path) -> str:
+    return module if file.name == "__init__.py" else module.rpartition(".")[0]
+
+
+def _parsed(text: bytes | str) -> list[ast.stmt]:
+    """A file's statements without its docstrings. One that does not parse has none."""
+    try:
+        tree = ast.parse(text)
+    except SyntaxError:
+        return []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | _Definition) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return tree.body
+
+
+def _reachable(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
+    """The statements that give `names` their values, and those that these need in turn."""
+    while True:
+        used = [x for x in statements if _bound_names(x) & {"*", *names}]
+        needed = {x.id for own in used for x in ast.walk(own) if isinstance(x, ast.Name)}
+        if needed <= names:
+            return used
+        names = names | needed
+
+
+def _bound_names(node: ast.AST) -> set[str]:
+    """The global names that a statement defines, imports, or assigns to in whole or in part."""
+    if isinstance(node, _Definition):
+        return {node.name}
+    if isinstance(node, ast.alias):
+        return {_top(node.asname or node.name)}
+    if isinstance(getattr(node, "ctx", None), ast.Store):
+        return {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}
+    if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test):
+        return set()
+    return {name for child in ast.iter_child_nodes(node) for name in _bound_names(child)}
 
 
 def changed_files(before: Iterable[str], now: Iterable[str]) -> list[str]:
@@ -52,7 +150,11 @@ def changed_files(before: Iterable[str], now: Iterable[str]) -> list[str]:
 
 def _fingerprint(path: Path, text: bytes) -> str:
     name = path.parent.name if path.stem == "__init__" else path.stem
-    return f"{name}-{hashlib.sha256(text).hexdigest()[:12]}.py"
+    return f"{name}-{_hash(text)}.py"
+
+
+def _hash(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:12]
 
 
 def _file_name(fingerprint: str) -> str:
@@ -74,9 +176,11 @@ def _imported_names(text: bytes, package: str) -> Iterator[str]:
         return
 
 
-def _files_of(name: str) -> list[Path]:
+def _files_of(name: str, scripts: bool = False) -> list[Path]:
     top, *rest = name.split(".")
-    if top in ("jaxwm", "__main__"):
+    if scripts and top != "jaxwm" and (file := getattr(sys.modules.get(name), "__file__", None)):
+        return [Path(file)]
+    if top in ("jaxwm", "__main__", ""):
         return []
     loaded = sys.modules.get(top)
     spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(top)

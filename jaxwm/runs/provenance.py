@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import logging
+import os
 import platform
 import subprocess
 import sys
@@ -11,14 +12,14 @@ from pathlib import Path
 
 from jaxwm import files
 from jaxwm.aliases import Json
-from jaxwm.imports import Reference
+from jaxwm.imports import Reference, make_importable
 from jaxwm.runs import own_code
 from jaxwm.runs.config import Config
 
 log = logging.getLogger(__name__)
 
 # The part of `config.json` that this module writes. `earlier` has the others' former values.
-KEYS = ("versions", "git_commit", "agent_code", "config_code", "earlier")
+KEYS = ("versions", "git_commit", "agent_code", "config_code", "env_code", "earlier")
 _CODE_FOLDER = "code"
 _PACKAGES = (
     "jaxwm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "gymnasium",
@@ -42,6 +43,7 @@ def record(config: Config, stored: Mapping[str, Json], step: int) -> dict[str, J
         "git_commit": _git_commit(),
         "agent_code": sorted(own_code.of_class(type(config.agent))),
         "config_code": sorted(config.source.code),
+        "env_code": _environment_code(config),
     }
     before = {key: stored[key] for key in now if key in stored}
     earlier = list(stored.get("earlier", ()))
@@ -60,9 +62,23 @@ def record(config: Config, stored: Mapping[str, Json], step: int) -> dict[str, J
 
 def keep_code(folder: Path, config: Config) -> None:
     """Copies the user's config and agent into a run, under names that no edit will reuse."""
-    for name, text in (own_code.of_class(type(config.agent)) | config.source.code).items():
-        if not (path := folder / _CODE_FOLDER / name).exists():
-            files.write_bytes(path, text)
+    for name, file in (own_code.of_class(type(config.agent)) | config.source.code).items():
+        path = folder / _CODE_FOLDER / name
+        # An original may also be shielded by its folder, so every copy is private.
+        if not path.exists() and (files.is_local(folder) or not file.is_private):
+            files.write_bytes(path, file.text, is_private=True)
+
+
+def edited_environment(stored: Mapping[str, Json], config: Config) -> list[str]:
+    """The files in which the environment's code differs from that of a stored run."""
+    before = stored.get("env_code", {})
+    return sorted(x for x, now in _environment_code(config).items() if before.get(x, now) != now)
+
+
+def _environment_code(config: Config) -> dict[str, str]:
+    if ":" in config.env.name:
+        make_importable(os.getcwd())
+    return own_code.of_environment(config.env.name)
 
 
 def warn_of_edited_agent(folder: Path, stored: Mapping[str, Json], config: Config) -> None:

@@ -21,6 +21,8 @@ class Purpose(enum.IntEnum):
     REPORT = 8
     TASKS = 9
     CONTEXT = 10
+    RECORDING = 11
+    CHOSEN = 12
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

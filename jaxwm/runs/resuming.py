@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
-from jaxwm import folders, key_rules, settings
+from jaxwm import folders, key_rules, redaction, settings
 from jaxwm.data.formats import native
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.parallel.devices import Devices
 from jaxwm.reporting import metrics, page
-from jaxwm.runs import warm_start
+from jaxwm.runs import provenance, warm_start
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config import Config
 from jaxwm.runs.run_folder import BEHAVIOUR, CONFIG_FILE, DATASET, Description, read_description
@@ -55,12 +55,19 @@ def settle(
     config = _with_physics(config, stored.config.env.options.get("impl"))
     # The run has taken these from its environment, and from the sources of its warm start.
     taken = warm_start.SCALING_KEYS if config.warm_start.sources() else ()
-    config = config.with_values_of(stored.config, ["env.episode_steps", *taken])
+    config = config.with_values_of(stored.config, ["env.episode_steps", "env.images", *taken])
     config = config.continuing(stored.config, stored.spec)
     # Before its first checkpoint, only the data that a run has collected ties it down.
     prefixes = ("",) if has_checkpoint else ("env.", "dataset.", "seed")
     if changes := _changes(stored, config, prefixes):
         raise UserError(f"cannot resume {folder}: {'; '.join(changes)}. Choose another --workdir")
+    edited = provenance.edited_environment(stored.content, config)
+    if edited and not config.env.allow_edits:
+        raise UserError(
+            f"cannot resume {folder}: the environment's code has changed, in {', '.join(edited)}, "
+            "and the run's data and scores are of the old one. Choose another --workdir. If the "
+            "edit leaves the task as it was, pass --config.env.allow_edits=true once"
+        )
     return config, stored.spec
 
 
@@ -99,8 +106,8 @@ def _require_unused(folder: Path) -> None:
 
 def _changes(stored: Description, config: Config, prefixes: tuple[str, ...]) -> list[str]:
     """The forbidden changes to keys with these prefixes. A path to the same place is no change."""
-    old = settings.flatten(stored.config)
-    new = settings.flatten(config)
+    # A credential may be renewed, and is never printed.
+    old, new = (redaction.redacted(settings.flatten(x)) for x in (stored.config, config))
     old_places = stored.content.get("places") or stored.config.places()
     same_places = {key for key, place in config.places().items() if old_places.get(key) == place}
     may_differ = same_places | free_keys(config)

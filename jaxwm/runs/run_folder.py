@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxwm import files, folders
+from jaxwm import files, folders, redaction
 from jaxwm.aliases import Json
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.runs import provenance
+from jaxwm.runs import provenance, trust
 from jaxwm.runs.checkpoints import Checkpoints
-from jaxwm.runs.config import Config
+from jaxwm.runs.config import Config, names_class
 
 CONFIG_FILE = "config.json"
 # The dataset that a run collected for itself, and the run whose policy collected it.
@@ -30,6 +30,7 @@ class Description(NamedTuple):
     config: Config
     spec: Spec
     content: Mapping[str, Json]
+    is_trusted: bool  # This user made it, or has said that they trust it.
 
 
 def default_folder(config: Config, parent: Path | None = None) -> Path:
@@ -59,21 +60,35 @@ def describe_run(folder: Path, config: Config, spec: Spec) -> None:
     saved = Checkpoints(folder).all()
     stored = files.read_json(path) if saved else {}
     origin = provenance.record(config, stored, saved[0].step if saved else 0)
-    write_description(path, config, spec, places=config.places(), **origin)
+    content = described(config, spec, places=config.places(), **origin)
+    # Evaluating needs any credentials again, so this one file keeps them.
+    is_private = any(redaction.secrets_in(config.to_json()))
+    files.write_json(path, signed(content), is_private)
     provenance.keep_code(folder, config)
 
 
-def write_description(path: Path, config: Config, spec: Spec, **details: object) -> None:
-    """Writes all that is needed to build the agent again."""
-    files.write_json(path, {**config.to_json(), "spec": dataclasses.asdict(spec), **details})
+def described(config: Config, spec: Spec, **details: object) -> dict[str, Json]:
+    """All that is needed to build the agent again."""
+    return {**config.to_json(), "spec": dataclasses.asdict(spec), **details}
 
 
-def read_description(path: Path, known_agent: type | None = None) -> Description:
-    """The inverse of `write_description`. A `known_agent` of the stored name spares an import."""
+def signed(content: dict[str, Json]) -> dict[str, Json]:
+    """A description, marked as this user's."""
+    return content | {trust.SIGNATURE: trust.signature(content)}
+
+
+def read_description(
+    path: Path, known_agent: type | None = None, is_trusted: bool = False
+) -> Description:
+    """The inverse of `described`. A `known_agent` of the stored name spares an import."""
     content = files.read_json(path)
+    is_trusted = is_trusted or trust.is_own(path, content)
     try:
+        is_known = known_agent and names_class(content["agent_class"], known_agent)
+        if not (is_trusted or is_known):
+            trust.refuse(path.parent, trust.agent_code(content))
         config = Config.from_json(content, known_agent)
-        return Description(config, Spec.from_json(content["spec"]), content)
+        return Description(config, Spec.from_json(content["spec"]), content, is_trusted)
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is incomplete: {error}") from error
 

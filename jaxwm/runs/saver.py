@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxwm.aliases import Json
 from jaxwm.data import chunks
-from jaxwm.data.chunks import Chunk, File
+from jaxwm.data.chunks import Entry, File
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Rows
 from jaxwm.parallel.hosts import Hosts
@@ -24,8 +24,8 @@ class Snapshot(NamedTuple):
     """One host's copy of a moment of the run, which later training leaves alone."""
 
     step: int
-    chunks: list[Chunk]  # All that hold the rows of this host's environments.
-    unwritten: dict[File, Rows]
+    chunks: list[Entry]  # All that hold the rows of this host's environments.
+    unwritten: list[tuple[File, Rows]]
     by_env: dict[str, np.ndarray]  # [its environments, ...]. The hosts' parts are joined.
     # Only the leader's are used.
     arrays: dict[str, np.ndarray]
@@ -43,15 +43,15 @@ class Saver:
         self._saving: Future[None] | None = None
         self._has_checkpoint = bool(checkpoints.all())
 
-    def copy_rows(self, replay: Replay, new: list[Chunk]) -> dict[File, Rows]:
-        """The rows of the `new` chunks, but for those that it has to write now."""
-        copies = {}
+    def copy_rows(self, replay: Replay, new: list[File]) -> list[tuple[File, Rows]]:
+        """The rows of the `new` files, but for those that it has to write now."""
+        copies = []
         room = _MAX_COPIED_BYTES
-        for file in chunks.by_file(new):
+        for file in new:
             rows = chunks.read(replay, file)
             room -= len(rows.reward) * replay.row_bytes
             if room >= 0:
-                copies[file] = rows
+                copies.append((file, rows))
             else:
                 self._checkpoints.save_rows(file, rows)
         return copies
@@ -85,7 +85,7 @@ class Saver:
     def _write(self, snapshot: Snapshot) -> None:
         """Writes this host's rows. Once all hosts have, the leader writes the rest."""
         with self._hosts.failing_together():
-            for file, rows in snapshot.unwritten.items():
+            for file, rows in snapshot.unwritten:
                 self._checkpoints.save_rows(file, rows)
             saved, parts = zip(*self._hosts.gather((snapshot.chunks, snapshot.by_env)), strict=True)
             if self._hosts.is_leader:
@@ -93,7 +93,7 @@ class Saver:
                     name: np.concatenate([part[name] for part in parts if name in part])
                     for name in snapshot.by_env
                 }
-                listed = [chunk.to_json() for chunk in itertools.chain(*saved)]
+                listed = [entry.to_json() for entry in dict.fromkeys(itertools.chain(*saved))]
                 manifest = snapshot.manifest | {"chunks": listed}
                 self._checkpoints.save(snapshot.step, snapshot.arrays | joined, manifest)
                 with optional("Removing old checkpoints"):

@@ -1,5 +1,6 @@
 """Whether a run is running, has finished, was stopped or has failed."""
 
+import contextlib
 import socket
 import time
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from jaxwm import files, folders
+from jaxwm import files, folders, redaction
 from jaxwm.aliases import Json
 from jaxwm.errors import Interrupted, UserError, summarise
 from jaxwm.reporting.console import optional
@@ -41,11 +42,12 @@ def state_after(error: BaseException | None) -> State:
     return "stopped" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
 
 
-def cause_of(error: BaseException | None) -> str | None:
-    """One line on why a run has failed, if it has."""
+def cause_of(error: BaseException | None, settings: Json) -> str | None:
+    """One line on why a run has failed, if it has, without the credentials of its settings."""
     if error is None or state_after(error) != "failed":
         return None
-    return str(error) if isinstance(error, UserError) else summarise(error)
+    cause = str(error) if isinstance(error, UserError) else summarise(error)
+    return redaction.scrubbed(cause, settings)
 
 
 class Heartbeat:
@@ -69,12 +71,12 @@ class Heartbeat:
         if self._written is not None and time.monotonic() - self._written > _SECONDS_PER_BEAT:
             self._write("running")
 
-    def end(self, error: BaseException | None) -> None:
+    def end(self, error: BaseException | None, settings: Json) -> None:
         """Says how the run has ended, if it has started and no other process has taken over."""
         if self._written is not None:
             with optional("Writing the run's status"):
                 if files.read_json(self._path)["process"][:2] == _this_process()[:2]:
-                    self._write(state_after(error), cause_of(error))
+                    self._write(state_after(error), cause_of(error, settings))
 
     def _write(self, state: State, error: str | None = None) -> None:
         self._written = time.monotonic()
@@ -93,21 +95,20 @@ class Heartbeat:
 
 def read(folder: Path) -> Status:
     """The status of a run folder. One that was killed has stopped, since it can resume."""
-    if not (folder / FILE_NAME).exists():
-        return _from_checkpoints(folder)
-    content = files.read_json(folder / FILE_NAME)
+    with contextlib.suppress(UserError, LookupError, TypeError, ValueError):
+        content = files.read_json(folder / FILE_NAME)
+        if content["state"] != "running" or _is_alive(content):
+            state, step, budget, error = (content[x] for x in ("state", "step", "budget", "error"))
+            diagnoses = content.get("diagnoses", ())
+            return Status(str(folder), state, int(step), int(budget), error, diagnoses)
     try:
-        state = content["state"]
-        if state == "running" and not _is_alive(content):
-            state = "stopped"
-        step, budget, error = (content[name] for name in ("step", "budget", "error"))
-        return Status(str(folder), state, step, budget, error, content.get("diagnoses", ()))
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{folder / FILE_NAME} is incomplete: {error}") from error
+        return _from_checkpoints(folder)
+    except UserError as error:
+        return Status(str(folder), "failed", 0, 0, str(error))
 
 
 def _from_checkpoints(folder: Path) -> Status:
-    """For a run of release 0.1.0, which wrote no status."""
+    """For a run that was killed, or whose status file is missing or damaged."""
     from jaxwm.runs.checkpoints import Checkpoints  # It imports JAX, which takes seconds.
 
     config = files.read_json(folder / "config.json")

@@ -32,7 +32,7 @@ def load(state: PyTree, config: Config, spec: Spec) -> tuple[PyTree, list[str]]:
     loaded = set[str]()
     earlier: tuple[Weights, Scales] | None = None
     for path, components in config.warm_start.sources():
-        source = read_weights(path)
+        source = read_weights(path, trust=config.warm_start.trust)
         state, names = _take(state, source, components, config, spec)
         if earlier:
             _require_alike(*earlier, source, state.scales)
@@ -45,7 +45,8 @@ def load(state: PyTree, config: Config, spec: Spec) -> tuple[PyTree, list[str]]:
 def under_defaults_of_sources(config: Config) -> Config:
     """`config`, with the defaults that gave weights of an earlier release their meaning."""
     for path in dict(config.warm_start.sources()):
-        stored, spec, _ = run_folder.read_description(description_path(files.as_path(path)))
+        described = description_path(files.as_path(path))
+        stored, spec, *_ = run_folder.read_description(described, None, config.warm_start.trust)
         keys = {key for group in stored.agent.weight_settings(spec).values() for key in group}
         if stored.env.name == config.env.name:
             keys |= {"env.camera", "env.action_mask", "env.privileged_state"}
@@ -78,16 +79,17 @@ def _take(
         raise UserError(f"{source.path} shares no weights with this agent")
     touched = {parts[name][-1] for name in taken}
     _require_same_settings(source, config, spec, touched)
+    # Weights learned on standardised inputs are wrong without their statistics.
     if not components:
         spec.require_same(source.spec, f"{source.path}, taken whole,")
-        # Weights learned on standardised inputs are wrong without their statistics.
         if extra := [x for x in _weights(source.arrays, source.config.agent) if x not in ours]:
             raise UserError(
                 f"this agent has no place for {extra[0]!r} of {source.path}; match its config, "
                 "or choose warm_start.components"
             )
-    elif any(_scales_inputs(name, source) and name not in taken for name in parts):
-        log.warning("%s saw its inputs through normalisers, which are not taken.", source.path)
+    else:
+        shared = (name for name in parts if _scales_inputs(name, source))
+        taken |= {x: arrays[x] for x in shared if arrays[x].shape == ours[x].shape}
     scales = _scales_for(touched, source, ours, config)
     arrays = ours | taken | scales
     state = named_arrays.fill(state, named_arrays.names(state), arrays, source.path)

@@ -11,7 +11,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from jaxwm import files, folders
+from jaxwm import files, folders, redaction
 from jaxwm.agents.base import Agent
 from jaxwm.aliases import Json, PyTree
 from jaxwm.data import stored
@@ -45,9 +45,13 @@ class Weights:
     arrays: dict[str, np.ndarray]
     untrained: Sequence[str]  # Components whose phase the run had not finished.
     is_export: bool
+    is_trusted: bool  # If not, nothing that `config` names may be imported or called.
+    is_chosen: bool  # They were picked for their score in the usual episodes.
 
     def build_agent(self) -> Agent:
         """The agent that learned them."""
+        if redaction.WITHHELD in repr(self.config.agent):
+            raise UserError(f"{self.path} lacks a credential of its agent; load the run folder")
         return self.config.build_agent(self.spec)
 
     def restore(self, agent: Agent, select: Callable[[PyTree], PyTree]) -> PyTree:
@@ -74,11 +78,13 @@ def description_path(folder: Path) -> Path:
     raise UserError(f"{folder} is neither a run folder nor an export{advice}")
 
 
-def read_weights(path: str | os.PathLike[str], step: int | str | None = None) -> Weights:
+def read_weights(
+    path: str | os.PathLike[str], step: int | str | None = None, trust: bool = False
+) -> Weights:
     """Opens a run folder or an export, read-only. The run may be training."""
     folder = files.as_path(path)
     described = description_path(folder)
-    config, spec, content = run_folder.read_description(described)
+    config, spec, content, is_trusted = run_folder.read_description(described, is_trusted=trust)
     provenance.warn_of_edited_agent(folder, content, config)
     is_export = described.name == EXPORT_DESCRIPTION
     if is_export:
@@ -91,7 +97,8 @@ def read_weights(path: str | os.PathLike[str], step: int | str | None = None) ->
         arrays = stored.read_npz(folder / EXPORT_WEIGHTS)
     else:
         held, arrays, untrained = _read_checkpoint(Checkpoints(folder), step)
-    return Weights(folder, config, spec, content, held, arrays, untrained, is_export)
+    flags = is_export, is_trusted, step == "best" or bool(content.get("chosen"))
+    return Weights(folder, config, spec, content, held, arrays, untrained, *flags)
 
 
 class _DeletedError(Exception):

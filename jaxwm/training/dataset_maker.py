@@ -17,6 +17,7 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.evaluation.evaluator import Evaluator
 from jaxwm.inference.actor import Actor, RandomActor
+from jaxwm.integers import ceil_div
 from jaxwm.parallel.devices import Devices
 from jaxwm.runs import random_streams
 from jaxwm.runs.checkpoints import Checkpoint, Checkpoints
@@ -53,11 +54,17 @@ def require_effective(keys: Iterable[str], quality: Quality) -> None:
 
 
 def behaviour(config: Config, quality: Quality) -> Config:
-    """`config`, set to keep the checkpoints among which a medium policy is found.
+    """`config`, set to keep all its steps for a replay, and the candidates for a medium policy.
 
     The devices do not change it: what a dataset holds should not depend on where it was made.
     """
     config = config.arranged(config.is_for_accelerator)
+    if quality.endswith("replay"):
+        env = config.env
+        decisions = env.count * ceil_div(config.steps, env.count * env.action_repeat)
+        # Each reset takes a row too. Frames are large, and come in long episodes.
+        needed = round(decisions * (1.25 if env.renders_observations else 2))
+        config = config.preset({"replay.capacity": max(config.replay.capacity, needed)})
     if not quality.startswith("medium"):
         return config
     every = max(config.steps // _MEDIUM_CANDIDATES, 1)
@@ -155,7 +162,10 @@ def _medium(run: Path, at_random: Evaluator) -> Checkpoint:
 
 def _replayed(run: Path, checkpoint: Checkpoint) -> Iterator[rows.Rows]:
     """Every episode that the replay held at a checkpoint. One that was cut off is truncated."""
-    if min(chunk.start for chunk in checkpoint.chunks()):
-        log.warning("The replay of %s has lost its first episodes; raise replay.capacity.", run)
+    if any(own[0].start for own in run_replay.by_stream(run, checkpoint.chunks()).values()):
+        raise UserError(
+            f"the replay of {run} has lost its first episodes; collect with a higher "
+            "replay.capacity, by an agent that keeps its replay, such as sac:cpu"
+        )
     for read in run_replay.streams(run, checkpoint.chunks()):
         yield from (x for x in rows.split_episodes(read().rows) if len(x.reward) > 1)

@@ -43,6 +43,7 @@ class Counters:
     ticks: int = 0
     env_steps: int = 0
     physics_errors: int = 0
+    has_folded: bool | None = None  # Whether updates have drawn their batches inside the calls.
 
 
 class DeviceCollector:
@@ -57,6 +58,7 @@ class DeviceCollector:
         self._learner = learner
         self._devices = devices
         self._replay: Replay = learner.sources.replay
+        self._env = pool.compiled
         self._rollout = Rollout(agent, pool.compiled, self._replay.layout)
         self._seed = random_streams.derive(config.seed, Purpose.TRAINING_EPISODE)
         self._copies = devices.keep(self._rollout.unstarted(pool.numbers))
@@ -68,11 +70,14 @@ class DeviceCollector:
 
     def begin(self, phase: Phase, first_tick: int) -> None:
         """Takes up a collecting phase, which has started at this tick of the run."""
-        may_fold = memory.may_fold(self._config, self._replay, self._devices)
+        counters = self.counters
+        may_fold = memory.may_fold(self._config, self._replay, self._devices, counters.has_folded)
         self._planner = RoundPlanner(
             self._config, phase, first_tick, may_fold, self._replay.row_bytes
         )
         self._first_tick = first_tick
+        if self._planner.is_foldable:
+            counters.has_folded = may_fold
 
     @property
     def planner(self) -> RoundPlanner:
@@ -188,13 +193,16 @@ class DeviceCollector:
             tape.simulator_steps.sum(1),
             (~tape.has_stepped).sum(),
             tape.failures_in_a_row.max(),
+            tape.misfit.max(),
         )
-        of_hosts, steps, failures, in_a_row = zip(*self._devices.hosts.gather(own), strict=True)
+        gathered = self._devices.hosts.gather(own)
+        of_hosts, steps, failures, in_a_row, misfits = zip(*gathered, strict=True)
 
         counters = self.counters
         env_steps = counters.env_steps + np.cumsum(np.sum(steps, 0, np.int64))
         counters.ticks += len(env_steps)
         counters.env_steps = int(env_steps[-1])
+        self._env.refuse(int(max(misfits)))
         if sum(failures):
             counters.physics_errors += int(sum(failures))
             count_failure(int(max(in_a_row)) - 1, PhysicsFailure.of_jax(self._config.env.name))

@@ -20,9 +20,6 @@ from jaxwm.parallel.devices import Devices
 from jaxwm.runs import named_arrays
 from jaxwm.runs.config import Config
 
-# A worker process with MuJoCo and its renderer, and one with little more than NumPy.
-_MUJOCO_WORKER_BYTES = 150 * 2**20
-_PLAIN_WORKER_BYTES = 40 * 2**20
 # The host copies the state to place it on the devices, and to save it.
 _STATE_COPIES = 2
 # The rest of a device's memory is left to the state and the compiled programs.
@@ -74,7 +71,7 @@ def replay_capacity(
 
 def require_room(capacity: int, per_row: int, copies: float = 1, worker_bytes: int = 0) -> None:
     """Checks that full replays fit. A process holds one for each seed, or its share of one."""
-    room = max(machine.room() - worker_bytes, 0)
+    room = max(machine.room_now() - worker_bytes, 0)
     if (needed := capacity * per_row * copies) > room:
         times = f", {copies:.3g} times" if copies != 1 else ""
         workers = f", its workers {describe_bytes(worker_bytes)}" if worker_bytes else ""
@@ -89,7 +86,9 @@ def require_room(capacity: int, per_row: int, copies: float = 1, worker_bytes: i
 def require_room_for_workers(config: Config, devices: Devices) -> None:
     """Checks the environments' processes, before any of them starts."""
     advice = "lower env.count, evaluation.envs or the number of seeds"
-    _require(_worker_bytes(config, devices), "the environments' workers need about", advice)
+    machine.require_room(
+        _worker_bytes(config, devices), "the environments' workers need about", advice
+    )
 
 
 def require_room_for_state(shapes: PyTree, runs: int) -> None:
@@ -97,7 +96,9 @@ def require_room_for_state(shapes: PyTree, runs: int) -> None:
     sizes = {name: x.size * x.dtype.itemsize for name, x in named_arrays.flatten(shapes).items()}
     if sizes:
         advice = f"shrink its largest array, {max(sizes, key=sizes.__getitem__)}"
-        _require(sum(sizes.values()) * _STATE_COPIES * runs, "the agent's state needs", advice)
+        machine.require_room(
+            sum(sizes.values()) * _STATE_COPIES * runs, "the agent's state needs", advice
+        )
 
 
 def require_room_for_batches(phases: Sequence[Phase], sources: Sources, runs: int) -> None:
@@ -105,20 +106,14 @@ def require_room_for_batches(phases: Sequence[Phase], sources: Sources, runs: in
     for job in (job for phase in phases for job in phase.jobs):
         size = sum(map(sources.batch_bytes, job.listed_draws))
         advice = "lower schedule.batch_size or schedule.batch_length, or that job's own size"
-        _require(size * runs, f"a batch of the job {job.name!r} needs", advice)
+        machine.require_room(size * runs, f"a batch of the job {job.name!r} needs", advice)
 
 
 def require_room_for_program(compiled: jax.stages.Compiled, name: str) -> None:
     """Checks a program for the CPU, whose sizes may each be modest and their product not."""
-    _require(of_program(compiled), f"{name} needs", "lower its batch, its layers or its candidates")
-
-
-def _require(size: int, subject: str, advice: str) -> None:
-    if size > machine.room():
-        raise UserError(
-            f"{subject} {describe_bytes(size)} of memory, and there is room for "
-            f"{describe_bytes(machine.room())}; {advice}"
-        )
+    machine.require_room(
+        of_program(compiled), f"{name} needs", "lower its batch, its layers or its candidates"
+    )
 
 
 def _worker_bytes(config: Config, devices: Devices) -> int:
@@ -128,8 +123,7 @@ def _worker_bytes(config: Config, devices: Devices) -> int:
     count = len(devices.hosts.own(env.count)) if env.uses_workers or config.schedule.overlap else 0
     if devices.hosts.is_leader and config.evaluation_env.uses_workers:
         count += config.evaluation.envs
-    is_heavy = env.family == "dmc" or env.renders_observations
-    return count * devices.runs * (_MUJOCO_WORKER_BYTES if is_heavy else _PLAIN_WORKER_BYTES)
+    return count * devices.runs * env.worker_bytes
 
 
 def ring_length(config: Config, replay: Replay) -> int:
@@ -140,14 +134,24 @@ def ring_length(config: Config, replay: Replay) -> int:
     return min(replay.ring_size, 2 * (ceil_div(config.steps, config.env.count) + 1))
 
 
-def may_fold(config: Config, replay: Replay, devices: Devices) -> bool:
-    """Whether a JAX environment's loop can hold a copy of the replay, to make updates from it."""
-    if config.replay.on_device is False or devices.hosts.count > 1:
+def may_fold(config: Config, replay: Replay, devices: Devices, has_folded: bool | None) -> bool:
+    """Whether a JAX environment's loop holds a copy of the replay, to make updates from it.
+
+    That decides its batches, so a resumed run does as it `has_folded` before, whatever the memory.
+    """
+    if config.replay.on_device is False or devices.hosts.count > 1 or has_folded is False:
         return False
-    needed = ring_length(config, replay) * len(replay.written) * replay.row_bytes
+    size = ring_length(config, replay) * len(replay.written) * replay.row_bytes
     if devices.is_cpu:  # Beside the replay itself, and the copy from which the devices get theirs.
-        return needed * devices.runs * (2 + len(devices.local)) <= machine.room()
-    return needed * devices.runs_per_device <= _COPY_SHARE * (devices.memory_limit or 0)
+        needed, available = size * devices.runs * (2 + len(devices.local)), machine.room_now()
+    else:
+        needed, available = size * devices.runs_per_device, devices.memory_limit or 0
+    if has_folded:
+        advice = (
+            "resume with more, or set replay.on_device=false to go on with other random batches"
+        )
+        machine.require_room(needed, "this run's replay on the devices needs", advice, available)
+    return has_folded or needed <= available * (1 if devices.is_cpu else _COPY_SHARE)
 
 
 def copy_length(config: Config, replay: Replay) -> int:
@@ -170,7 +174,7 @@ def keeps_copy_on_devices(config: Config, size: int, devices: Devices) -> bool:
     if chosen is None:
         return not devices.is_cpu and needed <= _COPY_SHARE * (available or 0)
     if available is None:  # A CPU's devices share the host's memory with the replay itself.
-        available = machine.room()
+        available = machine.room_now()
         needed = size * devices.runs * (1 + len(devices.local))
     if needed > available:
         raise UserError(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
-from jaxwm import settings
+from jaxwm import redaction, settings
 from jaxwm.agents.report import Report
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
@@ -71,6 +71,7 @@ class Reporter(NullReporter):
         self._examiner = Examiner(run, evaluator) if report.diagnose else None
         self._folder = folder
         self._config = config
+        self._shown_settings = redaction.redacted(settings.flatten(config))
         self._require_newest = require_newest
         self._outbox = Outbox(folder, keeps=(metrics.FILE_NAME, WANDB_ID, PAGE))
         self._uploaded = time.monotonic()
@@ -85,9 +86,8 @@ class Reporter(NullReporter):
         if report.tensorboard:
             builders["TensorBoard"] = functools.partial(TensorBoard, local, run.step)
         if project := report.wandb_project:
-            stored = config.to_json()
             builders["Weights & Biases"] = functools.partial(
-                WeightsAndBiases, local, project, stored
+                WeightsAndBiases, local, project, config.to_json()
             )
         self._dashboards = Dashboards(builders)
         self._live: LiveView | None = None
@@ -108,13 +108,14 @@ class Reporter(NullReporter):
         if self._config.report.page:
             with optional("report.html"):
                 if not mark_state(self._outbox.local, "running"):
-                    write_page(self._outbox.local, History(), settings.flatten(self._config), None)
+                    write_page(self._outbox.local, History(), self._shown_settings, None)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with optional("report.html"):
             self._require_newest()
-            mark_state(self._outbox.local, status.state_after(error), status.cause_of(error))
+            cause = status.cause_of(error, self._config.to_json())
+            mark_state(self._outbox.local, status.state_after(error), cause)
         self._cleanup.close()
 
     def write(self, row: Row, step: int) -> None:
@@ -160,8 +161,7 @@ class Reporter(NullReporter):
                 self._dashboards.show(path, step)
         if report.page:
             with optional("report.html"):
-                values = settings.flatten(self._config)
-                write_page(local, self._history, values, folder, self.diagnoses)
+                write_page(local, self._history, self._shown_settings, folder, self.diagnoses)
         self._try_to_upload()
         with optional("Removing old pictures"):
             for old in [x for x in pictures.steps(self._folder) if x <= step][: -report.keep]:

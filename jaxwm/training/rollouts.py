@@ -42,6 +42,7 @@ class Tick(NamedTuple):
     metrics: dict[str, Array]  # The environment's.
     agent_rewards: dict[str, Array]
     failures_in_a_row: Array
+    misfit: Array
 
 
 class Learning(NamedTuple):
@@ -158,6 +159,7 @@ class Rollout:
             metrics=outcome.metrics,
             agent_rewards={name: x for name, x in extras.items() if self._agent.is_reward(name)},
             failures_in_a_row=failures,
+            misfit=outcome.misfit,
         )
         return Copies(episodes, copies.number, copies.resets + is_due, failures), record
 

@@ -38,7 +38,7 @@ class RoundPlanner:
         self._periods = config.log_every, config.eval_every, config.checkpoint_every
         self.most_updates = config.schedule.updates_per_call or _MAX_UPDATES
         #: The job that is made inside the calls, if any.
-        self.job = phase.jobs[0] if may_fold and self._is_foldable() else None
+        self.job = phase.jobs[0] if may_fold and self.is_foldable else None
         # Each tick may also have a row for a reset.
         most = min(max(_MAX_BYTES // (2 * config.env.count * row_bytes), 1), _MAX_TICKS)
         #: The usual call, which is also the longest.
@@ -60,7 +60,7 @@ class RoundPlanner:
     def next(self, tick: int, position: int, done: int) -> Rounds:
         """The call at this `tick` and `position` of the phase, after `done` of the folded job."""
         steps = tick * self._stride
-        gaps = [self._phase.length - position, *(x - steps % x for x in self._periods)]
+        gaps = [self._phase.length - position, *(x - position % x for x in self._periods)]
         if not self.job:
             gaps += [_next_round(job, steps) - steps for job in self._phase.jobs]
         random_left = self._config.schedule.random_steps - self._first_tick * self._stride - steps
@@ -85,7 +85,9 @@ class RoundPlanner:
         most = min(limit // ticks, self.most_updates // updates)
         return Rounds(next((n for n in range(1, most) if not is_alike(n)), most), ticks, updates)
 
-    def _is_foldable(self) -> bool:
+    @property
+    def is_foldable(self) -> bool:
+        """Whether the phase has one job, which could be made inside the calls."""
         if len(self._phase.jobs) != 1:
             return False
         (job,) = self._phase.jobs

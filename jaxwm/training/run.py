@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 _FRESH = "fresh_cursors"
 # Rises when a reader is corrected, since the same dataset may then give other rows.
-_READERS_REVISION = 2
+_READERS_REVISION = 3
 
 
 @dataclasses.dataclass
@@ -101,6 +101,13 @@ class Run:
         self.replay = Replay(layout, ring_size * len(held), len(held), held.start)
         sources = Sources(self.replay, self.selection)
         memory.require_room_for_batches(self.phases, sources, devices.runs)
+        draws = (draw for phase in self.phases for job in phase.jobs for draw in job.listed_draws)
+        for draw in draws:
+            if (draw.kind, draw.source) == ("windows", "dataset") and not sources.can_draw(draw):
+                raise UserError(
+                    f"no {draw.length} rows in a row of the dataset are all selected; see "
+                    "dataset.subsample, dataset.span and dataset.holdout"
+                )
         self.learner = Learner(self.agent, config, sources, devices)
         self.collector: Collector | DeviceCollector
         if pool.config.is_jax:
@@ -108,7 +115,7 @@ class Run:
         else:
             self.collector = Collector(pool, self.actor, self.replay, config.seed, self.hosts)
 
-        self._chunks: list[chunks.Chunk] = []  # As of the last save.
+        self._files: list[chunks.File] = []  # Of the replay, as of the last save.
         self._starts: dict[str, Start] = {}  # Of the collecting phases that have begun.
         self.milestones: dict[str, Milestones] = collections.defaultdict(Milestones)
         self.scores = Scores()
@@ -204,8 +211,8 @@ class Run:
     def snapshot(self, saver: Saver) -> Snapshot:
         """A copy of this moment on the host, for the next checkpoint."""
         self.learner.ledger.fetch()
-        kept, new = chunks.divide(self.replay, self._chunks, self.pool.numbers)
-        self._chunks = kept + new
+        kept, new = chunks.divide(self.replay, self._files, self.pool.numbers)
+        self._files = kept + new
         arrays = {}
         by_env = self.collector.arrays_by_env()
         if any(x.fresh_first for p in self.phases for job in p.jobs for x in job.listed_draws):
@@ -215,7 +222,8 @@ class Run:
             arrays = named_arrays.copied(weights.STATE, self.learner.state)
             arrays |= self.collector.other_arrays()
         unwritten = saver.copy_rows(self.replay, new)
-        return Snapshot(self.step, self._chunks, unwritten, by_env, arrays, self._manifest())
+        entries = [entry for file in self._files for entry in file.entries]
+        return Snapshot(self.step, entries, unwritten, by_env, arrays, self._manifest())
 
     def _manifest(self) -> dict[str, Json]:
         is_evaluated = self.scores.latest_moment == self._moment()
@@ -242,8 +250,8 @@ class Run:
         def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
             with self.hosts.failing_together():
                 self.replay.written[:] = 0
-                self._chunks = checkpoint.chunks()
-                chunks.load(checkpoints.replay_folder, self._chunks, self.replay)
+                entries = checkpoint.chunks()
+                self._files = chunks.load(checkpoints.replay_folder, entries, self.replay)
                 return checkpoint.arrays()
 
         # The best may be much older, and going back to it would discard everything since.
@@ -294,6 +302,14 @@ class Run:
             raise UserError(
                 f"this run has moved on from its {unfinished[0].name} phase, which these "
                 "settings would lengthen; choose another --workdir"
+            )
+        collecting = [phase for phase in self.phases if phase.collects]
+        left = sum(max(x.length - self.position(x), 0) for x in collecting)
+        slack = len(collecting) * self.config.env.count * self.config.env.action_repeat
+        if left and self.env_steps + left >= sum(x.length for x in collecting) + slack:
+            raise UserError(
+                f"this run is at step {self.env_steps}, and its phases would need {left} more, "
+                f"which is beyond its budget; raise steps to {self.env_steps + left}"
             )
         has_stopped_collecting = self.env_steps and not self.config.steps
         if has_stopped_collecting or is_reopened:

@@ -5,13 +5,17 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import numpy as np
-
 from jaxwm.errors import Interrupted
 
 Callback = Callable[[dict[str, float]], object]
 # Stands for a signal's number when a callback has asked to stop.
 BY_CALLBACK = 0
+
+
+def asks_to_stop(answer: Any) -> bool:
+    """Whether a callback's answer is True, in Python's form or in that of an array library."""
+    is_scalar = getattr(answer, "shape", None) in ((), (1,))
+    return (answer.item() if is_scalar else answer) is True
 
 
 class StopRequest:
@@ -21,7 +25,7 @@ class StopRequest:
         self.signal: int | None = None
         self.callback: Callback | None = None
         #: What the callback has raised. It waits until the run is saved.
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -40,9 +44,9 @@ class StopRequest:
             return
         try:
             answer = self.callback(dict(row))
-        except Exception as error:
+        except BaseException as error:
             self.error, answer = error, True
-        if isinstance(answer, bool | np.bool_) and answer:
+        if asks_to_stop(answer):
             self.signal = BY_CALLBACK
 
     def check(self) -> None:

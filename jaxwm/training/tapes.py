@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxwm.evaluation.episodes import SUCCESS_KEYS, Tally
+from jaxwm.envs.environment import FINAL_SUCCESS, SUCCESS_KEYS
+from jaxwm.evaluation.episodes import Tally
 from jaxwm.training.rollouts import Tick
 
 # Thousands of environments end more episodes than a file of metrics should have rows.
@@ -68,6 +69,7 @@ def _means(totals: Mapping[str, np.ndarray]) -> dict[str, float]:
     length = float(totals["simulator_steps"].mean())
     info = under(_INFO)
     successes = [info.pop(key) > 0 for key in SUCCESS_KEYS & info.keys()]
+    final = info.pop(FINAL_SUCCESS, np.zeros(1))
     rewards = {name: float(x.mean()) for name, x in under(_AGENT).items()}
     tally = Tally(
         seed=0,
@@ -76,4 +78,6 @@ def _means(totals: Mapping[str, np.ndarray]) -> dict[str, float]:
         info={name: [float(x.mean()), length] for name, x in info.items()},
     )
     row = tally.values() | {"length": length, "episodes": len(totals["reward"])}
-    return row | ({"success": float(np.any(successes, 0).mean())} if successes else {})
+    if successes:
+        row |= {FINAL_SUCCESS: float(final.mean()), "success": float(np.any(successes, 0).mean())}
+    return row

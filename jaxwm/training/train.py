@@ -20,9 +20,10 @@ from jaxwm.errors import Interrupted, UserError
 from jaxwm.evaluation import seed_check
 from jaxwm.evaluation.device_evaluator import evaluator_class
 from jaxwm.evaluation.evaluator import Evaluator, video_size
-from jaxwm.parallel.devices import Devices, run_cpu_calls_in_place, use_compilation_cache
+from jaxwm.parallel import process
+from jaxwm.parallel.devices import Devices
 from jaxwm.parallel.hosts import Hosts
-from jaxwm.reporting import console, dashboards, page
+from jaxwm.reporting import console, dashboards, metrics, page
 from jaxwm.reporting.live import WINDOW_SIZE
 from jaxwm.runs import locks, resuming, run_folder
 from jaxwm.runs.checkpoints import Checkpoints
@@ -34,7 +35,7 @@ from jaxwm.training.introduction import introduce
 from jaxwm.training.loop import Loop
 from jaxwm.training.reporter import NullReporter, Reporter
 from jaxwm.training.run import Run
-from jaxwm.training.signals import BY_CALLBACK, Callback, StopRequest
+from jaxwm.training.signals import BY_CALLBACK, Callback, StopRequest, asks_to_stop
 from jaxwm.training.task_dataset_maker import TaskCollection
 
 log = logging.getLogger(__name__)
@@ -45,8 +46,8 @@ def train(
 ) -> Path:
     """Trains, or resumes the run in `workdir`, and returns the run folder.
 
-    `callback(row)` gets each row of metrics. If it returns True, the run saves and `train` returns.
-    If it raises an error, the run saves and `train` raises that.
+    `callback(row)` gets each row of metrics, from the run's first. If it returns True, the run
+    saves and `train` returns. If it raises an error or exits, the run saves first.
 
     After `jax.distributed.initialize`, every process must make this same call.
 
@@ -74,12 +75,12 @@ def train(
 def starting(config: Config) -> Iterator[tuple[Devices, StopRequest]]:
     """Sets up what a process needs once, however many runs it trains."""
     console.show_messages()
-    run_cpu_calls_in_place()
-    use_compilation_cache()
-    devices = Devices()
-    if devices.is_cpu:
-        machine.keep_freed_memory()
-    with contextlib.ExitStack() as stack:
+    process.run_cpu_calls_in_place()
+    with process.prepared(), contextlib.ExitStack() as stack:
+        devices = Devices()
+        if devices.is_cpu:
+            machine.keep_freed_memory()
+            stack.callback(machine.return_freed_memory)
         if not devices.hosts.is_leader:
             stack.enter_context(console.speaking_as(f"host {devices.hosts.index}", logging.WARNING))
         log.info("Devices: %s", devices.describe())
@@ -119,7 +120,7 @@ def train_on(
         memory.replay_capacity(config, phases(agent, config.budget()), layout, devices)
 
         heartbeat = Heartbeat(folder, config.steps or config.updates)
-        stack.push(lambda _, error, __: heartbeat.end(error))
+        stack.push(lambda _, error, __: heartbeat.end(error, config.to_json()))
 
         def claim_folder(step: int = 0) -> None:
             hosts.meet()
@@ -144,6 +145,9 @@ def train_on(
             run.start()
         if not run.phases or not run.phases[-1].evaluates:
             raise UserError("the warm start brings all that this run would learn; raise steps")
+        if hosts.gather(_is_stopped_by(callback, folder, run))[0] and not run.is_finished:
+            log.info("The callback stops %s at a row that it already has.", folder)
+            return
         if run.is_finished:
             budget = "steps" if config.steps else "updates"
             log.info("%s has finished at step %d. Raise %s to go on.", folder, run.step, budget)
@@ -170,6 +174,13 @@ def train_on(
     log.info("Finished in %s. See %s", seconds, shown)
     for diagnosis in heartbeat.diagnoses:
         log.warning("%s", diagnosis)
+
+
+def _is_stopped_by(callback: Callback | None, folder: Path, run: Run) -> bool:
+    """Shows the callback a resumed run's rows, so that it decides as it did before the break."""
+    if not (callback and run.hosts.is_leader and run.metrics_size):
+        return False
+    return any(asks_to_stop(callback(dict(x))) for x in metrics.each_row(folder, run.metrics_size))
 
 
 def _import_for_later() -> None:
@@ -216,7 +227,7 @@ def _evaluator(run: Run) -> Iterator[Evaluator]:
     size = video_size(config.env, run.pool.spec) if config.report.videos else None
     with Pool(config.evaluation_env, size) as pool:
         pool.while_waiting = run.devices.give_way
-        seed_check.warn_if_unseeded(pool)
+        seed_check.check(pool)
         limit = config.evaluation.max_steps
         kind = evaluator_class(pool)
         yield run.tasks.evaluator(kind(pool, run.actor, config.seed, limit, video_size=size))

@@ -1,30 +1,20 @@
-"""The `report` hook, and agents that were written for release 0.1.0."""
+"""What an agent must have, and its `report` hook."""
 
 import dataclasses
-import types
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxwm
-from jaxwm.agents.base import Prediction
 from jaxwm.agents.report import Histograms, Traces, Video
 from jaxwm.reporting.metrics import read_metrics
 from tests.helpers import small
 
 
-class Still:
-    """The five methods that release 0.1.0 required."""
-
+class Still(jaxwm.Agent):
     def init(self, key):
         return {"weight": jnp.zeros(())}
-
-    def policy(self, state):
-        return state
-
-    def initial_carry(self, count):
-        return ()
 
     def act(self, policy, carry, observation, key, explore):
         return (
@@ -35,24 +25,6 @@ class Still:
 
     def update(self, state, batch, key):
         return state, {}
-
-
-class Predicts(Still):
-    def report(self, state, carry, rows, known):
-        return carry, Prediction(rows.observation, rows.reward)
-
-
-class Illustrates(Still):
-    def illustrate(self, state, rows, known, key):
-        return {"0 black": jnp.zeros((*known.shape, 8, 8, 3), jnp.uint8)}
-
-    def samples(self, state, batch, key):
-        return {"reward": batch.reward}
-
-
-class Assesses(Still):
-    def assess(self, state, batch):
-        return {"rows": batch.reward.shape[1]}
 
 
 class Reports(Still):
@@ -69,9 +41,8 @@ class Reports(Still):
         }
 
 
-def trained(kind, inherits, folder, **changes):
+def trained(agent, folder, **changes):
     """The last evaluation's row and picture files."""
-    agent = types.new_class("Own", (kind, jaxwm.Agent))() if inherits else kind()
 
     @dataclasses.dataclass(frozen=True)
     class OwnConfig(jaxwm.AgentConfig):
@@ -83,33 +54,28 @@ def trained(kind, inherits, folder, **changes):
     return read_metrics(run)[-1], {path.name for path in run.glob("videos/*120/*")}
 
 
-@pytest.mark.usefixtures("without_pages")
-@pytest.mark.parametrize("inherits", [False, True])
 @pytest.mark.parametrize(
-    ("kind", "rows", "pictures"),
+    ("agent", "cause"),
     [
-        (Still, None, set()),
-        (Assesses, 2, set()),
-        (Predicts, None, {"open_loop_values.png"}),
-        (
-            Illustrates,
-            None,
-            {"validation.mp4", "validation.png", "batch.mp4", "batch.png", "histograms.png"},
-        ),
+        (object(), "gave a object, which must inherit jaxwm.Agent"),
+        (type("Idle", (Still,), {"act": jaxwm.Agent.act})(), "Idle has no method act"),
+        (type("Old", (Still,), {"report": lambda *_: {}})(), r"take \(state, evaluation\)"),
     ],
 )
-def test_the_earlier_hooks_still_give_their_pictures_and_metrics(
-    kind, rows, pictures, inherits, tmp_path, capsys
-):
-    row, files = trained(kind, inherits, tmp_path, eval_every=120)
-    assert files == pictures and row.get("eval/rows") == rows
-    assert row["eval/own_return"] == row["eval/length"]
-    assert "failed" not in capsys.readouterr().err
+def test_what_is_no_whole_agent_is_refused(agent, cause, tmp_path):
+    with pytest.raises(jaxwm.UserError, match=cause):
+        trained(agent, tmp_path)
 
 
-@pytest.mark.parametrize("inherits", [False, True])
-def test_a_report_gives_metrics_and_pictures_of_any_name(inherits, tmp_path, capsys):
-    row, files = trained(Reports, inherits, tmp_path, report__episodes=1, report__keep=1)
+@pytest.mark.usefixtures("without_pages")
+def test_a_helper_may_have_any_name(tmp_path):
+    helpers = dict.fromkeys(("assess", "illustrate", "samples"), lambda self: 1 / 0)
+    row, files = trained(type("Own", (Still,), helpers)(), tmp_path)
+    assert row["eval/own_return"] == row["eval/length"] and not files
+
+
+def test_a_report_gives_metrics_and_pictures_of_any_name(tmp_path, capsys):
+    row, files = trained(Reports(), tmp_path, report__episodes=1, report__keep=1)
     assert row["eval/episodes"] == 2
     assert files == {"agent-___black.mp4", "agent-traces.png", "histograms.png"}
     assert "The picture 'broken' failed: ZeroDivisionError" in capsys.readouterr().err

@@ -280,10 +280,3 @@ def options_for(write):
     """What a format needs to be told."""
     unmarked = {"episode_length": 3} if write in (write_baselines, write_imitation) else {}
     return PICKLES if write is write_pickle else unmarked
-
-
-def warnings_of(module, monkeypatch):
-    """A list that fills with the warnings of a module's logger."""
-    said = []
-    monkeypatch.setattr(module.log, "warning", lambda text, *values: said.append(text % values))
-    return said

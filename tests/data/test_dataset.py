@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import numpy as np
@@ -91,7 +92,7 @@ def test_pickles_cut_files_and_other_folders_are_refused(folder):
 
 
 @pytest.mark.parametrize(
-    ("recorded", "env", "warning"),
+    ("recorded", "env", "refusal"),
     [
         (0, EnvConfig("dmc/walker-walk"), ""),
         (2, EnvConfig("dmc/quadruped-walk"), ""),
@@ -99,12 +100,10 @@ def test_pickles_cut_files_and_other_folders_are_refused(folder):
         (0, EnvConfig("dmc/quadruped-walk"), "was recorded with env.camera=0."),
     ],
 )
-def test_the_camera_is_stored_and_compared_as_a_number(folder, monkeypatch, recorded, env, warning):
+def test_the_camera_is_stored_and_compared_as_a_number(folder, recorded, env, refusal):
     native.write_header(folder, SPEC, env)
     header = json.loads((folder / native.HEADER).read_text())
     assert header["camera"] == (2 if "quadruped" in env.name else 0)
     (folder / native.HEADER).write_text(json.dumps(header | {"camera": recorded}))
-    said = []
-    monkeypatch.setattr("jaxwm.data.dataset.log.warning", lambda text, *x: said.append(text % x))
-    next(Dataset(folder).blocks(SPEC, env))
-    assert said == ([f"{folder} {warning}"] if warning else [])
+    with pytest.raises(UserError, match=refusal) if refusal else contextlib.nullcontext():
+        assert len(next(Dataset(folder).blocks(SPEC, env)).reward)

@@ -1,20 +1,23 @@
 """The demonstrations of stable-baselines, the imitation library and robomimic."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
+import jaxwm
 from jaxwm import UserError
-from jaxwm.data import recording
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.dataset import Dataset
-from jaxwm.data.formats import demonstrations
+from jaxwm.envs.config import EnvConfig
+from jaxwm.runs.datasets import open_dataset
 from tests.data.samples import (
     EXPECTED,
+    SPEC,
     WITHOUT_OUTCOMES,
     load,
     options_for,
     rewrite,
-    warnings_of,
     write_baselines,
     write_imitation,
     write_robomimic,
@@ -29,23 +32,21 @@ def test_stable_baselines_lacks_the_last_observation_of_each_episode(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "terminated", "warning"),
-    [
-        ([4, 2, 4], 1, "Episodes of 4 steps, 2 of 3, are taken to reach one"),
-        ([4], 0, "Episodes of 4 steps, 1 of 1, are taken to reach one"),
-        ([4, 2, 3], 3, "No episode is taken to reach one"),
-    ],
+    ("lengths", "terminated", "assumed", "fitting_limit", "unclear_limit"),
+    [([4, 2, 4], 1, 4, 4, 9), ([4], 0, 4, 4, 0), ([4, 2, 3], 3, None, 9, 4)],
 )
-def test_an_unstated_time_limit_is_inferred_over_all_files_and_told(
-    tmp_path, monkeypatch, lengths, terminated, warning
+def test_an_unstated_time_limit_is_inferred_over_all_files_and_must_be_the_tasks(
+    tmp_path, lengths, terminated, assumed, fitting_limit, unclear_limit
 ):
     for number, count in enumerate(lengths):
         steps = {"obs": np.ones((count + 1, 2)), "acts": np.ones(count), "rews": np.ones(count)}
         np.savez(tmp_path / f"{number}.npz", **steps, indices=[], terminal=[True])
-    said = warnings_of(demonstrations, monkeypatch)
-    assert Dataset(tmp_path).summary()["terminated"] == terminated
+    summary = Dataset(tmp_path).summary()
+    assert (summary["terminated"], summary.get("assumed_time_limit")) == (terminated, assumed)
     assert Dataset(tmp_path, DatasetConfig(episode_length=9)).summary()["truncated"] == 0
-    assert len(said) == 1 and warning in said[0]
+    assert list(Dataset(tmp_path).blocks(SPEC, EnvConfig("a:b", episode_steps=fitting_limit)))
+    with pytest.raises(UserError, match="whether its longest episodes terminated"):
+        list(Dataset(tmp_path).blocks(SPEC, EnvConfig("a:b", episode_steps=unclear_limit)))
 
 
 def test_imitations_infos_are_never_unpickled(tmp_path):
@@ -65,13 +66,16 @@ def test_a_fragment_of_a_trajectory_is_not_terminal(tmp_path):
 
 
 @pytest.mark.parametrize("write", [write_imitation, write_robomimic])
-def test_missing_rewards_are_zeros_with_one_warning(tmp_path, monkeypatch, write):
+def test_missing_rewards_suit_only_imitation(tmp_path, write):
     rewrite(
         path := write(tmp_path), lambda arrays: {k: x for k, x in arrays.items() if "rew" not in k}
     )
-    said = warnings_of(recording, monkeypatch)
     assert load(path, episode_length=3) == EXPECTED | {"reward": [0] * 7}
-    assert len(said) == 1 and "suits only imitation" in said[0]
+    assert Dataset(path).summary()["mean_return"] is None
+    for preset, is_refused in {"iql": True, "mbpo": True, "bc": False, "dac": False}.items():
+        config = jaxwm.load_config(f"{preset}:debug", {"dataset.path": path})
+        with pytest.raises(UserError, match="no rewards") if is_refused else nullcontext():
+            assert list(open_dataset(path, config).blocks(SPEC))
 
 
 def test_robomimic_without_next_observations(tmp_path):

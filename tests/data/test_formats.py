@@ -319,7 +319,7 @@ def test_a_run_folder_gives_its_replay():
 def test_an_unmarked_reset_is_counted_as_a_jump(tmp_path):
     table = {"observations": np.arange(99)[:, None] % 50, "actions": np.zeros((99, 1))}
     path = hdf5(tmp_path, table | dict.fromkeys(("rewards", "terminals", "timeouts"), np.zeros(99)))
-    assert Dataset(path).summary()["suspicious_jumps"] == 1
+    assert Dataset(path, DatasetConfig(strict=False)).summary()["suspicious_jumps"] == 1
 
 
 def test_a_table_is_read_in_pieces(tmp_path, monkeypatch):

@@ -122,7 +122,7 @@ def damage(path, rng):
 def read_all(path, config, spec):
     with contextlib.suppress(UserError):
         summary = Dataset(path, config).summary()
-        assert np.isfinite(summary["mean_return"]) and json.dumps(summary)
+        assert np.isfinite(summary["mean_return"] or 0) and json.dumps(summary)
     with contextlib.suppress(UserError):
         dataset = Dataset(path, config)
         for block in dataset.blocks(spec, EnvConfig("gym/Toy-v0")):

@@ -75,17 +75,18 @@ def test_an_episode_that_was_cut_short_gets_its_end_marked():
 
 @given(INSERTS, st.integers(2, 14), st.integers(1, 4))
 def test_chunks_restore_the_replay_and_hold_each_row_once(inserts, capacity, save_every):
-    replay, history, saved, ever = Replay(LAYOUT, capacity, 2), [[], []], [], {}
+    replay, history, files, ever = Replay(LAYOUT, capacity, 2), [[], []], [], {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for number, (stream, firsts) in enumerate(inserts):
             insert(replay, history, stream, firsts)
             if number % save_every:
                 continue
-            kept, new = chunks.divide(replay, saved, range(2))
-            for chunk in new:
-                chunks.write(folder, (chunk,), chunks.read(replay, (chunk,)))
-            saved = kept + new
+            kept, new = chunks.divide(replay, files, range(2))
+            for file in new:
+                chunks.write(folder, file, chunks.read(replay, file))
+            files = kept + new
+            saved = [entry for file in files for entry in file.entries]
             chunks.drop_unneeded(folder, saved)
             for chunk in saved:
                 written_at = (folder / chunk.file_name).stat().st_mtime_ns
@@ -149,21 +150,26 @@ def test_a_holdout_stays_apart_as_the_replay_grows():
     assert not held & trained and len(held | trained) == 490 and 45 <= len(held) <= 53
 
 
-def test_many_streams_share_files_and_come_back_whole(tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_many_streams_share_files_and_come_back_whole(version, tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "_MAX_CHUNK_BYTES", 200 * rows.row_bytes(LAYOUT))
-    streams, saved = 100, []
+    streams, files = 100, []
     replay = Replay(LAYOUT, 5 * streams, streams)
     for seed in range(4):
         for stream in range(streams):
             replay.extend(
                 stream, random_rows(make_spec((3,), 1), 1 + stream % 4, seed=seed + stream)
             )
-        kept, new = chunks.divide(replay, saved, range(streams))
-        assert len(chunks.by_file(new)) == 2
-        for file in chunks.by_file(new):
+        kept, new = chunks.divide(replay, files, range(streams))
+        assert len(new) == 2
+        for file in new:
             chunks.write(tmp_path, file, chunks.read(replay, file))
-        saved = [chunks.Chunk(*chunk.to_json()) for chunk in kept + new]
+        every = kept + new
+        listed = [x for file in every for x in (file.chunks() if version == 1 else file.entries)]
+        saved = [chunks.entry_of(entry.to_json()) for entry in reversed(listed)]
+        assert version == 1 or len(saved) == len(every)
         chunks.drop_unneeded(tmp_path, saved)
+        files = chunks.files_of(tmp_path, saved)
         # As a host does that holds the second half.
         chunks.load(tmp_path, saved, half := Replay(LAYOUT, 5 * 50, 50, first=50))
         for stream in range(50, streams):
@@ -171,7 +177,7 @@ def test_many_streams_share_files_and_come_back_whole(tmp_path, monkeypatch):
             np.testing.assert_equal(
                 half.read(stream - 50, *span).reward, replay.read(stream, *span).reward
             )
-    last = saved[-1]
+    last = max(new[-1].chunks())
     alone = chunks.restore(tmp_path, last, LAYOUT, stored.Budget(), {})
     np.testing.assert_equal(alone.named(), replay.read(*last[:3]).named())
 

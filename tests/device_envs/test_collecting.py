@@ -1,6 +1,7 @@
 """Whole runs in JAX environments."""
 
 import collections
+import dataclasses
 from unittest import mock
 
 import chex
@@ -16,10 +17,10 @@ from jaxwm.main import main
 from jaxwm.parallel.lockstep import Lockstep
 from jaxwm.runs import random_streams
 from jaxwm.runs.random_streams import Purpose
-from jaxwm.training import doctor, forecast
+from jaxwm.training import doctor, forecast, memory
 from jaxwm.training.learner import Learner
 from jaxwm.training.rollouts import episode_seed
-from tests.device_envs.toys import DrifterConfig, JaxWalk
+from tests.device_envs.toys import Drifter, DrifterConfig, JaxWalk
 from tests.helpers import (
     QUIET,
     assert_close_runs,
@@ -245,3 +246,46 @@ def test_the_doctor_and_the_check_of_agents_take_a_jax_environment():
     jaxwm.testing.check_agent(config)
     with mock.patch.object(forecast, "_timed", return_value=0.125):
         assert doctor.dry_run(config)["one decision"] == "0.125 s to act, 0.125 s to simulate"
+
+
+def test_episodes_that_cut_a_repeat_short_delay_no_evaluation(tmp_path):
+    periods = dict.fromkeys(("log_every", "eval_every", "checkpoint_every"), 100)
+    config = walk(periods | {"env.count": 1, "env.action_repeat": 2, "steps": 200})
+    rows = jaxwm.read_metrics(jaxwm.train(config, tmp_path))
+    first = next(row for row in rows if "eval/return" in row)
+    assert first["env_steps"] in (100, 101)
+    assert (
+        len({row["env_steps"] for row in rows[: rows.index(first)] if row["env_steps"] >= 100}) == 1
+    )
+
+
+@pytest.mark.parametrize("has_folded", [False, True])
+def test_other_memory_changes_no_batch_of_a_resumed_run(tmp_path, has_folded):
+    may_fold, config = memory.may_fold, walk({})
+
+    def with_memory(is_ample):
+        def decide(*arguments):
+            with mock.patch("jaxwm.machine.room_now", lambda: 2**30 * is_ample):
+                return may_fold(*arguments)
+
+        return mock.patch.object(memory, "may_fold", decide)
+
+    with with_memory(has_folded):
+        whole = jaxwm.train(config, tmp_path / "whole")
+        part = jaxwm.train(config, tmp_path / "part", lambda row: row["env_steps"] >= 80)
+    if has_folded:
+        with with_memory(False), pytest.raises(jaxwm.UserError, match="replay on the devices"):
+            jaxwm.train(config, part)
+    assert_same_run(jaxwm.train(config, part), whole)
+    assert outcome(whole)["counters"]["collector"]["has_folded"] is has_folded
+
+
+def test_a_phase_that_is_added_to_a_finished_run_does_not_pass_its_budget(tmp_path):
+    def phases(self, budget):
+        *_, online = jaxwm.Agent.phases(self, dataclasses.replace(budget, steps=200))
+        return [online, dataclasses.replace(online, name="fine_tune", length=budget.steps - 200)]
+
+    run = jaxwm.train(walk({}), tmp_path)
+    refusal = pytest.raises(jaxwm.UserError, match="beyond its budget; raise steps to 280")
+    with mock.patch.object(Drifter, "phases", phases), refusal:
+        jaxwm.train(walk({}), run)

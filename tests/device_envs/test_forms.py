@@ -193,7 +193,7 @@ def test_physics_has_full_precision_and_other_products_do_not():
         step=lambda old, action: state(old["obs"]),
         action_size=1,
     )
-    form, ones = adapt(env), np.ones((2, 2), np.float32)
+    form, ones = adapt(env, EnvConfig()), np.ones((2, 2), np.float32)
     calls = [(form.reset, jax.random.key(0)), (form.step, state(ones), 0.0), (state, ones)]
     texts = [jax.jit(function).lower(*inputs).as_text() for function, *inputs in calls]
     assert ["HIGHEST" in text for text in texts] == [True, True, False]

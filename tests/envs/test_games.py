@@ -1,5 +1,6 @@
 import contextlib
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from jaxwm import UserError
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import Environment
-from jaxwm.envs.games import Atari
+from jaxwm.envs.games import Atari, Crafter
 
 
 def test_atari_has_its_own_actions_random_starts_and_repeats_under_a_seed():
@@ -60,3 +61,11 @@ def test_crafter_ends_by_time_without_a_terminal_and_lists_its_achievements():
     assert [(x.is_last, x.is_terminal) for x in steps] == [(False, False), (True, False)]
     assert len(steps[0].infos[0]) == 22 and first.shape == (64, 64, 3)
     np.testing.assert_array_equal(env.reset(1).observation["image"], first)
+
+
+def test_crafter_picks_its_creatures_in_the_order_of_their_places():
+    crafter = pytest.importorskip("crafter", reason="needs the crafter extra")
+    with mock.patch.object(crafter.Env, "_balance_chunk") as balance:
+        game = Crafter(EnvConfig("crafter/reward"))._env
+    game._balance_chunk(None, {mock.Mock(pos=np.array([x % 3, x])) for x in range(9)})
+    assert [x.pos[1] for x in balance.call_args.args[1]] == [0, 3, 6, 1, 4, 7, 2, 5, 8]

@@ -83,7 +83,7 @@ def test_a_marked_corner_stays_put_in_every_layout(shape, corner, high, dtype, c
         ((64, 64, 3), np.zeros((63, 64, 3), np.uint8), r"'image'.*\(64, 64, 3\).*\(63, 64, 3\)"),
         ((8, 8, 3), np.full((8, 8, 3), 0.5), "pixels from 0 to 255, got float64 from 0.5"),
         ((8, 8, 3), np.full((8, 8, 3), np.nan), "pixels from 0 to 255"),
-        (spaces.Box(0, 1, (8, 8)), np.full((8, 8), 200, np.uint8), "pixels from 0 to 1"),
+        (spaces.Box(0, 1, (8, 8, 1)), np.full((8, 8, 1), 200, np.uint8), "pixels from 0 to 1"),
         ((2,), [0, np.inf], "inf at index 1"),
         ((1,), None, "expected numbers"),
         (spaces.Discrete(3), 3, "values within"),

@@ -1,5 +1,6 @@
 """`load_model`, on a task whose units are far from an agent's own."""
 
+import dataclasses
 import functools
 import json
 import subprocess
@@ -14,6 +15,7 @@ from gymnasium.utils.env_checker import check_env
 import jaxwm
 from jaxwm import UserError
 from jaxwm.inference.exporting import export
+from jaxwm.runs.weights import read_weights
 from tests.helpers import QUIET, small
 from tests.toys import Cart
 
@@ -265,3 +267,48 @@ def test_a_policy_acts_on_a_batch_as_on_each_alone_and_heeds_the_action_taken(ex
     np.testing.assert_allclose(restarted, [both[0], fresh], atol=1e-4)
     with pytest.raises(UserError, match=r"expected shape \(2, 1\), got shape \(3, 1\)"):
         policy.act({"place": np.zeros((3, 1))}, policy.initial_state([0, 1]))
+
+
+@pytest.mark.parametrize("penalty", [jnp.inf, 1e6])
+def test_a_plan_is_one_that_its_cost_allows(model, penalty):
+    def cost(_, actions):
+        first = abs(actions[0, 0] - 0.5)
+        return jnp.where(first < 0.5, penalty, first)
+
+    latent = started(model)[1]
+    for seed in range(5):
+        plan = model.plan(latent, cost, horizon=5, iterations=2, seed=seed)
+        assert 0.5 <= abs(plan[0, 0] - 0.5) < 0.55
+
+
+@pytest.mark.parametrize(
+    ("cost", "cause"),
+    [
+        (lambda _, actions: np.sum(np.square(np.asarray(actions))), "jax.numpy in place of NumPy"),
+        (lambda _, actions: 1.0 if actions[0, 0] > 0 else 0.0, "jnp.where in place of if"),
+        (lambda _, actions: None, "cost returned None"),
+        (lambda _, actions: (actions.sum(), 1), "one number, not a tuple"),
+        (lambda _, actions: jnp.inf, "found no plan"),
+        (5, "cost must be a function, not 5"),
+    ],
+)
+def test_a_mistake_in_a_cost_is_named(model, cost, cause):
+    with pytest.raises(UserError, match=cause):
+        model.plan(started(model)[1], cost, horizon=5, iterations=1)
+
+
+def test_a_state_suits_only_a_model_with_the_same_weights(model, exported):
+    latent, weights = started(model)[1], read_weights(exported("planet"))
+    assert jaxwm.Model(weights).decode(latent)
+    doubled = dataclasses.replace(weights, arrays={k: 2 * x for k, x in weights.arrays.items()})
+    with pytest.raises(UserError, match="another model's"):
+        jaxwm.Model(doubled).decode(latent)
+
+
+def test_more_imagined_steps_than_fit_are_refused(model, monkeypatch):
+    monkeypatch.setattr("jaxwm.machine.room_now", lambda: 5 * 2**30)
+    latent = started(model)[1]
+    with pytest.raises(UserError, match="100,000,000 imagined steps need"):
+        model.imagine(latent, np.broadcast_to(0.0, (100_000, 1000, 1)))
+    with pytest.raises(UserError, match="1,000,000,000 imagined steps need"):
+        model.plan(latent, horizon=1000, candidates=10**6)

@@ -168,9 +168,10 @@ def test_setup_mirrors_the_working_tree_and_installs_once(cloud):
     cloud("setup", "box")
     installed = [(host / "tools").read_text() for host in cloud.hosts]
     (cloud.clone / "deleted").unlink()
-    (cloud.clone / "-new file").touch()
-    cloud("setup", "box")
-    expected = {path.name for path in cloud.clone.iterdir()} - {".git", "secret"}
+    for name, mode in {"-new file.py": 0o644, ".env": 0o644, "keys.py": 0o600}.items():
+        (cloud.clone / name).touch(mode)
+    assert "git add it: .env" in cloud("setup", "box").stderr
+    expected = {path.name for path in cloud.clone.iterdir()} - {".git", "secret", ".env", "keys.py"}
     assert [set(os.listdir(host / "jaxwm")) for host in cloud.hosts] == [expected] * 2
     assert [(host / "tools").read_text() for host in cloud.hosts] == installed
     assert "nothing has run" in cloud("follow", "box", status=2).stderr

@@ -38,7 +38,7 @@ def test_a_batch_plans_as_each_would_alone():
     np.testing.assert_allclose(together, [*map(alone, targets, keys)], atol=1e-6)
 
 
-def test_the_plan_is_the_mean_after_the_last_refit_and_every_round_draws_afresh():
+def test_the_search_gives_the_mean_after_the_last_refit_and_every_round_draws_afresh():
     rounds = []
 
     def objective(candidates, key):
@@ -47,11 +47,29 @@ def test_the_plan_is_the_mean_after_the_last_refit_and_every_round_draws_afresh(
 
     config = cem.CEMConfig(horizon=4, iterations=2, candidates=20, elites=5, kept_elites=2)
     with jax.disable_jit():
-        plan = cem.plan(objective, cem.Continuous(), ZEROS, KEY, config)
+        plan, _ = cem.search(objective, cem.Continuous(), ZEROS, KEY, config)
     first, last = (x[np.argsort(-x.sum((1, 2)))] for x, _ in rounds)
     np.testing.assert_allclose(plan, last[:5].mean(0), atol=1e-6)
     np.testing.assert_array_equal(rounds[1][0][:2], first[:2])
     assert rounds[0][1] != rounds[1][1]
+
+
+@pytest.mark.parametrize("penalty", [jnp.inf, jnp.nan, 1e6])
+def test_a_plan_is_never_the_forbidden_mean_of_allowed_ones(penalty):
+    def objective(candidates, _):
+        first = abs(candidates[:, 0, 0])
+        return -jnp.where(first < 0.5, penalty, first)
+
+    config = cem.CEMConfig(horizon=4, iterations=3, candidates=200, elites=20)
+    plan = functools.partial(cem.plan, objective, cem.Continuous(), ZEROS, config=config)
+    firsts = abs(jax.vmap(plan)(jax.random.split(KEY, 10))[:, 0, 0])
+    assert firsts.min() >= 0.5 and firsts.max() < 0.55
+
+
+def test_there_is_no_plan_if_all_are_forbidden():
+    config = cem.CEMConfig(horizon=4, iterations=2, candidates=8, elites=2)
+    plan = cem.plan(lambda *_: jnp.full(8, -jnp.inf), cem.Continuous(), ZEROS, KEY, config)
+    assert jnp.isnan(plan).all()
 
 
 def test_only_a_warm_start_reads_the_previous_plan():

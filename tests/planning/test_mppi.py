@@ -47,3 +47,9 @@ def test_long_actions_get_further_rounds():
 def test_contradictions_are_refused(changes):
     with pytest.raises(UserError, match=next(iter(changes))):
         dataclasses.replace(CONFIG, **changes).check()
+
+
+def test_a_score_of_nan_loses_to_any_negative_one():
+    plan = search(lambda x: jnp.where(x[:, 0, 0] > 0, jnp.nan, -100 - (x[:, 0, 0] + 0.5) ** 2 * 50))
+    assert plan.actions[0, 0] == pytest.approx(-0.5, abs=0.2)
+    assert jnp.isnan(search(lambda x: x[:, 0, 0] * jnp.nan).actions).all()

@@ -8,7 +8,7 @@ import pytest
 
 from jaxwm import UserError, files
 from jaxwm.main import main
-from jaxwm.reporting import comparison, scores
+from jaxwm.reporting import comparison, grouping, published, scores, tables
 
 
 @pytest.fixture
@@ -59,11 +59,13 @@ def test_across_tasks_the_middle_half_is_averaged(make_run):
     scores = {"one": [0, 1, 2, 3], "two": [4, 5, 6, 1000]}
     runs = [make_run([(1, y)], task=task, seed=y) for task in scores for y in scores[task]]
     task, _, _, value, low, high, count = table(runs)[-1]
-    assert (task, value, count) == ("all tasks", 3.5, 8) and 2 <= low < value < high
+    # Within their tasks, they are 0, 1/3, 2/3 and 1, and 0, 1/996, 2/996 and 1.
+    assert (task, value, count) == ("all tasks", pytest.approx((1 + 3 / 996) / 4), 8)
+    assert 0 <= low < value < high <= 1
 
 
 def test_a_seed_whose_point_falls_just_beyond_a_bin_is_interpolated(make_run):
-    runs = [make_run([(10, 0), (500, 490), (1000, 0)]), make_run([(10, 0), (502, 492), (1002, 0)])]
+    runs = [make_run([(10, 0), (500 + x, 490 + x), (1000 + x, 0)], seed=x) for x in (0, 2)]
     assert table(runs, bins=10)[1][2:] == [500, 490, 490, 490, 2]
 
 
@@ -189,8 +191,8 @@ def test_a_figure_for_a_paper_has_its_texts_and_size_and_no_type_3_fonts(make_ru
         "3",
     ]
     tex = (runs[0] / "final.tex").read_text()
-    assert r"{Ours \$5\%} \\" in tex and r"{First} & $3.000 \pm 6.572$ \\" in tex
-    assert "3.000 +- 6.572" in capsys.readouterr().out
+    assert r"& Ours \$5\% \\" in tex and r"First & $3.00 \pm 6.57$ \\" in tex
+    assert "3.00 +- 6.57" in capsys.readouterr().out
     pdf = plotted(runs, *flags, out="out.pdf")
     assert b"/Type3" not in pdf and b"/FontFile2" in pdf
 
@@ -243,3 +245,75 @@ def test_a_misspelt_label_and_a_users_table_are_refused(make_run, capsys):
         assert main(["plot", str(run), f"--out={run}/a.png", flag]) == 2
     errors = capsys.readouterr().err
     assert "did you mean 'planet'" in errors and "is not jaxwm's table" in errors
+
+
+def test_final_scores_have_each_finished_seed_once(make_run, capsys):
+    runs = [make_run([(20, -9), (100, y)], seed=i, steps=100) for i, y in enumerate((-140, -144))]
+    stopped, short = (make_run([(20, -58)], seed=i, steps=x) for i, x in ((2, 100), (3, 20)))
+    twin = make_run([(20, -9), (100, -140)], steps=100)
+    plotted([*runs, stopped, short, twin], "--scores", runs[0] / "final.csv")
+    (row,) = rows_of(runs[0] / "final.csv")
+    assert (row[3], row[6]) == ("-142.0", "2")
+    said = capsys.readouterr().err
+    assert f"{stopped} has not finished" in said and f"{short} has a shorter budget" in said
+    assert f"{twin} has the seed of {runs[0]}" in said
+
+
+def test_no_task_hides_another_by_its_units(make_run):
+    ends = {("a", "small"): 44, ("b", "small"): 0, ("a", "large"): -1000, ("b", "large"): -500}
+    runs = [make_run([(1, y)], name, task) for (name, task), y in ends.items()]
+    assert [row[3] for row in table(runs) if row[0] == "all tasks"] == [0.5, 0.5]
+
+
+def test_scores_of_one_task_have_the_same_significant_digits():
+    small, large = (scores.Score("t", "c", 1, x, x - 0.002, x + 0.002, 2) for x in (0.0018, 0.018))
+    assert list(scores.spelt([small, large], "+").values()) == ["0.0018+0.0020", "0.0180+0.0020"]
+
+
+def test_a_summary_for_latex_escapes_names_and_keeps_small_numbers(tmp_path):
+    tables.write_results(tmp_path, [0, 1], {"info/x_50%": [1e-5, 3e-5]})
+    expected = "info/x\\_50\\%\t0.0000200 $\\pm$ 0.0000100"
+    assert (tmp_path / "summary.tsv").read_text().strip() == expected
+
+
+def published_curves(tmp_path, text, metric="eval/return"):
+    (path := tmp_path / "theirs.csv").write_text(text)
+    own = grouping.Curve(tmp_path, 0, (), {}, {}, {}, np.zeros(1), True, np.array([1e6]))
+    published.add(groups := {"own": {"one": [own]}}, path, metric)
+    del groups["own"]
+    return {k: [(*x.x, *x.y) for x in tasks["one"]] for k, tasks in groups.items()}
+
+
+@pytest.mark.parametrize(
+    ("text", "metric", "curves"),
+    [
+        ("step,success,seed\n0,0,1\n9,0.5,1", "eval/success", {"theirs": [(0, 9, 0, 0.5)]}),
+        (
+            ",agent,seed,frame,episode_reward,hour\n0,drqv2,1,0,5,0.1\n1,drqv2,1,20,7,0.2",
+            "eval/return",
+            {"drqv2": [(0, 20, 5, 7)]},
+        ),
+        ("frame,step,episode_reward\n20,10,7", "eval/return", {"theirs": [(20, 7)]}),
+        (
+            "task,seed,step,reward\none,1,0,1\n,,5,2\n,2,0,3\n,,5,4\ntwo,1,0,9\n,,5,9",
+            "eval/return",
+            {"theirs": [(0, 5, 1, 2), (0, 5, 3, 4)]},
+        ),
+    ],
+)
+def test_published_files_are_read_as_their_authors_saved_them(tmp_path, text, metric, curves):
+    assert published_curves(tmp_path, text, metric) == curves
+
+
+@pytest.mark.parametrize(
+    ("text", "metric", "cause"),
+    [
+        ("step,reward\n0,1", "eval/success", "needs one column named success"),
+        ("step,success\n0,1", "eval/return", "needs one column named return"),
+        ("step;reward\n25.000;950", "eval/return", "25.000 is ambiguous"),
+        ("seed,step,reward\n,0,1\n1,5,2", "eval/return", "above it have no seed"),
+    ],
+)
+def test_a_published_file_is_not_guessed_at(tmp_path, text, metric, cause):
+    with pytest.raises(UserError, match=cause):
+        published_curves(tmp_path, text, metric)

@@ -95,7 +95,7 @@ def test_a_reader_gets_the_newest_checkpoint_although_the_run_deletes_the_one_it
 
 def test_an_export_that_failed_leaves_nothing_and_can_be_repeated(finished, tmp_path):
     full = OSError(errno.ENOSPC, "No space left on device")
-    with mock.patch.object(run_folder, "write_description", side_effect=full):
+    with mock.patch.object(run_folder, "described", side_effect=full):
         assert main(["export", str(finished), str(tmp_path / "policy")]) == 1
     assert not any(tmp_path.iterdir())
     assert main(["export", str(finished), str(tmp_path / "policy")]) == 0

@@ -3,14 +3,18 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import jaxwm
 from jaxwm import UserError
+from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.planet import PlaNetState
 from jaxwm.data.dataset import Dataset
 from jaxwm.files import FORMAT_VERSION
 from jaxwm.reporting.metrics import read_metrics
+from jaxwm.runs import named_arrays
 from jaxwm.runs.weights import read_weights
 from tests.helpers import FIXTURES, QUIET, stored_replay
 
@@ -35,7 +39,7 @@ def test_a_stored_policy_repeats_its_recorded_actions(stored, kind):
 def test_a_stored_run_goes_on_with_all_its_replay_and_metrics(stored, capsys):
     run = stored / "run"
     config, (before,), metrics = read_weights(run).config, stored_replay(run), read_metrics(run)
-    jaxwm.train(config.override(QUIET | {"steps": config.steps + 20}), run)
+    jaxwm.train(config.override(QUIET | {"steps": config.steps + 20, "env.allow_edits": True}), run)
     (after,), now = stored_replay(run), read_metrics(run)
     np.testing.assert_equal(after.map(lambda x: x[: len(before.reward)]), before)
     assert now[: len(metrics)] == metrics and now[-1]["updates"] > metrics[-1]["updates"]
@@ -55,3 +59,16 @@ def test_a_newer_format_is_refused(stored, file, read):
     path.write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match=f"format version {FORMAT_VERSION + 1}.*upgrade jaxwm"):
         read(path.parent)
+
+
+def test_every_array_of_a_second_optimiser_is_stored_and_an_old_checkpoint_still_fills_them():
+    state, adam = PlaNetState.create(), OptimiserConfig()
+    state = state.add_params(adam, rssm=np.ones(2)).add_params(adam, probe=np.ones(3))
+    arrays = named_arrays.flatten(state)
+    assert len(arrays) == len(jax.tree.leaves(state))
+    old = {name: x for name, x in arrays.items() if not name.startswith("optimisers/")}
+    assert len(old) == len(arrays) - 1
+    filled = named_arrays.fill(state, named_arrays.names(state), old, FIXTURES)
+    np.testing.assert_equal(named_arrays.flatten(filled), jax.device_get(arrays))
+    with pytest.raises(UserError, match="two arrays would be stored as 'a/b'"):
+        named_arrays.flatten({"a/b": 1, "a": {"b": 2}})

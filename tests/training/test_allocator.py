@@ -32,3 +32,32 @@ def test_a_freed_block_is_reused_unless_the_user_tunes_the_allocator(users_own, 
     output = subprocess.check_output([sys.executable, "-c", COUNT_FAULTS], env=environment)
     first, second = map(int, output.split()[-2:])
     assert (second < first / 10) == is_reused
+
+
+LEFT_BEHIND = """
+import os, jax, numpy as np, psutil, jaxwm
+from jaxwm.envs import rendering
+from jaxwm.training.train import starting
+
+def state():
+    return dict(os.environ), jax.config.values["jax_compilation_cache_dir"]
+
+config = jaxwm.load_config("sac:debug")
+jax.devices()
+before = state()
+with starting(config):
+    rendering.choose_backend(required=False)
+    assert state()[0] != before[0] and state()[1]
+assert state() == before
+array = np.ones(2**25)
+held = psutil.Process().memory_info().rss
+del array
+print((held - psutil.Process().memory_info().rss) // 2**20)
+"""
+
+
+def test_the_callers_allocator_variables_and_cache_are_as_they_were():
+    unset = "MALLOC_", "MUJOCO_", "JAX_COMPILATION_CACHE_DIR"
+    env = {name: x for name, x in os.environ.items() if not name.startswith(unset)}
+    freed = subprocess.check_output([sys.executable, "-c", LEFT_BEHIND], env=env, text=True)
+    assert int(freed.split()[-1]) >= 250

@@ -64,7 +64,7 @@ def test_the_summary_shows_what_the_networks_see(source, env, shape, seen):
 @pytest.mark.parametrize("name", ["tests.toys:Unseeded", "tests.toys:Echo", "dmc/cartpole-swingup"])
 def test_an_environment_that_ignores_its_seed_gives_a_warning(name, capsys):
     with Pool(EnvConfig(name, "state")) as pool:
-        seed_check.warn_if_unseeded(pool)
+        seed_check.check(pool)
     assert ("evaluation will not repeat" in capsys.readouterr().err) == ("Unseeded" in name)
 
 

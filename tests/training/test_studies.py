@@ -2,9 +2,12 @@
 
 import functools
 import json
+import shutil
+import socket
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -72,7 +75,8 @@ def test_status_tells_the_four_states_apart(tmp_path, capsys):
 def test_a_run_whose_process_is_gone_or_long_silent_has_stopped(tmp_path):
     code = f"from jaxwm.runs.status import *; Heartbeat(Path({str(tmp_path)!r}), 9).start(4)"
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert state_of(tmp_path) == ("stopped", 4, 9)
+    files.write_json(tmp_path / "config.json", {"steps": 9})
+    assert state_of(tmp_path) == ("stopped", 0, 9)  # It has saved nothing.
     content = files.read_json(path := tmp_path / status.FILE_NAME) | {"process": ["far", 1, 0]}
     for age, state in (0, "running"), (3600, "stopped"):
         files.write_json(path, content | {"time": content["time"] - age})
@@ -123,3 +127,38 @@ def test_info_targets_reach_the_replay_beside_their_own_step(tmp_path):
     for targets, message in ({"mood": 1}, "has only"), ({"t": 2}, "expected 2 finite numbers"):
         with pytest.raises(UserError, match=message):
             jaxwm.train(config.override({"env.info_targets": targets}), tmp_path / "other")
+
+
+def test_a_callback_may_answer_with_an_array_or_exit(tmp_path):
+    run = jaxwm.train(small(), tmp_path / "a", lambda row: jnp.array(row["env_steps"]) >= 40)
+    assert state_of(run) == ("stopped", 40, 120)
+    with pytest.raises(SystemExit, match="3"):
+        jaxwm.train(small(), tmp_path / "b", lambda row: row["env_steps"] >= 40 and sys.exit(3))
+    assert_same_run(tmp_path / "b", run)
+
+
+def test_a_search_that_is_run_again_sees_the_same_rows_and_prunes_the_same(tmp_path):
+    def search():
+        seen = []
+        for end in (1000, 60):
+            jaxwm.train(
+                small(),
+                tmp_path / str(end),
+                lambda row, end=end: seen.append(row) or row["env_steps"] >= end,
+            )
+        return seen
+
+    assert search() == search() and state_of(tmp_path / "60") == ("stopped", 60, 120)
+
+
+def test_status_believes_the_checkpoints_of_a_killed_run_and_survives_damage(tmp_path, capsys):
+    killed = jaxwm.train(small(), tmp_path / "a")
+    empty, broken = (shutil.copytree(killed, tmp_path / name) for name in "bc")
+    dead = {"state": "running", "step": 0, "process": [socket.gethostname(), 1, 0]}
+    files.write_json(killed / status.FILE_NAME, files.read_json(killed / status.FILE_NAME) | dead)
+    for path in (empty / status.FILE_NAME, broken / status.FILE_NAME, broken / "config.json"):
+        path.write_text("")
+    capsys.readouterr()
+    assert main(["status", str(tmp_path), "--json"]) == 0
+    states = [(x["state"], x["step"]) for x in json.loads(capsys.readouterr().out)]
+    assert states == [("finished", 120), ("finished", 120), ("failed", 0)]

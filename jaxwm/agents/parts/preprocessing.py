@@ -33,12 +33,12 @@ class CropConfig:
     # Frames of each camera that are stacked.
     frames: Annotated[Several, FOR_IMAGES] = 1
     # The share of a frame's height and width that is kept. Where it is none: all of it, but 0.84
-    # of a dm_control frame.
+    # for a dm_control body that its camera keeps in the middle.
     crop: Annotated[Annotated[float, Range(0.5, 1)] | None, FOR_IMAGES] = None
     # Trains on crops at random offsets.
     random_crop: Annotated[bool, FOR_IMAGES] = True
     # Pixels by which the edges are repeated before a random crop is taken. By default up to 4
-    # around an uncropped frame of at least 32x32, and none for dm_control. TD-MPC2 has 3 there.
+    # around an uncropped frame of at least 32x32, or 3 for TD-MPC2 on dm_control.
     padding: Annotated[NoneOrSeveral | None, Needs("random_crop"), FOR_IMAGES] = None
 
     def defaults_for(self, env: EnvConfig, section: str, edges_key: str) -> Settings:

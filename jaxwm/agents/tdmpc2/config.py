@@ -81,8 +81,8 @@ class TDMPC2Settings(PrecisionConfig, AgentConfig):
 
     def defaults_for(self, env: EnvConfig) -> Settings:
         return {
-            "agent.model.keep_edges": not env.has_margin,
-            "agent.view.padding": _PUBLISHED_SHIFT if env.has_margin else None,
+            "agent.model.keep_edges": not env.has_empty_edges,
+            "agent.view.padding": _PUBLISHED_SHIFT if env.has_empty_edges else None,
         }
 
     def describe_image(self, shape: tuple[int, ...]) -> str:

@@ -6,7 +6,6 @@ Both hold many episodes end to end, and neither tells a time limit from a termin
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -19,8 +18,6 @@ from jaxwm.data.recording import Contents, Part, Recording
 from jaxwm.data.stored import Stored
 from jaxwm.errors import UserError
 
-log = logging.getLogger(__name__)
-
 _BASELINES_KEYS = ("obs", "actions", "rewards", "episode_starts")
 _IMITATION_KEYS = ("obs", "acts", "indices", "terminal")
 
@@ -29,14 +26,22 @@ def read_stable_baselines(paths: Sequence[Path], config: DatasetConfig) -> Conte
     """Reads `generate_expert_traj`'s files: a row a step, without an episode's last observation."""
     limit = _time_limit(paths, config, _baselines_lengths)
     parts = recording.parts_of(paths, functools.partial(_baselines_parts, limit=limit))
-    return Contents("stable-baselines npz", parts, takes_episode_length=True)
+    return _contents("stable-baselines npz", parts, limit, config)
 
 
 def read_imitation(paths: Sequence[Path], config: DatasetConfig) -> Contents:
     """Reads trajectories of T + 1 observations and T actions, but never their pickled `infos`."""
     limit = _time_limit(paths, config, _imitation_lengths)
     parts = recording.parts_of(paths, functools.partial(_imitation_parts, limit=limit))
-    return Contents("imitation npz", parts, takes_episode_length=True)
+    return _contents("imitation npz", parts, limit, config)
+
+
+def _contents(
+    name: str, parts: Iterator[Part], limit: int | None, config: DatasetConfig
+) -> Contents:
+    is_told = config.episode_length or config.terminals_are_timeouts
+    assumed = None if is_told else limit or 0
+    return Contents(name, parts, takes_episode_length=True, assumed_limit=assumed)
 
 
 def _time_limit(
@@ -52,16 +57,7 @@ def _time_limit(
     if not lengths:
         return None
     longest = max(lengths)
-    at_limit = lengths.count(longest)
-    is_limit = at_limit > 1 or len(lengths) == 1
-    log.warning(
-        "%s does not mark time limits. %s; dataset.episode_length states the limit.",
-        paths[0],
-        f"Episodes of {longest:,} steps, {at_limit:,} of {len(lengths):,}, are taken to reach one"
-        if is_limit
-        else "No episode is taken to reach one",
-    )
-    return longest if is_limit else None
+    return longest if lengths.count(longest) > 1 or len(lengths) == 1 else None
 
 
 def _baselines_lengths(path: Path) -> np.ndarray:
@@ -119,9 +115,8 @@ def _imitation_parts(path: Path, limit: int | None) -> Iterator[Part]:
         own, left_out = recording.select(path, arrays, _IMITATION_KEYS, optional=["rews"])
         values = stored.read(path, own)
     count = int(lengths.sum())
-    if "rews" not in values:
-        values["rews"] = np.zeros(count)
-        recording.warn_of_no_rewards(path, "rews")
+    has_rewards = "rews" in values
+    values.setdefault("rews", np.zeros(count))
     observations = recording.numbers(path, "obs", values["obs"], count + len(lengths))
     actions = recording.numbers(path, "acts", values["acts"])
     rewards = recording.scalars(path, "rews", values["rews"], count)
@@ -133,7 +128,8 @@ def _imitation_parts(path: Path, limit: int | None) -> Iterator[Part]:
         obs = observations[start + number : stop + number + 1]
         terminal = bool(is_done[number]) and stop - start != limit
         episode = recording.episode(source, obs, actions[start:stop], rewards[start:stop], terminal)
-        return episode._replace(action_key="acts", reward_key="rews", left_out=left_out)
+        episode = episode._replace(action_key="acts", reward_key="rews")
+        return episode._replace(left_out=left_out, has_rewards=has_rewards)
 
     for number, edges in enumerate(itertools.pairwise([0, *np.cumsum(lengths).tolist()])):
         yield functools.partial(read, number, *edges)

@@ -35,9 +35,10 @@ _Reader = Callable[[Sequence[Path], DatasetConfig], Contents]
 # Keys that only one format has, as a pattern for any of a file's top-level keys.
 _READERS: dict[str, dict[str, _Reader]] = {
     "npz": {
-        "action|reward": dreamer.read_npz,
         "episode_starts": demonstrations.read_stable_baselines,
         "acts": demonstrations.read_imitation,
+        "terminals|next_obs|next_observations": flat.read_npz,
+        "action|reward": dreamer.read_npz,
     },
     "HDF5": {
         "step_type": dreamer.read_shards,

@@ -1,4 +1,4 @@
-"""Tables with one row per step: D4RL's HDF5, its `episode_terminals` look-alike, and PTGOOD's JSON.
+"""Tables with one row per step: D4RL's HDF5, OGBench's and MBRL-Lib's npz, and PTGOOD's JSON.
 
 Row t holds an observation, the action taken there, and its reward.
 """
@@ -25,8 +25,13 @@ _ROWS_PER_PIECE = 2**16
 _MAX_JSON_BYTES = 2**30
 _NEXT = "next_observations"
 _KEYS = ("observations", "actions", "rewards", "terminals")
-_MARKS = ("terminals", "timeouts", "episode_terminals")
-_OPTIONAL_KEYS = (_NEXT, "timeouts", "episode_terminals")
+_MARKS = ("terminals", "timeouts", "episode_terminals", "masks")
+_OPTIONAL_KEYS = (_NEXT, *_MARKS[1:])
+# MBRL-Lib's names, of which `done` is from before it told the two endings apart.
+_OTHER_NAMES = {
+    "obs": "observations", "next_obs": _NEXT, "action": "actions", "reward": "rewards",
+    "terminated": "terminals", "done": "terminals", "truncated": "timeouts",
+}  # fmt: skip
 
 
 def read_hdf5(paths: Sequence[Path], config: DatasetConfig) -> Contents:
@@ -39,6 +44,28 @@ def read_hdf5(paths: Sequence[Path], config: DatasetConfig) -> Contents:
             yield from pieces(path, table, config.episode_length, left_out)
 
     return Contents("D4RL HDF5", recording.parts_of(paths, parts), takes_episode_length=True)
+
+
+def read_npz(paths: Sequence[Path], config: DatasetConfig) -> Contents:
+    """Reads npz files of one table each."""
+
+    def parts(path: Path) -> Iterator[Part]:
+        with stored.npz(path) as arrays:
+            names = {key: _OTHER_NAMES.get(key.lower(), key) for key in arrays}
+            if len(set(names.values())) < len(names):
+                raise recording.unknown_format(path, arrays)
+            named = {names[key]: array for key, array in arrays.items()}
+            needed = [key for key in _KEYS if key != "rewards"]
+            own, left_out = recording.select(path, named, needed, ("rewards", *_OPTIONAL_KEYS))
+            table = {key: Stored.of(x) for key, x in stored.read(path, own).items()}
+        if not (has_rewards := "rewards" in table):
+            count = recording.rows_in(path, "actions", table["actions"])
+            table["rewards"] = Stored.of(np.zeros(count))
+            if "timeouts" not in table:  # OGBench's own files, in which nothing terminates.
+                table.setdefault("masks", Stored.of(np.ones(count)))
+        yield from pieces(path, table, config.episode_length, left_out, has_rewards)
+
+    return Contents("npz table", recording.parts_of(paths, parts), takes_episode_length=True)
 
 
 def read_json(paths: Sequence[Path], config: DatasetConfig) -> Contents:
@@ -60,7 +87,11 @@ def read_json(paths: Sequence[Path], config: DatasetConfig) -> Contents:
 
 
 def pieces(
-    path: Path, table: Mapping[str, Stored], limit: int | None, left_out: tuple[str, ...] = ()
+    path: Path,
+    table: Mapping[str, Stored],
+    limit: int | None,
+    left_out: tuple[str, ...] = (),
+    has_rewards: bool = True,
 ) -> Iterator[Part]:
     """Readers of consecutive runs of whole episodes."""
     count = recording.rows_in(path, "rewards", table["rewards"])
@@ -75,6 +106,9 @@ def pieces(
     if not count:
         return
     is_terminal, is_end = _endings(path, table, count, limit)
+    is_unmarked = not (limit or _NEXT in table or (is_end & ~is_terminal)[:-1].any())
+    marks_no_end = is_unmarked and not is_end.any()
+    is_end[-1] = True
     stops = np.flatnonzero(is_end) + 1
     wanted = np.append(np.arange(_ROWS_PER_PIECE, count, _ROWS_PER_PIECE), count)
     cuts = np.unique(stops[np.searchsorted(stops, wanted)])
@@ -83,7 +117,9 @@ def pieces(
         span = slice(start, stop)
         rows = _rows(path, stored.read(path, steps, span), is_terminal[span], is_end[span])
         first = int(np.searchsorted(stops, start, side="right"))
-        return Recording(str(path), rows, first_episode=first, left_out=left_out)
+        found = Recording(str(path), rows, first_episode=first, left_out=left_out)
+        found = found._replace(may_hide_resets=is_unmarked, marks_no_end=marks_no_end)
+        return found._replace(has_rewards=has_rewards)
 
     for start, stop in itertools.pairwise([0, *cuts.tolist()]):
         yield functools.partial(read, start, stop)
@@ -92,10 +128,15 @@ def pieces(
 def _endings(
     path: Path, table: Mapping[str, Stored], count: int, limit: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The steps that terminate, and the rows after which another episode begins, both [N]."""
+    """The steps that terminate, and the rows that are marked as an episode's last, both [N]."""
     keys = [key for key in _MARKS if key in table]
     values = stored.read(path, {key: table[key] for key in keys})
     marks = {key: recording.flags(path, key, x, count) for key, x in values.items()}
+    if "masks" in marks:
+        # As in OGBench, `terminals` then ends every trajectory, and a mask of 0 terminates.
+        marks["timeouts"] = marks["terminals"] | marks.get("timeouts", False)
+        marks["terminals"] = ~marks.pop("masks")
+        keys = list(marks)
     is_terminal = marks["terminals"]
     is_end = np.logical_or.reduce(list(marks.values()))
     if "episode_terminals" in marks:
@@ -113,7 +154,6 @@ def _endings(
             f"{path} has neither 'timeouts' nor {_NEXT!r}, so its time limits are unmarked; set "
             "dataset.episode_length to the limit in decisions"
         )
-    is_end[-1] = True
     return is_terminal, is_end
 
 

@@ -35,7 +35,8 @@ def read(folder: Path) -> Contents:
         raise UserError(f"cannot read {folder}: {summarise(error)}") from error
     parts = [functools.partial(_episode, folder, dataset, n) for n in range(dataset.total_episodes)]
     settings = {"name": f"gym/{dataset.env_spec.id}"} if dataset.env_spec else {}
-    return Contents("Minari", parts, settings=settings)
+    contents = Contents("Minari", parts, settings=settings, gym_spec=dataset.env_spec)
+    return contents._replace(action_space=dataset.action_space)
 
 
 def is_in(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxwm import files, folders
+from jaxwm import files, folders, redaction
 from jaxwm.aliases import Json
 from jaxwm.data import recording, rows, stored
 from jaxwm.data.recording import Contents, Recording, Task
@@ -24,11 +24,13 @@ _SCENE_KEYS = ("action_repeat", "camera", "rendering", "options", "task_vector")
 
 
 def write_header(folder: Path, spec: Spec, env: EnvConfig, **details: Json) -> None:
-    """Starts a dataset by writing its header."""
+    """Writes a dataset's header."""
     header = {"env": env.name, "spec": dataclasses.asdict(spec), **details}
     header["distraction"] = {"difficulty": env.distraction.difficulty, "split": env.split}
     scene = {key: getattr(env, key) for key in _SCENE_KEYS}
-    files.write_json(folder / HEADER, header | scene | {"camera": env.camera_id})
+    files.write_json(
+        folder / HEADER, header | redaction.redacted(scene) | {"camera": env.camera_id}
+    )
 
 
 def write_episode(folder: Path, number: int, episode: Rows) -> None:
@@ -51,7 +53,7 @@ def _write(path: Path, episodes: Rows) -> None:
 
 
 def read_dataset(folder: Path, paths: Sequence[Path] = ()) -> Contents:
-    """Reads a folder that `write_header` started, or some of its files."""
+    """Reads a folder with the header of `write_header`, or some of its files."""
     header = files.read_json(folder / HEADER)
     recording.require(folder / HEADER, header, "env", "action_repeat")
     contents, layout = described(folder / HEADER, header, {**header, "name": header["env"]})
@@ -90,10 +92,12 @@ def described(path: Path, content: Json, env: Json) -> tuple[Contents, Layout]:
         rows.row_bytes(layout)
         known = {key: env[key] for key in ("name", "distraction", *_SCENE_KEYS) if key in env}
         known["distraction"] = dict(known.get("distraction", {}))
+        known |= {"options": dict(known["options"])} if "options" in known else {}
+        known |= {"task_vector": tuple(known["task_vector"])} if "task_vector" in known else {}
+        known["name"] = str(known["name"])
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UserError(f"{path} is incomplete: {error}") from error
-    settings = {key: tuple(x) if isinstance(x, list) else x for key, x in known.items()}
-    return Contents("jaxwm", (), has_scaled_actions=True, settings=settings, spec=spec), layout
+    return Contents("jaxwm", (), has_scaled_actions=True, settings=known, spec=spec), layout
 
 
 def _episodes(layout: Layout, path: Path, task: int | None = None) -> Recording:

@@ -37,8 +37,6 @@ def _parts(path: Path, limit: int) -> Iterator[Part]:
     except Exception as error:
         raise UserError(f"cannot read {path}: {summarise(error)}") from error
     episodes = content if isinstance(content, list) else [content]
-    if any(isinstance(x, Mapping) and not recording.spelt(path, x, ["rewards"]) for x in episodes):
-        recording.warn_of_no_rewards(path, "rewards")
     for number, episode in enumerate(episodes):
         yield functools.partial(_episode, f"{path}, episode {number}", episode, limit)
 
@@ -65,7 +63,7 @@ def _episode(source: str, episode: object, limit: int) -> Recording:
     (action,) = actions.values()
     rewards = episode.get("rewards", np.zeros(count))
     found = recording.episode(source, observations, action, rewards, is_done and count < limit)
-    return found._replace(left_out=found.left_out + others)
+    return found._replace(left_out=found.left_out + others, has_rewards="rewards" in episode)
 
 
 def _has_steps(steps: object) -> bool:

@@ -21,14 +21,10 @@ def read(paths: Sequence[Path], config: DatasetConfig) -> Contents:
 
 
 def _parts(path: Path, limit: int | None) -> Iterator[Part]:
-    warn = functools.cache(lambda: recording.warn_of_no_rewards(path, "rewards"))
-
     def read_demo(name: str) -> Recording:
         source = f"{path}, {name}"
         arrays = stored.hdf5(source, groups["data"], name)
         demo = _demo(source, arrays, limit)
-        if "rewards" not in map(str.lower, arrays):
-            warn()
         return demo._replace(left_out=(*demo.left_out, *others))
 
     with stored.open_hdf5(path) as file:
@@ -69,7 +65,8 @@ def _demo(source: str, arrays: Mapping[str, Stored], limit: int | None) -> Recor
         rows = rows._replace(is_unseen=rows.is_last)
         rows = rows if terminated else recording.without_terminals(rows)
     used = {f"{group}/{key}".lower() for group in ("obs", "next_obs") for key in obs}
-    return episode._replace(rows=rows, left_out=tuple(x for x in others if x.lower() not in used))
+    left_out = tuple(x for x in others if x.lower() not in used)
+    return episode._replace(rows=rows, left_out=left_out, has_rewards="rewards" in steps)
 
 
 def _group(source: str, arrays: Mapping[str, Stored], name: str, count: int) -> dict[str, Stored]:

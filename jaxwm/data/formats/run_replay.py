@@ -1,8 +1,6 @@
 """The replay of a jaxwm run, which may still be training."""
 
 import functools
-import itertools
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -33,11 +31,11 @@ def find(path: Path) -> Path | None:
 def read(run: Path) -> Contents:
     """Each environment's rows, as the checkpoint that is newest at its turn has them."""
     contents, layout = _described(run)
-    by_stream = functools.lru_cache(1)(_streams_in)
+    streams_in = functools.lru_cache(1)(_streams_in)
     shared: dict[str, Rows] = {}
 
     def read_stream(number: int, manifest: Path) -> Recording:
-        if not (own := by_stream(manifest).get(number)):
+        if not (own := streams_in(manifest).get(number)):
             raise UserError(f"{manifest} names no rows of environment {number}")
         return _stream(run, own, layout, shared)
 
@@ -46,17 +44,25 @@ def read(run: Path) -> Contents:
     return contents._replace(format="jaxwm run", parts=parts)
 
 
-def streams(run: Path, saved: Iterable[Chunk]) -> Iterator[Part]:
+def streams(run: Path, saved: Iterable[chunks.Entry]) -> Iterator[Part]:
     """A reader for each environment's rows among the chunks of one checkpoint."""
     _, layout = _described(run)
     shared: dict[str, Rows] = {}
-    for own in _by_stream(saved).values():
+    for own in by_stream(run, saved).values():
         yield functools.partial(_stream, run, own, layout, shared)
 
 
-def _by_stream(saved: Iterable[Chunk]) -> dict[int, list[Chunk]]:
-    grouped = itertools.groupby(sorted(saved), lambda chunk: chunk.stream)
-    return {stream: list(own) for stream, own in grouped}
+def by_stream(run: Path, saved: Iterable[chunks.Entry]) -> dict[int, list[Chunk]]:
+    """Each stream's newest chunks, back to any gap. A shared file may also hold far older ones."""
+    found: dict[int, list[Chunk]] = {}
+    for chunk in sorted(
+        x for file in chunks.files_of(run / "replay", saved) for x in file.chunks()
+    ):
+        own = found.setdefault(chunk.stream, [])
+        if own and own[-1].stop != chunk.start:
+            own.clear()
+        own.append(chunk)
+    return found
 
 
 def _described(run: Path) -> tuple[Contents, Layout]:
@@ -91,7 +97,7 @@ def _streams_in(manifest: Path) -> dict[int, list[Chunk]]:
     content = files.read_json(manifest)
     recording.require(manifest, content, "chunks")
     with stored.reading(manifest):
-        return _by_stream(Chunk(*map(operator.index, chunk)) for chunk in content["chunks"])
+        return by_stream(manifest.parents[2], map(chunks.entry_of, content["chunks"]))
 
 
 def _stream(run: Path, own: list[Chunk], layout: Layout, shared: dict[str, Rows]) -> Recording:
