@@ -27,7 +27,7 @@ RESULTS = ROOT / "benchmarks/results/accelerator.json"
 
 TESTS = (
     "tests/training/test_ledger.py",
-    "tests/maths/test_accelerator_forms.py",
+    "tests/backend/test_accelerator_forms.py",
     "tests/test_contract.py::test_a_stopped_and_resumed_run_equals_the_unbroken_one[planet]",
     "tests/test_contract.py::"
     "test_evaluating_saving_and_a_replay_on_the_devices_do_not_disturb_training[planet]",

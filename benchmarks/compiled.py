@@ -29,21 +29,19 @@ from benchmarks.speed import arithmetic, hlo
 from benchmarks.speed.jax_envs import JAX_CARTPOLE, JAX_PENDULUM
 from jaxwm.agents.base import phases
 from jaxwm.agents.schedule import UPDATE, Job, Phase
+from jaxwm.backend import control_flow
 from jaxwm.data import rows
 from jaxwm.data.draws import Sources
 from jaxwm.data.replay import Picks, Replay
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spaces import read_spec
 from jaxwm.inference.actor import Actor
-from jaxwm.maths import recurrence
-from jaxwm.parallel.device_replay import DeviceReplay
+from jaxwm.parallel.device_replay import DeviceReplay, Ring
 from jaxwm.parallel.devices import Devices, shapes_on
-from jaxwm.parallel.ring import Ring
 from jaxwm.runs.config_files import preset_names
-from jaxwm.training import ledger, memory
+from jaxwm.training import learner, memory
 from jaxwm.training.learner import Learner
-from jaxwm.training.rollouts import Learning, Rollout
-from jaxwm.training.rounds import RoundPlanner
+from jaxwm.training.rollouts import Learning, Rollout, RoundPlanner
 
 H100 = """
 platform_name: "CUDA"
@@ -127,8 +125,8 @@ def count_arithmetic(program: Any, needed: int, updates: int = 1) -> dict[str, A
 def needed_by(function: Any, *arguments: Any) -> int:
     """The operations of `function` with plain scans, which compute nothing twice."""
     with (
-        mock.patch("jaxwm.maths.platforms.target", lambda: "gpu"),
-        mock.patch.object(recurrence, "is_for_cpu", lambda: True),
+        mock.patch("jaxwm.backend.platforms.target", lambda: "gpu"),
+        mock.patch.object(control_flow, "is_for_cpu", lambda: True),
     ):
         return arithmetic.needed(jax.make_jaxpr(lambda *x: function(*x))(*arguments).jaxpr)
 
@@ -235,8 +233,8 @@ def _spec(config: jaxwm.Config) -> jaxwm.Spec:
 
 
 def _adding_up(outcomes: Any, devices: Devices) -> Any:
-    totals = ledger.Totals.starting_from([(0, 0, 0)] * len(outcomes.names), streak=0)
-    program = devices.compile_update(ledger.add_up, False, "totals")
+    totals = learner.Totals.starting_from([(0, 0, 0)] * len(outcomes.names), streak=0)
+    program = devices.compile_update(learner.add_up, False, "totals")
     return program.lower(*shapes_on(devices.replicated, (totals, outcomes))).compile()
 
 

@@ -33,7 +33,7 @@ def cpu_as_gpu() -> Iterator[None]:
     with (
         mock.patch.object(Devices, "__init__", as_gpus),
         mock.patch.object(Devices, "memory_limit", MEMORY_LIMIT),
-        mock.patch("jaxwm.maths.platforms.target", lambda: "gpu"),
+        mock.patch("jaxwm.backend.platforms.target", lambda: "gpu"),
     ):
         yield
 

@@ -8,10 +8,10 @@ import re
 import textwrap
 from pathlib import Path
 
-from jaxwm import Config, key_rules, settings
-from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm import Config, settings
+from jaxwm.agents.parts.train_state import OptimiserConfig
 from jaxwm.aliases import Settings
-from jaxwm.cli import keys
+from jaxwm.cli import commands
 from jaxwm.runs.config_files import preset_names
 
 COMMAND = "python -m docs.make_keys"
@@ -111,8 +111,8 @@ def _beside_base(config: Config, name: str, base: Config) -> list[str]:
     """The paragraphs and the table that say how a preset differs from an earlier one."""
     values = _values(config)
     inherited = _values(base)
-    meanings = keys.meanings(config)
-    inherited_meanings = keys.meanings(base)
+    meanings = commands.key_meanings(config)
+    inherited_meanings = commands.key_meanings(base)
     own = {
         key: value
         for key, value in values.items()
@@ -131,7 +131,7 @@ def _widest_absent(key: str, values: Settings) -> str:
     names = key.split(".")
     for end in range(1, len(names)):
         section = ".".join(names[:end])
-        if not key_rules.matching(values, [section]):
+        if not settings.matching_keys(values, [section]):
             return f"{section}.*"
     return key
 
@@ -157,8 +157,8 @@ def _changes(values: Settings, earlier: Settings, prefix: str = "") -> list[str]
 
 def _table(config: object, values: Settings, prefix: str = "") -> str:
     """A Markdown table with a row for each of `values`."""
-    meanings = keys.meanings(config)
-    resumable = key_rules.marked(config, key_rules.RESUMABLE)
+    meanings = commands.key_meanings(config)
+    resumable = settings.marked_keys(config, settings.RESUMABLE)
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, value in values.items():
         meaning = meanings[key.removesuffix(".*")].replace("|", r"\|")
@@ -177,7 +177,7 @@ def _table(config: object, values: Settings, prefix: str = "") -> str:
 
 
 def _spell(value: object) -> str:
-    return f"{value:g}" if isinstance(value, float) else keys.spell(value)
+    return f"{value:g}" if isinstance(value, float) else commands.spell_value(value)
 
 
 def _wrap(text: str) -> str:

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from jaxwm.reporting.metrics import read_metrics
     from jaxwm.runs.config import Config
     from jaxwm.runs.config_files import load_config
-    from jaxwm.training.train import train
-    from jaxwm.training.train_seeds import train_seeds
+    from jaxwm.training.train import train, train_seeds
 
 __version__ = "0.2.0"
 __all__ = [
@@ -56,7 +55,7 @@ _HOMES = {
     "load_policy": "inference.policy",
     "read_metrics": "reporting.metrics",
     "train": "training.train",
-    "train_seeds": "training.train_seeds",
+    "train_seeds": "training.train",
 }
 
 

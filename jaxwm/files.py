@@ -1,17 +1,21 @@
-"""Writes files so that a crash leaves the old version or the new, and reads versioned JSON.
+"""Writes files and folders whole or not at all, on a disk or in a bucket.
 
-A path may be in a bucket, where an object appears whole but cannot be appended to or renamed.
+In a bucket, an object appears whole but cannot be appended to or renamed. jaxwm deletes or replaces
+only what it wrote: a new folder must be empty, and in an old one entries go by their exact names.
 """
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
+import shutil
+import tempfile
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from jaxwm.aliases import Json
 from jaxwm.errors import NewerFormatError, RunError, UserError
@@ -122,3 +126,128 @@ def is_bucket_failure(error: Exception) -> bool:
 def by_number(path: Path) -> list[int | str]:
     """A sort key under which `episode_2` comes before `episode_10`."""
     return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]+)", path.name))]
+
+
+# Lists, makes, moves and removes folders, on a disk or in a bucket.
+
+# Starts the name of a scratch folder. One that a kill has left behind is in nobody's way.
+_SCRATCH = ".jaxwm-partial-"
+
+
+def children(folder: Path) -> list[Path]:
+    """What a folder holds, by name. Nothing, if there is no such folder."""
+    try:
+        with reaching(folder):
+            found = sorted(set(folder.iterdir())) if folder.is_dir() else []
+            # A bucket that has a `folder/` placeholder lists the folder as its own child.
+            return [path for path in found if path.name != folder.name or path.exists()]
+    except FileNotFoundError:
+        return []
+
+
+def children_named(folder: Path, pattern: str) -> list[Path]:
+    """The children whose whole names match a regular expression."""
+    return [path for path in children(folder) if re.fullmatch(pattern, path.name)]
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or if that exists the first of `<stem>-2`, `<stem>-3` and so on that does not."""
+    numbered = (path.with_name(f"{path.stem}-{n}{path.suffix}") for n in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not name.exists())
+
+
+def remove_own(folder: Path, pattern: str) -> None:
+    """Removes the children that match `pattern`, and then the folder if nothing else is in it."""
+    for path in children_named(folder, pattern):
+        _remove(path)
+    if folder.is_dir() and not children(folder):
+        _remove(folder)
+
+
+def require_empty(folder: Path) -> None:
+    """Refuses to write a new folder over anything that exists."""
+    is_file = folder.exists() and not folder.is_dir()
+    if is_file or any(not path.name.startswith(_SCRATCH) for path in children(folder)):
+        raise UserError(f"{folder} already exists and is not an empty folder; choose another")
+
+
+@contextlib.contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """A local folder that becomes `out` if the block ends well, and otherwise leaves no trace."""
+    require_empty(out)
+    place = None
+    if is_local(out):
+        # An empty folder may be a mount or the current one, and so has to stay where it is.
+        place = out if out.exists() else out.parent
+        place.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=place) as scratch:
+        partial = Path(scratch) / "whole"
+        partial.mkdir()
+        yield partial
+        require_empty(out)
+        move_folder(partial, out)
+
+
+@contextlib.contextmanager
+def staged_together(*outs: Path | None) -> Iterator[list[Path | None]]:
+    """`staged` for each folder that is given. One may lie inside another."""
+    places = {out: Path(place_of(out)) for out in outs if out}
+    partials: dict[Path, Path] = {}
+    with contextlib.ExitStack() as stack:
+        for out, place in sorted(places.items(), key=lambda item: len(item[1].parts)):
+            outer = next((x for x in partials if place.is_relative_to(x)), None)
+            inside = outer and partials[outer] / place.relative_to(outer)
+            partials[place] = inside or stack.enter_context(staged(out))
+        yield [out and partials[places[out]] for out in outs]
+
+
+def move_folder(source: Path, target: Path) -> None:
+    """Moves a folder. Where that takes several steps, its JSON files arrive last."""
+    if not (is_local(source) and is_local(target)):
+        _copy(source, target)
+        _remove(source)
+    elif target.exists():
+        for path in _json_last(source):
+            path.replace(target / path.name)
+        source.rmdir()
+    else:
+        source.replace(target)
+
+
+@contextlib.contextmanager
+def on_disk(folder: Path, writes: bool) -> Iterator[Path]:
+    """A local stand-in for a folder that is either written or read."""
+    if is_local(folder):
+        yield folder.resolve()
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        local = Path(scratch) / folder.name
+        if not writes:
+            _copy(folder, local)
+        yield local
+        if writes:
+            _copy(local, folder)
+
+
+def _json_last(folder: Path) -> list[Path]:
+    """The children, JSON files last: readers take those as the sign that the others are whole."""
+    return sorted(children(folder), key=lambda path: path.suffix == ".json")
+
+
+def _copy(source: Path, target: Path) -> None:
+    for path in _json_last(source):
+        with reaching(path):
+            content = None if path.is_dir() else path.read_bytes()
+        if content is None:
+            _copy(path, target / path.name)
+        else:
+            write_bytes(target / path.name, content)
+
+
+def _remove(path: Path) -> None:
+    if not path.is_dir() or (is_local(path) and path.is_symlink()):
+        path.unlink(missing_ok=True)
+    elif is_local(path):
+        shutil.rmtree(path)
+    else:
+        cast(Any, path).rmtree()

@@ -1,8 +1,13 @@
-"""Reads, changes and checks trees of frozen dataclasses by dotted key."""
+"""Trees of frozen dataclasses, read and changed by dotted key, and the rules of their fields.
+
+A field declares its rules in `Annotated`. A rule on a section holds for all its keys.
+"""
 
 import ast
 import contextlib
 import dataclasses
+import enum
+import fnmatch
 import functools
 import json
 import math
@@ -12,7 +17,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from jaxwm.aliases import Settings
@@ -206,3 +211,85 @@ def _require_within(limits: Range, value: Any, key: str) -> None:
         bound = f"at least {limits.low:,}" if size < limits.low else f"at most {limits.high:,}"
         rule = f"have {bound} items" if is_tuple else f"be {bound}"
         raise UserError(f"{key} must {rule}, not {size:,}")
+
+
+# Rules that a config field declares in `Annotated`. One on a section holds for all its keys.
+
+
+class Mark(enum.Enum):
+    """A property of a key."""
+
+    RESUMABLE = "It may change when a run is resumed, since what is stored stays true."
+    PATH = "It names a file or a folder."
+
+
+RESUMABLE, PATH = Mark
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """The key takes effect only if another value is set, is `one_of` some, or is `none_of` some.
+
+    `name` is a field or property of the same section, or starts with `spec.`, `agent.` or `run.`.
+    A property needs a `reason`, which says what is the case when it does not hold.
+    """
+
+    name: str
+    reason: str = ""
+    one_of: tuple[object, ...] = ()
+    none_of: tuple[object, ...] = ()
+
+    def holds(self, value: object) -> bool:
+        """Whether the key takes effect beside this value."""
+        if self.one_of:
+            return value in self.one_of
+        return value not in self.none_of if self.none_of else bool(value)
+
+
+FOR_IMAGES = Needs("spec.images", "there are no images")
+FOR_VECTORS = Needs("spec.vectors", "there are no vectors")
+FOR_COLLECTING = Needs("run.steps")
+FOR_META_RL = Needs("agent.adapts", "this agent learns one task")
+
+
+def unmet_needs(config: object, spec: object) -> dict[str, str]:
+    """The keys of a whole config whose `Needs` do not hold in this environment, and why."""
+    values = flatten(config)
+    scopes = types.SimpleNamespace(spec=spec, run=config, agent=vars(config)["agent"])
+    unmet: dict[str, str] = {}
+    for prefix, section, key, rule in _rules(config):
+        if not isinstance(rule, Needs):
+            continue
+        is_local = rule.name.partition(".")[0] not in vars(scopes)
+        value = operator.attrgetter(rule.name)(section if is_local else scopes)
+        needed = prefix + rule.name if is_local else rule.name.removeprefix("run.")
+        if not rule.holds(value):
+            # The switch of a section can always be set.
+            keys = matching_keys(values, [key]).keys() - {needed}
+            unmet |= dict.fromkeys(keys, rule.reason or f"{needed} is {str(value).lower()}")
+    return unmet
+
+
+def marked_keys(config: object, mark: Mark) -> Settings:
+    """The keys that have a mark, with their values."""
+    keys = [key for _, _, key, rule in _rules(config) if rule is mark]
+    return matching_keys(flatten(config), keys)
+
+
+def key_matches(key: str, names: Iterable[str]) -> bool:
+    """Whether one of `names` is the key, a section that holds it, or a pattern such as `env.*`."""
+    return any(key.startswith(f"{name}.") or fnmatch.fnmatch(key, name) for name in names)
+
+
+def matching_keys(values: Settings, names: Iterable[str]) -> Settings:
+    """The part of `values` whose keys match one of `names`."""
+    return {key: value for key, value in values.items() if key_matches(key, names)}
+
+
+def _rules(config: object) -> Iterator[tuple[str, object, str, object]]:
+    """Each annotation of each field, after the field's prefix, its section and its dotted key."""
+    for prefix, section in sections(config):
+        kind: type = type(section)
+        for name, hint in type_hints(kind).items():
+            for rule in getattr(hint, "__metadata__", ()):
+                yield prefix, section, prefix + name, rule

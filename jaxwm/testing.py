@@ -18,7 +18,7 @@ from jaxwm.inference.actor import decide
 from jaxwm.inference.exporting import export
 from jaxwm.parallel.devices import Devices, jit
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.runs import named_arrays, run_folder
+from jaxwm.runs import run_folder, weights
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config import Config
 from jaxwm.training.doctor import shortened
@@ -96,10 +96,10 @@ def _check_updates(run: Run) -> None:
             return rows
 
         new, _ = update(state, each_draw(padded, job.draws, batch), jax.random.key(0))
-        return named_arrays.flatten(jax.device_get(new))
+        return weights.named_arrays(jax.device_get(new))
 
     plain = after(0)
-    has_changed = _difference(plain, named_arrays.flatten(state), is_exact=True)
+    has_changed = _difference(plain, weights.named_arrays(state), is_exact=True)
     _require(bool(has_changed), "an update returns the state as it was")
     name = _difference(plain, after(100), is_exact=run.devices.is_cpu)
     _require(not name, f"rows that are not valid change {name}: mask every loss with batch.valid")

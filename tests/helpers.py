@@ -170,7 +170,7 @@ def snapshot(folder):
 def stopping_at(check):
     """Stands in for a SIGTERM that the loop notices at its `check`-th look."""
     answers = itertools.chain([None] * (check - 1), itertools.repeat(jaxwm.Interrupted(15)))
-    with mock.patch("jaxwm.training.signals.StopRequest.check", side_effect=answers):
+    with mock.patch("jaxwm.training.loop.StopRequest.check", side_effect=answers):
         yield
 
 

@@ -16,7 +16,7 @@ import jax
 from jax._src.lib import _jax
 
 from jaxwm.main import main
-from jaxwm.parallel import hosts, messages
+from jaxwm.parallel import hosts
 
 SECONDS = 600
 
@@ -73,8 +73,8 @@ def serve(address, index, descriptor):
 
 def prepare():
     jax.config.update("jax_num_cpu_devices", 2)
-    messages.SILENT_SECONDS = 4
-    messages._AHEAD_SECONDS = 3
+    hosts.SILENT_SECONDS = 4
+    hosts._AHEAD_SECONDS = 3
     # Gloo would listen wherever the machine's name points.
     gloo = _jax.make_gloo_tcp_collectives
     _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")

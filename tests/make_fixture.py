@@ -3,7 +3,7 @@
 import shutil
 
 import jaxwm
-from jaxwm import files, folders
+from jaxwm import files
 from jaxwm.evaluation import evaluate
 from jaxwm.inference import exporting
 from tests.helpers import FIXTURES, QUIET
@@ -25,7 +25,7 @@ TINY = QUIET | {
 
 if __name__ == "__main__":
     folder = FIXTURES / f"format-{files.FORMAT_VERSION}"
-    folders.require_empty(folder)
+    files.require_empty(folder)
     run = jaxwm.train(jaxwm.load_config("planet:debug", TINY), folder / "run")
     evaluate.score(evaluate.Request(run, record=folder / "dataset", out=folder / "result"))
     exporting.export(run, folder / "export")

@@ -112,7 +112,7 @@ def outlive(how):
     Hosts(jax.devices()).meet()
     if jax.process_index():
         os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else sys.exit(0)
-    with mock.patch.multiple("jaxwm.parallel.messages", SILENT_SECONDS=1, _STUCK_SECONDS=1):
+    with mock.patch.multiple("jaxwm.parallel.hosts", SILENT_SECONDS=1, _STUCK_SECONDS=1):
         time.sleep(30 if how == "killed" else 6)
     sys.exit(0)
 

@@ -18,6 +18,7 @@ import pytest
 import jaxwm
 from jaxwm import settings
 from jaxwm.agents.schedule import UPDATE
+from jaxwm.backend import convolution
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.rows import blank, split_episodes
 from jaxwm.envs import environment
@@ -28,10 +29,9 @@ from jaxwm.evaluation import evaluate
 from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference import exporting
 from jaxwm.inference.actor import Actor
-from jaxwm.maths import native
 from jaxwm.parallel.devices import Devices
+from jaxwm.reporting.console import Stopwatch
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.reporting.stopwatch import Stopwatch
 from jaxwm.runs import random_streams, run_folder
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config_files import preset_names
@@ -124,7 +124,7 @@ def run(request, tmp_path_factory):
             for name in ("update", "act", "predict")
             if hasattr(kind, name)
         }
-        check = stack.enter_context(mock.patch("jaxwm.training.signals.StopRequest.check"))
+        check = stack.enter_context(mock.patch("jaxwm.training.loop.StopRequest.check"))
         folder = jaxwm.train(config, tmp_path_factory.mktemp(name))
     traces = {name: spy.call_count for name, spy in spies.items()}
     return Unbroken(config, pool.spec, folder, traces, check.call_count)
@@ -326,7 +326,9 @@ def test_updating_and_acting_lower_for_accelerators(run, platform, monkeypatch):
     keys = [key for key in settings.flatten(run.config) if key.endswith(".precision")]
     assert keys or type(run.config.agent).__name__ == "QConfig"
     run = dataclasses.replace(run, config=run.config.override(dict.fromkeys(keys, "bfloat16")))
-    monkeypatch.setattr(native, "convolve", convolve := mock.Mock(wraps=native.convolve))
+    monkeypatch.setattr(
+        convolution, "convolve", convolve := mock.Mock(wraps=convolution.cudnn_convolve)
+    )
     update = lowered_update(run, 2, platform)
     assert convolve.called == bool(run.spec.images)
     assert "bfloat16" not in {x.dtype.name for x in update.out_avals}

@@ -12,7 +12,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 import jaxwm
-from jaxwm import UserError, machine, settings, suggestions
+from jaxwm import UserError, errors, machine, settings
 from jaxwm.cli import arguments
 from jaxwm.main import main
 from jaxwm.runs.config_files import preset_names
@@ -131,5 +131,5 @@ def test_the_name_that_was_meant_is_suggested(words, meant, tmp_path, monkeypatc
 
 
 def test_nothing_is_suggested_when_nothing_is_near():
-    assert suggestions.nearest("muzero", preset_names()) == []
-    assert suggestions.nearest("banana", settings.flatten(preset("sac"))) == []
+    assert errors.nearest_names("muzero", preset_names()) == []
+    assert errors.nearest_names("banana", settings.flatten(preset("sac"))) == []

@@ -14,7 +14,7 @@ from jaxwm import files, settings
 from jaxwm.cli import arguments
 from jaxwm.main import main
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.runs import named_arrays, resuming
+from jaxwm.runs import resuming, weights
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config_files import preset_names
 from jaxwm.runs.weights import STATE, read_weights, under
@@ -77,7 +77,7 @@ def test_the_command_that_made_a_run_resumes_all_of_it(agent, tmp_path, monkeypa
     pending = {name for moments in by_job.values() for name in moments}
 
     def noting(loop):
-        resumed.update(named_arrays.flatten(jax.tree.map(np.array, loop._run.learner.state)))
+        resumed.update(weights.named_arrays(jax.tree.map(np.array, loop._run.learner.state)))
         finish(loop)
 
     with mock.patch.object(Loop, "finish", noting):

@@ -23,7 +23,7 @@ import jaxwm
 from benchmarks.speed.timing import Call
 from benchmarks.speed.workload import random_replay, updates
 from jaxwm.agents.core.agent import CoreConfig
-from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.train_state import OptimiserConfig
 from jaxwm.envs.spaces import read_spec
 from jaxwm.parallel.devices import Devices
 

@@ -15,7 +15,7 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn import functional
 
 from jaxwm.agents.planet import PlanetConfig
-from jaxwm.maths.images import blur_matrix
+from jaxwm.nn.observation import blur_matrix
 from jaxwm.planning.cem import colouring
 
 _ROWS_PER_CALL = 1000

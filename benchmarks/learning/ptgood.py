@@ -20,7 +20,7 @@ import jaxwm
 from benchmarks.learning.curves import write_curves, write_table
 from jaxwm.agents.parts.preprocessing import Preprocessor
 from jaxwm.agents.parts.train_state import TrainState
-from jaxwm.agents.ptgood.novelty import Novelty
+from jaxwm.agents.ptgood import Novelty
 from jaxwm.agents.scaling import ScaledAgent
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.rows import Rows
@@ -28,8 +28,7 @@ from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.evaluation.evaluator import Evaluator
 from jaxwm.inference.actor import Actor, RandomActor
-from jaxwm.maths.normaliser import Normaliser
-from jaxwm.maths.scales import Scales
+from jaxwm.nn.normalisers import Normaliser, Scales
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.runs.run_folder import DATASET
 from jaxwm.runs.weights import read_weights

@@ -41,7 +41,7 @@ def main() -> None:
     add("--tiny", action="store_true", help="rehearse at sizes that say nothing about speed")
     options = parser.parse_args()
     setting = {"flags": os.environ.get("XLA_FLAGS", ""), "conditional": options.conditional}
-    with_cond = mock.patch("jaxwm.maths.branching.runs_both_sides", lambda: False)
+    with_cond = mock.patch("jaxwm.backend.control_flow.runs_both_sides", lambda: False)
     with with_cond if options.conditional else contextlib.nullcontext():
         for preset in options.presets:
             result = {"preset": preset} | setting | measure(preset, options.tiny)

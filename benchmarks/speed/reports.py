@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxwm.reporting import metrics
-from jaxwm.reporting.history import History
+from jaxwm.reporting.metrics import History
 from jaxwm.reporting.page import write_page
 from jaxwm.training import memory
 

@@ -1,17 +1,16 @@
-"""The interface between an agent and the training loop."""
+"""The interface between an agent and the rest: its methods, its report and its world model."""
 
 import abc
 import dataclasses
 import inspect
 import math
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxwm.agents.predictor import Predictor
-from jaxwm.agents.report import Evaluation, Report
 from jaxwm.agents.schedule import Budget, Phase
 from jaxwm.aliases import Array, PyTree, Settings
 from jaxwm.data.draws import Draw
@@ -19,6 +18,121 @@ from jaxwm.data.rows import Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
+from jaxwm.nn.layers import Precision
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Evaluation(NamedTuple):
+    """The episodes of one evaluation, each [T, ...], and the means to examine them."""
+
+    scored: Sequence[Rows]  # In training, all of them if the agent `scores_episodes`.
+    shown: Sequence[Rows]  # The first few, for pictures.
+    extras: Sequence[Sequence[Mapping[str, np.ndarray]]]  # Of each decision in those.
+    windows: Draw | None  # The batch of an agent that learns from windows alone.
+    training_batch: Callable[[], Rows | None]  # One such batch, [B, T, ...], if there is one.
+    # Plays other actions from the start of the first episode, if the environment allows it.
+    replay: Callable[[Sequence[np.ndarray]], Rows] | None
+    compile: Callable[[Callable], Callable]  # `jax.jit`, kept from one evaluation to the next.
+    context: int  # These three are the config's `report` keys.
+    plan_step: int
+    frames: bool
+
+
+class Video(NamedTuple):
+    """Rows of clips, each uint8 [T, H, W, C], that play side by side."""
+
+    clips: Sequence[Sequence[np.ndarray]]
+    titles: Sequence[str] = ()  # Of the rows.
+    fps: int = 30
+    still: Literal["strip", "middle"] | None = None  # The frames that also make one PNG file.
+    saves_frames: bool = False
+
+
+class Traces(NamedTuple):
+    """For each title, a real and a predicted value, both [T], by decision from `first`."""
+
+    pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]
+    first: int = 0
+
+
+class Histograms(NamedTuple):
+    """For each title, values of any shape. NaN is left out."""
+
+    samples: Mapping[str, np.ndarray]
+
+
+# By name: a number, which becomes the metric `eval/<name>`, or a function that makes a picture.
+# That is called only if pictures are wanted, and one that fails leaves the others.
+Report = dict[str, float | Callable[[], "Video | Traces | Histograms | Figure | None"]]
+
+
+# What an agent's world model offers to `jaxwm.load_model`.
+
+
+class Outcome(NamedTuple):
+    """What a model expects of one action in each of N states."""
+
+    latent: PyTree
+    reward: jax.Array  # [N].
+    continues: jax.Array  # [N], the probability that the new state is not terminal.
+
+
+class Predictor(abc.ABC):
+    """Pure functions of N latent states, which are pytrees of [N, ...], in the agent's own units.
+
+    With a `key` they sample, and without one they take the likeliest value.
+    """
+
+    #: Why it cannot `decode`, if it cannot.
+    lacks_observations: str | None = None
+    #: Why the rewards of `step` mean nothing, if they do not.
+    lacks_rewards: str | None = None
+    #: Whether `step` is trained to give the very `features` that `observe` then would.
+    predicts_features = False
+
+    @abc.abstractmethod
+    def weights(self, state: PyTree) -> PyTree:
+        """Selects, without computing, the part of the agent's state that the others need."""
+
+    @abc.abstractmethod
+    def observe(
+        self,
+        weights: PyTree,
+        observation: dict[str, jax.Array],
+        latent: PyTree,
+        action: jax.Array | None,
+        key: jax.Array | None,
+    ) -> PyTree:
+        """The latent at `observation`. At an episode's first, `latent` and `action` are None."""
+
+    @abc.abstractmethod
+    def step(
+        self, weights: PyTree, latent: PyTree, action: jax.Array, key: jax.Array | None
+    ) -> Outcome:
+        """What follows `action`, [N, A], without an observation."""
+
+    @abc.abstractmethod
+    def features(self, latent: PyTree) -> jax.Array:
+        """The latent as one vector, [N, F]."""
+
+    def decode(self, weights: PyTree, latent: PyTree) -> dict[str, jax.Array]:
+        """The observations, [N, ...], as the replay would hold them."""
+        raise NotImplementedError(self.lacks_observations)
+
+
+def normal_or_zeros(key: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
+    """Standard normal noise, or without a key its mean."""
+    return jnp.zeros(shape) if key is None else jax.random.normal(key, shape)
+
+
+def count_of(observation: dict[str, jax.Array]) -> int:
+    """N, for observations of [N, ...]."""
+    return len(next(iter(observation.values())))
+
+
+# The interface between an agent and the training loop.
 
 Arrays = dict[str, jax.Array]
 # Scalars, or `MaskedMetric`s, named `group/name`.
@@ -206,3 +320,14 @@ def continuous_size(spec: Spec, agent: str) -> int:
             "DQN, BC, GAIL and PlaNet take those"
         )
     return spec.action.size
+
+
+# The `agent.precision` key, which all agents with an actor or a critic share.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrecisionConfig:
+    """A setting that an agent's config inherits."""
+
+    # The type in which hidden layers compute. Parameters, outputs and losses stay in float32.
+    precision: Precision = "float32"

@@ -8,8 +8,7 @@ import optax
 
 from jaxwm.agents.base import Arrays, Loss
 from jaxwm.agents.parts.model_free import ModelFree, ModelFreeConfig
-from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import Normalisers, TrainState, Updated
+from jaxwm.agents.parts.train_state import Normalisers, OptimiserConfig, TrainState, Updated
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
 from jaxwm.aliases import Params
 from jaxwm.data.draws import Draw
@@ -17,10 +16,10 @@ from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.integers import ceil_div
-from jaxwm.maths.distributions import Categoricals, draw_each
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Actor, Features, NetworkConfig
-from jaxwm.models.layers import Network
+from jaxwm.nn.distributions import Categoricals, draw_each
+from jaxwm.nn.heads import Actor, Features, NetworkConfig
+from jaxwm.nn.layers import Network
+from jaxwm.nn.losses import masked_mean
 
 _MAX_VALIDATED_STEPS = {"vectors": 2**14, "images": 2**8}
 # Longer actions report only their mean error, since each entry would get a plot.

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from jaxwm.agents.base import Loss, continuous_size
 from jaxwm.agents.parts.actor_critic import CriticUpdated
-from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
+from jaxwm.agents.parts.model_free import OffPolicy, OffPolicyConfig
 from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.agents.sac import SAC, SoftConfig
 from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Features
+from jaxwm.nn.heads import Features
+from jaxwm.nn.losses import masked_mean
 from jaxwm.settings import Batch, NonNegative
 
 

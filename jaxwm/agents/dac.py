@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxwm.agents.base import Arrays, continuous_size
 from jaxwm.agents.parts.actor_critic import ActorCritic
 from jaxwm.agents.parts.discriminator import Discriminator, DiscriminatorConfig
-from jaxwm.agents.parts.off_policy import OffPolicy
+from jaxwm.agents.parts.model_free import OffPolicy
 from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.sac import SAC, SACConfig
@@ -19,7 +19,7 @@ from jaxwm.agents.td3 import TD3, TD3Config
 from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.envs.spec import Spec
-from jaxwm.models.heads import Features
+from jaxwm.nn.heads import Features
 
 
 @dataclasses.dataclass(frozen=True)

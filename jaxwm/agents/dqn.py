@@ -8,16 +8,16 @@ import optax
 
 from jaxwm.agents.base import Arrays, Loss
 from jaxwm.agents.parts.actor_critic import ActorCritic, ActorCriticConfig, CriticUpdated
-from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
+from jaxwm.agents.parts.model_free import OffPolicy, OffPolicyConfig
 from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.maths.distributions import draw_each, masked
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Actor, Features
-from jaxwm.models.layers import Network
+from jaxwm.nn.distributions import draw_each, masked
+from jaxwm.nn.heads import Actor, Features
+from jaxwm.nn.layers import Network
+from jaxwm.nn.losses import masked_mean
 from jaxwm.settings import Fraction, Period
 
 UNUSED_KEYS = {"agent.actor": "DQN has no actor", "agent.critic.count": "DQN has one network"}

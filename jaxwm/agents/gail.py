@@ -13,7 +13,7 @@ from jaxwm.agents.schedule import Budget, Job
 from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.envs.spec import Spec
-from jaxwm.models.heads import Features
+from jaxwm.nn.heads import Features
 
 
 @dataclasses.dataclass(frozen=True)

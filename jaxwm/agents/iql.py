@@ -8,15 +8,15 @@ import jax.numpy as jnp
 
 from jaxwm.agents.base import Loss, continuous_size
 from jaxwm.agents.parts.actor_critic import CriticUpdated
-from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
+from jaxwm.agents.parts.model_free import OffPolicy, OffPolicyConfig
 from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.sac import SoftConfig, SquashedGaussian
 from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Critics, Features
-from jaxwm.models.layers import Network
+from jaxwm.nn.heads import Critics, Features
+from jaxwm.nn.layers import Network
+from jaxwm.nn.losses import masked_mean
 from jaxwm.settings import Fraction, NonNegative, Range
 
 UNUSED_KEYS = {

@@ -8,18 +8,17 @@ import jax.numpy as jnp
 
 from jaxwm.agents.dreamer.agent import Dreamer, DreamerConfig, Findings, flattened
 from jaxwm.agents.dreamer.behaviour import Behaviour, Lesson
+from jaxwm.agents.dreamer.networks import RMSNetwork
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.schedule import Budget, Phase
 from jaxwm.aliases import Array, Params, PyTree, Settings
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.key_rules import FOR_COLLECTING, RESUMABLE, Needs
-from jaxwm.maths.distributions import Categoricals
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.layers import Network
-from jaxwm.models.rms_layers import RMSNetwork
-from jaxwm.settings import Layers, Natural, Range
+from jaxwm.nn.distributions import Categoricals
+from jaxwm.nn.layers import Network
+from jaxwm.nn.losses import masked_mean
+from jaxwm.settings import FOR_COLLECTING, RESUMABLE, Layers, Natural, Needs, Range
 
 _MEAN_RATE = 0.01
 _TINY = 1e-8

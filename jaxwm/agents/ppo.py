@@ -11,22 +11,20 @@ import jax.numpy as jnp
 
 from jaxwm.agents.base import Arrays, Loss
 from jaxwm.agents.parts.model_free import ModelFree, ModelFreeConfig
-from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import Normalisers, TrainState, Updated
+from jaxwm.agents.parts.train_state import Normalisers, OptimiserConfig, TrainState, Updated
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
 from jaxwm.aliases import Params, PyTree
+from jaxwm.backend.control_flow import map_rows
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.key_rules import Needs
-from jaxwm.maths import returns
-from jaxwm.maths.distributions import Categoricals, Gaussian, draw_each
-from jaxwm.maths.normaliser import Normaliser
-from jaxwm.maths.reductions import masked_mean, standardised
-from jaxwm.maths.slicing import map_rows
-from jaxwm.models.heads import Actor, Critics, Features, NetworkConfig
-from jaxwm.models.layers import Network
-from jaxwm.settings import Batch, Fraction, NonNegative, Several
+from jaxwm.nn import losses
+from jaxwm.nn.distributions import Categoricals, Gaussian, draw_each
+from jaxwm.nn.heads import Actor, Critics, Features, NetworkConfig
+from jaxwm.nn.layers import Network
+from jaxwm.nn.losses import masked_mean, standardised
+from jaxwm.nn.normalisers import Normaliser
+from jaxwm.settings import Batch, Fraction, Needs, NonNegative, Several
 
 _GAIN = math.sqrt(2)
 _REWARD_LIMIT = 10.0
@@ -215,7 +213,7 @@ class PPO(ModelFree):
         steps = self.inputs.transitions(rollout)
         last = rollout.map(lambda x: x[:, -1])
         if config.scale_rewards:
-            running = returns.running_returns(reward, last.is_last, config.discount)
+            running = losses.running_returns(reward, last.is_last, config.discount)
             normaliser = state.normalisers["return"].update(running, last.valid)
             state = state.with_entries(normalisers={"return": normaliser})
             reward /= normaliser.scale(_MIN_RETURN_STD)
@@ -225,7 +223,7 @@ class PPO(ModelFree):
         value = self.over_rollout(value_of, steps.obs)
         next_value = self.over_rollout(value_of, steps.next_obs)
         ends = last.is_terminal, last.is_last
-        advantage = returns.advantages(
+        advantage = losses.advantages(
             reward, value, next_value, *ends, config.discount, config.gae_lambda
         )
         stored = last.extras["sample"], last.extras["log_probability"]

@@ -11,17 +11,16 @@ from jax.lax import stop_gradient
 
 from jaxwm.agents.base import Arrays, Loss, continuous_size
 from jaxwm.agents.parts.actor_critic import ActorCritic, ActorCriticConfig, CriticUpdated
-from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
-from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.model_free import OffPolicy, OffPolicyConfig
 from jaxwm.agents.parts.preprocessing import Transitions
-from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState, Updated
 from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.maths.distributions import Gaussian, draw_each
-from jaxwm.maths.reductions import least, masked_mean
-from jaxwm.models.heads import Actor, Critics, Features
-from jaxwm.models.layers import Network
+from jaxwm.nn.distributions import Gaussian, draw_each
+from jaxwm.nn.heads import Actor, Critics, Features
+from jaxwm.nn.layers import Network
+from jaxwm.nn.losses import least, masked_mean
 from jaxwm.settings import Range
 
 

@@ -8,17 +8,26 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.base import Agent, Arrays, Decided, MaskedMetric, Metrics, Prediction
+from jaxwm.agents.base import (
+    Agent,
+    Arrays,
+    Decided,
+    Evaluation,
+    MaskedMetric,
+    Metrics,
+    Outcome,
+    Prediction,
+    Predictor,
+    Report,
+)
 from jaxwm.agents.parts.train_state import TrainState, Updated
-from jaxwm.agents.predictor import Outcome, Predictor
-from jaxwm.agents.report import Evaluation, Report
 from jaxwm.agents.schedule import Budget, Job, Phase, Update
 from jaxwm.aliases import PyTree
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.key_rules import FOR_VECTORS, Needs
-from jaxwm.maths.scales import RewardScale, Scales, VectorScale
+from jaxwm.nn.normalisers import RewardScale, Scales, VectorScale
+from jaxwm.settings import FOR_VECTORS, Needs
 
 _IF_REWARDED = Needs("agent.learns_from_rewards", "this agent does not learn from rewards")
 

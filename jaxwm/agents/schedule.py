@@ -11,8 +11,7 @@ from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.errors import UserError
 from jaxwm.integers import ceil_div
-from jaxwm.key_rules import FOR_COLLECTING
-from jaxwm.settings import Batch, Count, Natural, Period
+from jaxwm.settings import FOR_COLLECTING, Batch, Count, Natural, Period
 
 # The job that the run's `updates` count.
 UPDATE = "update"

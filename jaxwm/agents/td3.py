@@ -8,17 +8,16 @@ import jax.numpy as jnp
 
 from jaxwm.agents.base import Loss, continuous_size
 from jaxwm.agents.parts.actor_critic import ActorCritic, CriticUpdated
-from jaxwm.agents.parts.off_policy import OffPolicy, OffPolicyConfig
+from jaxwm.agents.parts.model_free import OffPolicy, OffPolicyConfig
 from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
-from jaxwm.key_rules import Needs
-from jaxwm.maths.distributions import draw_each
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Actor, Critics, Features
-from jaxwm.models.layers import Network
-from jaxwm.settings import Fraction, NonNegative
+from jaxwm.nn.distributions import draw_each
+from jaxwm.nn.heads import Actor, Critics, Features
+from jaxwm.nn.layers import Network
+from jaxwm.nn.losses import masked_mean
+from jaxwm.settings import Fraction, Needs, NonNegative
 
 _SATURATED = 2.0
 

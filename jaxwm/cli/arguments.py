@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jaxwm import __version__, suggestions
+from jaxwm import __version__, errors
 from jaxwm.cli import commands
 from jaxwm.data.config import Quality
 from jaxwm.errors import UserError
@@ -30,7 +30,7 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if choices := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
             valid = [name.strip("' ") for name in choices[2].split(",")]
-            if nearest := suggestions.nearest(choices[1], valid):
+            if nearest := errors.nearest_names(choices[1], valid):
                 message += f"; did you mean {nearest[0]!r}?"
         raise UserError(f"{message} (see {self.prog} --help)")
 

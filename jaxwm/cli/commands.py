@@ -1,16 +1,21 @@
 """One function per command. Each imports what it needs, so that `--help` and errors are quick."""
 
+import ast
 import contextlib
+import functools
+import inspect
+import itertools
 import json
 import os
 import re
 import sys
+import textwrap
+import typing
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 
 import jaxwm
-from jaxwm import folders, settings
-from jaxwm.cli import keys
+from jaxwm import files, settings
 from jaxwm.errors import UserError
 from jaxwm.reporting.console import show_messages
 
@@ -76,10 +81,10 @@ def config(options: Namespace) -> None:
             "To see those here, give it as --config.env.episode_steps=N.",
             file=sys.stderr,
         )
-    meanings = keys.meanings(config)
+    meanings = key_meanings(config)
     lines = []
     for key, value in settings.flatten(config).items():
-        setting = f"{key}={keys.spell(value)}"
+        setting = f"{key}={spell_value(value)}"
         lines.append(f"{setting:<44}  {meanings[key]}".rstrip())
     # In one write, so that `| head` cannot close the pipe half way.
     sys.stdout.write("\n".join(lines) + "\n")
@@ -144,8 +149,8 @@ def status(options: Namespace) -> None:
 
 def plot(options: Namespace) -> None:
     """Draws a figure that compares runs, writes its points beside it, and prints final scores."""
-    from jaxwm.reporting import comparison, scores
-    from jaxwm.reporting.paper_figure import Look
+    from jaxwm.plotting import comparison, scores
+    from jaxwm.plotting.comparison import Look
 
     show_messages()
     look = Look(options.title, options.xlabel, options.ylabel, options.size, options.band != "none")
@@ -185,11 +190,11 @@ def dataset_collect(options: Namespace) -> None:
     from jaxwm.data.dataset import Dataset
     from jaxwm.runs import run_folder
     from jaxwm.training import dataset_maker
-    from jaxwm.training.task_dataset_maker import TaskCollection
+    from jaxwm.training.dataset_maker import TaskCollection
     from jaxwm.training.train import starting, train_on
 
     show_messages()
-    folders.require_empty(options.out)
+    files.require_empty(options.out)
     if options.episodes and options.quality.endswith("replay"):
         raise UserError(f"--episodes would do nothing: {options.quality} is all that training saw")
     if options.held_out and not options.tasks:
@@ -265,3 +270,59 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+# Describes config keys. A key's meaning is the comment above its dataclass field.
+
+
+def key_meanings(config: object) -> dict[str, str]:
+    """By dotted name, the comment of each key and section, and a key's choices if it has any."""
+    found = {}
+    for prefix, section in settings.sections(config):
+        kind: type = type(section)
+        comments: dict[str, str] = {}
+        # A field that is declared again without a comment keeps that of its base.
+        for base in reversed(kind.__mro__):
+            comments |= _comments(base)
+        for name, hint in typing.get_type_hints(kind).items():
+            meaning = comments.get(name, "")
+            if choices := _choices(hint):
+                meaning += f" Choices: {', '.join(f'`{choice}`' for choice in choices)}."
+            found[prefix + name] = meaning.strip()
+    return found
+
+
+def spell_value(value: object) -> str:
+    """A value as it is typed after `--config.KEY=`."""
+    if isinstance(value, tuple):
+        return ",".join(map(spell_value, value))
+    if isinstance(value, dict):
+        return json.dumps(value)
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
+
+
+@functools.cache
+def _comments(kind: type) -> dict[str, str]:
+    """The comments above the fields that a class itself declares, if its source can be read."""
+    try:
+        source = textwrap.dedent(inspect.getsource(kind))
+        definition = typing.cast(ast.ClassDef, ast.parse(source).body[0])
+    except (OSError, TypeError, SyntaxError):
+        return {}
+    lines = [line.strip() for line in source.split("\n")]
+    comments = {}
+    for node in definition.body:
+        upwards = reversed(lines[: node.lineno - 1])
+        block = list(itertools.takewhile(lambda line: line.startswith("#"), upwards))
+        if block and isinstance(node, ast.AnnAssign):
+            comments[ast.unparse(node.target)] = " ".join(x.lstrip("# ") for x in reversed(block))
+    return comments
+
+
+def _choices(hint: object) -> list[object]:
+    """The values of each `Literal` in a type."""
+    if typing.get_origin(hint) is typing.Literal:
+        return list(typing.get_args(hint))
+    return [choice for inner in typing.get_args(hint) for choice in _choices(inner)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxwm import folders
+from jaxwm import files
 from jaxwm.data import recording, stored
 from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Layout, Rows
@@ -226,6 +226,6 @@ def _restore_file(
 def drop_unneeded(folder: Path, needed: Iterable[Entry]) -> None:
     """Deletes the chunks that are not `needed`, and what a killed save left behind."""
     names = {chunk.file_name for chunk in needed}
-    for path in folders.named(folder, _FILE_NAME):
+    for path in files.children_named(folder, _FILE_NAME):
         if path.name not in names:
             path.unlink()

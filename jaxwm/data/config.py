@@ -4,8 +4,7 @@ import dataclasses
 from typing import Annotated, Literal
 
 from jaxwm.errors import UserError
-from jaxwm.key_rules import FOR_META_RL, PATH, RESUMABLE, Needs
-from jaxwm.settings import Batch, Count, Fraction, Range
+from jaxwm.settings import FOR_META_RL, PATH, RESUMABLE, Batch, Count, Fraction, Needs, Range
 
 Quality = Literal["random", "medium", "medium-replay", "replay", "expert"]
 

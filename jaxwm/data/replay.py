@@ -9,8 +9,7 @@ import numpy as np
 from jaxwm.aliases import Array
 from jaxwm.data.rows import Layout, Rows, row_bytes
 from jaxwm.integers import round_up
-from jaxwm.key_rules import RESUMABLE
-from jaxwm.settings import Count
+from jaxwm.settings import RESUMABLE, Count
 
 # The slot of a row that is all zeros.
 PADDING = -1

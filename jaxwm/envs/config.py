@@ -2,18 +2,88 @@
 
 import dataclasses
 import functools
+import importlib
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
+import gymnasium
+
+from jaxwm import errors
 from jaxwm.aliases import Settings
-from jaxwm.envs import names, plugins
-from jaxwm.envs.distractions.config import DistractionConfig, Split
+from jaxwm.envs import plugins, rendering
 from jaxwm.envs.families import FAMILIES
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import as_reference
 from jaxwm.integers import ceil_div
-from jaxwm.key_rules import RESUMABLE, Needs
-from jaxwm.settings import Convert, Count, Environments, Natural, NoneOrSeveral, Range
+from jaxwm.settings import (
+    PATH,
+    RESUMABLE,
+    Convert,
+    Count,
+    Environments,
+    Natural,
+    Needs,
+    NoneOrSeveral,
+    Range,
+)
+
+Split = Literal["train", "val"]
+
+
+class Level(NamedTuple):
+    """How far camera and colours may stray, and how many clips each split uses. None is all."""
+
+    scale: float
+    train: int | None
+    val: int | None
+
+
+LEVELS = {
+    "easy": Level(0.1, 4, 4),
+    "medium": Level(0.2, 8, 8),
+    "hard": Level(0.3, None, None),
+    "hard_bg": Level(0, None, None),
+    "pse": Level(0, 2, None),
+}
+
+_IF_ON = Needs("difficulty", none_of=("none",))
+_IF_MOVING = Needs("difficulty", one_of=tuple(name for name in LEVELS if LEVELS[name].scale))
+
+
+@dataclasses.dataclass(frozen=True)
+class DistractionConfig:
+    """What changes in a dm_control task's frames, and never in its physics."""
+
+    # The level of the Distracting Control Suite. `hard_bg` and `pse` change only the background.
+    difficulty: Literal["none", "easy", "medium", "hard", "hard_bg", "pse"] = "none"
+    # Distractions change at every simulator step. Otherwise they are drawn at each reset, and held.
+    dynamic: Annotated[bool, _IF_ON] = True
+    # Distracts by moving and rolling the camera.
+    camera: Annotated[bool, _IF_MOVING] = True
+    # Distracts by shifting the colours of materials.
+    colour: Annotated[bool, _IF_MOVING] = True
+    # Distracts by playing a video clip in place of the sky.
+    background: Annotated[bool, _IF_ON] = True
+    # Background clips: the DAVIS 2017 folder, or one with `train` and `val`. By default, generated.
+    clips: Annotated[str | None, _IF_ON, Needs("background"), PATH] = None
+    # The split of the background clips that evaluations use.
+    evaluate_on: Annotated[Split, _IF_ON, Needs("background")] = "val"
+    # Adds the undistracted frame as `clean_image`, a target for CoRe's decoder.
+    paired: bool = False
+
+    @property
+    def is_on(self) -> bool:
+        """Whether there is any distraction."""
+        return self.difficulty != "none"
+
+    def check(self) -> None:
+        """Refuses a difficulty with all of its parts turned off."""
+        moves = self.is_on and LEVELS[self.difficulty].scale and (self.camera or self.colour)
+        if self.is_on and not (moves or self.background):
+            raise UserError(f"nothing is left of the {self.difficulty} env.distraction")
+
+
+# Which environment to run, and how.
 
 # Hafner et al. 2019, appendix A.
 _PUBLISHED_REPEATS = {
@@ -218,7 +288,7 @@ class EnvConfig:
     def check(self) -> None:
         """Refuses a name of no known form, and settings that its family would ignore."""
         if self.family == "factory" and ":" not in self.name:
-            raise names.of_no_form(self.name)
+            raise unknown_env_name(self.name)
         if self.family == "meta" and self.task not in FAMILIES:
             raise unknown("env.name", self.name, [f"meta/{name}" for name in FAMILIES])
         if self.family == "playground" and self.observation == "pixels":
@@ -275,3 +345,27 @@ def budget_for(env: EnvConfig, usual: int) -> int:
         return usual
     limit = episode_limit(env)
     return max(min(max(_EPISODES * limit, _LEAST_STEPS), usual), _LEAST_EPISODES * limit)
+
+
+# The names of the built-in environments, for telling a user which one was meant.
+
+
+def dm_control_tasks() -> dict[str, tuple[str, str]]:
+    """The domain and task of each dmc/ name. MuJoCo's back end must have been chosen."""
+    suite = importlib.import_module("dm_control.suite")
+    return {f"dmc/{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
+
+
+def unknown_env_name(name: str) -> UserError:
+    """The error for an `env.name` that starts with no family, and names no factory."""
+    rendering.choose_backend(required=False)
+    known = [*dm_control_tasks(), *(f"meta/{family}" for family in FAMILIES)]
+    known += [f"gym/{task_id}" for task_id in gymnasium.registry]
+    if plugins.usual_for(name):
+        known.append(f"gym/{name}")
+    if errors.nearest_names(name, known):
+        return unknown("env.name", name, known)
+    return UserError(
+        f"env.name {name!r} must look like 'dmc/cartpole-swingup', 'gym/Pendulum-v1', "
+        "'atari/pong', 'meta/point-robot' or 'package.module:factory'"
+    )

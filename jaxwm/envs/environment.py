@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, cast
 import gymnasium
 import numpy as np
 
-from jaxwm.envs import wrappers
+from jaxwm.envs import simulators
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.rendering import advice_for
 from jaxwm.envs.simulators import GymSimulator, make_simulator
@@ -111,7 +111,7 @@ class Environment:
         """Refuses a wrapper that does not start alike, although the environment inside it does."""
         with self._named("setup"):
             if isinstance(self._simulator, GymSimulator) and not self._config.stateful_wrappers:
-                wrappers.refuse_unsteady(self._simulator.env)
+                simulators.refuse_unsteady_wrappers(self._simulator.env)
 
     def draw_tasks(self, request: tuple[int, int, int]) -> np.ndarray:
         """A family's vectors, [training + held out, D], for a seed and those two counts."""

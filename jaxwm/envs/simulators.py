@@ -1,21 +1,27 @@
-"""Gives Gymnasium and dm_env environments one interface, still in their own units."""
+"""Gives Gymnasium, dm_env, Atari and Crafter one interface, still in their own units."""
 
+import collections
 import contextlib
+import copy
 import functools
 import importlib
+import importlib.util
 import inspect
 import logging
+import random
+import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from PIL import Image
 
 from jaxwm.aliases import PyTree
-from jaxwm.envs import games, names, plugins, robotics, spaces, tasks, wrappers
-from jaxwm.envs.config import EnvConfig
+from jaxwm.envs import plugins, spaces, tasks
+from jaxwm.envs.config import EnvConfig, dm_control_tasks
 from jaxwm.envs.families import FAMILIES
 from jaxwm.envs.spec import ACTION_MASK
 from jaxwm.errors import UserError, unknown
@@ -25,7 +31,7 @@ from jaxwm.imports import import_object
 StepResult = tuple[PyTree, object, bool, bool, object]
 
 # Imported only when it is needed, so that other environments need no JAX.
-_JAX_SIMULATOR = "jaxwm.device_envs.on_host:JaxSimulator"
+_JAX_SIMULATOR = "jaxwm.jax_envs.environment:JaxSimulator"
 
 
 class Simulator(Protocol):
@@ -56,14 +62,14 @@ def make_simulator(config: EnvConfig, render_size: int | None) -> Simulator:
     if config.family == "meta":
         return GymSimulator(_load_family(config, render_size))
     if config.family == "atari":
-        return games.Atari(config)
+        return Atari(config)
     if config.family == "crafter":
-        return games.Crafter(config)
+        return Crafter(config)
     if config.family == "playground":
         return import_object(_JAX_SIMULATOR)(config)
     env = _load_gymnasium(config, render_size) if config.family == "gym" else _load_own(config)
     if not config.stateful_wrappers:
-        wrappers.refuse_stateful(env[0] if isinstance(env, tuple) and env else env, _is_jax(env))
+        refuse_stateful_wrappers(env[0] if isinstance(env, tuple) and env else env, _is_jax(env))
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise UserError("expected one environment, got a vector of them; env.count makes copies")
     if _is_jax(env):
@@ -213,7 +219,7 @@ class DistractedSimulator(SuiteSimulator):
     """A dm_control task under distractions. If they are paired, `twin` follows it without them."""
 
     def __init__(self, config: EnvConfig, render_size: int | None) -> None:
-        from jaxwm.envs.distractions.scene import Scene  # SciPy would slow every worker's start.
+        from jaxwm.envs.distractions import Scene  # SciPy would slow every worker's start.
 
         super().__init__(config, render_size)
         self.scene = Scene(self._env.physics, config)
@@ -260,7 +266,7 @@ def _flag(name: str, value: object) -> bool:
 
 def _load_own(config: EnvConfig) -> Any:
     factory = import_object(config.name)
-    robotics.mend_if_loaded()
+    plugins.mend_robotics_if_loaded()
     return factory(**config.options)
 
 
@@ -288,7 +294,7 @@ def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env
         # The camera aims at whatever the first frame shows, which must not depend on the episode.
         env.reset(seed=0)
         env.render()
-    return robotics.Kitchen(env) if name == "FrankaKitchen-v1" else env
+    return plugins.Kitchen(env) if name == "FrankaKitchen-v1" else env
 
 
 def _load_family(config: EnvConfig, render_size: int | None) -> gymnasium.Env:
@@ -305,7 +311,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:
     suite = importlib.import_module("dm_control.suite")
-    known = names.dm_control_tasks()
+    known = dm_control_tasks()
     if config.name not in known:
         raise unknown("env.name", config.name, known)
     logging.getLogger("absl").addFilter(_is_news)
@@ -323,3 +329,165 @@ def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:
         model.vis.quality.numstacks = 6
         model.mat_reflectance[:] = 0
     return env
+
+
+# Atari 100k and Crafter, as DreamerV3 plays them.
+
+_MOST_NO_OPS = 30
+_CRAFTER_TASKS = ("reward", "noreward")
+
+
+class Atari:
+    """A game with its own actions alone, none of them sticky, and up to 30 no-ops at the start.
+
+    A step is one frame. Losing a life ends nothing, and rewards are not clipped. The state is the
+    console's memory.
+    """
+
+    def __init__(self, config: EnvConfig) -> None:
+        _require("ale_py", config)
+        games = import_object("ale_py.roms:get_all_rom_ids")()
+        if config.task not in games:
+            raise unknown("env.name", config.name, [f"atari/{game}" for game in games])
+        options = {"repeat_action_probability": 0.0, "max_num_frames_per_episode": 108_000}
+        make = import_object("ale_py.env:AtariEnv")
+        self._env = make(config.task, obs_type="ram", frameskip=1, **options | config.options)
+        self._screens: collections.deque[np.ndarray] = collections.deque(maxlen=2)
+        self.observation_space = self._env.observation_space
+        self.action_space = self._env.action_space
+
+    def reset(self, seed: int) -> np.ndarray:
+        self._env.reset(seed=seed)
+        console = self._env.ale
+        for _ in range(np.random.default_rng(seed).integers(_MOST_NO_OPS + 1)):
+            console.act(0)
+            if console.game_over():
+                console.reset_game()
+        self._screens.clear()
+        self._screens.append(console.getScreenRGB())
+        return console.getRAM()
+
+    def step(self, action: np.ndarray | int) -> "StepResult":
+        memory, reward, terminated, truncated, _ = self._env.step(action)
+        self._screens.append(self._env.ale.getScreenRGB())
+        return memory, reward, terminated, truncated, {}
+
+    def render(self, size: int) -> np.ndarray:
+        # Many games draw each sprite only in every other frame.
+        screen = Image.fromarray(np.max(self._screens, 0))
+        return np.asarray(screen.resize((size, size), Image.Resampling.BILINEAR))
+
+    def close(self) -> None:
+        self._env.close()
+        # ALE reports a console that outlives the interpreter as a leak, in 20 lines.
+        self._env.ale = None
+
+
+class Crafter:
+    """Crafter (Hafner 2022). Its info has a 1 for each achievement, in the step that unlocks it."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        _require("crafter", config)
+        if config.task not in _CRAFTER_TASKS:
+            raise unknown("env.name", config.name, [f"crafter/{x}" for x in _CRAFTER_TASKS])
+        if not config.renders_observations:
+            raise UserError("Crafter has no state to observe; set env.observation=pixels")
+        self._size = config.image_size
+        self._options = {"reward": config.task == "reward", "size": self._size, **config.options}
+        self._env = self._make(seed=0)
+        frames = gymnasium.spaces.Box(0, 255, (self._size, self._size, 3), np.uint8)
+        self.observation_space: gymnasium.Space = frames
+        self.action_space: gymnasium.Space = gymnasium.spaces.Discrete(self._env.action_space.n)
+
+    def reset(self, seed: int) -> np.ndarray:
+        self._env = self._make(seed)  # Only its constructor takes a seed.
+        self._unlocked: set[str] = set()
+        self._frame = self._env.reset()
+        return self._frame
+
+    def step(self, action: np.ndarray | int) -> "StepResult":
+        self._frame, reward, is_over, info = self._env.step(action)
+        before = self._unlocked
+        self._unlocked = {name for name, count in info["achievements"].items() if count}
+        news = {name: name in self._unlocked - before for name in info["achievements"]}
+        has_died = info["discount"] == 0
+        return self._frame, reward, has_died, is_over and not has_died, news
+
+    def render(self, size: int) -> np.ndarray:
+        # Drawing again would take the night's noise from the game's own generator.
+        return np.asarray(Image.fromarray(self._frame).resize((size, size), Image.Resampling.BOX))
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+    def _make(self, seed: int) -> Any:
+        env = import_object("crafter:Env")(seed=seed, **self._options)
+        # It picks creatures from a set, whose order follows their addresses in memory.
+        balance = env._balance_chunk
+        env._balance_chunk = lambda chunk, held: balance(chunk, sorted(held, key=_position))
+        return env
+
+
+def _position(creature: Any) -> tuple[int, ...]:
+    return tuple(creature.pos)
+
+
+def _require(module: str, config: EnvConfig) -> None:
+    if not importlib.util.find_spec(module):
+        extra = config.family
+        raise UserError(f'{config.name} needs the {extra} extra: pip install ".[{extra}]"')
+
+
+# Refuses wrappers whose state would change a score, since no checkpoint or export holds it.
+
+_STATISTICS = re.compile(r"Running(Mean|Stat|Norm|Moment)")
+# JAX wrappers keep their statistics in the state, and so are known only by name.
+_JAX_NORMALISER = re.compile(r"Normali[sz]e(Vec)?(Obs|Rew)")
+
+
+def wrapper_layers(env: Any) -> Iterator[Any]:
+    """An environment's wrappers from the outermost in, and then the environment itself."""
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        own = getattr(env, "__dict__", {})
+        env = next((own[x] for x in ("env", "_env") if hasattr(own.get(x), "step")), None)
+
+
+def refuse_stateful_wrappers(env: Any, is_jax: bool) -> None:
+    """Refuses a wrapper that keeps running statistics, unless they are frozen."""
+    for wrapper in list(wrapper_layers(env))[:-1]:
+        kinds = (type(x).__name__ for x in vars(wrapper).values())
+        is_named = is_jax and _JAX_NORMALISER.search(type(wrapper).__name__)
+        is_moving = vars(wrapper).get("_update_running_mean", True)
+        if is_moving and (is_named or any(map(_STATISTICS.search, kinds))):
+            raise _refusal(wrapper, "keeps running statistics")
+
+
+def refuse_unsteady_wrappers(env: Any) -> None:
+    """Refuses the innermost wrapper that does not start alike, if the environment itself does."""
+    innermost, *around = reversed(list(wrapper_layers(env)))
+    if hasattr(innermost, "observation_space") and around and _starts_alike(innermost):
+        for wrapper in around:
+            if not _starts_alike(wrapper):
+                raise _refusal(wrapper, "changes what one seed's episode shows from time to time")
+
+
+def _starts_alike(env: Any) -> bool:
+    def start(seed: int) -> Any:
+        # Noise from the global generators is no state.
+        random.seed(seed)
+        np.random.seed(seed)
+        return copy.deepcopy(env.reset(seed=seed)[0])
+
+    first, _, again = map(start, (0, 1, 0))
+    return data_equivalence(first, again)
+
+
+def _refusal(wrapper: Any, fault: str) -> UserError:
+    return UserError(
+        f"its wrapper {type(wrapper).__name__} {fault}, so one policy would get different scores "
+        "in its run, in `evaluate` and once exported. Leave it out: jaxwm scales readings and "
+        "rewards itself. env.stateful_wrappers=true accepts it"
+    )

@@ -1,5 +1,6 @@
 """Evaluates a saved policy, and writes its results, videos and recordings."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -12,31 +13,35 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxwm import files, folders, machine, redaction, settings
+from jaxwm import files, machine, redaction, settings
 from jaxwm.aliases import Json, PyTree, Settings
+from jaxwm.data import rows
+from jaxwm.data.formats import native
+from jaxwm.data.recording import Task
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.evaluation import seed_check
-from jaxwm.evaluation.device_evaluator import evaluator_class
-from jaxwm.evaluation.episodes import SUCCESSES
 from jaxwm.evaluation.evaluator import (
+    SUCCESSES,
+    Episode,
+    Evaluator,
+    check_seeding,
     columns,
+    evaluator_class,
     summarise,
     video_size,
     warn_of_generated_clips,
 )
-from jaxwm.evaluation.recorder import Recorder
 from jaxwm.evaluation.reports import Reports, write_episode_video, write_pictures
 from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference.actor import Actor
-from jaxwm.key_rules import matches
 from jaxwm.parallel.process import prepared
 from jaxwm.reporting import tables
 from jaxwm.reporting.console import optional
-from jaxwm.runs import provenance, random_streams, trust
+from jaxwm.runs import provenance, random_streams, run_folder
 from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
 from jaxwm.runs.weights import Weights, read_weights
+from jaxwm.settings import key_matches
 
 _ALL = sys.maxsize
 _KEYS_READ = ("seed", "env", "evaluation", "quick_compile")
@@ -93,14 +98,14 @@ def evaluate(
 def score(request: Request) -> dict[str, Json]:
     """Evaluates a checkpoint. With no options, it repeats the evaluation that training made."""
     for folder in filter(None, (request.record, request.out)):
-        folders.require_empty(folder)
+        files.require_empty(folder)
     with prepared(), contextlib.ExitStack() as stack:
         weights = read_weights(request.run, request.step, request.trust)
         config = _overridden(weights.config, request)
         _require_usable(weights, config, request.overrides)
         config.require_effective(weights.spec)
         provenance.warn_of_other_versions(weights.path, weights.description)
-        record, out = stack.enter_context(folders.staged_together(request.record, request.out))
+        record, out = stack.enter_context(files.staged_together(request.record, request.out))
         out = out or stack.enter_context(_folder_for_results(weights))
         result = _score(weights, config, dataclasses.replace(request, record=record), out)
     return result | {"folder": str(request.out)} if request.out and "folder" in result else result
@@ -137,9 +142,9 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
     warn_of_generated_clips(env := config.evaluation_env)
     workers = env.count * env.worker_bytes if env.uses_workers else 0
     machine.require_room(workers, "the environments' workers need about", "lower evaluation.envs")
-    with Pool(env, size) as pool, folders.on_disk(out, writes=True) as pictures:
+    with Pool(env, size) as pool, files.on_disk(out, writes=True) as pictures:
         pool.spec.require_same(weights.spec, f"the policy in {weights.path}")
-        seed_check.check(pool)
+        check_seeding(pool)
         limit = config.evaluation.max_steps
         count = request.episodes or config.evaluation.episodes
         actor = Actor(agent, config.quick_compile)
@@ -207,8 +212,10 @@ def _require_usable(weights: Weights, config: Config, overrides: Settings) -> No
     """Refuses a stranger's code, and a setting that an export has withheld."""
     if not weights.is_trusted:
         unpickles = config.agent.adapts and config.dataset.allow_pickle
-        named = trust.env_code(config.env, overrides) + ["dataset.allow_pickle"] * unpickles
-        trust.refuse(weights.path, named)
+        named = (
+            run_folder.named_env_code(config.env, overrides) + ["dataset.allow_pickle"] * unpickles
+        )
+        run_folder.refuse_untrusted(weights.path, named)
     options = {f"env.options.{key}": value for key, value in config.env.options.items()}
     for key, value in (options | settings.flatten(config)).items():
         if key.startswith(("env.", "agent.")) and redaction.WITHHELD in str(value):
@@ -219,14 +226,41 @@ def _overridden(config: Config, request: Request) -> Config:
     config = config.override(request.overrides)
     agent = config.agent
     for key in request.overrides:
-        if matches(key, agent.exploring_keys):
+        if key_matches(key, agent.exploring_keys):
             if not request.stochastic:
                 raise UserError(f"{key} needs --stochastic")
-        elif matches(key, _VIDEO_KEYS):
+        elif key_matches(key, _VIDEO_KEYS):
             if not request.video:
                 raise UserError(f"{key} needs --video")
         elif key in tasks_of(config).dataset_keys:
             continue
-        elif key == "env.count" or not matches(key, _KEYS_READ + agent.acting_keys):
+        elif key == "env.count" or not key_matches(key, _KEYS_READ + agent.acting_keys):
             raise UserError(f"{key} cannot be changed in an evaluation")
     return config.checked()
+
+
+# Saves an evaluation's episodes as a dataset.
+
+
+class Recorder:
+    """Writes each episode as it comes, or those of several tasks by task at the end."""
+
+    def __init__(self, folder: Path, evaluator: Evaluator) -> None:
+        self._folder = folder
+        self._evaluator = evaluator
+        self._pool = evaluator.pool
+        self._by_task: dict[Task, list[rows.Rows]] = collections.defaultdict(list)
+
+    def add(self, episode: Episode) -> None:
+        """Takes a recorded episode."""
+        if task := self._evaluator.task_of(episode):
+            self._by_task[task].append(episode.rows)
+        else:
+            native.write_episode(self._folder, episode.number, episode.rows)
+
+    def finish(self) -> None:
+        """Writes what is left."""
+        for number, episodes in enumerate(self._by_task.values()):
+            native.write_task(self._folder, number, rows.concatenate(episodes))
+        details = {"tasks": [task.vector for task in self._by_task]} if self._by_task else {}
+        native.write_header(self._folder, self._pool.spec, self._pool.config, **details)

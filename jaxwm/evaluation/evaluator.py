@@ -1,29 +1,104 @@
-"""Runs seeded episodes with a fixed policy. Nothing here touches training."""
+"""Runs seeded episodes with a fixed policy, on the host or on the devices, and adds them up."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxwm.agents.report import Report
+from jaxwm.agents.base import Report
 from jaxwm.aliases import Array, PyTree
 from jaxwm.data import rows
 from jaxwm.data.recording import Task
 from jaxwm.data.rows import Layout, Rows
 from jaxwm.envs import tasks
-from jaxwm.envs.config import EnvConfig
-from jaxwm.envs.environment import PhysicsFailure, Step
+from jaxwm.envs.config import EnvConfig, episode_limit
+from jaxwm.envs.environment import FINAL_SUCCESS, SUCCESS_KEYS, PhysicsFailure, Step
 from jaxwm.envs.pool import Pool
+from jaxwm.envs.rendering import PIXEL_TOLERANCE
 from jaxwm.envs.spec import Observation, Spec
-from jaxwm.evaluation.episodes import SUCCESSES, Tally, count_failure
-from jaxwm.inference.actor import Actor, RandomActor, require_finite
+from jaxwm.errors import UserError
+from jaxwm.inference.actor import (
+    Actor,
+    Episodes,
+    Played,
+    Player,
+    RandomActor,
+    require_finite,
+    where_envs,
+)
+from jaxwm.integers import ceil_div
+from jaxwm.parallel.devices import Program
 from jaxwm.reporting import videos
 from jaxwm.runs import random_streams
 from jaxwm.runs.random_streams import Purpose
 
 log = logging.getLogger(__name__)
+
+_MAX_FAILURES_IN_A_ROW = 10
+# An episode's metrics of success: at its last step, and at any.
+SUCCESSES = FINAL_SUCCESS, "success"
+_MAX_INFO_KEYS = 100
+
+
+@dataclasses.dataclass
+class Tally:
+    """An episode's seed and running totals."""
+
+    seed: int
+    decisions: int = 0
+    simulator_steps: int = 0
+    reward: float = 0.0
+    # Sums of the agent's own rewards, if it gave them from the first decision on.
+    agent_returns: dict[str, float] = dataclasses.field(default_factory=dict)
+    # Per number in the environment's info: its sum, and the steps that had it.
+    info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    success: bool | None = None
+    final_success: bool = False
+
+    def add(self, step: Step, rewards: Mapping[str, float]) -> None:
+        """Counts one decision. `rewards` are the agent's own, such as a model's prediction."""
+        self.decisions += 1
+        self.simulator_steps += step.simulator_steps
+        self.reward += step.reward
+        for name, value in rewards.items():
+            if self.decisions == 1 or name in self.agent_returns:
+                self.agent_returns[name] = self.agent_returns.get(name, 0) + value
+        for info in step.infos:
+            keys = info.keys() & {FINAL_SUCCESS} or info.keys() & SUCCESS_KEYS
+            self.final_success = any(info[key] > 0 for key in keys)
+            for key, number in info.items():
+                if key in SUCCESS_KEYS:
+                    self.success = self.success or number > 0
+                elif key != FINAL_SUCCESS and (key in self.info or len(self.info) < _MAX_INFO_KEYS):
+                    total, count = self.info.get(key, (0, 0))
+                    self.info[key] = [total + number, count + 1]
+
+    def values(self) -> dict[str, float]:
+        """The episode's metrics. Info is summed, or averaged if its key contains `_mean`."""
+        values = {"return": self.reward, "length": self.simulator_steps}
+        if self.success is not None:
+            values |= {FINAL_SUCCESS: int(self.final_success), "success": int(self.success)}
+        for name, total in self.agent_returns.items():
+            values[f"{name.removesuffix('reward')}return"] = total
+        for key, (total, count) in self.info.items():
+            values[f"info/{key}"] = total / count if "_mean" in key else total
+        return values
+
+
+def count_failure(in_a_row: int, failure: PhysicsFailure) -> int:
+    """Counts an episode that physics cut short, and stops the run if that keeps happening."""
+    if in_a_row + 1 >= _MAX_FAILURES_IN_A_ROW:
+        raise UserError(f"physics failed in {in_a_row + 1} episodes in a row: {failure.message}")
+    log.warning("Physics failed, so the episode is truncated: %s", failure.message)
+    return in_a_row + 1
+
+
+# Runs seeded episodes with a fixed policy. Nothing here touches training.
 
 _VIDEO_SIZE = 256
 _SIDES = np.array([[-1], [1]])
@@ -233,3 +308,176 @@ def summarise(tallies: list[Tally], env: EnvConfig) -> dict[str, float]:
 def _caption(tally: Tally, step: Step, rewards: dict[str, float]) -> dict[str, float]:
     totals = {"step": tally.simulator_steps, "return": tally.reward, "reward": step.reward}
     return totals | rewards | {f"info/{k}": x for info in step.infos[-1:] for k, x in info.items()}
+
+
+# Runs seeded episodes in a JAX environment, many decisions to a compiled call.
+
+# Longer calls would play on for longer after every episode has ended.
+_MAX_DECISIONS_PER_CALL = 100
+
+
+def evaluator_class(pool: Pool) -> type[Evaluator]:
+    """The evaluator for a pool's kind of environment."""
+    return DeviceEvaluator if pool.config.is_jax else Evaluator
+
+
+@dataclasses.dataclass
+class DeviceEvaluator(Evaluator):
+    """Plays the episodes that `Evaluator` would. To render a video, it leaves them to that."""
+
+    is_random: bool = False
+
+    def at_random(self, count: int) -> Iterator[Episode]:
+        player = dataclasses.replace(self, is_random=True, physics_errors=0)
+        return player.run(None, count)
+
+    def run(
+        self,
+        policy: PyTree,
+        count: int,
+        recorded: int = 0,
+        filmed: int = 0,
+        conditions: Sequence[Condition] = (),
+    ) -> Iterator[Episode]:
+        if conditions or (filmed and self.video_size):
+            yield from super().run(policy, count, recorded, filmed, conditions)
+            return
+        in_a_row = 0
+        for first in range(0, count, self.pool.count):
+            numbers = range(first, min(first + self.pool.count, count))
+            for episode, has_failed in self._side_by_side(policy, numbers, recorded, filmed):
+                in_a_row = self._count(in_a_row, self._failure) if has_failed else 0
+                yield episode
+
+    def _side_by_side(
+        self, policy: PyTree, numbers: range, recorded: int, filmed: int
+    ) -> Iterator[tuple[Episode, bool]]:
+        """Yields each episode as it ends, and whether its physics has failed."""
+        _, play = self._programs
+        episodes = self._start_all(numbers)
+        observations, seeds = jax.device_get((episodes.observation, episodes.seed))
+        layout = rows.layout(self.pool.spec)
+        running = {}
+        for index, (number, seed) in enumerate(zip(numbers, seeds.tolist(), strict=False)):
+            step = Step({key: x[index] for key, x in observations.items()})
+            flags = number < recorded, number < filmed
+            running[index] = Episode(number, Tally(seed), step.observation, layout, *flags)
+            self._record(index, running[index], step, None, None)
+        while running:
+            episodes, tape = play(policy, episodes)
+            tape = jax.device_get(tape)
+            for index in list(running):
+                own = jax.tree.map(operator.itemgetter(np.s_[:, index]), tape)
+                if (has_failed := self._follow(running[index], own)) is not None:
+                    yield running.pop(index), has_failed
+            self.on_decision()
+
+    def _start_all(self, numbers: range) -> Episodes:
+        """Resets each episode, and again with its next seed if the physics fails at once."""
+        start, _ = self._programs
+        derive = functools.partial(random_streams.derive, self.seed, Purpose.EVALUATION_EPISODE)
+        failures = [0] * len(numbers)
+        while True:
+            seeds = np.array(list(map(derive, numbers, failures)), np.uint32)
+            # Idle places repeat other episodes, so that the batch's shape never changes.
+            episodes = start(None, np.resize(seeds, self.pool.count))
+            failed = np.flatnonzero(np.asarray(episodes.is_over)[: len(numbers)])
+            if not len(failed):
+                return episodes
+            for index in failed:
+                failures[index] = self._count(failures[index], self._failure)
+
+    @property
+    def _failure(self) -> PhysicsFailure:
+        return PhysicsFailure.of_jax(self.pool.config.name)
+
+    def _follow(self, episode: Episode, tape: Played) -> bool | None:
+        """Adds decisions, [T, ...], to an episode. If it ends, says whether its physics failed."""
+        outcome = tape.outcome
+        rewards, lengths = outcome.reward.tolist(), outcome.simulator_steps.tolist()
+        for t, (reward, length) in enumerate(zip(rewards, lengths, strict=True)):
+            if not outcome.is_finite[t]:
+                require_finite(tape.action[t])
+                self.pool.compiled.refuse(int(outcome.misfit[t]))
+                return True
+            observation, metrics, extras = (
+                {name: x[t] for name, x in arrays.items()}
+                for arrays in (outcome.observation, outcome.metrics, tape.extras)
+            )
+            infos = ({name: float(x) / length for name, x in metrics.items()},) * length
+            flags = bool(outcome.is_last[t]), bool(outcome.is_terminal[t])
+            step = Step(observation, reward, length, *flags, infos)
+            episode.tally.add(step, self.actor.rewards(extras))
+            self._record(0, episode, step, tape.action[t], extras)
+            if step.is_last or episode.tally.simulator_steps >= self.max_steps:
+                return False
+        return None
+
+    @functools.cached_property
+    def _programs(self) -> tuple[Program, Program]:
+        actor, env = self.actor, self.pool.config
+        assert isinstance(actor, Actor)
+        player = Player(actor.agent, self.pool.compiled, self.explore)
+        longest = ceil_div(min(episode_limit(env), self.max_steps), env.action_repeat)
+        length = ceil_div(longest, ceil_div(longest, _MAX_DECISIONS_PER_CALL))
+
+        def play(policy: PyTree, episodes: Episodes) -> tuple[Episodes, Played]:
+            def decision(before: Episodes, _: None) -> tuple[Episodes, Played]:
+                after, played = player.play(policy, before, self.is_random)
+                # An environment may not expect to be stepped far beyond its ending.
+                return where_envs(before.is_over, before, after), played
+
+            return jax.lax.scan(decision, episodes, length=length)
+
+        def start(_: None, seeds: Array) -> Episodes:
+            return player.start(seeds)
+
+        return actor.compile(start, "start"), actor.compile(play, f"play/{length}/{self.is_random}")
+
+
+# Finds out whether an environment starts alike from the same seed, as evaluation relies on.
+
+# An environment with only a few starts may repeat one by chance.
+_TRIALS = 4
+_DECISIONS = 2
+
+
+@random_streams.global_generators_preserved()
+def check_seeding(pool: Pool) -> None:
+    """Warns of an environment that ignores its seed, and refuses a wrapper that spoils it.
+
+    Environment 0 is reset several times. It is stepped only if its actions may be repeated.
+    """
+    if pool.config.repeatable is False or pool.config.is_jax:
+        return
+    first, *others = (_opening(pool) for _ in range(_TRIALS))
+    if not all(_are_alike(first, other) for other in others):
+        pool.call("refuse_unsteady_wrapper", {0: None})
+        log.warning(
+            "%s does not start alike from the same seed, so evaluation will not repeat: one "
+            "checkpoint will get different scores. Draw its randomness from the seed that "
+            "reset(seed=...) is given, or set env.repeatable=false if that cannot be done.",
+            pool.config.name,
+        )
+
+
+def _opening(pool: Pool) -> list[np.ndarray]:
+    """The observations and rewards of an episode's first decisions."""
+    rng, values = np.random.default_rng(0), []
+    step = pool.call("reset", {0: 0})[0]
+    for decisions_left in range(_DECISIONS * pool.config.repeats_actions, -1, -1):
+        if not isinstance(step, Step):
+            break
+        values += [*step.observation.values(), np.array(step.reward)]
+        if step.is_last or not decisions_left:
+            break
+        action = pool.spec.action.sample(rng, pool.spec.mask_in(step.observation))
+        step = pool.call("step", {0: action})[0]
+    return values
+
+
+def _are_alike(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
+    return len(first) == len(second) and all(
+        np.allclose(x, y, atol=PIXEL_TOLERANCE if x.dtype == np.uint8 else 1e-6)
+        for x, y in zip(first, second, strict=True)
+    )

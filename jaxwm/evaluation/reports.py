@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxwm import files
-from jaxwm.agents.base import Agent
-from jaxwm.agents.report import Evaluation, Histograms, Report, Traces, Video
+from jaxwm.agents.base import Agent, Evaluation, Histograms, Report, Traces, Video
 from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.evaluation.evaluator import Episode, Evaluator
 from jaxwm.parallel.devices import jit
-from jaxwm.reporting import figures, pictures, videos
+from jaxwm.reporting import figures, videos
 from jaxwm.reporting.console import optional
 from jaxwm.runs.config import Config, ReportConfig
 
@@ -64,8 +63,8 @@ def write_pictures(folder: Path, report: Report) -> None:
     for name, make in report.items():
         if not callable(make):
             continue
-        is_usual = name in pictures.CAPTIONS
-        stem = folder / (name if is_usual else pictures.OWN_PREFIX + re.sub(r"\W", "_", name))
+        is_usual = name in figures.CAPTIONS
+        stem = folder / (name if is_usual else figures.OWN_PREFIX + re.sub(r"\W", "_", name))
         with optional(f"The picture {name!r}"):
             folder.mkdir(parents=True, exist_ok=True)
             picture = make()

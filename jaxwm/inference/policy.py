@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxwm.agents.base import EMBEDDING
 from jaxwm.aliases import PyTree
-from jaxwm.data.context import read_context
+from jaxwm.data.fitting import read_context
 from jaxwm.errors import UserError
 from jaxwm.inference import units
 from jaxwm.inference.actor import Actor, require_finite

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxwm.aliases import PyTree
+from jaxwm.backend.control_flow import AXIS
 from jaxwm.data.replay import Picks
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
-from jaxwm.maths.spreading import AXIS
 from jaxwm.parallel.hosts import Hosts, equal_shares
 
 # A function of pytrees, before or after it is compiled.

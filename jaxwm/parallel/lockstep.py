@@ -19,8 +19,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxwm.aliases import Array, PyTree
+from jaxwm.backend.control_flow import AXIS
 from jaxwm.data.rows import Rows
-from jaxwm.maths.spreading import AXIS
 from jaxwm.parallel.devices import Devices, Options, Program, from_shards, jit
 
 _RUNS = "runs"

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.aliases import PyTree
+from jaxwm.backend.control_flow import spread
 from jaxwm.errors import UserError
-from jaxwm.maths.distributions import as_gumbel
-from jaxwm.maths.spreading import spread
+from jaxwm.nn.distributions import as_gumbel
 from jaxwm.settings import Batch, NonNegative, Range, Several
 
 

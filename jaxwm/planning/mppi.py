@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.aliases import PyTree
+from jaxwm.backend.control_flow import spread
 from jaxwm.errors import UserError
-from jaxwm.maths.spreading import spread
 from jaxwm.settings import Batch, NoneOrSeveral, NonNegative, Range, Several
 
 # An action with at least this many entries is long.

@@ -1,14 +1,20 @@
-"""Copies metrics and pictures to TensorBoard and Weights & Biases."""
+"""Where a run is watched: TensorBoard, Weights & Biases, a window, a trace, or a bucket."""
 
 import contextlib
+import importlib
 import importlib.util
+import logging
+import os
+import shutil
 import sys
+import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
+import jax
 import numpy as np
 from PIL import Image
 
@@ -17,6 +23,8 @@ from jaxwm.aliases import Json
 from jaxwm.errors import UserError
 from jaxwm.reporting.console import optional
 from jaxwm.reporting.metrics import Row
+
+log = logging.getLogger(__name__)
 
 WANDB_ID = "wandb_id"
 
@@ -145,3 +153,108 @@ class Dashboards:
             with optional(name):
                 call(dashboard)
                 self._open[name] = dashboard
+
+
+# A window that shows frames as they are collected.
+
+WINDOW_SIZE = 256
+
+
+class LiveView:
+    """A pygame window, which needs a display. Closing it leaves training running."""
+
+    def __init__(self, title: str) -> None:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        # An accelerated window would take the OpenGL context away from MuJoCo.
+        os.environ.setdefault("SDL_FRAMEBUFFER_ACCELERATION", "0")
+        self._pygame = pygame = importlib.import_module("pygame")
+        pygame.display.init()
+        driver = pygame.display.get_driver()
+        if driver in ("dummy", "offscreen") and "SDL_VIDEODRIVER" not in os.environ:
+            raise OSError("there is no display")
+        self._window = pygame.display.set_mode((WINDOW_SIZE, WINDOW_SIZE))
+        pygame.display.set_caption(title)
+
+    def show(self, frame: np.ndarray) -> bool:
+        """Draws uint8 [H, W, 3], and says whether the window is still open."""
+        pygame = self._pygame
+        if any(event.type == pygame.QUIT for event in pygame.event.get()):
+            self.close()
+            return False
+        surface = pygame.surfarray.make_surface(frame.swapaxes(0, 1))
+        self._window.blit(pygame.transform.scale(surface, self._window.get_size()), (0, 0))
+        pygame.display.flip()
+        return True
+
+    def close(self) -> None:
+        """Closes the window."""
+        self._pygame.display.quit()
+
+
+# A JAX trace of a few seconds of training.
+
+# A trace grows by megabytes a second, and viewers cut off a long one.
+_SECONDS = 3
+
+
+class Profile:
+    """One trace, which starts after the first round of updates, since that one compiles."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._start: float | None = None
+        self._is_tracing = False
+
+    def note_round(self) -> None:
+        """Tells it that a round of updates has ended."""
+        if self._start is None:
+            self._start = time.monotonic()
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0  # It would slow the host several times over.
+            with optional("The profile"):
+                jax.profiler.start_trace(self._folder, profiler_options=options)
+                self._is_tracing = True
+        elif time.monotonic() - self._start > _SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        """Writes the trace, if one is under way."""
+        if self._is_tracing:
+            self._is_tracing = False
+            with optional("The profile"):
+                jax.profiler.stop_trace()
+                log.info("Wrote a trace to %s.", self._folder)
+
+
+# A local folder for reports, whose writers append to files and start programs.
+
+
+class Outbox:
+    """Where reports go: `local` is the run folder, or a scratch folder copied to its bucket."""
+
+    def __init__(self, folder: Path, keeps: Iterable[str]) -> None:
+        """The files that it `keeps` are carried on from an earlier process."""
+        self._folder = folder
+        self._is_copy = not files.is_local(folder)
+        self.local = Path(tempfile.mkdtemp()) / folder.name if self._is_copy else folder
+        self._sent: dict[Path, tuple[int, int]] = {}
+        if self._is_copy:
+            self.local.mkdir()
+            for name in keeps:
+                if (folder / name).exists():
+                    (self.local / name).write_bytes((folder / name).read_bytes())
+
+    def send(self, pattern: str = "*") -> None:
+        """Copies the matching files that have changed. W&B sends its own."""
+        for path in self.local.rglob(pattern) if self._is_copy else ():
+            name = path.relative_to(self.local)
+            if name.parts[0] == "wandb" or not path.is_file():
+                continue
+            if self._sent.get(name) != (stamp := (path.stat().st_size, path.stat().st_mtime_ns)):
+                files.write_bytes(self._folder / name, path.read_bytes())
+                self._sent[name] = stamp
+
+    def close(self) -> None:
+        """Deletes the scratch folder."""
+        if self._is_copy:
+            shutil.rmtree(self.local.parent, ignore_errors=True)

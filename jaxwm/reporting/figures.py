@@ -1,18 +1,21 @@
-"""The plots of one run."""
+"""The plots of one run, and where the pictures of its evaluations are kept."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxwm import files
 from jaxwm.integers import ceil_div
-from jaxwm.reporting.history import History
-from jaxwm.reporting.metrics import PHASE_MARK
+from jaxwm.reporting.metrics import PHASE_MARK, History
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # A good prediction would otherwise hide the real line.
@@ -149,3 +152,80 @@ def _curve(axis: Axes, history: History, name: str, spread: str, label: str) -> 
         spreads = history.curve(spread)
         std = spreads.mean if len(spreads.x) == len(x) else np.interp(x, spreads.x, spreads.mean)
         axis.fill_between(x, y - std, y + std, color=line.get_color(), alpha=0.2, linewidth=0)
+
+
+# The plots of a run on several tasks.
+
+
+def paths(episodes: Mapping[str, tuple[np.ndarray, ...]], view: tuple[float, float]) -> Figure:
+    """For each title, positions, [T, 2], over a picture whose axes both span `view`."""
+    figure, axes = panels(list(episodes), "", x_is_count=False)
+    for axis, (scene, positions) in zip(axes, episodes.values(), strict=True):
+        axis.imshow(scene, extent=2 * view)
+        axis.plot(*positions.T, marker=".")
+    return figure
+
+
+def embedding_map(embeddings: np.ndarray, vectors: np.ndarray, is_held_out: np.ndarray) -> Figure:
+    """`embeddings`, [N, D], on their first principal axes, coloured along that of their tasks."""
+    titles = ["Training tasks", "Held-out tasks"]
+    figure, axes = panels(titles, "first principal component", x_is_count=False)
+    points = _principal(embeddings)
+    colours = _principal(vectors)[:, 0]
+    limits = {"vmin": colours.min(), "vmax": colours.max()}
+    for axis, own in zip(axes, (~is_held_out, is_held_out), strict=True):
+        axis.scatter(points[own, 0], points[own, 1], 12, colours[own], cmap="turbo", **limits)
+        axis.update_datalim(points)
+    return figure
+
+
+def _principal(x: np.ndarray) -> np.ndarray:
+    """The first two principal components: [N, D] to [N, 2]."""
+    centred = np.pad(x - x.mean(0), ((0, 0), (0, 1)))
+    return centred @ np.linalg.svd(centred, full_matrices=False).Vh[:2].T
+
+
+# The pictures of a run's evaluations, in `videos/<step>`: their names, and their removal.
+
+# Starts the name of a picture that has no caption of its own.
+OWN_PREFIX = "agent-"
+# By a regular expression for a file's stem, in the order of the report.
+CAPTIONS = {
+    "episode-[0-9]{3,}": "Evaluation episodes",
+    "paths": "Paths in held-out tasks, to the green goal",
+    "embeddings": "Embeddings of logged contexts, coloured by task",
+    "rewards": "Real against predicted reward, per decision",
+    "evaluation": "Evaluation: the real frame above its reconstruction",
+    "validation": "Evaluation episodes, as the agent sees them and expects them",
+    "batch": "Sequences of a training batch",
+    "histograms": "Values in a training batch",
+    "open_loop": "Open-loop prediction: the real frame above the one predicted from actions alone",
+    "open_loop_values": "Open-loop prediction of reward and vectors, from actions alone",
+    "plan": "One plan: what it really did, above what the model imagined",
+    "plan_values": "One plan: its real and imagined reward and vectors",
+    rf"{OWN_PREFIX}\w+": "The agent's own pictures",
+}
+_STEM = f"({'|'.join(CAPTIONS)})"
+
+
+def picture_folder(run: Path, step: int) -> Path:
+    """Where the pictures of the evaluation at `step` go."""
+    return run / "videos" / f"{step:010d}"
+
+
+def picture_steps(run: Path) -> list[int]:
+    """The steps that have a folder of pictures, rising."""
+    return sorted(int(path.name) for path in files.children_named(run / "videos", "[0-9]{10,}"))
+
+
+def with_stem(folder: Path, stem: str) -> list[Path]:
+    """The pictures in an evaluation's folder that go under one caption."""
+    return files.children_named(folder, rf"{stem}\.(png|mp4)")
+
+
+def remove_pictures(run: Path, step: int) -> None:
+    """Deletes the pictures of one evaluation, and nothing that a user has put beside them."""
+    folder = picture_folder(run, step)
+    for frames in files.children_named(folder, f"{_STEM}_frames"):
+        files.remove_own(frames, r"[0-9]{4,}\.png")
+    files.remove_own(folder, rf"{_STEM}\.(png|mp4)")

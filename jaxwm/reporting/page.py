@@ -13,10 +13,9 @@ from PIL import Image
 
 from jaxwm import files
 from jaxwm.aliases import Settings
-from jaxwm.reporting import figures, pictures
+from jaxwm.reporting import figures
 from jaxwm.reporting.console import duration, spelt, spelt_alike
-from jaxwm.reporting.history import History
-from jaxwm.reporting.metrics import PHASE_MARK
+from jaxwm.reporting.metrics import PHASE_MARK, History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -76,8 +75,8 @@ def write_page(
         parts.append(f'<p class="diagnosis"><b>{name}</b>: {finding}. {advice}.</p>')
     shown = [
         (caption, path)
-        for stem, caption in pictures.CAPTIONS.items()
-        for path in (pictures.with_stem(newest_pictures, stem) if newest_pictures else ())
+        for stem, caption in figures.CAPTIONS.items()
+        for path in (figures.with_stem(newest_pictures, stem) if newest_pictures else ())
     ]
     parts += _section("Videos", (_video(*x) for x in shown if x[1].suffix == ".mp4"))
     parts += _section("Returns", map(_panel, figures.returns(history)))

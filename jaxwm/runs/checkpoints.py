@@ -1,12 +1,14 @@
-"""Checkpoints on disk. This is the only module that uses orbax.
+"""Checkpoints on disk, and the thread that writes them. This is the only module that uses orbax.
 
 A checkpoint exists once its manifest does, and the manifest is written last. A folder without one
 is what a killed save left behind.
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 import pickle
@@ -17,17 +19,22 @@ import sys
 import threading
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from jaxwm import files, folders
+from jaxwm import files
 from jaxwm.aliases import Json
 from jaxwm.data import chunks
+from jaxwm.data.chunks import Entry, File
+from jaxwm.data.replay import Replay
 from jaxwm.data.rows import Rows
 from jaxwm.errors import RunError, UserError
+from jaxwm.parallel.hosts import Hosts
+from jaxwm.reporting.console import optional
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +81,7 @@ class Checkpoint:
         checksums = self.manifest()["checksums"]
         folder = self.path / "arrays"
         try:
-            with folders.on_disk(folder, writes=False) as path, _checkpointer() as orbax:
+            with files.on_disk(folder, writes=False) as path, _checkpointer() as orbax:
                 stored = orbax.restore(path)
             arrays = {name: np.asarray(stored[str(i)]) for i, name in enumerate(checksums)}
         except RunError:
@@ -138,7 +145,7 @@ class Checkpoints:
         with self._saving(path):
             # Orbax gives dots and slashes in keys a meaning, and users' keys may hold them.
             numbered = {str(index): array for index, array in enumerate(arrays.values())}
-            with folders.on_disk(path / "arrays", writes=True) as local:
+            with files.on_disk(path / "arrays", writes=True) as local:
                 write = _write_in_child if jax.process_index() else _write
                 write(local, numbered)
             checksums = {name: _checksum(array) for name, array in arrays.items()}
@@ -154,14 +161,14 @@ class Checkpoints:
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
         """Keeps a damaged checkpoint for inspection, where no later save or load will meet it."""
-        target = folders.unused_name(self.folder / f"damaged-{checkpoint.path.name}")
-        folders.move(checkpoint.path, target)
+        target = files.unused_name(self.folder / f"damaged-{checkpoint.path.name}")
+        files.move_folder(checkpoint.path, target)
 
     def remove_debris(self) -> None:
         """Deletes unfinished checkpoints, and chunks that no checkpoint needs."""
         for checkpoint in self._folders():
             if not checkpoint.exists():
-                folders.remove_own(checkpoint.path, _OWN_ENTRIES)
+                files.remove_own(checkpoint.path, _OWN_ENTRIES)
         needed = [chunks.entry_of(x) for _, own in self._readable() for x in own["chunks"]]
         chunks.drop_unneeded(self.replay_folder, needed)
 
@@ -177,7 +184,7 @@ class Checkpoints:
             ) from error
 
     def _folders(self) -> list[Checkpoint]:
-        return list(map(Checkpoint, folders.named(self.folder, _FOLDER_NAME)))
+        return list(map(Checkpoint, files.children_named(self.folder, _FOLDER_NAME)))
 
     def _readable(self) -> Iterator[tuple[Checkpoint, dict[str, Json]]]:
         for checkpoint in self.all():
@@ -253,3 +260,89 @@ def _cause(error: Exception) -> str:
     if code := re.search(r"os_error_code='([0-9]+)'", str(error)):
         return os.strerror(int(code[1]))
     return str(error).partition("\n")[0].partition(" [source locations")[0][:300]
+
+
+# Writes checkpoints on a thread, while training goes on.
+
+# New rows are copied for the thread. A larger backlog, such as a dataset, is written at once.
+_MAX_COPIED_BYTES = 256 * 2**20
+
+
+class Snapshot(NamedTuple):
+    """One host's copy of a moment of the run, which later training leaves alone."""
+
+    step: int
+    chunks: list[Entry]  # All that hold the rows of this host's environments.
+    unwritten: list[tuple[File, Rows]]
+    by_env: dict[str, np.ndarray]  # [its environments, ...]. The hosts' parts are joined.
+    # Only the leader's are used.
+    arrays: dict[str, np.ndarray]
+    manifest: dict[str, Json]
+
+
+class Saver:
+    """Writes one checkpoint at a time, on a thread. Its error is raised by a later call."""
+
+    def __init__(self, checkpoints: Checkpoints, hosts: Hosts, keep: int) -> None:
+        self._checkpoints = checkpoints
+        self._hosts = hosts.on_channel("saves")
+        self._keep = keep
+        self._thread = ThreadPoolExecutor(1, "saver")
+        self._saving: Future[None] | None = None
+        self._has_checkpoint = bool(checkpoints.all())
+
+    def copy_rows(self, replay: Replay, new: list[File]) -> list[tuple[File, Rows]]:
+        """The rows of the `new` files, but for those that it has to write now."""
+        copies = []
+        room = _MAX_COPIED_BYTES
+        for file in new:
+            rows = chunks.read(replay, file)
+            room -= len(rows.reward) * replay.row_bytes
+            if room >= 0:
+                copies.append((file, rows))
+            else:
+                self._checkpoints.save_rows(file, rows)
+        return copies
+
+    def start(self, snapshot: Snapshot) -> None:
+        """Adds a checkpoint, and drops those no longer kept. Call `wait` before the snapshot."""
+        self._saving = self._thread.submit(contextvars.copy_context().run, self._write, snapshot)
+        if not self._has_checkpoint:
+            # After a kill, later metrics and no checkpoint would look like deleted checkpoints.
+            self.wait()
+            self._has_checkpoint = True
+
+    def wait(self) -> None:
+        """Returns once the last save is whole on disk."""
+        saving = self._saving
+        self._saving = None
+        if saving:
+            saving.result()
+
+    def raise_if_failed(self) -> None:
+        """Raises an ended save's error. Several hosts must stop together, and do so in `wait`."""
+        if self._saving and self._saving.done() and self._hosts.count == 1:
+            self.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+
+    def _write(self, snapshot: Snapshot) -> None:
+        """Writes this host's rows. Once all hosts have, the leader writes the rest."""
+        with self._hosts.failing_together():
+            for file, rows in snapshot.unwritten:
+                self._checkpoints.save_rows(file, rows)
+            saved, parts = zip(*self._hosts.gather((snapshot.chunks, snapshot.by_env)), strict=True)
+            if self._hosts.is_leader:
+                joined = {
+                    name: np.concatenate([part[name] for part in parts if name in part])
+                    for name in snapshot.by_env
+                }
+                listed = [entry.to_json() for entry in dict.fromkeys(itertools.chain(*saved))]
+                manifest = snapshot.manifest | {"chunks": listed}
+                self._checkpoints.save(snapshot.step, snapshot.arrays | joined, manifest)
+                with optional("Removing old checkpoints"):
+                    self._checkpoints.prune(self._keep)

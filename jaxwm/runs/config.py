@@ -5,11 +5,11 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Set
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import cloudpickle
 
-from jaxwm import files, key_rules, settings
+from jaxwm import files, settings
 from jaxwm.agents.base import Agent, AgentConfig, build_agent
 from jaxwm.agents.scaling import ScaledAgent, ScalingConfig
 from jaxwm.agents.schedule import Budget, ScheduleConfig
@@ -20,13 +20,82 @@ from jaxwm.envs.config import EnvConfig, game_defaults
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
-from jaxwm.key_rules import FOR_COLLECTING, FOR_META_RL, PATH, RESUMABLE, Needs
-from jaxwm.runs import earlier_defaults
-from jaxwm.runs.arrangement import Arrangement
-from jaxwm.runs.own_code import Sources
-from jaxwm.settings import Batch, Count, Environments, Natural, Range, Updates
+from jaxwm.runs import migrations
+from jaxwm.settings import (
+    FOR_COLLECTING,
+    FOR_META_RL,
+    PATH,
+    RESUMABLE,
+    Batch,
+    Count,
+    Environments,
+    Natural,
+    Needs,
+    Range,
+    Updates,
+)
 
 log = logging.getLogger(__name__)
+
+# How a preset with no variant runs: as in its paper on a CPU, and arranged for speed elsewhere.
+
+# One of these means nothing without the other: 100 updates every 1,000 steps, or 1 every 10.
+_UPDATE_RATE = frozenset({"schedule.every", "schedule.updates"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrangement:
+    """The keys that a preset's `accelerator` variant changes, with their values either way."""
+
+    paper: Settings = dataclasses.field(default_factory=dict)
+    accelerator: Settings = dataclasses.field(default_factory=dict)
+    # Whether the accelerator's values hold. Until the devices or a stored run decide, it is None.
+    choice: bool | None = None
+    set_by_hand: frozenset[str] = frozenset()
+
+    @classmethod
+    def between(cls, paper: Settings, accelerator: Settings) -> Self:
+        """From all the settings of both. `device` is left out, so that a run resumes on a CPU."""
+        keys = [key for key in paper if paper[key] != accelerator[key] and key != "device"]
+        return cls({key: paper[key] for key in keys}, {key: accelerator[key] for key in keys})
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the devices have yet to decide between the two."""
+        return bool(self.accelerator) and self.choice is None
+
+    @property
+    def has_own_rate(self) -> bool:
+        """Whether the rate of updates was set by hand, and so must not be spread otherwise."""
+        return bool(self.set_by_hand & _UPDATE_RATE)
+
+    def leaving(self, keys: Iterable[str]) -> Self:
+        """A copy that gives no value to these keys."""
+        return dataclasses.replace(self, set_by_hand=self.set_by_hand.union(keys))
+
+    def values(self, for_accelerator: bool, env: EnvConfig) -> Settings:
+        """The value of each key that has not been set by hand."""
+        as_in_paper = set(_UPDATE_RATE) if self.has_own_rate else set()
+        if env.workers is False:  # Overlap needs worker processes.
+            as_in_paper.add("schedule.overlap")
+        return {
+            key: self.accelerator[key] if for_accelerator and key not in as_in_paper else value
+            for key, value in self.paper.items()
+            if key not in self.set_by_hand
+        }
+
+    def note(self, current: Settings) -> str | None:
+        """Tells the user which of the `current` values the accelerator has changed, if any."""
+        taken = [
+            f"{key}={current[key]}"
+            for key, value in self.paper.items()
+            if key not in self.set_by_hand and current[key] != value
+        ]
+        if not taken:
+            return None
+        listed = ", ".join(taken)
+        return f"Arranged for a GPU or TPU: {listed}. The `paper` variant keeps the paper's values."
+
 
 Changes = Mapping[str, Any]  # New values, by dotted key.
 Context = Literal["offline", "policy", "random", "mismatched"]
@@ -127,6 +196,17 @@ class WarmStartConfig:
         return whole + [(p, tuple(k for k, x in self.parts.items() if str(x) == p)) for p in paths]
 
 
+class SourceFile(NamedTuple):
+    """One of the user's files."""
+
+    text: bytes
+    is_private: bool  # Not everybody on its machine may read it.
+
+
+# By `<name>-<hash of the text>.py`.
+Sources = dict[str, SourceFile]
+
+
 @dataclasses.dataclass(frozen=True)
 class Source:
     """Where `load_config` found a config."""
@@ -182,7 +262,7 @@ class Config:
     _resolved: tuple[tuple[str, object], ...] = _hidden(default=())
     source: Source = _hidden(default=Source())
     # See `earlier_defaults`.
-    revision: int = _hidden(default=earlier_defaults.REVISION)
+    revision: int = _hidden(default=migrations.REVISION)
     arrangement: Arrangement = _hidden(default=Arrangement())
     # Whether its variant has the paper's sizes.
     is_published: bool = _hidden(default=True)
@@ -216,7 +296,7 @@ class Config:
     @property
     def is_as_in_paper(self) -> bool:
         """Whether it has published sizes, and a task of that paper's own benchmark."""
-        return self.is_published and key_rules.matches(self.env.name, self.agent.benchmarks)
+        return self.is_published and settings.key_matches(self.env.name, self.agent.benchmarks)
 
     @property
     def is_scaled_by_default(self) -> bool:
@@ -331,7 +411,7 @@ class Config:
         kept = {
             key: old[key]
             for key in sorted((keys & old.keys() & new.keys()) - self._chosen)
-            if earlier_defaults.has_changed(key, type(self.agent), stored.revision)
+            if migrations.has_changed(key, type(self.agent), stored.revision)
         }
         differing = {key for key, value in kept.items() if value != new[key]}
         if not differing:
@@ -343,7 +423,7 @@ class Config:
 
     def places(self) -> Settings:
         """The keys that hold paths, each in the one spelling of its place."""
-        paths = key_rules.marked(self, PATH)
+        paths = settings.marked_keys(self, PATH)
         if os.path.isfile(self.dataset.behaviour.rpartition(":")[0] or self.dataset.behaviour):
             paths["dataset.behaviour"] = self.dataset.behaviour  # A file, and not a preset.
         places: Settings = {key: files.place_of(path) for key, path in paths.items() if path}
@@ -430,10 +510,10 @@ class Config:
             by_agent |= dict.fromkeys(self.agent.online_keys, "steps is 0")
         if not self.dataset.is_given:
             by_agent |= dict.fromkeys(self.agent.offline_keys, "there is no dataset")
-        unused = key_rules.unmet_needs(self, spec)
+        unused = settings.unmet_needs(self, spec)
         values = settings.flatten(self)
         for name, reason in by_agent.items():
-            unused |= dict.fromkeys(key_rules.matching(values, [name]), reason)
+            unused |= dict.fromkeys(settings.matching_keys(values, [name]), reason)
         if self.env.is_jax:
             on_host = ["env.timeout", "schedule.overlap", *["env.workers"] * bool(self.env.workers)]
             unused |= dict.fromkeys(on_host, "a JAX environment runs on the devices")
@@ -469,7 +549,7 @@ class Config:
         """The inverse of `to_json`. A key that is newer than the file keeps the old behaviour."""
         kind = _agent_class(content["agent_class"], known_agent)
         arrangement = Arrangement(choice=bool(content.get("for_accelerator")))
-        revision = earlier_defaults.revision_of(content)
+        revision = migrations.revision_of(content)
         config = cls(kind(), revision=revision, arrangement=arrangement)
         stored = {}
         for key in settings.flatten(config):
@@ -479,10 +559,10 @@ class Config:
                 section = section.get(parent, {})
             if name in section:
                 stored[key] = section[name]
-            elif key in earlier_defaults.WHEN_ABSENT:
-                stored[key] = earlier_defaults.WHEN_ABSENT[key]
+            elif key in migrations.WHEN_ABSENT:
+                stored[key] = migrations.WHEN_ABSENT[key]
         if "images" not in content.get("env", {}):
-            stored |= earlier_defaults.guessed_images(content)
+            stored |= migrations.guessed_images(content)
         return settings.override(config, stored)
 
 

@@ -15,7 +15,7 @@ from types import ModuleType
 from jaxwm import configs
 from jaxwm.errors import UserError, summarise, unknown
 from jaxwm.imports import make_importable
-from jaxwm.runs import own_code
+from jaxwm.runs import provenance
 from jaxwm.runs.config import Config, Source
 
 # Goes before the name of a config file that would otherwise hide another module.
@@ -54,7 +54,7 @@ def load_config(
             f"{location} defines an agent, but shares its name with a module; rename it"
         )
     name = config.name or f"{Path(location).stem}-{variant or 'default'}"
-    code = own_code.of_modules([module]) if location.endswith(".py") else {}
+    code = provenance.sources_of_modules([module]) if location.endswith(".py") else {}
     config = dataclasses.replace(config, name=name, source=Source(location, variant, code))
     return config.override(overrides or {}).checked()
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from jaxwm import files, folders, redaction
+from jaxwm import files, redaction
 from jaxwm.aliases import Json
 from jaxwm.errors import Interrupted, UserError, summarise
 from jaxwm.reporting.console import optional
@@ -140,5 +140,5 @@ def runs_in(path: Path, depth: int = 2) -> list[Path]:
     """The run at `path`, or those inside it, such as the seeds that `--seeds` wrote."""
     if (path / "config.json").is_file():
         return [path]
-    inside = [child for child in folders.children(path) if child.is_dir()] if depth else []
+    inside = [child for child in files.children(path) if child.is_dir()] if depth else []
     return [run for child in inside for run in runs_in(child, depth - 1)]

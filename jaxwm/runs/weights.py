@@ -1,9 +1,11 @@
-"""Reads learned weights from a run folder or an export, for acting or for a warm start."""
+"""Learned weights as named arrays, and reading them from a run folder or an export."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -11,17 +13,73 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from jaxwm import files, folders, redaction
+from jaxwm import files, redaction
 from jaxwm.agents.base import Agent
-from jaxwm.aliases import Json, PyTree
+from jaxwm.aliases import Array, Json, PyTree
 from jaxwm.data import stored
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import NewerFormatError, RunError, UserError
-from jaxwm.runs import named_arrays, provenance, run_folder
+from jaxwm.runs import provenance, run_folder
 from jaxwm.runs.checkpoints import Checkpoint, Checkpoints
 from jaxwm.runs.config import Config
 
 log = logging.getLogger(__name__)
+
+
+def array_names(tree: PyTree) -> PyTree:
+    """The same tree, with each leaf replaced by its path, such as "params/rssm/cell/in/bias".
+
+    A class whose fields have been renamed keeps its stored names through `stored_as`, which maps
+    regular expressions to their replacements. Of leaves that would share one, the last takes it.
+    """
+    paths, structure = jax.tree.flatten_with_path(tree)
+    plain = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths]
+    renamed = [_renamed(tree, name) for name in plain]
+    last = {name: index for index, name in enumerate(renamed)}
+    chosen = [x if last[x] == i else plain[i] for i, x in enumerate(renamed)]
+    for name, count in collections.Counter(chosen).most_common(1):
+        if count > 1:
+            raise UserError(f"two arrays would be stored as {name!r}; keep / out of their keys")
+    return jax.tree.unflatten(structure, chosen)
+
+
+def _renamed(tree: PyTree, name: str) -> str:
+    for pattern, replacement in getattr(tree, "stored_as", {}).items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def named_arrays(tree: PyTree) -> dict[str, Array]:
+    """Each leaf, by name."""
+    return dict(zip(jax.tree.leaves(array_names(tree)), jax.tree.leaves(tree), strict=True))
+
+
+def fill_arrays(
+    template: PyTree, leaf_names: PyTree, arrays: Mapping[str, Array], source: Path
+) -> PyTree:
+    """`template`, with each leaf replaced by the array that `leaf_names` gives for it."""
+
+    def pick(leaf: Array, name: str) -> np.ndarray:
+        # Earlier releases stored only one of two leaves that would share a name.
+        name = name if name in arrays else _renamed(template, name)
+        if name not in arrays:
+            raise UserError(f"{source} has no array {name!r}")
+        if arrays[name].shape != leaf.shape:
+            raise UserError(
+                f"{name!r} has shape {arrays[name].shape} in {source}, but this config needs "
+                f"{leaf.shape}"
+            )
+        return arrays[name].astype(leaf.dtype, copy=False)
+
+    return jax.tree.map(pick, template, leaf_names)
+
+
+def copied_arrays(prefix: str, tree: PyTree) -> dict[str, np.ndarray]:
+    """A tree's arrays by name. On a CPU, `device_get` alone would share the device's memory."""
+    return {prefix + name: np.array(x) for name, x in named_arrays(jax.device_get(tree)).items()}
+
+
+# Reads learned weights from a run folder or an export, for acting or for a warm start.
 
 T = TypeVar("T")
 
@@ -57,8 +115,8 @@ class Weights:
     def restore(self, agent: Agent, select: Callable[[PyTree], PyTree]) -> PyTree:
         """The part of the agent's state that `select` picks."""
         state = jax.eval_shape(agent.init, jax.random.key(0))
-        names = named_arrays.names(state)
-        return named_arrays.fill(select(state), select(names), self.arrays, self.path)
+        names = array_names(state)
+        return fill_arrays(select(state), select(names), self.arrays, self.path)
 
     def policy(self, agent: Agent) -> PyTree:
         """The part that acts, on the default device."""
@@ -73,7 +131,7 @@ def description_path(folder: Path) -> Path:
         return of_export
     if of_run.is_file():
         return of_run
-    inside = [x for x in folders.children(folder) if (x / run_folder.CONFIG_FILE).exists()]
+    inside = [x for x in files.children(folder) if (x / run_folder.CONFIG_FILE).exists()]
     advice = f"; name one of the runs in it, such as {inside[0]}" if inside else ""
     raise UserError(f"{folder} is neither a run folder nor an export{advice}")
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxwm.agents.schedule import Job
 from jaxwm.aliases import PyTree
-from jaxwm.data.draws import Draw, Sources
-from jaxwm.data.fresh import Windows
+from jaxwm.data.draws import Draw, Sources, Windows
 from jaxwm.data.replay import PADDING, Picks, Replay
 from jaxwm.data.rows import Rows, extra_names, row_bytes
 from jaxwm.errors import RunError

@@ -18,11 +18,11 @@ from jaxwm.envs.pool import Pool
 from jaxwm.envs.rendering import PIXEL_TOLERANCE
 from jaxwm.envs.spec import Observation
 from jaxwm.errors import UserError
-from jaxwm.evaluation.episodes import Tally, count_failure
+from jaxwm.evaluation.evaluator import Tally, count_failure
 from jaxwm.inference.actor import Actor, RandomActor, require_finite
 from jaxwm.parallel.hosts import Hosts
-from jaxwm.reporting.stopwatch import Stopwatch
-from jaxwm.runs import named_arrays, random_streams, weights
+from jaxwm.reporting.console import Stopwatch
+from jaxwm.runs import random_streams, weights
 from jaxwm.runs.random_streams import Purpose
 
 log = logging.getLogger(__name__)
@@ -118,8 +118,8 @@ class Collector:
 
     def arrays_by_env(self) -> dict[str, np.ndarray]:
         """What a checkpoint keeps of each of this host's environments, [N, ...]."""
-        decision = named_arrays.copied(_DECISION, self.decision)
-        return named_arrays.copied(_CARRY, self.carry) | decision
+        decision = weights.copied_arrays(_DECISION, self.decision)
+        return weights.copied_arrays(_CARRY, self.carry) | decision
 
     def other_arrays(self) -> dict[str, np.ndarray]:
         """The actions of each episode under way, [decisions, A], by environment number."""
@@ -130,7 +130,7 @@ class Collector:
 
         def own_part(prefix: str, like: PyTree) -> PyTree:
             stored = weights.under(prefix, arrays)
-            tree = named_arrays.fill(like, named_arrays.names(like), stored, source)
+            tree = weights.fill_arrays(like, weights.array_names(like), stored, source)
             return jax.tree.map(
                 lambda x: x[self._pool.numbers.start : self._pool.numbers.stop], tree
             )

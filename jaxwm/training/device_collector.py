@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,24 +14,99 @@ from jaxwm.agents.base import Agent
 from jaxwm.agents.schedule import Phase
 from jaxwm.aliases import Json, PyTree
 from jaxwm.data.replay import Replay
-from jaxwm.envs.environment import PhysicsFailure
+from jaxwm.envs.environment import FINAL_SUCCESS, SUCCESS_KEYS, PhysicsFailure
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
 from jaxwm.errors import UserError
-from jaxwm.evaluation.episodes import count_failure
+from jaxwm.evaluation.evaluator import Tally, count_failure
 from jaxwm.inference.actor import require_finite
+from jaxwm.parallel.device_replay import Ring
 from jaxwm.parallel.devices import Devices, Program
-from jaxwm.parallel.ring import Ring
-from jaxwm.reporting.stopwatch import Stopwatch
-from jaxwm.runs import named_arrays, random_streams, weights
+from jaxwm.reporting.console import Stopwatch
+from jaxwm.runs import random_streams, weights
 from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
-from jaxwm.training import memory, tapes
+from jaxwm.training import memory
 from jaxwm.training.learner import Learner
-from jaxwm.training.rollouts import Learning, Rollout, Tick, first_rows
-from jaxwm.training.rounds import RoundPlanner, Rounds
+from jaxwm.training.rollouts import Learning, Rollout, RoundPlanner, Rounds, Tick, first_rows
 
 log = logging.getLogger(__name__)
+
+# Adds up the episodes on a tape of ticks, for all environments at once.
+
+# Thousands of environments end more episodes than a file of metrics should have rows.
+_MAX_ROWS_PER_CALL = 16
+_AGENT = "agent/"
+_INFO = "info/"
+
+Totals = dict[str, np.ndarray]
+
+
+class Ended(NamedTuple):
+    """The E episodes that have ended on a tape, in order."""
+
+    ticks: np.ndarray  # [E].
+    totals: Totals  # [E] each.
+
+
+def add_up_episodes(running: Totals, tape: Tick, is_random: bool) -> tuple[Totals, Ended]:
+    """Goes on from the `running` totals, [N], of the episodes that were under way."""
+    # As on the host, an episode with random actions has no return by the agent's rewards.
+    blank = np.nan if is_random else 0
+    values = {
+        "reward": tape.row["reward"],
+        "simulator_steps": tape.simulator_steps,
+        **{_INFO + name: x for name, x in tape.metrics.items()},
+        **{_AGENT + name: x + blank for name, x in tape.agent_rewards.items()},
+    }
+    ticks, count = tape.has_started.shape
+    # Each environment has a bin for its old episode, and one for each that could have started.
+    bins = np.cumsum(tape.has_started, 0) + np.arange(count) * (ticks + 1)
+    has_ended = tape.row["is_last"] & tape.has_stepped
+    last_bins = bins[has_ended]
+    later, ended = {}, {}
+    for name, x in values.items():
+        counted = np.where(tape.has_stepped, x, 0)
+        sums = np.bincount(bins.ravel(), counted.ravel(), minlength=count * (ticks + 1))
+        sums[:: ticks + 1] += running.get(name, 0)
+        later[name] = sums[bins[-1]]
+        ended[name] = sums[last_bins]
+    return later, Ended(np.nonzero(has_ended)[0], ended)
+
+
+def rows_of_metrics(of_hosts: Sequence[Ended]) -> list[tuple[int, dict[str, float]]]:
+    """A row for each episode, or one with their means if they are many, and its last tick."""
+    ticks = np.concatenate([x.ticks for x in of_hosts])
+    if not len(ticks):
+        return []
+    totals = {
+        name: np.concatenate([x.totals[name] for x in of_hosts]) for name in of_hosts[0].totals
+    }
+    order = np.argsort(ticks, kind="stable")
+    groups = order[:, None] if len(order) <= _MAX_ROWS_PER_CALL else order[None]
+    return [(int(ticks[x[-1]]), _means({k: v[x] for k, v in totals.items()})) for x in groups]
+
+
+def _means(totals: Mapping[str, np.ndarray]) -> dict[str, float]:
+    def under(prefix: str) -> Totals:
+        return {k.removeprefix(prefix): x for k, x in totals.items() if k.startswith(prefix)}
+
+    length = float(totals["simulator_steps"].mean())
+    info = under(_INFO)
+    successes = [info.pop(key) > 0 for key in SUCCESS_KEYS & info.keys()]
+    final = info.pop(FINAL_SUCCESS, np.zeros(1))
+    rewards = {name: float(x.mean()) for name, x in under(_AGENT).items()}
+    tally = Tally(
+        seed=0,
+        reward=float(totals["reward"].mean()),
+        agent_returns={name: x for name, x in rewards.items() if np.isfinite(x)},
+        info={name: [float(x.mean()), length] for name, x in info.items()},
+    )
+    row = tally.values() | {"length": length, "episodes": len(totals["reward"])}
+    if successes:
+        row |= {FINAL_SUCCESS: float(final.mean()), "success": float(np.any(successes, 0).mean())}
+    return row
+
 
 _COPIES = "jax_envs/"
 _TOTALS = "episode_totals/"
@@ -62,7 +138,7 @@ class DeviceCollector:
         self._rollout = Rollout(agent, pool.compiled, self._replay.layout)
         self._seed = random_streams.derive(config.seed, Purpose.TRAINING_EPISODE)
         self._copies = devices.keep(self._rollout.unstarted(pool.numbers))
-        self._totals: tapes.Totals = {}  # Of the episodes under way.
+        self._totals: Totals = {}  # Of the episodes under way.
         self._ring: Ring | None = None  # Made from the replay when a call first needs it.
         self._programs: dict[str, Program] = {}
         self._planner: RoundPlanner | None = None
@@ -124,8 +200,8 @@ class DeviceCollector:
 
     def arrays_by_env(self) -> dict[str, np.ndarray]:
         """What a checkpoint keeps of each of this host's environments, [N, ...]."""
-        totals = named_arrays.copied(_TOTALS, self._totals)
-        return named_arrays.copied(_COPIES, self._copies) | totals
+        totals = weights.copied_arrays(_TOTALS, self._totals)
+        return weights.copied_arrays(_COPIES, self._copies) | totals
 
     def other_arrays(self) -> dict[str, np.ndarray]:
         """There are none."""
@@ -141,10 +217,10 @@ class DeviceCollector:
         self._totals = {name: x[own] for name, x in weights.under(_TOTALS, arrays).items()}
         copies = self._rollout.unstarted(self._numbers)
         shapes = [
-            {k: x.shape for k, x in xs.items()} for xs in (stored, named_arrays.flatten(copies))
+            {k: x.shape for k, x in xs.items()} for xs in (stored, weights.named_arrays(copies))
         ]
         if shapes[0] == shapes[1]:
-            copies = named_arrays.fill(copies, named_arrays.names(copies), stored, source)
+            copies = weights.fill_arrays(copies, weights.array_names(copies), stored, source)
         else:  # As after an upgrade of the simulator.
             log.warning("The environment's state has other arrays now, so episodes start anew.")
             copies = copies._replace(resets=stored["resets"])
@@ -187,7 +263,7 @@ class DeviceCollector:
         self._replay.extend_all(
             [(first_rows(tape), tape.has_started), (tape.row, tape.has_stepped)]
         )
-        self._totals, ended = tapes.add_up(self._totals, tape, is_random)
+        self._totals, ended = add_up_episodes(self._totals, tape, is_random)
         own = (
             ended,
             tape.simulator_steps.sum(1),
@@ -208,5 +284,5 @@ class DeviceCollector:
             count_failure(int(max(in_a_row)) - 1, PhysicsFailure.of_jax(self._config.env.name))
         return [
             {"env_steps": int(env_steps[tick]), **{f"train/{name}": x for name, x in row.items()}}
-            for tick, row in tapes.rows_of_metrics(of_hosts)
+            for tick, row in rows_of_metrics(of_hosts)
         ]

@@ -17,7 +17,7 @@ from jaxwm.errors import UserError
 from jaxwm.integers import ceil_div
 from jaxwm.machine import GIB, describe_bytes
 from jaxwm.parallel.devices import Devices
-from jaxwm.runs import named_arrays
+from jaxwm.runs import weights
 from jaxwm.runs.config import Config
 
 # The host copies the state to place it on the devices, and to save it.
@@ -93,7 +93,7 @@ def require_room_for_workers(config: Config, devices: Devices) -> None:
 
 def require_room_for_state(shapes: PyTree, runs: int) -> None:
     """Checks the agent's state, which has these shapes in each of `runs`."""
-    sizes = {name: x.size * x.dtype.itemsize for name, x in named_arrays.flatten(shapes).items()}
+    sizes = {name: x.size * x.dtype.itemsize for name, x in weights.named_arrays(shapes).items()}
     if sizes:
         advice = f"shrink its largest array, {max(sizes, key=sizes.__getitem__)}"
         machine.require_room(

@@ -2,36 +2,42 @@
 
 import contextlib
 import functools
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from jaxwm import redaction, settings
-from jaxwm.agents.report import Report
+from jaxwm.agents.base import Report
+from jaxwm.data.draws import Draw
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
-from jaxwm.evaluation.diagnoses import Diagnosis
+from jaxwm.evaluation import diagnoses
+from jaxwm.evaluation.diagnoses import Diagnosis, Evidence, diagnose
 from jaxwm.evaluation.evaluator import Episode, Evaluator
 from jaxwm.evaluation.reports import Reports, write_episode_video, write_pictures
-from jaxwm.reporting import metrics, pictures, videos
+from jaxwm.parallel.devices import jit
+from jaxwm.reporting import figures, metrics, videos
 from jaxwm.reporting.console import ProgressBar, optional
 from jaxwm.reporting.dashboards import (
     WANDB_ID,
+    WINDOW_SIZE,
     Dashboard,
     Dashboards,
+    LiveView,
+    Outbox,
+    Profile,
     TensorBoard,
     WeightsAndBiases,
 )
-from jaxwm.reporting.history import History
-from jaxwm.reporting.live import WINDOW_SIZE, LiveView
-from jaxwm.reporting.metrics import Row
-from jaxwm.reporting.outbox import Outbox
+from jaxwm.reporting.metrics import History, Row
 from jaxwm.reporting.page import FILE_NAME as PAGE
 from jaxwm.reporting.page import mark_state, write_page
-from jaxwm.reporting.profiling import Profile
-from jaxwm.runs import status
-from jaxwm.training.examiner import Examiner
+from jaxwm.runs import random_streams, status
+from jaxwm.runs.random_streams import Purpose
 from jaxwm.training.run import Run
 
 _SECONDS_PER_UPLOAD = 60
@@ -78,9 +84,9 @@ class Reporter(NullReporter):
         local = self._outbox.local
         self._metrics = metrics.MetricsFile(local, run.metrics_size)
         self._history = History(metrics.each_row(local) if report.page or report.diagnose else ())
-        for later in pictures.steps(folder):
+        for later in figures.picture_steps(folder):
             if later > run.step:
-                pictures.remove(folder, later)
+                figures.remove_pictures(folder, later)
 
         builders: dict[str, Callable[[], Dashboard]] = {}
         if report.tensorboard:
@@ -151,7 +157,7 @@ class Reporter(NullReporter):
         """Writes the pictures of an evaluation, and then the page."""
         local = self._outbox.local
         report = self._config.report
-        folder = pictures.folder_of(local, step)
+        folder = figures.picture_folder(local, step)
         with optional("The pictures"):
             folder.mkdir(parents=True, exist_ok=True)
             for episode in episodes[: report.videos]:
@@ -164,12 +170,102 @@ class Reporter(NullReporter):
                 write_page(local, self._history, self._shown_settings, folder, self.diagnoses)
         self._try_to_upload()
         with optional("Removing old pictures"):
-            for old in [x for x in pictures.steps(self._folder) if x <= step][: -report.keep]:
-                pictures.remove(self._folder, old)
-                pictures.remove(local, old)
+            for old in [x for x in figures.picture_steps(self._folder) if x <= step][
+                : -report.keep
+            ]:
+                figures.remove_pictures(self._folder, old)
+                figures.remove_pictures(local, old)
 
     def _try_to_upload(self) -> None:
         self._uploaded = time.monotonic()
         with optional(f"Copying reports to {self._folder}"):
             self._require_newest()
             self._outbox.send()
+
+
+# Measures what a diagnosis needs: random actions' return, the rewards, the model's error.
+
+# Early in a run, much would look wrong that only needs time.
+_EARLIEST_SHARE = 0.5
+_WINDOWS = 128
+_WINDOWS_OF_FRAMES = 16
+
+
+class Examiner:
+    """Examines a run at its evaluations. Nothing that it does changes what is learned."""
+
+    def __init__(self, run: Run, evaluator: Evaluator) -> None:
+        self._run = run
+        self._evaluator = evaluator
+        self._predictor = predictor = run.agent.predictor()
+        if predictor and diagnoses.can_be_checked(predictor, run.pool.spec):
+            check = functools.partial(diagnoses.relative_model_error, predictor, run.pool.spec)
+            self._check_model = jit(check, quick=True)
+        else:
+            self._predictor = None
+
+    def examine(
+        self, episodes: Sequence[Episode], latest: Mapping[str, float]
+    ) -> tuple[dict[str, float], list[Diagnosis]]:
+        """Further metrics of an evaluation, and what is wrong. `latest` has the run's metrics."""
+        run, config = self._run, self._run.config
+        random_returns = self._random_returns(len(episodes))
+        metrics = {"eval/random_return": float(np.mean(random_returns))} if random_returns else {}
+        if run.step < _EARLIEST_SHARE * (config.steps or config.updates):
+            return metrics, []
+        if (model_error := self._model_error()) is not None:
+            metrics["eval/relative_model_error"] = model_error
+        decisions = [episode.tally.decisions for episode in episodes]
+        at_bounds = sum(episode.at_bounds for episode in episodes) / max(sum(decisions), 1)
+        rewards, terminates = self._rewards()
+        values = (latest.get(name) for name in ("critic/value", "critic/target"))
+        is_of_task = config.agent.learns_from_rewards
+        evidence = Evidence(
+            returns=[episode.tally.reward for episode in episodes],
+            random_returns=random_returns,
+            longest_episode=max(decisions),
+            at_bounds=None if run.pool.spec.action.choices else np.asarray(at_bounds),
+            reward_range=(float(rewards.min()), float(rewards.max())) if len(rewards) else None,
+            terminates=terminates,
+            value=next(filter(None, values), None) if is_of_task else None,
+            model_error=model_error,
+        )
+        return metrics, diagnose(evidence, config)
+
+    def _random_returns(self, count: int) -> list[float] | None:
+        """Those of an evaluation's episodes, which are played once in a run."""
+        config, scores = self._run.config, self._run.scores
+        # A factory may drive hardware, which only a run that explores it anyway may shake.
+        if not (config.steps or config.dataset.collect or config.env.repeats_actions):
+            return None
+        if scores.random is None or len(scores.random) != count:
+            ended = self._evaluator.at_random(config.evaluation.episodes)
+            scores.random = [x.tally.reward for x in sorted(ended, key=lambda x: x.number)]
+        return scores.random
+
+    def _rewards(self) -> tuple[np.ndarray, bool]:
+        """The rewards of all steps in the replay and the dataset, and whether any terminates."""
+        run = self._run
+        rewards, terminates = [], False
+        for store in (run.replay, *([run.selection.rows] if run.selection else [])):
+            slots, _ = store.slots_since(np.zeros_like(store.written))
+            arrays = store.take(slots, ("reward", "is_first", "is_terminal"))
+            rewards.append(arrays["reward"][~arrays["is_first"]])
+            terminates |= bool(arrays["is_terminal"].any())
+        return np.concatenate(rewards), terminates
+
+    def _model_error(self) -> float | None:
+        """On windows of the training data. A good policy's own episodes may hardly change."""
+        run, sources = self._run, self._run.learner.sources
+        size = _WINDOWS_OF_FRAMES if run.pool.spec.images else _WINDOWS
+        length = diagnoses.CONTEXT + diagnoses.HORIZON
+        draw = Draw("windows", size, length, "dataset" if run.selection else "replay")
+        if not (self._predictor and length <= sources.store(draw).ring_size):
+            return None
+        if not sources.can_draw(draw):
+            return None
+        rng = random_streams.generator(run.config.seed, Purpose.REPORT, run.step, 1)
+        windows = sources.draw(draw, [rng])._replace(extras={}).map(lambda x: x[0])
+        weights = self._predictor.weights(run.devices.one_copy(run.learner.state))
+        error = float(self._check_model(weights, windows))
+        return error if math.isfinite(error) else None

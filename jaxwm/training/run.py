@@ -20,20 +20,19 @@ from jaxwm.data.replay import Replay
 from jaxwm.data.selection import Selection
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
+from jaxwm.evaluation import tasks
 from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices
-from jaxwm.reporting.stopwatch import Stopwatch
-from jaxwm.runs import datasets, named_arrays, random_streams, warm_start, weights
-from jaxwm.runs.checkpoints import Checkpoint, Checkpoints
+from jaxwm.reporting.console import Stopwatch
+from jaxwm.runs import random_streams, resuming, weights
+from jaxwm.runs.checkpoints import Checkpoint, Checkpoints, Saver, Snapshot
 from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
-from jaxwm.runs.saver import Saver, Snapshot
 from jaxwm.training import memory
 from jaxwm.training.collector import Collector
 from jaxwm.training.device_collector import DeviceCollector
-from jaxwm.training.learner import Learner
-from jaxwm.training.ledger import LearnerCounters
+from jaxwm.training.learner import Learner, LearnerCounters
 
 log = logging.getLogger(__name__)
 
@@ -199,7 +198,7 @@ class Run:
             self.learner.sources.fresh.cursors[:] = self.replay.written
         self.learner.initialise()
         fresh = jax.device_get(self.learner.state)
-        state, self._loaded = warm_start.load(fresh, self.config, self.pool.spec)
+        state, self._loaded = resuming.warm_start(fresh, self.config, self.pool.spec)
         if self.config.warm_start.sources():
             checksums = [zlib.crc32(leaf.tobytes()) for leaf in jax.tree.leaves(state)]
             self.hosts.require_same(checksums, "the weights of the warm start")
@@ -219,7 +218,7 @@ class Run:
             streams = np.array(self.pool.numbers, int) - self.replay.first
             by_env[_FRESH] = self.learner.sources.fresh.cursors[streams]
         if self.hosts.is_leader:
-            arrays = named_arrays.copied(weights.STATE, self.learner.state)
+            arrays = weights.copied_arrays(weights.STATE, self.learner.state)
             arrays |= self.collector.other_arrays()
         unwritten = saver.copy_rows(self.replay, new)
         entries = [entry for file in self._files for entry in file.entries]
@@ -278,7 +277,7 @@ class Run:
             log.warning("%s, or this release reads it more correctly. The run goes on.", change)
         like = jax.eval_shape(self.agent.init, jax.random.key(0))
         stored = weights.under(weights.STATE, arrays)
-        state = named_arrays.fill(like, named_arrays.names(like), stored, checkpoint.path)
+        state = weights.fill_arrays(like, weights.array_names(like), stored, checkpoint.path)
         self.learner.state = self.devices.replicate(state)
         self.learner.ledger.counters = LearnerCounters.from_json(manifest["learner"])
         self.milestones.update({k: Milestones(**x) for k, x in manifest["milestones"].items()})
@@ -328,8 +327,8 @@ class Run:
     def _fill_replay(self) -> None:
         sizes = np.zeros(self.config.env.count, np.int64)
         shards = sizes.reshape(-1, len(self._held))
-        dataset = datasets.open_dataset(str(self.dataset), self.config)
-        for block in datasets.blocks(dataset, self.config, self.pool.spec, self.devices.runs):
+        dataset = tasks.open_dataset(str(self.dataset), self.config)
+        for block in tasks.dataset_blocks(dataset, self.config, self.pool.spec, self.devices.runs):
             for part in rows.split_episodes(block, len(sizes)):
                 emptiest = shards.sum(1).argmin()
                 stream = int(emptiest * len(self._held) + shards[emptiest].argmin())

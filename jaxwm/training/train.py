@@ -6,7 +6,7 @@ import functools
 import importlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,26 +17,24 @@ from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import Interrupted, UserError
-from jaxwm.evaluation import seed_check
-from jaxwm.evaluation.device_evaluator import evaluator_class
-from jaxwm.evaluation.evaluator import Evaluator, video_size
+from jaxwm.evaluation import evaluator
+from jaxwm.evaluation.evaluator import Evaluator, evaluator_class, video_size
 from jaxwm.parallel import process
 from jaxwm.parallel.devices import Devices
 from jaxwm.parallel.hosts import Hosts
 from jaxwm.reporting import console, dashboards, metrics, page
-from jaxwm.reporting.live import WINDOW_SIZE
-from jaxwm.runs import locks, resuming, run_folder
-from jaxwm.runs.checkpoints import Checkpoints
+from jaxwm.reporting.dashboards import WINDOW_SIZE
+from jaxwm.runs import resuming, run_folder
+from jaxwm.runs.checkpoints import Checkpoints, Saver
 from jaxwm.runs.config import Config
-from jaxwm.runs.saver import Saver
 from jaxwm.runs.status import Heartbeat
 from jaxwm.training import dataset_maker, memory
+from jaxwm.training.dataset_maker import TaskCollection
 from jaxwm.training.introduction import introduce
-from jaxwm.training.loop import Loop
+from jaxwm.training.loop import BY_CALLBACK, Callback, Loop, StopRequest, asks_to_stop
 from jaxwm.training.reporter import NullReporter, Reporter
 from jaxwm.training.run import Run
-from jaxwm.training.signals import BY_CALLBACK, Callback, StopRequest, asks_to_stop
-from jaxwm.training.task_dataset_maker import TaskCollection
+from jaxwm.training.train_together import train_together
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +100,8 @@ def train_on(
         if config.report.wandb_project and hosts.is_leader:
             dashboards.require_wandb()
         # A new folder is made only once every check has passed.
-        lock = functools.cache(lambda: stack.enter_context(locks.locked(folder)))
-        take_over = functools.cache(lambda: locks.take_over(folder))
+        lock = functools.cache(lambda: stack.enter_context(run_folder.locked(folder)))
+        take_over = functools.cache(lambda: run_folder.take_over(folder))
         run_folder.require_reachable(folder)
         if hosts.is_leader and (folder / run_folder.CONFIG_FILE).exists():
             lock()
@@ -227,7 +225,7 @@ def _evaluator(run: Run) -> Iterator[Evaluator]:
     size = video_size(config.env, run.pool.spec) if config.report.videos else None
     with Pool(config.evaluation_env, size) as pool:
         pool.while_waiting = run.devices.give_way
-        seed_check.check(pool)
+        evaluator.check_seeding(pool)
         limit = config.evaluation.max_steps
         kind = evaluator_class(pool)
         yield run.tasks.evaluator(kind(pool, run.actor, config.seed, limit, video_size=size))
@@ -256,3 +254,35 @@ def _own_dataset(
             source.write(out, folder / run_folder.BEHAVIOUR)
         devices.hosts.meet()
     return str(out)
+
+
+# Trains several seeds of one config together, each into an ordinary run folder.
+
+MAX_SEEDS = 1024
+
+
+def train_seeds(
+    config: Config, seeds: Sequence[int], workdir: str | os.PathLike[str] | None = None
+) -> list[Path]:
+    """Trains or resumes a run for each seed, in shared compiled calls, and returns their folders.
+
+    These are `workdir/seed<seed>`, or each seed's default folder. Several hosts divide the seeds.
+    If a seed fails the others go on, and its error is raised at the end, as `train` would raise it.
+    """
+    if len(seeds) > MAX_SEEDS:
+        raise UserError(f"at most {MAX_SEEDS:,} seeds train together, not {len(seeds):,}")
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise UserError(f"seeds must be one or more different numbers, not {list(seeds)}")
+    configs = {seed: config.override({"seed": seed}).checked() for seed in seeds}
+    folders = {
+        seed: files.as_path(workdir) / f"seed{seed}" if workdir else run_folder.default_folder(own)
+        for seed, own in configs.items()
+    }
+    if workdir and (files.as_path(workdir) / run_folder.CONFIG_FILE).exists():
+        raise UserError(f"{workdir} is the folder of a single run; choose another --workdir")
+    with starting(config) as (devices, stop):
+        if len(seeds) < (hosts := devices.hosts.count):
+            raise UserError(f"{hosts} hosts need at least as many seeds, not {len(seeds)}")
+        runs = {f"seed {seed}": (configs[seed], folders[seed]) for seed in seeds}
+        train_together(train_on, devices, stop, runs)
+    return list(folders.values())

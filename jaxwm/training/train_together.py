@@ -12,7 +12,7 @@ from jaxwm.parallel.hosts import Hosts
 from jaxwm.parallel.lockstep import Lockstep
 from jaxwm.reporting import console
 from jaxwm.runs.config import Config
-from jaxwm.training.signals import StopRequest
+from jaxwm.training.loop import StopRequest
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxwm.agents.base import MaskedMetric, Metrics
 from jaxwm.agents.schedule import DONE, Job
 from jaxwm.aliases import PyTree
+from jaxwm.backend.control_flow import Changes, changed, changes_of, no_changes
+from jaxwm.backend.platforms import is_for_cpu
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
-from jaxwm.maths.changes import Changes, changed, changes_of, no_changes
-from jaxwm.maths.platforms import is_for_cpu
-from jaxwm.maths.reductions import all_finite
+from jaxwm.nn.losses import all_finite
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxwm
-from jaxwm.agents.report import Histograms, Traces, Video
+from jaxwm.agents.base import Histograms, Traces, Video
 from jaxwm.reporting.metrics import read_metrics
 from tests.helpers import small
 

@@ -14,10 +14,10 @@ import jaxwm
 from jaxwm.agents.base import MaskedMetric
 from jaxwm.agents.dac import with_absorbing_states
 from jaxwm.agents.parts import discriminator
-from jaxwm.agents.parts.inputs import InputConfig, Inputs
+from jaxwm.agents.parts.model_free import InputConfig, Inputs
 from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.sac import SAC
-from jaxwm.models.heads import Features, Join
+from jaxwm.nn.heads import Features, Join
 from tests.helpers import make_spec, random_rows
 
 KEY = jax.random.key(0, impl="rbg")

@@ -13,8 +13,8 @@ from jaxwm.agents.cql import conservative_gap
 from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.envs.spaces import read_spec
-from jaxwm.maths.distributions import Gaussian
-from jaxwm.models.heads import Features
+from jaxwm.nn.distributions import Gaussian
+from jaxwm.nn.heads import Features
 from tests.agents.test_model_free import KEY, VECTORS, changed, constant_critics, with_outputs
 
 CHOICES = read_spec(spaces.Box(-1, 1, (3,)), spaces.Discrete(3), None)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import jaxwm
-from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import TrainState
+from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState
 from jaxwm.reporting.metrics import read_metrics, series
 from tests.helpers import QUIET, make_spec, random_rows
 

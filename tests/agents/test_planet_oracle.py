@@ -6,8 +6,8 @@ import pytest
 
 import jaxwm
 from jaxwm import settings
-from jaxwm.models import world_model
-from jaxwm.models.rssm import Latent
+from jaxwm.agents.planet import model
+from jaxwm.nn.rssm import Latent
 from tests.helpers import make_spec, random_rows
 
 torch = pytest.importorskip("torch", reason="the oracle needs the bench extra")
@@ -46,7 +46,7 @@ def twins(overrides, preset="planet"):
 
 @pytest.mark.parametrize("overrides", [{}, NARROW], ids=["paper", "native with every loss"])
 def test_losses_and_gradients(overrides, monkeypatch):
-    monkeypatch.setattr(world_model, "_PIXELS_PER_SLICE", 4 * 64 * 64)
+    monkeypatch.setattr(model, "_PIXELS_PER_SLICE", 4 * 64 * 64)
     (agent, params, baseline), rng = twins(overrides), np.random.default_rng(1)
     batch = random_rows(SPEC, 2, 6)
     batch = batch._replace(is_first=np.arange(12).reshape(2, 6) == 3)

@@ -10,9 +10,9 @@ from scipy import stats
 
 import jaxwm
 from jaxwm import UserError
+from jaxwm.agents.tdmpc2.model import mish
 from jaxwm.envs.pool import Pool
 from jaxwm.inference import exporting
-from jaxwm.models.latent_model import mish
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.training import doctor
 from tests.helpers import QUIET, make_spec, random_rows

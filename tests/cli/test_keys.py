@@ -7,7 +7,7 @@ import pytest
 
 import jaxwm
 from jaxwm import settings
-from jaxwm.cli import keys
+from jaxwm.cli import commands
 from jaxwm.main import main
 from jaxwm.runs.config_files import preset_names
 
@@ -104,4 +104,4 @@ def test_a_users_own_agent(listing, tmp_path, monkeypatch):
 
 def test_a_class_without_source_has_no_meanings():
     made = dataclasses.make_dataclass("Made", [("size", int, 1)])
-    assert keys.meanings(made()) == {"size": ""}
+    assert commands.key_meanings(made()) == {"size": ""}

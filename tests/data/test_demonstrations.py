@@ -10,7 +10,7 @@ from jaxwm import UserError
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.dataset import Dataset
 from jaxwm.envs.config import EnvConfig
-from jaxwm.runs.datasets import open_dataset
+from jaxwm.evaluation.tasks import open_dataset
 from tests.data.samples import (
     EXPECTED,
     SPEC,

@@ -15,7 +15,7 @@ from jaxwm.data.dataset import Dataset
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.recording import Task
 from jaxwm.data.replay import Replay
-from jaxwm.data.tasks import TaskLogs
+from jaxwm.data.selection import TaskLogs
 from jaxwm.evaluation.tasks import tasks_of
 from tests.helpers import make_spec
 

@@ -13,12 +13,9 @@ import jaxwm
 from jaxwm import UserError
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.formats import native
-from jaxwm.envs import rendering
-from jaxwm.envs.config import EnvConfig
-from jaxwm.envs.distractions import clips
-from jaxwm.envs.distractions.camera import Camera
-from jaxwm.envs.distractions.config import DistractionConfig
-from jaxwm.envs.distractions.scene import Scene
+from jaxwm.envs import distractions, rendering
+from jaxwm.envs.config import DistractionConfig, EnvConfig
+from jaxwm.envs.distractions import Camera, Scene
 from jaxwm.envs.environment import Environment
 from jaxwm.envs.simulators import SuiteSimulator, make_simulator
 from jaxwm.reporting.videos import write_video
@@ -160,9 +157,9 @@ def test_a_clip_is_a_folder_a_still_or_a_video_in_natural_order(tmp_path):
     )
     write_clip(tmp_path / "val/a 1", [99])
     own = DistractionConfig("hard", clips=str(tmp_path))
-    folder, still, video = map(shades, clips.find(own, "train", 8))
+    folder, still, video = map(shades, distractions.find_clips(own, "train", 8))
     assert (folder, still) == ([10, 20, 30], [40]) and video == pytest.approx([50, 200], abs=3)
-    assert list(map(shades, clips.find(own, "val", 8))) == [[99]]
+    assert list(map(shades, distractions.find_clips(own, "val", 8))) == [[99]]
 
 
 @pytest.fixture
@@ -179,7 +176,7 @@ def davis(tmp_path):
 
 
 def test_davis_gives_its_first_clips_which_play_back_and_forth(davis):
-    found = clips.find(DistractionConfig("easy", clips=str(davis)), "train", 8)
+    found = distractions.find_clips(DistractionConfig("easy", clips=str(davis)), "train", 8)
     assert [shades(opener)[0] for opener in found] == [10, 20, 30, 40]
     with simulator(config(clips=str(davis))) as simulated:
         simulated.reset(0)
@@ -210,7 +207,9 @@ def test_a_recording_warns_of_another_difficulty_and_of_held_out_clips(tmp_path)
 def test_generated_splits_share_no_clip():
     own = DistractionConfig("hard")
     frames = [
-        opener().frame(0).tobytes() for x in ("train", "val") for opener in clips.find(own, x, 8)
+        opener().frame(0).tobytes()
+        for x in ("train", "val")
+        for opener in distractions.find_clips(own, x, 8)
     ]
     assert len(set(frames)) == len(frames) == 90
 
@@ -218,7 +217,9 @@ def test_generated_splits_share_no_clip():
 def test_faulty_folders_are_refused_by_name(davis, tmp_path):
     def refused(message, difficulty="hard", root=davis):
         with pytest.raises(UserError, match=message):
-            for opener in clips.find(DistractionConfig(difficulty, clips=str(root)), "train", 8):
+            for opener in distractions.find_clips(
+                DistractionConfig(difficulty, clips=str(root)), "train", 8
+            ):
                 shades(opener)
 
     refused("neither ImageSets/2017/train.txt", root=tmp_path / "missing")

@@ -118,7 +118,7 @@ def test_workers_equal_local_environments_and_survive_physics_errors():
     ],
 )
 def test_a_failing_worker_is_named_and_leaves_no_orphans(fault, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxwm.envs.worker._CLOSE_SECONDS", 1)
+    monkeypatch.setattr("jaxwm.envs.pool._CLOSE_SECONDS", 1)
     config = counter({"fault": fault, "at": 2, "pids": str(tmp_path)}, count=2, timeout=2)
     with pytest.raises(UserError, match=f"environment 0 .*{message}"), Pool(config) as pool:
         play(pool)
@@ -136,7 +136,7 @@ def test_a_late_answer_is_never_taken_for_the_next():
 
 @pytest.mark.parametrize("renders", [True, False])
 def test_a_worker_that_hangs_while_it_may_render_is_told_of_osmesa(renders, monkeypatch):
-    monkeypatch.setattr("jaxwm.envs.worker._CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr("jaxwm.envs.pool._CLOSE_SECONDS", 0.1)
     monkeypatch.setenv("MUJOCO_GL", "egl")
     config = counter({"fault": "hang", "at": 2}, workers=True, timeout=1)
     with Pool(config, 8 if renders else None) as pool, pytest.raises(UserError) as caught:

@@ -8,7 +8,7 @@ import pytest
 from jaxwm import UserError
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import Environment
-from jaxwm.envs.games import Atari, Crafter
+from jaxwm.envs.simulators import Atari, Crafter
 
 
 def test_atari_has_its_own_actions_random_starts_and_repeats_under_a_seed():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxwm import UserError
-from jaxwm.envs import tasks, terminations
+from jaxwm.envs import tasks
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import make_simulator
@@ -36,7 +36,7 @@ def test_each_rule_agrees_with_its_simulator(name, size, ends):
             while not step.is_last and len(steps) - start < 100:
                 steps.append(step := pool.call("step", {0: pool.spec.action.sample(rng)})[0])
     states = np.stack([step.observation["state"] for step in steps])
-    predicted = terminations.find(tasks.termination(config))({"state": states})
+    predicted = tasks.termination_rule(tasks.termination(config))({"state": states})
     assert states.shape[1] == size and predicted.any() == ends
     assert predicted.tolist() == [step.is_terminal for step in steps]
     assert ("success" in step.infos[0]) == config.task.startswith(("Adroit", "Franka"))
@@ -50,14 +50,14 @@ def test_the_mountain_cars_rule_agrees_with_its_simulator_on_a_run_to_the_goal()
             push = np.where(steps[-1].observation["state"][1:] < 0, -1, 1).astype(np.float32)
             steps.append(pool.call("step", {0: push})[0])
     states = np.stack([step.observation["state"] for step in steps])
-    predicted = terminations.find(tasks.termination(config))({"state": states})
+    predicted = tasks.termination_rule(tasks.termination(config))({"state": states})
     assert predicted.tolist() == [step.is_terminal for step in steps] and predicted[-1]
 
 
 def test_a_large_negative_or_missing_value_ends_a_hopper():
     states = np.tile(np.array([1.2, *[0] * 10]), (3, 1))
     states[1:, 5] = -101, np.nan
-    assert terminations.RULES["hopper"]({"state": states}).tolist() == [False, True, True]
+    assert tasks.TERMINATION_RULES["hopper"]({"state": states}).tolist() == [False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_rule_is_never_guessed(name, options, expected):
 
 def test_an_unknown_rule_is_refused():
     with pytest.raises(UserError, match="did you mean 'hopper'"):
-        terminations.find("hoper")
+        tasks.termination_rule("hoper")
 
 
 def test_normalised_scores():

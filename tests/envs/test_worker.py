@@ -50,7 +50,7 @@ def test_a_worker_outlives_what_it_cannot_pass_on(capfd):
     ],
 )
 def test_a_death_is_named(deed, cause, monkeypatch):
-    monkeypatch.setattr("jaxwm.envs.worker._POLL_SECONDS", 0.05)
+    monkeypatch.setattr("jaxwm.envs.pool._POLL_SECONDS", 0.05)
     with unruly() as pool, pytest.raises(UserError, match=f"{NAME} died in do with {cause}$"):
         pool.call("do", {0: deed})
 

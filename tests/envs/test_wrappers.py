@@ -15,13 +15,13 @@ import jaxwm
 from jaxwm import UserError
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
-from jaxwm.evaluation import seed_check
-from jaxwm.evaluation.device_evaluator import evaluator_class
+from jaxwm.evaluation import evaluator
+from jaxwm.evaluation.evaluator import evaluator_class
 from jaxwm.imports import as_reference
 from jaxwm.inference.actor import Actor
-from jaxwm.runs import earlier_defaults
-from tests.device_envs.toys import Clock, Drifter, DrifterConfig, GymnaxClock
+from jaxwm.runs import migrations
 from tests.helpers import QUIET
+from tests.jax_envs.toys import Clock, Drifter, DrifterConfig, GymnaxClock
 from tests.toys import Echo
 
 
@@ -53,9 +53,9 @@ def test_a_wrapper_whose_state_would_change_a_score_is_refused(wrap):
         return wrappers.TimeLimit(wrap(Echo()), 5)
 
     with pytest.raises(UserError, match=f"wrapper {wrap.__name__} "), pool_of(make) as pool:
-        seed_check.check(pool)
+        evaluator.check_seeding(pool)
     with pool_of(make, stateful_wrappers=True) as pool:
-        seed_check.check(pool)
+        evaluator.check_seeding(pool)
 
 
 def test_frozen_statistics_and_noise_are_no_state():
@@ -65,7 +65,7 @@ def test_frozen_statistics_and_noise_are_no_state():
         return wrappers.TransformObservation(env, lambda x: x + np.random.normal(), None)
 
     with pool_of(make) as pool:
-        seed_check.check(pool)
+        evaluator.check_seeding(pool)
         assert pool.call("reset", {0: 0})[0].observation["state"].shape == (2,)
 
 
@@ -239,7 +239,7 @@ def test_an_earlier_run_keeps_the_images_that_it_guessed():
     with pool_of(lambda: Sensors((24, 8)), images=("image",)) as pool:
         stored = {"env": {"name": "a:b", "observation": "pixels"}}
         stored["spec"] = dataclasses.asdict(pool.spec)
-    assert earlier_defaults.guessed_images(stored) == {"env.images": ["image"]}
+    assert migrations.guessed_images(stored) == {"env.images": ["image"]}
 
 
 def test_a_tensor_in_info_is_reported():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxwm
-from jaxwm.agents.predictor import Outcome, Predictor
-from jaxwm.evaluation import model_check
+from jaxwm.agents.base import Outcome, Predictor
+from jaxwm.evaluation import diagnoses
 from jaxwm.evaluation.diagnoses import Evidence, diagnose
 from tests import helpers
 from tests.helpers import QUIET, ROOT, make_spec, random_rows
@@ -79,11 +79,11 @@ class Drift(Predictor):
 @pytest.mark.parametrize(("share", "expected"), [(1, 0), (0.5, 0.25), (0, 1), (-1, 4)])
 def test_the_models_error_is_relative_to_that_of_no_change(share, expected):
     spec = make_spec((2,))
-    rows = random_rows(spec, 16, model_check.CONTEXT + model_check.HORIZON)
+    rows = random_rows(spec, 16, diagnoses.CONTEXT + diagnoses.HORIZON)
     # A new episode starts far away, and must not count.
     jumps = 50 * rows.is_first[..., None]
     rows = rows._replace(observation={"state": 300 + np.cumsum(rows.action + jumps, 1)})
-    error = model_check.relative_error(Drift(share), spec, (), rows.map(jnp.asarray))
+    error = diagnoses.relative_model_error(Drift(share), spec, (), rows.map(jnp.asarray))
     assert error == pytest.approx(expected, abs=1e-3)
 
 

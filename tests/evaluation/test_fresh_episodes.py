@@ -8,8 +8,7 @@ import pytest
 import jaxwm
 from jaxwm import UserError
 from jaxwm.data.dataset import Dataset
-from jaxwm.evaluation.evaluate import Request, score
-from jaxwm.evaluation.recorder import Recorder
+from jaxwm.evaluation.evaluate import Recorder, Request, score
 from jaxwm.inference.exporting import export
 from tests.helpers import small
 

@@ -300,7 +300,7 @@ def test_real_signals_and_lost_hosts_end_both_and_the_run_resumes_exactly(on_bot
 
 @pytest.mark.full
 def test_hosts_divide_the_copies_of_a_jax_environment_and_resume(on_both, tmp_path):
-    changes = {"env.name": "tests.device_envs.toys:JaxWalk", "env.count": 4, "env.workers": False}
+    changes = {"env.name": "tests.jax_envs.toys:JaxWalk", "env.count": 4, "env.workers": False}
     changes |= helpers.QUIET
     results = on_both(on_hosts.train, "ppo:debug", changes, tmp_path / "whole")
     succeeded(results)

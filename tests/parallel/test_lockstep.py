@@ -10,8 +10,8 @@ import pytest
 import jaxwm
 from jaxwm import machine
 from jaxwm.agents.bc import BC
+from jaxwm.backend.control_flow import branch
 from jaxwm.main import main
-from jaxwm.maths.branching import branch
 from jaxwm.parallel.lockstep import Lockstep
 from jaxwm.training.learner import _job_seed
 from tests.helpers import (

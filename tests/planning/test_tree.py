@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxwm import UserError
-from jaxwm.planning.tree import TreeConfig, search
+from jaxwm.agents.ptgood import TreeConfig, tree_search
 
 MOVES = np.array([-1.0, 0.5, 2.0])
 
@@ -43,14 +43,14 @@ def test_values_equal_the_recursive_definition(scoring):
         else:
             expected += 0.5 ** (level - 1) * (scores * alive_now).mean(1)
     config = TreeConfig(width=3, depth=4, discount=0.5, scoring=scoring)
-    actions, values = search(propose, advance, score, jnp.zeros(1), jax.random.key(0), config)
+    actions, values = tree_search(propose, advance, score, jnp.zeros(1), jax.random.key(0), config)
     assert actions[:, 0].tolist() == MOVES.tolist()
     np.testing.assert_allclose(values, expected, atol=1e-5)
 
 
 def test_ending_never_beats_a_familiar_state():
     config, key = TreeConfig(width=3, depth=3), jax.random.key(0)
-    _, values = search(
+    _, values = tree_search(
         propose,
         advance,
         lambda s, a: -5 - 0.1 * a[:, 0] ** 2 * (s[:, 0] != 0),
@@ -64,9 +64,9 @@ def test_ending_never_beats_a_familiar_state():
 def test_the_control_picks_each_root_equally_often():
     config = TreeConfig(width=3, scoring="random")
     keys = jax.random.split(jax.random.key(0), 3000)
-    values = jax.vmap(lambda key: search(propose, advance, score, jnp.zeros(1), key, config)[1])(
-        keys
-    )
+    values = jax.vmap(
+        lambda key: tree_search(propose, advance, score, jnp.zeros(1), key, config)[1]
+    )(keys)
     assert np.bincount(values.argmax(1)) / 3000 == pytest.approx([1 / 3] * 3, abs=0.03)
 
 

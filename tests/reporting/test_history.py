@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxwm.reporting.history import MAX_POINTS, History
+from jaxwm.reporting.metrics import MAX_POINTS, History
 
 
 @pytest.mark.parametrize("count", [1, MAX_POINTS, MAX_POINTS + 1, 5 * MAX_POINTS + 3])

@@ -16,7 +16,7 @@ import jaxwm
 from jaxwm.agents.base import Prediction
 from jaxwm.agents.planet import PlaNet
 from jaxwm.reporting import console, dashboards, figures, videos
-from jaxwm.reporting.live import LiveView
+from jaxwm.reporting.dashboards import LiveView
 from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.runs.checkpoints import Checkpoints
 from tests.helpers import small

@@ -102,7 +102,7 @@ class TestResuming:
             files.as_path(f"{RUN}/.lock").write_text("another")
 
         with (
-            mock.patch("jaxwm.training.signals.StopRequest.check", side_effect=newer_writer_starts),
+            mock.patch("jaxwm.training.loop.StopRequest.check", side_effect=newer_writer_starts),
             pytest.raises(jaxwm.RunError, match="taken over"),
         ):
             jaxwm.train(small(), RUN)

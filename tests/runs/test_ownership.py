@@ -16,7 +16,7 @@ from jaxwm import RunError, UserError, files
 from jaxwm.inference import exporting
 from jaxwm.main import main
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.runs import checkpoints, locks, provenance, run_folder
+from jaxwm.runs import checkpoints, provenance, run_folder
 from jaxwm.runs.checkpoints import Checkpoint, Checkpoints
 from jaxwm.runs.weights import read_weights
 from tests.helpers import Q_AGENT, SMALL, run_command, small, snapshot
@@ -161,7 +161,7 @@ def test_a_run_that_the_first_release_named_keeps_its_folder(tmp_path, monkeypat
 
 
 def test_without_flock_a_killed_jobs_successor_resumes_and_an_older_writer_stops(run, finished):
-    require_newest = locks.take_over(run)
+    require_newest = run_folder.take_over(run)
     with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
         jaxwm.train(small(steps=140), run)
     assert read_weights(run).step == 140

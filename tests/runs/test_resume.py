@@ -14,9 +14,9 @@ from jaxwm.envs.pool import Pool
 from jaxwm.imports import as_reference
 from jaxwm.inference.actor import RandomActor
 from jaxwm.parallel.devices import Devices
+from jaxwm.reporting.console import Stopwatch
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.reporting.stopwatch import Stopwatch
-from jaxwm.runs import locks
+from jaxwm.runs import run_folder
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.training.collector import Collector
 from tests import toys
@@ -87,7 +87,7 @@ def test_another_agent_and_a_folder_of_other_things_are_refused(run):
 
 
 def test_a_second_writer_is_locked_out(run):
-    with locks.locked(run), pytest.raises(UserError, match="another process"):
+    with run_folder.locked(run), pytest.raises(UserError, match="another process"):
         jaxwm.train(small(steps=180), run)
 
 

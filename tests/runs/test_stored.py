@@ -9,12 +9,12 @@ import pytest
 
 import jaxwm
 from jaxwm import UserError
-from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.planet import PlaNetState
+from jaxwm.agents.parts.train_state import OptimiserConfig
+from jaxwm.agents.planet.agent import PlaNetState
 from jaxwm.data.dataset import Dataset
 from jaxwm.files import FORMAT_VERSION
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.runs import named_arrays
+from jaxwm.runs import weights
 from jaxwm.runs.weights import read_weights
 from tests.helpers import FIXTURES, QUIET, stored_replay
 
@@ -64,11 +64,11 @@ def test_a_newer_format_is_refused(stored, file, read):
 def test_every_array_of_a_second_optimiser_is_stored_and_an_old_checkpoint_still_fills_them():
     state, adam = PlaNetState.create(), OptimiserConfig()
     state = state.add_params(adam, rssm=np.ones(2)).add_params(adam, probe=np.ones(3))
-    arrays = named_arrays.flatten(state)
+    arrays = weights.named_arrays(state)
     assert len(arrays) == len(jax.tree.leaves(state))
     old = {name: x for name, x in arrays.items() if not name.startswith("optimisers/")}
     assert len(old) == len(arrays) - 1
-    filled = named_arrays.fill(state, named_arrays.names(state), old, FIXTURES)
-    np.testing.assert_equal(named_arrays.flatten(filled), jax.device_get(arrays))
+    filled = weights.fill_arrays(state, weights.array_names(state), old, FIXTURES)
+    np.testing.assert_equal(weights.named_arrays(filled), jax.device_get(arrays))
     with pytest.raises(UserError, match="two arrays would be stored as 'a/b'"):
-        named_arrays.flatten({"a/b": 1, "a": {"b": 2}})
+        weights.named_arrays({"a/b": 1, "a": {"b": 2}})

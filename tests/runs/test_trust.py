@@ -9,7 +9,7 @@ import jaxwm
 from jaxwm import UserError, files, redaction
 from jaxwm.inference.exporting import export
 from jaxwm.main import main
-from jaxwm.runs import own_code, provenance, status, trust
+from jaxwm.runs import provenance, run_folder, status
 from tests import toys
 from tests.helpers import Q_AGENT, SMALL, small
 
@@ -115,7 +115,7 @@ def test_a_trusted_agent_loads(edited, tmp_path):
 
 def test_a_rule_for_endings_counts_as_code():
     description = {"agent_class": "jaxwm.agents.mbpo:MBPOConfig", "agent": {"termination": "a:b"}}
-    assert trust.agent_code(description) == ["a:b"]
+    assert run_folder.named_agent_code(description) == ["a:b"]
 
 
 def test_a_copy_is_still_ones_own_but_not_another_users(own, edited, tmp_path, monkeypatch):
@@ -128,7 +128,7 @@ def test_a_copy_is_still_ones_own_but_not_another_users(own, edited, tmp_path, m
 
 
 def test_a_run_with_no_signature_is_ones_own_where_it_was_trained(tmp_path, monkeypatch):
-    monkeypatch.setattr(trust, "signature", lambda _: None)
+    monkeypatch.setattr(run_folder, "signature", lambda _: None)
     run = jaxwm.train(small(), tmp_path / "run")
     assert jaxwm.evaluate(run)["step"] == 120
     copy = shutil.copytree(run, tmp_path / "copy")
@@ -239,10 +239,10 @@ def plant(tmp_path, monkeypatch):
     ],
 )
 def test_only_what_a_factory_uses_counts_as_its_code(plant, old, new, counts):
-    before = own_code.of_environment("own_plant:make")
+    before = provenance.environment_hashes("own_plant:make")
     for path in plant.parent.glob("*.py"):
         path.write_text(path.read_text().replace(old, new))
-    assert (own_code.of_environment("own_plant:make") != before) == counts
+    assert (provenance.environment_hashes("own_plant:make") != before) == counts
 
 
 def test_an_edited_environment_resumes_only_on_purpose(plant, tmp_path):

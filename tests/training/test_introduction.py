@@ -11,7 +11,7 @@ from jaxwm import UserError
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.rendering import Renderer
-from jaxwm.evaluation import seed_check
+from jaxwm.evaluation import evaluator
 from jaxwm.parallel.devices import Devices
 from jaxwm.training import introduction
 from jaxwm.training.run import Run
@@ -64,7 +64,7 @@ def test_the_summary_shows_what_the_networks_see(source, env, shape, seen):
 @pytest.mark.parametrize("name", ["tests.toys:Unseeded", "tests.toys:Echo", "dmc/cartpole-swingup"])
 def test_an_environment_that_ignores_its_seed_gives_a_warning(name, capsys):
     with Pool(EnvConfig(name, "state")) as pool:
-        seed_check.check(pool)
+        evaluator.check_seeding(pool)
     assert ("evaluation will not repeat" in capsys.readouterr().err) == ("Unseeded" in name)
 
 

@@ -13,7 +13,7 @@ from jaxwm.agents.schedule import Job
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import blank, layout
 from jaxwm.parallel.devices import Devices
-from jaxwm.training.ledger import LearnerCounters, Ledger
+from jaxwm.training.learner import LearnerCounters, Ledger
 from jaxwm.training.updates import run_updates
 from tests.helpers import make_spec, some_devices
 

@@ -9,8 +9,7 @@ import jaxwm
 from jaxwm import RunError, UserError
 from jaxwm.evaluation import evaluate
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.runs.checkpoints import Checkpoints
-from jaxwm.runs.saver import Saver
+from jaxwm.runs.checkpoints import Checkpoints, Saver
 from tests.helpers import (
     Q_AGENT,
     SMALL,

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jaxwm
-from jaxwm.envs.worker import Worker
-from jaxwm.reporting.stopwatch import Stopwatch
-from jaxwm.training.ledger import Ledger
+from jaxwm.envs.pool import Worker
+from jaxwm.reporting.console import Stopwatch
+from jaxwm.training.learner import Ledger
 from tests.helpers import QUIET, assert_same_run, outcome, small, stopping_at, stored_replay
 
 pytestmark = pytest.mark.usefixtures("without_pages")

@@ -167,7 +167,7 @@ def test_training_goes_on_while_a_checkpoint_of_an_earlier_moment_is_written(tmp
 
 
 def test_a_backlog_too_large_to_copy_is_saved_too(tmp_path):
-    with mock.patch("jaxwm.runs.saver._MAX_COPIED_BYTES", 700):
+    with mock.patch("jaxwm.runs.checkpoints._MAX_COPIED_BYTES", 700):
         jaxwm.train(small(env__count=2, env__workers=False, checkpoint_every=50), tmp_path)
     assert [len(rows.reward) for rows in helpers.stored_replay(tmp_path)] == [30, 30]
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,18 +12,87 @@ from jax.lax import stop_gradient
 from jaxwm.agents.base import Arrays, Loss
 from jaxwm.agents.core.perception import Perception
 from jaxwm.aliases import Array, Params, PyTree
+from jaxwm.backend import control_flow
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
-from jaxwm.key_rules import Needs
-from jaxwm.maths import slicing
-from jaxwm.maths.contrastive import info_nce
-from jaxwm.maths.distributions import Gaussian, OneHots
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.layers import MLP, Network, Style, standardise
-from jaxwm.models.normed_rssm import NoMemory, NormedCell, NormedPosterior, StateHead
-from jaxwm.models.observation import CoderConfig, ImageDecoder
-from jaxwm.models.rssm import RSSM, Latent
-from jaxwm.settings import Fraction, Layers, NonNegative, Range, Width
+from jaxwm.nn.distributions import Gaussian, OneHots
+from jaxwm.nn.layers import MLP, NORM_EPSILON, Network, Style, standardise
+from jaxwm.nn.losses import info_nce, masked_mean
+from jaxwm.nn.observation import CoderConfig, ImageDecoder
+from jaxwm.nn.rssm import RSSM, Latent
+from jaxwm.settings import Fraction, Layers, Needs, NonNegative, Range, Width
+
+# CoRe's cell and heads for the RSSM, which normalise their outputs (Srivastava et al. 2021).
+
+_LOG_STD_LIMIT = 10
+
+
+class NormedCell(nn.Module):
+    """Hidden layers, then a GRU with one normalised product, which starts by keeping most."""
+
+    hidden: tuple[int, ...]
+    style: Style
+
+    @nn.compact
+    def __call__(self, latent: Latent, action: jax.Array) -> jax.Array:
+        belief = latent.belief
+        x = self.style.hidden_layers(jnp.concatenate([latent.state, action], -1), self.hidden)
+        gates = self.style.dense(3 * belief.shape[-1], "gates", use_bias=False)
+        normed = nn.LayerNorm(NORM_EPSILON, name="norm")(gates(jnp.concatenate([x, belief], -1)))
+        reset, candidate, update = jnp.split(normed, 3, -1)
+        share = nn.sigmoid(update - 1)
+        return share * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - share) * belief
+
+
+class NoMemory(nn.Module):
+    """Stands in for a cell: the belief is only the last state and action."""
+
+    @nn.compact
+    def __call__(self, latent: Latent, action: jax.Array) -> jax.Array:
+        return jnp.concatenate([latent.state, action], -1)
+
+
+class StateHead(nn.Module):
+    """[..., D] to the distribution of [..., size]: Gaussian, or one-hot blocks of `classes`."""
+
+    hidden: tuple[int, ...]
+    size: int
+    classes: int | None
+    style: Style
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> Gaussian | OneHots:
+        size = self.size if self.classes else 2 * self.size
+        output = MLP(self.hidden, size, self.style, name="network")(x)
+        output = nn.LayerNorm(NORM_EPSILON, name="norm")(output)
+        if self.classes:
+            return OneHots(nn.log_softmax(output.reshape(*x.shape[:-1], -1, self.classes)))
+        mean, log_std = jnp.split(output, 2, -1)
+        return Gaussian(mean, jnp.exp(jnp.clip(log_std, -_LOG_STD_LIMIT, _LOG_STD_LIMIT)))
+
+
+class NormedPosterior(nn.Module):
+    """A `StateHead` on [embedding, belief], whose first layer is split as in `Posterior`."""
+
+    hidden: tuple[int, ...]
+    size: int
+    classes: int | None
+    style: Style
+    reads_belief: bool
+
+    def setup(self) -> None:
+        self.embedding = self.style.dense(self.hidden[0], None)
+        self.belief = self.style.dense(self.hidden[0], None, use_bias=False)
+        self.head = StateHead(self.hidden[1:], self.size, self.classes, self.style)
+
+    def project(self, embedding: jax.Array) -> jax.Array:
+        """The part that does not depend on the recurrence: [..., E] to [..., hidden]."""
+        return self.embedding(embedding)
+
+    def __call__(self, belief: jax.Array, projected: jax.Array) -> Gaussian | OneHots:
+        x = projected + self.belief(belief) if self.reads_belief else projected
+        return self.head(self.style.activate(x))
+
 
 Source = Literal["prior", "posterior"]
 Negatives = Literal["all", "same_sequence", "other_sequences"]
@@ -294,7 +364,7 @@ class CoreModel:
         frames = {name: view[name] for name in decoder}
         slices = max(map(self._perception.slices, frames.values()))
         targets = frames, counts / jnp.maximum(counts.sum(), 1)
-        return slicing.sum_slices(total, slices, decoder, read, targets)
+        return control_flow.sum_slices(total, slices, decoder, read, targets)
 
     def joined(self, belief: jax.Array, state: jax.Array) -> jax.Array:
         """What the heads and SAC read of a latent, [..., X]."""

@@ -1,22 +1,92 @@
 """From stored rows to features, for CoRe and its baselines: stacks, crops, a gate and encoders."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Literal
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from jaxwm.agents.base import Arrays
 from jaxwm.agents.parts.preprocessing import CropConfig, Preprocessor
 from jaxwm.aliases import Params
+from jaxwm.backend import control_flow
+from jaxwm.backend.convolution import Form, Native, choose_form, pad
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import CLEAN_IMAGE, Spec
-from jaxwm.key_rules import Needs
-from jaxwm.maths import images, slicing
-from jaxwm.models.convolution import Native, choose_form
-from jaxwm.models.gated_encoder import EncoderConfig, FrameEncoder, Gate
-from jaxwm.models.heads import Features
-from jaxwm.models.layers import MLP, Network, Style, standardise
+from jaxwm.errors import UserError
+from jaxwm.nn import observation
+from jaxwm.nn.heads import Features, Trunk, centre_tap
+from jaxwm.nn.layers import MLP, Network, Style, standardise
+from jaxwm.settings import FOR_IMAGES, FOR_VECTORS, Layers, Needs, NoneOrSeveral, Width
+
+# CoRe's view of an observation: an optional gate, convolutions, and a network for vectors.
+
+
+@dataclasses.dataclass(frozen=True)
+class EncoderConfig:
+    """The `agent.encoder` section."""
+
+    # Channels of each 3x3 convolution. Those that a small frame has no room for are left out.
+    channels: Annotated[Layers, FOR_IMAGES] = (32, 32, 32, 32)
+    # The strides of the first convolutions. Later ones have 1.
+    strides: Annotated[Layers, FOR_IMAGES] = (2,)
+    # How many of the first convolutions are padded by a pixel.
+    padded: Annotated[NoneOrSeveral, FOR_IMAGES] = 0
+    # Pads where a stride would miss the last row or column, and starts from full kernels, so that
+    # the convolutions read every pixel. By default, unless the frame is cropped.
+    keep_edges: Annotated[bool | None, FOR_IMAGES] = None
+    # Size of each camera's features.
+    features: Annotated[Width, FOR_IMAGES] = 50
+    # Layers for vectors, such as proprioception. The last joins the features.
+    vector_hidden: Annotated[Layers, FOR_VECTORS] = (200, 200, 200)
+    # Multiplies frames by a learned mask. A `bounded` one, the authors', stays above 0.27.
+    gate: Literal["off", "free", "bounded"] = "off"
+    # Channels of the gate's 5x5 convolutions.
+    gate_channels: Annotated[Layers, Needs("gate", none_of=("off",))] = (16, 16, 16)
+    # How convolutions are computed. Every form gives the same values.
+    convolution: Annotated[Form, FOR_IMAGES] = "auto"
+
+    def check(self) -> None:
+        """Refuses settings for layers that do not exist."""
+        if max(len(self.strides), self.padded) > len(self.channels):
+            raise UserError("agent.encoder.strides and padded name more layers than its channels")
+
+
+class Gate(nn.Module):
+    """Frames, [N, H, W, C], to masks in (0, 1), [N, H, W, 1]."""
+
+    config: EncoderConfig
+    style: Style
+
+    @nn.compact
+    def __call__(self, frames: jax.Array) -> jax.Array:
+        form = choose_form(self.config.convolution, is_dense=True)
+        x = form.enter(frames.astype(self.style.precision))
+        inputs = frames.shape[3]
+        for layer, width in enumerate(self.config.gate_channels):
+            kernel = self.param(f"kernel{layer}", centre_tap, (5, 5, inputs, width))
+            bias = self.param(f"bias{layer}", nn.initializers.zeros, (width,))
+            x = nn.elu(form.convolve(pad(x, 2), kernel, bias, 1))
+            inputs = width
+        logits = self.style.dense(1, "out")(form.leave(x)).astype(jnp.float32)
+        return nn.sigmoid(nn.elu(logits) if self.config.gate == "bounded" else logits)
+
+
+class FrameEncoder(nn.Module):
+    """Frames in [0, 1], [N, H, W, C], to features, [N, features]."""
+
+    config: EncoderConfig
+    style: Style
+
+    @nn.compact
+    def __call__(self, frames: jax.Array) -> jax.Array:
+        config = self.config
+        layers = config.channels, config.strides, config.padded
+        options = config.convolution, self.style.precision, config.keep_edges is not False
+        maps = Trunk(*layers, *options, name="trunk")(frames)
+        return self.style.dense(config.features, "out")(maps.reshape(len(maps), -1))
+
 
 # On a CPU, more pixels than this go through the convolutions in slices.
 _PIXELS_PER_SLICE = 2**19
@@ -79,7 +149,9 @@ class Perception(Preprocessor):
         view = {"vector": self.vector(rows.observation, batch_rank=2)}
         for index, entry in enumerate(self.spec.images):
             own = None if key is None else jax.random.fold_in(key, index)
-            stacks = images.stack_each(batch.observation[entry.key], batch.is_first, self.frames)
+            stacks = observation.stack_each(
+                batch.observation[entry.key], batch.is_first, self.frames
+            )
             target = rows.observation[CLEAN_IMAGE if self.has_clean_image else entry.key]
             view[f"image{index}"] = self._crop(stacks, own, per_frame)
             view[f"target{index}"] = self._crop(target, own, per_frame)
@@ -98,7 +170,7 @@ class Perception(Preprocessor):
         for index in range(len(self.spec.images)):
             own = {name: params[name].get(f"image{index}") for name in ("gate", "encoder")}
             stacks = view[f"image{index}"]
-            features = slicing.map_slices(self._encode, self.slices(stacks), own, stacks)
+            features = control_flow.map_slices(self._encode, self.slices(stacks), own, stacks)
             parts.append(standardise(features))
         return parts
 
@@ -113,7 +185,7 @@ class Perception(Preprocessor):
         if choose_form(self.config.convolution) == Native():
             return 1
         batch, time, height, width, _ = frames.shape
-        return slicing.count_slices(batch, time, _PIXELS_PER_SLICE // (height * width))
+        return control_flow.count_slices(batch, time, _PIXELS_PER_SLICE // (height * width))
 
     def _encode(self, params: Params, stacks: jax.Array) -> jax.Array:
         x = stacks.reshape(-1, *stacks.shape[2:]) / 255

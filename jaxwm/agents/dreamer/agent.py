@@ -1,4 +1,4 @@
-"""DreamerV3's settings, its update and its decisions."""
+"""DreamerV3's settings, its update, its decisions and its model for `jaxwm.load_model`."""
 
 import dataclasses
 import fractions
@@ -11,30 +11,124 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Prediction
+from jaxwm.agents.base import (
+    Agent,
+    AgentConfig,
+    Arrays,
+    Decided,
+    Evaluation,
+    Outcome,
+    PrecisionConfig,
+    Prediction,
+    Predictor,
+    Report,
+    count_of,
+)
 from jaxwm.agents.dreamer.behaviour import Behaviour, BehaviourConfig, Lesson
-from jaxwm.agents.dreamer.predictor import DreamerPredictor
-from jaxwm.agents.parts import reports
-from jaxwm.agents.parts.laprop import LaPropConfig
-from jaxwm.agents.parts.latent_hooks import LatentHooks
-from jaxwm.agents.parts.precision import PrecisionConfig
-from jaxwm.agents.parts.train_state import TrainState, Updated
-from jaxwm.agents.report import Evaluation, Report
+from jaxwm.agents.dreamer.model import DreamerModel, DreamerModelConfig
+from jaxwm.agents.parts import world_models
+from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState, Updated
+from jaxwm.agents.parts.world_models import LatentHooks
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase, Update
 from jaxwm.aliases import Array, Params, PyTree, Settings
+from jaxwm.backend.arrays import global_norm, leaf_norms
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.key_rules import FOR_COLLECTING, Needs
-from jaxwm.maths.contrastive import barlow_twins
-from jaxwm.maths.distributions import OneHots
-from jaxwm.maths.norms import global_norm
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.maths.returns import lambda_returns
-from jaxwm.models.dreamer_model import DreamerModel, DreamerModelConfig
-from jaxwm.models.rssm import Latent
-from jaxwm.settings import NonNegative, Range
+from jaxwm.nn.distributions import OneHots
+from jaxwm.nn.losses import barlow_twins, lambda_returns, masked_mean
+from jaxwm.nn.rssm import Latent
+from jaxwm.settings import FOR_COLLECTING, RESUMABLE, Needs, NonNegative, Range
+
+_BETA2 = 0.999
+# A tensor of zeros counts as this long, so that it can move.
+_LEAST_NORM = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class LaPropConfig(OptimiserConfig):
+    """LaProp (Ziyin et al. 2020) with adaptive gradient clipping (Brock et al. 2021)."""
+
+    # The largest norm of a tensor's gradient, as a share of that tensor's own.
+    clip: Annotated[Annotated[float, Range(1e-30)] | None, RESUMABLE] = 0.3
+
+    def direction(self) -> optax.GradientTransformation:
+        return optax.chain(
+            optax.stateless(self._clipped) if self.clip else optax.identity(),
+            optax.scale_by_rms(_BETA2, self.epsilon, eps_in_sqrt=False, bias_correction=True),
+            optax.ema(self.beta1),
+        )
+
+    def _clipped(self, grads: Params, params: Params) -> Params:
+        """Clips whole tensors. Optax's own clips each unit of a tensor by itself."""
+
+        def clip(grad: jax.Array, grad_norm: jax.Array, param_norm: jax.Array) -> jax.Array:
+            assert self.clip
+            limit = self.clip * jnp.maximum(param_norm, _LEAST_NORM)
+            return grad / jnp.maximum(grad_norm / limit, 1)
+
+        return jax.tree.map(clip, grads, leaf_norms(grads), leaf_norms(params))
+
+
+# DreamerV3's world model, for `jaxwm.load_model`.
+
+_NETWORKS = ("encoder", "rssm", "reward", "continuation", "decoder")
+
+
+class DreamerPredictor(Predictor):
+    """Without a key, each categorical variable takes its likeliest class."""
+
+    def __init__(self, model: DreamerModel, discount: float) -> None:
+        self._model = model
+        self._discount = discount
+        if not model.config.decoder:
+            self.lacks_observations = "it has no decoder, since agent.model.decoder was false"
+
+    def weights(self, state: TrainState) -> TrainState:
+        return state.subset(*_NETWORKS, *state.normalisers)
+
+    def observe(
+        self,
+        weights: TrainState,
+        observation: Arrays,
+        latent: Latent | None,
+        action: jax.Array | None,
+        key: jax.Array | None,
+    ) -> Latent:
+        model, count = self._model, count_of(observation)
+        if latent is None or action is None:
+            latent = model.rssm.initial(count)
+            action = jnp.zeros((count, model.spec.action.size))
+        embedding = model.encode(weights.params, model.normalise(weights.normalisers, observation))
+        return model.rssm.filter(
+            weights.params["rssm"], latent, embedding, action, self._noise(key, latent)
+        )
+
+    def step(
+        self, weights: TrainState, latent: Latent, action: jax.Array, key: jax.Array | None
+    ) -> Outcome:
+        model = self._model
+        latent, _ = model.rssm.imagine(
+            weights.params["rssm"], latent, action, self._noise(key, latent)
+        )
+        discount = jax.nn.sigmoid(model.discount_logit(weights.params, latent.features))
+        continues = jnp.minimum(discount / self._discount, 1)
+        return Outcome(latent, model.reward(weights.params, latent.features), continues)
+
+    def features(self, latent: Latent) -> jax.Array:
+        return latent.features
+
+    def decode(self, weights: TrainState, latent: Latent) -> Arrays:
+        return self._model.restore(weights.normalisers, self._model.decode(weights.params, latent))
+
+    def _noise(self, key: jax.Array | None, latent: Latent) -> jax.Array:
+        if key is None:
+            return jnp.zeros_like(latent.state)
+        return self._model.noise(key, len(latent.state))
+
+
+# DreamerV3's settings, its update and its decisions.
 
 _WITHOUT_DECODER = Needs("agent.model.decoder", one_of=(False,))
 
@@ -354,8 +448,8 @@ class Dreamer(LatentHooks, Agent):
 
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
         if not self.config.model.decoder:
-            return {"rewards": lambda: reports.predicted_rewards(evaluation)}
-        return reports.predictions(self.predict, self.initial_carry(1), state, evaluation)
+            return {"rewards": lambda: world_models.predicted_rewards(evaluation)}
+        return world_models.predictions(self.predict, self.initial_carry(1), state, evaluation)
 
     def predict(
         self, state: TrainState, carry: Carry, rows: Rows, known: jax.Array

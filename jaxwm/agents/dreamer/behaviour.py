@@ -11,18 +11,16 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxwm.agents.base import Arrays
+from jaxwm.agents.dreamer.model import DreamerModel
+from jaxwm.agents.dreamer.networks import RMSNetwork
 from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.aliases import Array, Params, PyTree
-from jaxwm.key_rules import Needs
-from jaxwm.maths.distributions import Categoricals, Gaussian
-from jaxwm.maths.recurrence import unrolled_scan
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.maths.returns import lambda_returns
-from jaxwm.models.dreamer_model import DreamerModel
-from jaxwm.models.layers import Network, Precision
-from jaxwm.models.rms_layers import RMSNetwork
-from jaxwm.models.rssm import Latent
-from jaxwm.settings import Fraction, NonNegative, Range, Several
+from jaxwm.backend.control_flow import unrolled_scan
+from jaxwm.nn.distributions import Categoricals, Gaussian
+from jaxwm.nn.layers import Network, Precision
+from jaxwm.nn.losses import lambda_returns, masked_mean
+from jaxwm.nn.rssm import Latent
+from jaxwm.settings import Fraction, Needs, NonNegative, Range, Several
 
 _PERCENTILES = (5.0, 95.0)
 _IF_CONTINUOUS = Needs("spec.action.low", "the actions are discrete")

@@ -5,35 +5,93 @@ With a dataset, it first fits its model and pretrains offline, as MOPO does (Yu 
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Metrics, continuous_size
-from jaxwm.agents.mbpo import endings
-from jaxwm.agents.mbpo.dynamics import Dynamics, DynamicsConfig, Examples
-from jaxwm.agents.mbpo.imagination import ImaginationConfig, Imagined, imagine, joined_steps
-from jaxwm.agents.mbpo.predictor import EnsemblePredictor
-from jaxwm.agents.parts import reports
+from jaxwm.agents.base import (
+    Agent,
+    AgentConfig,
+    Arrays,
+    Decided,
+    Evaluation,
+    Metrics,
+    Outcome,
+    Predictor,
+    Report,
+    continuous_size,
+)
+from jaxwm.agents.mbpo import dynamics
+from jaxwm.agents.mbpo.dynamics import (
+    Dynamics,
+    DynamicsConfig,
+    Examples,
+    ImaginationConfig,
+    Imagined,
+    imagine,
+    joined_steps,
+)
+from jaxwm.agents.parts import world_models
 from jaxwm.agents.parts.model_free import network_settings
 from jaxwm.agents.parts.preprocessing import Preprocessor
 from jaxwm.agents.parts.train_state import TrainState, Updated
-from jaxwm.agents.report import Evaluation, Report
 from jaxwm.agents.sac import SAC, SoftConfig
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
 from jaxwm.aliases import Params, PyTree, Settings
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
-from jaxwm.envs import tasks, terminations
+from jaxwm.envs import tasks
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, summarise
 from jaxwm.integers import ceil_div, round_up
-from jaxwm.maths.distributions import Gaussian
-from jaxwm.models.heads import Features
+from jaxwm.nn.distributions import Gaussian
+from jaxwm.nn.heads import Features
 from jaxwm.settings import NonNegative
+
+# MBPO's ensemble, for `jaxwm.load_model`.
+
+
+class EnsemblePredictor(Predictor):
+    """Its latent is the observation itself. Without a key it takes the mean of the elites."""
+
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        inputs: Preprocessor,
+        terminates: Callable[[TrainState, jax.Array], jax.Array],
+    ) -> None:
+        self._dynamics = dynamics
+        self._inputs = inputs
+        self._terminates = terminates
+
+    def weights(self, state: TrainState) -> TrainState:
+        return state.subset("model", dynamics.ENDINGS)
+
+    def observe(
+        self, weights: TrainState, observation: Arrays, latent: PyTree, action: PyTree, key: PyTree
+    ) -> jax.Array:
+        return self._inputs.vector(observation, batch_rank=1)
+
+    def step(
+        self, weights: TrainState, latent: jax.Array, action: jax.Array, key: jax.Array | None
+    ) -> Outcome:
+        inputs = jnp.c_[latent, action]
+        if key is None:
+            change = self._dynamics.predict(weights, inputs, weights.findings["model"]).mean.mean(0)
+        else:
+            change = self._dynamics.sample(weights, inputs, key)
+        latent += change[:, :-1]
+        return Outcome(latent, change[:, -1], 1.0 - self._terminates(weights, latent))
+
+    def features(self, latent: jax.Array) -> jax.Array:
+        return latent
+
+    def decode(self, weights: TrainState, latent: jax.Array) -> Arrays:
+        return self._inputs.split(latent)
+
 
 # The real sources of steps, by their names in `agent.mix`.
 SOURCES: dict[str, Literal["dataset", "replay"]] = {"offline": "dataset", "online": "replay"}
@@ -118,7 +176,7 @@ class MBPO(Agent):
         self.sizes = self._inputs.vector_size, continuous_size(spec, "MBPO")
         self.sac = SAC(config, spec.action.size)
         self.dynamics = Dynamics(config.model, *self.sizes, config.precision)
-        self.endings = None if config.termination else endings.Endings(config.model)
+        self.endings = None if config.termination else dynamics.Endings(config.model)
 
     def init(self, key: jax.Array) -> TrainState:
         sac_key, model_key = jax.random.split(key)
@@ -209,7 +267,7 @@ class MBPO(Agent):
         return state.count_update(), metrics
 
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
-        return reports.model_metrics(self.assess, state, evaluation)
+        return world_models.model_metrics(self.assess, state, evaluation)
 
     def assess(self, state: TrainState, batch: Rows) -> Metrics:
         """How well the model predicts some real steps, [B, 2, ...], in the user's units."""
@@ -244,7 +302,7 @@ class MBPO(Agent):
         if self.endings:
             return self.endings.is_terminal(weights, states)
         observation = weights.scales.restore(self._inputs.split(states))
-        return jnp.asarray(terminations.find(str(self.config.termination))(observation))
+        return jnp.asarray(tasks.termination_rule(str(self.config.termination))(observation))
 
     def examples(self, batch: Rows) -> Examples:
         """What the model should predict of some real steps, [B, 2, ...]."""

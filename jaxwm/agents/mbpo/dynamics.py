@@ -1,27 +1,28 @@
-"""MBPO's model of one step: an ensemble over the change of state and the reward."""
+"""MBPO's learned model: an ensemble over one step, terminal states, and rollouts of the policy."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Annotated, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxwm.agents.base import Metrics
-from jaxwm.agents.parts.optimiser import OptimiserConfig
 from jaxwm.agents.parts.preprocessing import Transitions
-from jaxwm.agents.parts.train_state import TrainState, Updated
+from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState, Updated
 from jaxwm.agents.schedule import DONE
 from jaxwm.aliases import Array, Params
+from jaxwm.backend.control_flow import branch, map_rows
 from jaxwm.errors import UserError
 from jaxwm.integers import round_up
-from jaxwm.maths.branching import branch
-from jaxwm.maths.distributions import Gaussian
-from jaxwm.maths.normaliser import Normaliser
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models import ensemble
-from jaxwm.models.layers import Activation, Network, Precision
-from jaxwm.settings import Batch, Count, Fraction, Layers, NonNegative, Period, Several
+from jaxwm.nn import layers
+from jaxwm.nn.distributions import Gaussian
+from jaxwm.nn.heads import Features
+from jaxwm.nn.layers import MLP, Activation, Network, Precision, Style
+from jaxwm.nn.losses import masked_mean
+from jaxwm.nn.normalisers import Normaliser
+from jaxwm.settings import Batch, Count, Fraction, Layers, NonNegative, Period, Range, Several
 
 # A constant entry of the state must stay so in imagination: no input has ever had it otherwise.
 _MIN_TARGET_STD = 1e-6
@@ -110,7 +111,7 @@ class Dynamics:
         self._state_size = state_size
         self._input_size = state_size + action_size
         outputs = state_size + 1
-        module = ensemble.GaussianEnsemble(config.hidden, outputs, config.activation, precision)
+        module = layers.GaussianEnsemble(config.hidden, outputs, config.activation, precision)
         self._network = Network(module)
         # One scaler holds the statistics of the inputs, and then those of the targets.
         self._scaled_size = self._input_size + (outputs if config.standardise_targets else 0)
@@ -129,7 +130,7 @@ class Dynamics:
     def predict(self, state: TrainState, inputs: jax.Array, members: Array = None) -> Gaussian:
         """What `members`, [M], or all, expect of `inputs`, [B, S + A] or [M, B, S + A]."""
         params = state.params["model"]
-        params = params if members is None else ensemble.members(params, members)
+        params = params if members is None else layers.ensemble_members(params, members)
         of_inputs, of_targets = self._scalers(state.normalisers["model"])
         scaled = of_inputs.normalise_varying(inputs)
         for_each = jnp.broadcast_to(scaled, (len(params["low"]), *scaled.shape[-2:]))
@@ -158,9 +159,9 @@ class Dynamics:
         variance = jnp.where(is_outgrown, variance, of_targets.variance)
         scaler = scaler._replace(variance=scaler.variance.at[self._input_size :].set(variance))
         # Its old, narrow Gaussian would give gradients so large that Adam stalled after them.
-        params = ensemble.reset_outputs(state.params["model"], is_outgrown)
+        params = layers.reset_outputs(state.params["model"], is_outgrown)
         fit = state.scratch["model"]
-        fit = fit._replace(best=ensemble.reset_outputs(fit.best, is_outgrown))
+        fit = fit._replace(best=layers.reset_outputs(fit.best, is_outgrown))
         return state.with_entries(
             params={"model": params}, normalisers={"model": scaler}, scratch={"model": fit}
         )
@@ -235,11 +236,11 @@ class Dynamics:
         targets = batch.targets
         if of_targets:
             targets = (targets - of_targets.mean) / of_targets.std
-        nll = ensemble.twice_nll(predicted, targets)
+        nll = layers.twice_nll(predicted, targets)
         if power := self.config.variance_power:
             nll *= jax.lax.stop_gradient(predicted.std) ** (2 * power)
         decay = self.config.weight_decay / 2 * optax.tree.norm(params, squared=True)
-        bounds = ensemble.bound_penalty(params)
+        bounds = layers.bound_penalty(params)
         return jax.vmap(masked_mean)(nll, batch.known).sum() + bounds + decay
 
     def assess(self, state: TrainState, examples: Examples, units: Array = 1.0) -> Metrics:
@@ -248,7 +249,7 @@ class Dynamics:
         known = examples.known
         of_mean = ((units * (mean - examples.targets)) ** 2).mean(0)
         of_sample = of_mean + ((units * std) ** 2).mean(0)
-        disagreement = ensemble.disagreement(self.predict(state, examples.inputs).mean)
+        disagreement = layers.disagreement(self.predict(state, examples.inputs).mean)
         return {
             "state_error": masked_mean(of_mean[:, :-1], known[:, :-1]),
             "reward_error": masked_mean(of_mean[:, -1], known[:, -1]),
@@ -263,3 +264,173 @@ class Dynamics:
         if of_targets := self._scalers(state.normalisers["model"])[1]:
             errors /= of_targets.std
         return jax.vmap(masked_mean, (0, None))(errors**2, examples.known)
+
+
+# Learns which states are terminal, for a task that has no rule.
+
+# A warm start takes it with the `model`.
+ENDINGS = "model.endings"
+# Until it has seen one, it takes no state for terminal.
+_INITIAL_LOGIT = -4.0
+
+
+class Endings:
+    """A classifier of states, which is fitted beside the ensemble and with its settings."""
+
+    def __init__(self, config: DynamicsConfig) -> None:
+        self._config = config
+        self._network = Network(MLP(config.hidden[:2], 1, Style(config.activation)))
+
+    def init(self, state: TrainState, example: jax.Array, key: jax.Array) -> TrainState:
+        """Adds the parameters, for states like `example`, [1, S]."""
+        return state.add_params(
+            self._config.optimiser, **{ENDINGS: self._network.init(key, example)}
+        )
+
+    def is_terminal(self, state: TrainState, states: jax.Array) -> jax.Array:
+        """Whether each of `states`, [N, S], is likely to be terminal: bool [N]."""
+        return self._logit(state.params[ENDINGS], states) > 0
+
+    def epoch(self, state: TrainState, pool: Transitions, key: jax.Array) -> Updated:
+        """As many steps as an epoch of the ensemble has, on minibatches of `pool`."""
+        config = self._config
+
+        def loss(params: Params, rows: jax.Array) -> jax.Array:
+            logit = self._logit(params, pool.next_obs.vector[rows])
+            error = optax.sigmoid_binary_cross_entropy(logit, pool.is_terminal[rows])
+            return masked_mean(error, pool.weight[rows])
+
+        def step(trained: TrainState, rows: jax.Array) -> tuple[TrainState, jax.Array]:
+            error, grads = jax.value_and_grad(loss)(trained.params[ENDINGS], rows)
+            return trained.apply_gradients_apart(config.optimiser, **{ENDINGS: grads}), error
+
+        shape = config.epoch_batches, config.batch_size
+        state, errors = state.scan(step, jax.random.randint(key, shape, 0, len(pool.weight)))
+        return state, {"loss/endings": jnp.mean(errors)}
+
+    def _logit(self, params: Params, states: jax.Array) -> jax.Array:
+        return self._network(params, states)[..., 0] + _INITIAL_LOGIT
+
+
+# Short rollouts of the policy in the learned model, and the buffer that holds them.
+
+# Larger values are taken for a model that has diverged. Their squares still fit in float32.
+_LARGEST = 1e12
+
+_Steps = TypeVar("_Steps")
+
+
+@dataclasses.dataclass(frozen=True)
+class ImaginationConfig:
+    """The `agent.imagination` section."""
+
+    # Real states from which one round imagines.
+    starts: Annotated[int, Range(1, 10**8)] = 100_000
+    # Steps imagined from each real state.
+    horizon: Several = 5
+    # Simulator steps, or offline updates, between rounds of imagination.
+    period: Count = 250
+    # The buffer of imagined steps has room for this many rounds.
+    rounds_kept: Several = 1
+    # Takes this times the ensemble's disagreement from imagined rewards.
+    reward_penalty: NonNegative = 0.0
+    # Weights an imagined step by 1 / (1 + this times the ensemble's disagreement) in the losses.
+    weight_penalty: NonNegative = 0.0
+    # Ends a rollout, without a terminal, before the first step with more disagreement than this.
+    threshold: NonNegative | None = None
+
+    @property
+    def needs_disagreement(self) -> bool:
+        """Whether any penalty is on."""
+        return bool(self.reward_penalty or self.weight_penalty) or self.threshold is not None
+
+
+class Imagined(NamedTuple):
+    """The buffer: `used` steps, newest first, and then unused room."""
+
+    steps: Transitions
+    used: jax.Array
+
+    @classmethod
+    def empty(cls, config: ImaginationConfig, state_size: int, action_size: int) -> "Imagined":
+        """A buffer with room for `rounds_kept` rounds."""
+        size = config.starts * config.horizon * config.rounds_kept
+        state = Features(jnp.zeros((size, state_size)))
+        zeros = jnp.zeros(size)
+        steps = Transitions(state, jnp.zeros((size, action_size)), zeros, state, zeros > 0, zeros)
+        return cls(steps, jnp.zeros((), jnp.int32))
+
+    def extended(self, steps: Transitions) -> "Imagined":
+        """The buffer with those `steps` that have a weight, in place of the oldest."""
+        joined = joined_steps(steps, self.steps)
+        size = len(self.steps.weight)
+        is_used = joined.weight > 0
+        (kept,) = jnp.nonzero(is_used, size=size)
+        count = jnp.minimum(is_used.sum(), size)
+        steps = jax.tree.map(lambda x: x[kept], joined)
+        return Imagined(steps._replace(weight=steps.weight * (jnp.arange(size) < count)), count)
+
+    def sample(self, size: int, key: jax.Array) -> Transitions:
+        """Draws steps uniformly, with replacement. From an empty buffer, they have no weight."""
+        rows = jax.random.randint(key, (size,), 0, self.used)
+        return jax.tree.map(lambda x: x[rows], self.steps)
+
+
+def joined_steps(*batches: _Steps) -> _Steps:
+    """One batch after another."""
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *batches)
+
+
+def imagine(
+    config: ImaginationConfig,
+    dynamics: Dynamics,
+    state: TrainState,
+    policy: Callable[[jax.Array, jax.Array], jax.Array],
+    terminates: Callable[[jax.Array], jax.Array],
+    starts: jax.Array,
+    key: jax.Array,
+) -> tuple[Transitions, Metrics]:
+    """`horizon` steps from each of `starts`, [N, S], as [horizon * N, ...].
+
+    `policy(states, key)` samples actions, and `terminates(states)` is bool [N]. The step that
+    terminates a rollout is kept, and those after it have no weight.
+    """
+
+    def disagreement(inputs: jax.Array) -> jax.Array:
+        return layers.disagreement(dynamics.predict(state, inputs).mean)
+
+    def step(carry: tuple[jax.Array, jax.Array], key: jax.Array) -> tuple[tuple, tuple]:
+        obs, alive = carry
+        action_key, model_key = jax.random.split(key)
+        action = policy(obs, action_key)
+        inputs = jnp.c_[obs, action]
+        spread = jnp.zeros(len(obs))
+        outcome = dynamics.sample(state, inputs, model_key)
+        if config.needs_disagreement:
+            spread = map_rows(disagreement, inputs)
+        is_broken = alive & ~(jnp.abs(jnp.c_[outcome, spread]) < _LARGEST).all(-1)
+        alive &= ~is_broken
+        if config.threshold is not None:
+            alive &= spread <= config.threshold
+        outcome = jnp.where(alive[:, None], outcome, 0)
+        spread = jnp.where(alive, spread, 0)
+
+        next_obs = obs + outcome[:, :-1]
+        reward = outcome[:, -1] - config.reward_penalty * spread
+        ends = terminates(next_obs)
+        weight = alive / (1 + config.weight_penalty * spread)
+        steps = Transitions(Features(obs), action, reward, Features(next_obs), ends, weight)
+        return (next_obs, alive & ~ends), (steps, spread, is_broken)
+
+    start = starts, jnp.ones(len(starts), bool)
+    _, results = jax.lax.scan(step, start, jax.random.split(key, config.horizon))
+    steps, spread, is_broken = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+    is_used = steps.weight > 0
+    metrics = {
+        "imagination/length": is_used.sum() / len(starts),
+        "imagination/reward": masked_mean(steps.reward, is_used),
+        "imagination/diverged": is_broken.sum(),
+    }
+    if config.needs_disagreement:
+        metrics["imagination/disagreement"] = masked_mean(spread, is_used)
+    return steps, metrics

@@ -12,6 +12,7 @@ from typing import Annotated, ClassVar, Literal
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxwm import settings
 from jaxwm.agents import dqn, iql
@@ -21,31 +22,115 @@ from jaxwm.agents.base import (
     AgentConfig,
     Arrays,
     Decided,
+    Evaluation,
     Metrics,
+    Report,
 )
-from jaxwm.agents.brac import BRAC, DivergenceConfig, UnregularisedBRAC
 from jaxwm.agents.cql import CQL, ConservatismConfig
 from jaxwm.agents.iql import IQL, ExpectileConfig
-from jaxwm.agents.offline_meta.relabelling import RelabelConfig, Relabeller
-from jaxwm.agents.offline_meta.task_encoder import TaskEncoder, TaskEncoderConfig
-from jaxwm.agents.parts import reports
-from jaxwm.agents.parts.actor_critic import ActorConfig, ActorCritic, CriticConfig
+from jaxwm.agents.offline_meta.task_encoder import (
+    Context,
+    RelabelConfig,
+    Relabeller,
+    TaskEncoder,
+    TaskEncoderConfig,
+)
+from jaxwm.agents.parts import world_models
+from jaxwm.agents.parts.actor_critic import ActorConfig, ActorCritic, CriticConfig, CriticUpdated
 from jaxwm.agents.parts.model_free import network_settings
-from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.preprocessing import Preprocessor
-from jaxwm.agents.parts.train_state import TrainState, Updated
-from jaxwm.agents.report import Evaluation, Report
+from jaxwm.agents.parts.preprocessing import Preprocessor, Transitions
+from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState, Updated
 from jaxwm.agents.sac import SAC, EntropyConfig, SoftConfig
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
-from jaxwm.aliases import PyTree, Settings
+from jaxwm.aliases import Params, PyTree, Settings
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import TASK, Rows, blank, layout
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.key_rules import Needs
-from jaxwm.models.heads import Features
-from jaxwm.models.task_encoders import Context
-from jaxwm.settings import Batch, Fraction
+from jaxwm.nn.heads import Critics, Features
+from jaxwm.nn.layers import Network
+from jaxwm.nn.losses import masked_mean
+from jaxwm.settings import Batch, Fraction, Needs, NonNegative, Several
+
+# Behaviour-regularised actor-critic (Wu et al. 2019), with the dual form of the KL divergence.
+
+
+@dataclasses.dataclass(frozen=True)
+class DivergenceConfig:
+    """The `agent.brac` section."""
+
+    # The weight of the policy's divergence from the logged actions, in the actor's loss.
+    weight: NonNegative = 0.2
+    # The critics' targets also pay for the divergence from the logged actions.
+    value_penalty: bool = False
+    # Steps of the dual critic, which estimates the divergence, in each update.
+    steps: Several = 3
+    # The weight of the dual critic's slope along the action, beyond 1.
+    gradient_penalty: NonNegative = 5.0
+    optimiser: OptimiserConfig = OptimiserConfig(1e-4)
+
+
+class UnregularisedBRAC(SAC):
+    """BRAC without its divergence: SAC whose entropy bonus is the actor's alone."""
+
+    entropy_in_target = False
+
+
+class BRAC(UnregularisedBRAC):
+    """The algorithm. To SAC's parameters it adds `dual`, a network that is sized like the actor."""
+
+    def __init__(self, config: SoftConfig, brac: DivergenceConfig, action_size: int) -> None:
+        super().__init__(config, action_size)
+        self.brac = brac
+        self.dual = Network(Critics(config.actor, config.precision))
+
+    def init(self, state: TrainState, obs: Features, key: jax.Array) -> TrainState:
+        dual_key, key = jax.random.split(key)
+        dual = self.dual.init(dual_key, obs, jnp.zeros((len(obs.vector), self.action_size)))
+        return super().init(state.add_params(self.brac.optimiser, dual=dual), obs, key)
+
+    def divergence(self, dual: Params, batch: Transitions, action: jax.Array) -> jax.Array:
+        """1 + log g(s, `action`) - g(s, a), [B], whose mean bounds KL(pi || logged) from below."""
+        of_policy = jax.nn.softplus(self.dual(dual, batch.obs, action)[0])
+        of_logged = jax.nn.softplus(self.dual(dual, batch.obs, batch.action)[0])
+        return 1 + jnp.log(of_policy + 1e-8) - of_logged
+
+    def dual_loss(
+        self, dual: Params, batch: Transitions, action: jax.Array, mix: jax.Array
+    ) -> jax.Array:
+        """Minus that bound, plus a penalty on the slope at `mix`, [B, 1], of the way to the log."""
+        between = action + mix * (batch.action - action)
+        slope = jax.grad(lambda x: self.dual(dual, batch.obs, x).sum())(between)
+        excess = jnp.maximum(optax.safe_norm(slope, 1e-8, axis=-1) - 1, 0)
+        losses = self.brac.gradient_penalty * excess**2 - self.divergence(dual, batch, action)
+        return masked_mean(losses, batch.weight)
+
+    def update_critic(
+        self, state: TrainState, batch: Transitions, next_value: jax.Array, key: jax.Array
+    ) -> CriticUpdated:
+        """Steps the dual critic several times, and then the critics."""
+        action_key, mix_key = jax.random.split(key)
+        noise = jax.random.normal(action_key, batch.action.shape)
+        action = jnp.tanh(self.distribution(state.params["actor"], batch.obs).sample(noise))
+
+        def step(state: TrainState, mix: jax.Array) -> tuple[TrainState, jax.Array]:
+            dual = state.params["dual"]
+            loss, grads = jax.value_and_grad(self.dual_loss)(dual, batch, action, mix)
+            return state.apply_gradients(self.brac.optimiser, dual=grads), loss
+
+        mixes = jax.random.uniform(mix_key, (self.brac.steps, len(action), 1))
+        state, losses = state.scan(step, mixes)
+        divergence = self.divergence(state.params["dual"], batch, action)
+        if self.brac.value_penalty:
+            next_value -= self.brac.weight * divergence
+        state, metrics, obs_grads = super().update_critic(state, batch, next_value, key)
+        more = {"loss/dual": losses[-1], "actor/divergence": masked_mean(divergence, batch.weight)}
+        return state, metrics | more, obs_grads
+
+    def action_value(self, state: TrainState, batch: Transitions, action: jax.Array) -> jax.Array:
+        """Q(s, a) less the weighted divergence: [B]."""
+        divergence = self.divergence(state.params["dual"], batch, action)
+        return super().action_value(state, batch, action) - self.brac.weight * divergence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,7 +314,7 @@ class OfflineMeta(Agent):
         return self.encoder.embed(policy[0]["encoder"], context, noise)
 
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
-        return {"rewards": lambda: reports.predicted_rewards(evaluation)}
+        return {"rewards": lambda: world_models.predicted_rewards(evaluation)}
 
     def act(
         self, policy: PyTree, carry: PyTree, observation: Arrays, key: jax.Array, explore: bool

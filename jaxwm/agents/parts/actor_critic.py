@@ -8,15 +8,12 @@ from typing import Annotated
 import jax
 import optax
 
-from jaxwm.agents.base import Loss, Metrics
-from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.precision import PrecisionConfig
+from jaxwm.agents.base import Loss, Metrics, PrecisionConfig
 from jaxwm.agents.parts.preprocessing import Transitions
-from jaxwm.agents.parts.train_state import TrainState
+from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState
 from jaxwm.aliases import Params
-from jaxwm.key_rules import FOR_IMAGES
-from jaxwm.models.heads import Features, NetworkConfig
-from jaxwm.settings import Fraction, NonNegative, Period, Several, Updates
+from jaxwm.nn.heads import Features, NetworkConfig
+from jaxwm.settings import FOR_IMAGES, Fraction, NonNegative, Period, Several, Updates
 
 # The new state, metrics, and the gradient of the critics' loss by `batch.obs`, for an encoder.
 CriticUpdated = tuple[TrainState, Metrics, Features]

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax.nn import sigmoid, softplus
 
 from jaxwm.agents.base import Loss, Metrics
-from jaxwm.agents.parts.inputs import Inputs
-from jaxwm.agents.parts.optimiser import OptimiserConfig
+from jaxwm.agents.parts.model_free import Inputs
 from jaxwm.agents.parts.preprocessing import Transitions
-from jaxwm.agents.parts.train_state import Normalisers, TrainState, Updated
+from jaxwm.agents.parts.train_state import Normalisers, OptimiserConfig, TrainState, Updated
 from jaxwm.aliases import Array, Params, PyTree
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Features, Join, NetworkConfig, Scalar
-from jaxwm.models.layers import Activation, Network
+from jaxwm.nn.heads import Features, Join, NetworkConfig, Scalar
+from jaxwm.nn.layers import Activation, Network
+from jaxwm.nn.losses import masked_mean
 from jaxwm.settings import Batch, Fraction, NonNegative, Several
 
 # Of the logit, with D = sigmoid(logit) the probability of "expert".

@@ -12,10 +12,9 @@ from jaxwm.aliases import PyTree, Settings
 from jaxwm.data.rows import Rows
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
-from jaxwm.key_rules import FOR_IMAGES, Needs
-from jaxwm.maths import images
-from jaxwm.models.heads import Features
-from jaxwm.settings import NoneOrSeveral, Range, Several
+from jaxwm.nn import observation
+from jaxwm.nn.heads import Features
+from jaxwm.settings import FOR_IMAGES, Needs, NoneOrSeveral, Range, Several
 
 # 84 of 100 pixels, as in RAD (Laskin et al. 2020).
 _PUBLISHED_CROP = 0.84
@@ -68,10 +67,10 @@ class CropConfig:
         """[B, ..., H, W, C] to [B, ..., *size, C]. With a `key`, as in training, at B offsets."""
         size = self.size(frames.shape)
         if key is None or not self.random_crop:
-            return images.crop(frames, size, None)
+            return observation.crop(frames, size, None)
         shift = self.shift(frames.shape)
         widths = [(0, 0)] * (frames.ndim - 3) + [(shift, shift), (shift, shift), (0, 0)]
-        return images.crop(jnp.pad(frames, widths, mode="edge"), size, key)
+        return observation.crop(jnp.pad(frames, widths, mode="edge"), size, key)
 
     def describe(self, shape: tuple[int, ...]) -> str:
         """What the networks see of a frame, [H, W, C]."""
@@ -146,7 +145,7 @@ class Preprocessor:
         def features(rows: Rows) -> Features:
             newest = {key: x[:, -1] for key, x in rows.observation.items()}
             cameras = (rows.observation[entry.key] for entry in self.spec.images)
-            stacks = tuple(images.stack_frames(x, rows.is_first) for x in cameras)
+            stacks = tuple(observation.stack_frames(x, rows.is_first) for x in cameras)
             return self.raw_features(newest, stacks)
 
         obs = features(batch.map(lambda x: x[:, :-1]))

@@ -1,7 +1,8 @@
-"""TD-MPC2's update and its planner."""
+"""TD-MPC2's settings, its update, its planner and its model for `jaxwm.load_model`."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Annotated, ClassVar, NamedTuple
 
 import chex
 import jax
@@ -9,28 +10,135 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from jaxwm.agents.base import Agent, Arrays, Decided, Loss, continuous_size
-from jaxwm.agents.parts import reports
-from jaxwm.agents.parts.preprocessing import Preprocessor
-from jaxwm.agents.parts.train_state import TrainState, Updated
-from jaxwm.agents.predictor import Predictor
-from jaxwm.agents.report import Evaluation, Report
+from jaxwm.agents.base import (
+    Agent,
+    AgentConfig,
+    Arrays,
+    Decided,
+    Evaluation,
+    Loss,
+    Outcome,
+    PrecisionConfig,
+    Predictor,
+    Report,
+    continuous_size,
+    count_of,
+)
+from jaxwm.agents.parts import world_models
+from jaxwm.agents.parts.preprocessing import CropConfig, Preprocessor
+from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState, Updated
 from jaxwm.agents.schedule import Budget, Phase
-from jaxwm.agents.tdmpc2.config import TDMPC2Settings
-from jaxwm.agents.tdmpc2.predictor import TDMPC2Predictor
-from jaxwm.aliases import Params, PyTree
+from jaxwm.agents.tdmpc2.model import LatentModel, LatentModelConfig
+from jaxwm.aliases import Params, PyTree, Settings
+from jaxwm.backend import control_flow
+from jaxwm.backend.control_flow import unrolled_scan
+from jaxwm.backend.platforms import is_for_cpu
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
+from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
-from jaxwm.maths import images, slicing
-from jaxwm.maths.distributions import Gaussian
-from jaxwm.maths.platforms import is_for_cpu
-from jaxwm.maths.recurrence import unrolled_scan
-from jaxwm.maths.reductions import masked_mean
-from jaxwm.models.heads import Features
-from jaxwm.models.latent_model import LatentModel
+from jaxwm.nn import observation
+from jaxwm.nn.distributions import Gaussian
+from jaxwm.nn.heads import Features
+from jaxwm.nn.losses import masked_mean
 from jaxwm.planning import mppi
+from jaxwm.settings import FOR_COLLECTING, FOR_IMAGES, Fraction, Needs, NonNegative, Updates
+
+_IF_PLANNING = Needs("agent.plans")
+_PUBLISHED_SHIFT = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class LossConfig:
+    """Weights of the model's losses."""
+
+    # The weight of the squared error between predicted and encoded latents.
+    consistency: NonNegative = 20.0
+    # The weight of the reward's cross-entropy.
+    reward: NonNegative = 0.1
+    # The weight of the Q functions' cross-entropy.
+    value: NonNegative = 0.1
+    # The weight of the termination head's cross-entropy.
+    termination: Annotated[NonNegative, Needs("agent.model.termination")] = 1.0
+    # Each step of a sequence counts this much of the one before, also for the policy prior.
+    decay: Fraction = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class PriorConfig:
+    """How the policy prior learns."""
+
+    # The weight of its entropy, beside Q divided by the running scale.
+    entropy: NonNegative = 1e-4
+    # The share by which the running scale moves towards the spread of a batch's Q values.
+    scale_rate: Fraction = 0.01
+    # The weight of TD-M(PC)^2's pull towards what the planner did (Lin et al. 2025). Theirs is 1.
+    follow_planner: Annotated[NonNegative, _IF_PLANNING, FOR_COLLECTING] = 0.0
+    optimiser: OptimiserConfig = OptimiserConfig(3e-4, epsilon=1e-5, clip=20.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class TDMPC2Settings(PrecisionConfig, AgentConfig):
+    """Everything of `TDMPC2Config` but how to build the agent."""
+
+    # The discount of one decision. The preset derives it from the length of an episode.
+    discount: Fraction = 0.99
+    # Acts by planning. Otherwise the policy prior acts alone, which is far quicker.
+    plans: bool = True
+    # Further updates in the first round. The preset makes one for each random decision.
+    first_updates: Annotated[Updates, FOR_COLLECTING] = 2500
+    # The share by which the target Q functions move towards the learned ones in each update.
+    target_rate: Fraction = 0.01
+    # The encoder's learning rate, as a share of the model's.
+    encoder_rate: NonNegative = 0.3
+    view: Annotated[CropConfig, FOR_IMAGES] = CropConfig(frames=3, crop=1.0)
+    model: LatentModelConfig = LatentModelConfig()
+    loss: LossConfig = LossConfig()
+    optimiser: OptimiserConfig = OptimiserConfig(3e-4, clip=20.0)
+    prior: PriorConfig = PriorConfig()
+    planner: Annotated[mppi.MPPIConfig, _IF_PLANNING] = mppi.MPPIConfig()
+
+    takes_raw_inputs: ClassVar[bool] = False
+    benchmarks: ClassVar[tuple[str, ...]] = ("dmc/*",)
+    acting_keys: ClassVar[tuple[str, ...]] = (
+        "agent.plans",
+        "agent.planner",
+        "agent.precision",
+        "agent.model.convolution",
+    )
+    exploring_keys: ClassVar[tuple[str, ...]] = ()
+
+    def defaults_for(self, env: EnvConfig) -> Settings:
+        return {
+            "agent.model.keep_edges": not env.has_empty_edges,
+            "agent.view.padding": _PUBLISHED_SHIFT if env.has_empty_edges else None,
+        }
+
+    def describe_image(self, shape: tuple[int, ...]) -> str:
+        return self.view.describe(shape)
+
+    def unused(self, spec: Spec) -> dict[str, str]:
+        keys = {}
+        if spec.action.size < mppi.LONG_ACTION:
+            keys["agent.planner.long_action_iterations"] = "the action has fewer than 20 entries"
+        encoder = self.model.encoder if spec.vectors else ()
+        if None not in (encoder, self.model.hidden, self.model.latent, self.model.q_count):
+            keys["agent.model.size"] = "each size that it would give is set"
+        if not self.view.has_room:
+            keys["agent.view.random_crop"] = "the crop cannot move"
+        return keys
+
+    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
+        bins: Settings = {"agent.model.bin_limit": self.model.bin_limit}
+        view = {"agent.view.crop": self.view.crop, "agent.model.keep_edges": self.model.keep_edges}
+        return {"reward": bins, "q": bins, "encoder": view if spec.images else {}}
+
+    def for_one_update(self, rows_per_decision: float) -> Settings:
+        return {"agent.first_updates": 0}
+
+
+# TD-MPC2's update and its planner.
 
 # TD-M(PC)^2's term has weight 1 for an action of this length, and starts at this scale of Q.
 _FULL_WEIGHT_ACTION = 61
@@ -119,7 +227,7 @@ class TDMPC2(Agent):
         rows = batch.map(lambda x: x[:, frames - 1 :])
         size, length = rows.reward.shape
         cameras = (batch.observation[entry.key] for entry in self.spec.images)
-        stacks = tuple(images.stack_each(x, batch.is_first, frames) for x in cameras)
+        stacks = tuple(observation.stack_each(x, batch.is_first, frames) for x in cameras)
         raw = Features(self.inputs.vector(rows.observation, batch_rank=2), stacks)
         start_key, later_key = jax.random.split(key)
         start = self._viewed(jax.tree.map(lambda x: x[:, 0], raw), start_key)
@@ -191,7 +299,7 @@ class TDMPC2(Agent):
         count = self.model.sizes.q_count
         shared = latents, rows.action, target, rows.valid.astype(jnp.float32)
         sliced = jax.tree.map(lambda x: x[None], (members, keep))
-        return slicing.sum_slices(total, count if is_for_cpu() else 1, shared, *sliced) / count
+        return control_flow.sum_slices(total, count if is_for_cpu() else 1, shared, *sliced) / count
 
     def update_model(
         self, state: TrainState, sequences: Sequences, noise: UpdateNoise
@@ -258,7 +366,7 @@ class TDMPC2(Agent):
         def keep(key: jax.Array, members: int, length: int) -> jax.Array | None:
             if not rate:
                 return None
-            uniform = images.dither(key, (size, members, length, sizes.hidden)).swapaxes(0, 1)
+            uniform = observation.dither(key, (size, members, length, sizes.hidden)).swapaxes(0, 1)
             return (uniform >= rate) / (1 - rate)
 
         return UpdateNoise(
@@ -387,7 +495,46 @@ class TDMPC2(Agent):
         return total + weight * model.pair_values(params["q"], pair, last, action).mean(0)
 
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
-        return {"rewards": lambda: reports.predicted_rewards(evaluation)}
+        return {"rewards": lambda: world_models.predicted_rewards(evaluation)}
 
     def predictor(self) -> Predictor:
         return TDMPC2Predictor(self.model, self.inputs, self.perceive)
+
+
+# TD-MPC2's world model, for `jaxwm.load_model`.
+
+# From weights, a frame stack and an observation, to a latent and the next frame stack.
+Perceive = Callable[[Params, PyTree, Arrays], PyTree]
+
+
+class TDMPC2Predictor(Predictor):
+    """TD-MPC2's model, which is deterministic. A latent comes with the last real frames."""
+
+    lacks_observations = "TD-MPC2 has no decoder"
+    predicts_features = True
+
+    def __init__(self, model: LatentModel, inputs: Preprocessor, perceive: Perceive) -> None:
+        self._model = model
+        self._inputs = inputs
+        self._perceive = perceive
+
+    def weights(self, state: TrainState) -> Params:
+        return state.subset("encoder", "dynamics", "reward", "termination").params
+
+    def observe(
+        self, weights: Params, observation: Arrays, latent: PyTree, action: PyTree, key: PyTree
+    ) -> PyTree:
+        empty = self._inputs.initial_history(count_of(observation))
+        return self._perceive(weights, empty if latent is None else latent[1], observation)
+
+    def step(self, weights: Params, latent: PyTree, action: jax.Array, key: PyTree) -> Outcome:
+        model = self._model
+        now, history = latent
+        then = model.step(weights["dynamics"], now, action)
+        continues = jnp.ones(len(action))
+        if model.config.termination:
+            continues = jax.nn.sigmoid(-model.termination_logit(weights["termination"], then))
+        return Outcome((then, history), model.reward(weights["reward"], now, action), continues)
+
+    def features(self, latent: PyTree) -> jax.Array:
+        return latent[0]

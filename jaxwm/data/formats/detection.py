@@ -11,17 +11,7 @@ from pathlib import Path
 from jaxwm import files
 from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.formats import (
-    demonstrations,
-    dreamer,
-    flat,
-    minari,
-    native,
-    pickled,
-    robomimic,
-    run_replay,
-    task_folders,
-)
+from jaxwm.data.formats import demonstrations, dreamer, flat, native
 from jaxwm.data.recording import Contents
 from jaxwm.errors import UserError
 
@@ -42,8 +32,8 @@ _READERS: dict[str, dict[str, _Reader]] = {
     },
     "HDF5": {
         "step_type": dreamer.read_shards,
-        "episode_0": minari.refuse_lone_table,
-        r"data/demo_\d+": robomimic.read,
+        "episode_0": demonstrations.refuse_lone_table,
+        r"data/demo_\d+": demonstrations.read_robomimic,
         "terminals|next_observations|timeouts": flat.read_hdf5,
     },
 }
@@ -53,15 +43,19 @@ def read(path: Path, config: DatasetConfig, horizon: int | None) -> Contents:
     """Opens a file, a folder or a glob pattern. `horizon` is that of a family of tasks."""
     if (path / native.HEADER).is_file():
         return native.read_dataset(path)
-    if run := run_replay.find(path):
-        return run_replay.read(run)
+    if run := native.find_run(path):
+        return native.read_run(run)
     if not files.is_local(path):
         raise UserError(f"{path} is no jaxwm dataset or run; copy other formats to a local disk")
-    if folders := task_folders.find(path):
-        return task_folders.read(path, folders, config.episode_length or horizon)
-    for folder in (path / "data", path, path.parent if path.name == minari.TABLE else path):
-        if minari.is_in(folder):
-            return minari.read(folder)
+    if folders := flat.find_task_folders(path):
+        return flat.read_task_folders(path, folders, config.episode_length or horizon)
+    for folder in (
+        path / "data",
+        path,
+        path.parent if path.name == demonstrations.MINARI_TABLE else path,
+    ):
+        if demonstrations.holds_minari(folder):
+            return demonstrations.read_minari(folder)
     found = _entries(path)
     reader, paths = _choose(path, found, config)
     if reader is dreamer.read_npz and (paths[0].parent / native.HEADER).is_file():
@@ -104,7 +98,7 @@ def _choose(path: Path, found: list[Path], config: DatasetConfig) -> tuple[_Read
     pickles = [file for file, kind in kinds.items() if kind == "pickle"]
     # Beside other data, a pickle that may not be opened is most likely a run's settings.
     if pickles and (config.allow_pickle or not (by_reader or damaged)):
-        by_reader[pickled.read] = pickles
+        by_reader[demonstrations.read_pickles] = pickles
     if len(by_reader) > 1:
         mixed = sorted(f"{kinds[own[0]]} ({own[0].name})" for own in by_reader.values())
         raise UserError(f"{path} mixes {' and '.join(mixed)}; name one, or use a glob pattern")

@@ -16,7 +16,7 @@ from gymnasium import spaces
 import jaxwm
 from jaxwm.agents.core.agent import transitions
 from jaxwm.agents.core.model import CoreLossConfig, balanced_kl, contrastive_loss
-from jaxwm.maths.distributions import Gaussian, OneHots
+from jaxwm.nn.distributions import Gaussian, OneHots
 from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.metrics import read_metrics
 from tests.helpers import QUIET, make_spec, random_rows, some_devices

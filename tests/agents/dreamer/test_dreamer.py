@@ -9,14 +9,14 @@ from gymnasium import spaces
 
 import jaxwm
 from jaxwm import UserError
-from jaxwm.agents.parts.laprop import LaPropConfig
+from jaxwm.agents.dreamer import networks
+from jaxwm.agents.dreamer.agent import LaPropConfig
+from jaxwm.agents.dreamer.model import SIZES
+from jaxwm.agents.dreamer.networks import BlockDense
 from jaxwm.agents.parts.train_state import TrainState
+from jaxwm.backend.convolution import choose_form
 from jaxwm.envs.spaces import read_spec
-from jaxwm.maths.contrastive import barlow_twins
-from jaxwm.models import resampling
-from jaxwm.models.convolution import choose_form
-from jaxwm.models.dreamer_model import SIZES
-from jaxwm.models.rms_layers import BlockDense
+from jaxwm.nn.losses import barlow_twins
 from jaxwm.training import doctor
 from tests.agents.dreamer.example import example
 from tests.helpers import QUIET, make_spec, stored_replay
@@ -130,9 +130,9 @@ def test_the_joined_convolutions_equal_their_plain_definitions(form):
         chosen = choose_form(form)
         return jax.jit(lambda x: chosen.leave(layer(chosen.enter(x), kernel, bias, chosen)))(x)
 
-    pooled = apply(resampling.convolve_and_pool)
+    pooled = apply(networks.convolve_and_pool)
     np.testing.assert_allclose(pooled, same(x).reshape(2, 2, 2, 3, 2, 2).max((2, 4)), atol=1e-4)
-    grown = apply(resampling.upsample_and_convolve)
+    grown = apply(networks.upsample_and_convolve)
     np.testing.assert_allclose(grown, same(x.repeat(2, 1).repeat(2, 2)), atol=1e-4)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import jaxwm
 from jaxwm.data import rows
-from jaxwm.maths.distributions import GumbelOneHots
+from jaxwm.nn.distributions import GumbelOneHots
 from tests.agents.dreamer.example import example
 
 SETTINGS = {"preset": "plan2explore", "ensemble__members": 4, "ensemble__hidden": (32,)}

@@ -12,16 +12,21 @@ from scipy import special, stats
 import jaxwm
 from jaxwm import UserError
 from jaxwm.agents.mbpo.agent import MixConfig
-from jaxwm.agents.mbpo.dynamics import Dynamics, DynamicsConfig, Examples
-from jaxwm.agents.mbpo.imagination import ImaginationConfig, Imagined, imagine
-from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import TrainState
-from jaxwm.agents.ptgood.novelty import Mixture, Novelty, NoveltyConfig, bottleneck_loss
+from jaxwm.agents.mbpo.dynamics import (
+    Dynamics,
+    DynamicsConfig,
+    Examples,
+    ImaginationConfig,
+    Imagined,
+    imagine,
+)
+from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState
+from jaxwm.agents.ptgood import Mixture, Novelty, NoveltyConfig, bottleneck_loss
 from jaxwm.inference import exporting
-from jaxwm.maths.distributions import Gaussian
-from jaxwm.maths.normaliser import Normaliser
+from jaxwm.nn.distributions import Gaussian
+from jaxwm.nn.normalisers import Normaliser
 from jaxwm.reporting.metrics import read_metrics, series
-from jaxwm.runs import named_arrays, warm_start
+from jaxwm.runs import resuming, weights
 from jaxwm.runs.weights import Weights, read_weights
 from tests.helpers import QUIET, make_spec, random_rows, stopping_at
 
@@ -172,15 +177,15 @@ def test_a_warm_start_skips_only_what_came_whole_and_trained(
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
     spec, theirs = make_spec((2,), 1), jaxwm.load_config("ptgood:debug")
-    arrays = named_arrays.flatten(blank(theirs))
+    arrays = weights.named_arrays(blank(theirs))
     source = Weights(Path("source"), theirs, spec, {}, 0, arrays, untrained, is_export=False)
-    monkeypatch.setattr(warm_start, "read_weights", lambda _: source)
+    monkeypatch.setattr(resuming, "read_weights", lambda _: source)
     ours = theirs.override({"warm_start.path": "x", "warm_start.components": components} | changes)
     if skipped is None:
         with pytest.raises(UserError, match=f"would act differently: {next(iter(changes))}"):
-            warm_start.load(blank(ours), ours, spec)
+            resuming.warm_start(blank(ours), ours, spec)
         return
-    _, loaded = warm_start.load(blank(ours), ours, spec)
+    _, loaded = resuming.warm_start(blank(ours), ours, spec)
     phases = ours.agent.build(spec).phases(ours.budget())
     assert {phase.name for phase in phases if phase.is_covered_by(loaded)} == skipped
 

@@ -12,11 +12,9 @@ from scipy.special import logsumexp
 import jaxwm
 from jaxwm import UserError
 from jaxwm.agents.base import phases
-from jaxwm.agents.offline_meta.relabelling import RelabelConfig, Relabeller
-from jaxwm.agents.parts.optimiser import OptimiserConfig
-from jaxwm.agents.parts.train_state import TrainState
-from jaxwm.maths.contrastive import metric_loss
-from jaxwm.models.task_encoders import Context
+from jaxwm.agents.offline_meta.task_encoder import Context, RelabelConfig, Relabeller
+from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState
+from jaxwm.nn.losses import metric_loss
 from tests.agents.test_model_free import KEY, VECTORS, changed, with_outputs
 from tests.helpers import random_rows
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import jaxwm
-from jaxwm.agents.parts.inputs import Inputs
-from jaxwm.models.heads import Features
-from jaxwm.models.layers import Style
-from jaxwm.models.observation import ImageEncoder
+from jaxwm.agents.parts.model_free import Inputs
+from jaxwm.nn.heads import Features
+from jaxwm.nn.layers import Style
+from jaxwm.nn.observation import ImageEncoder
 from tests.helpers import make_spec
 
 SHAPES = [(8, 8, 1), (10, 10, 4), (9, 22, 1), (37, 32, 1)]

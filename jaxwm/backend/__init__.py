@@ -1,0 +1,1 @@
+"""All that knows the hardware: the forms of convolutions, scans and products for each device."""

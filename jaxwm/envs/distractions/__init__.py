@@ -1,1 +1,0 @@
-"""The Distracting Control Suite (Stone et al. 2021), for any dm_control task."""

@@ -1,0 +1,1 @@
+"""What several agents share: layers, heads, the RSSM, distributions and the parts of losses."""
