@@ -42,6 +42,11 @@ def divided(tree: PyTree) -> PyTree:
     return jax.lax.with_sharding_constraint(tree, PartitionSpec(AXIS))
 
 
+def after_reshape(tree: PyTree) -> PyTree:
+    """`tree` unchanged. A CPU does not vectorise arithmetic that is fused with a new layout."""
+    return jax.lax.optimization_barrier(tree) if is_for_cpu() else tree
+
+
 # A branch that suits the device, and still saves its work when several runs are batched.
 
 Side = Callable[[], PyTree]
@@ -232,6 +237,20 @@ def sum_slices(
     if slices == 1:
         return function(params, xs, targets)
     return _sum(function, params, _split(xs, slices), _split(targets, slices))
+
+
+def sum_members(function: Network, shared: PyTree, members: Params, constants: PyTree) -> jax.Array:
+    """The scalar `function(shared, members, constants)`, a sum over an ensemble of [M, ...].
+
+    A CPU takes one member at a time, which spares it most of an update's fresh memory.
+    """
+
+    def total(shared: PyTree, *sliced: PyTree) -> jax.Array:
+        return function(shared, *jax.tree.map(lambda x: x[0], sliced))
+
+    slices = len(jax.tree.leaves(members)[0]) if is_for_cpu() else 1
+    sliced = jax.tree.map(lambda x: x[None], (members, constants))
+    return sum_slices(total, slices, shared, *sliced)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
 
+from jaxwm.aliases import Params, PyTree
 from jaxwm.backend import arrays, control_flow
 from jaxwm.backend.platforms import is_for_cpu
 from jaxwm.integers import ceil_div
@@ -219,13 +220,43 @@ def choose_form(form: Form, is_dense: bool = False) -> Native | Matmul:
     return Sliding() if is_sliding else Matmul()
 
 
-def count_slices(form: Form, frames: Sequence[jax.Array], pixels_per_slice: int) -> int:
-    """In how many slices of time to convolve each camera's `frames`, [B, T, H, W, C]."""
-    if choose_form(form) == Native() or not frames:
+# The pixels that each kind of network takes at once on a CPU: the fastest with a 32 MB cache.
+# Slices set the order of sums, so a change here changes the rounding of every gradient.
+PIXELS_PER_SLICE = {"planet": 50 * 64 * 64, "dreamer": 2**16, "tdmpc2": 2**15, "core": 2**19}
+
+
+def count_slices(form: Form, network: str, batch: int, time: int, pixels: int) -> int:
+    """In how many slices of `time` to convolve [batch, time] frames of `pixels` each."""
+    if choose_form(form) == Native() or not pixels:
         return 1
-    largest = max(x.shape[2] * x.shape[3] for x in frames)
-    batch, time = frames[0].shape[:2]
-    return control_flow.count_slices(batch, time, pixels_per_slice // largest)
+    return control_flow.count_slices(batch, time, PIXELS_PER_SLICE[network] // pixels)
+
+
+def count_camera_slices(form: Form, network: str, frames: Sequence[jax.Array]) -> int:
+    """`count_slices` for the largest of several cameras' `frames`, [B, T, H, W, C]."""
+    shapes = (x.shape[:4] for x in frames)
+    return max((count_slices(form, network, b, t, h * w) for b, t, h, w in shapes), default=1)
+
+
+def map_frames(
+    form: Form,
+    network: str,
+    function: control_flow.Network,
+    params: Params,
+    xs: PyTree,
+    pixels: int,
+) -> jax.Array:
+    """`function(params, xs)` from a tree of [N, ...], with `pixels` in each row, to [N, F]."""
+    if choose_form(form) == Native() or not pixels:
+        return function(params, xs)
+    count = len(jax.tree.leaves(xs)[0])
+    slices = count_slices(form, network, 1, count, pixels)
+
+    def one_slice(params: Params, xs: PyTree) -> jax.Array:
+        return function(params, jax.tree.map(lambda x: x[:, 0], xs))[:, None]
+
+    sliced = jax.tree.map(lambda x: x.reshape(count // slices, slices, *x.shape[1:]), xs)
+    return control_flow.map_slices(one_slice, slices, params, sliced).reshape(count, -1)
 
 
 def pad(x: Images, pixels: int) -> Images:

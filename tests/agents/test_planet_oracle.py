@@ -6,7 +6,7 @@ import pytest
 
 import jaxwm
 from jaxwm import settings
-from jaxwm.agents.planet import model
+from jaxwm.backend import convolution
 from jaxwm.nn.rssm import Latent
 from tests.helpers import make_spec, random_rows
 
@@ -46,7 +46,7 @@ def twins(overrides, preset="planet"):
 
 @pytest.mark.parametrize("overrides", [{}, NARROW], ids=["paper", "native with every loss"])
 def test_losses_and_gradients(overrides, monkeypatch):
-    monkeypatch.setattr(model, "_PIXELS_PER_SLICE", 4 * 64 * 64)
+    monkeypatch.setitem(convolution.PIXELS_PER_SLICE, "planet", 4 * 64 * 64)
     (agent, params, baseline), rng = twins(overrides), np.random.default_rng(1)
     batch = random_rows(SPEC, 2, 6)
     batch = batch._replace(is_first=np.arange(12).reshape(2, 6) == 3)

@@ -11,7 +11,7 @@ from jaxwm.agents.base import Arrays
 from jaxwm.agents.parts.preprocessing import CropConfig, Preprocessor
 from jaxwm.aliases import Params
 from jaxwm.backend import control_flow
-from jaxwm.backend.convolution import Form, Native, choose_form, pad
+from jaxwm.backend.convolution import Form, choose_form, count_camera_slices, pad
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import CLEAN_IMAGE, Spec
 from jaxwm.errors import UserError
@@ -88,8 +88,6 @@ class FrameEncoder(nn.Module):
         return self.style.dense(config.features, "out")(maps.reshape(len(maps), -1))
 
 
-# On a CPU, more pixels than this go through the convolutions in slices.
-_PIXELS_PER_SLICE = 2**19
 _IF_MOVABLE = Needs("has_room", "the crop cannot move")
 
 
@@ -182,10 +180,7 @@ class Perception(Preprocessor):
 
     def slices(self, frames: jax.Array) -> int:
         """The slices in which a network should take [B, T, H, W, C]."""
-        if choose_form(self.config.convolution) == Native():
-            return 1
-        batch, time, height, width, _ = frames.shape
-        return control_flow.count_slices(batch, time, _PIXELS_PER_SLICE // (height * width))
+        return count_camera_slices(self.config.convolution, "core", [frames])
 
     def _encode(self, params: Params, stacks: jax.Array) -> jax.Array:
         x = stacks.reshape(-1, *stacks.shape[2:]) / 255

@@ -20,7 +20,7 @@ from jaxwm.agents.dreamer.networks import (
 )
 from jaxwm.aliases import Params, PyTree
 from jaxwm.backend import control_flow
-from jaxwm.backend.convolution import Form, count_slices
+from jaxwm.backend.convolution import Form, count_camera_slices
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.nn.distributions import LinearTwoHot, symexp, symlog
@@ -30,8 +30,6 @@ from jaxwm.nn.normalisers import Normaliser
 from jaxwm.nn.rssm import RSSM, Latent
 from jaxwm.settings import FOR_IMAGES, FOR_VECTORS, Fraction, Range, Several, Width
 
-# On a CPU, more pixels than this go through the convolutions in slices.
-_PIXELS_PER_SLICE = 2**16
 _PRIOR_LAYERS = 2
 
 
@@ -247,4 +245,4 @@ class DreamerModel:
 
     def _slices(self, observation: Arrays) -> int:
         frames = [observation[entry.key] for entry in self.spec.images]
-        return count_slices(self.config.convolution, frames, _PIXELS_PER_SLICE)
+        return count_camera_slices(self.config.convolution, "dreamer", frames)

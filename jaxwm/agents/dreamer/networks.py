@@ -10,8 +10,8 @@ import numpy as np
 from jax.nn.initializers import Initializer
 
 from jaxwm.backend import arrays
+from jaxwm.backend.control_flow import after_reshape
 from jaxwm.backend.convolution import Form, Images, Matmul, Native, choose_form, pad
-from jaxwm.backend.platforms import is_for_cpu
 from jaxwm.integers import ceil_div
 from jaxwm.nn.distributions import GumbelOneHots, symlog, with_uniform
 from jaxwm.nn.layers import Dense, Precision
@@ -119,8 +119,7 @@ class BlockCell(nn.Module):
         gates = BlockDense(3 * block, name="gates")(x).astype(jnp.float32)
         # The belief stays flat: XLA's GPU compiler stalls on reshapes that are chained over steps.
         parts = [part.reshape(*batch, size) for part in jnp.split(gates, 3, -1)]
-        # Fused with that change of layout, the arithmetic is not vectorised on a CPU.
-        reset, candidate, update = jax.lax.optimization_barrier(parts) if is_for_cpu() else parts
+        reset, candidate, update = after_reshape(parts)
         share = nn.sigmoid(update - 1)
         return share * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - share) * latent.belief
 

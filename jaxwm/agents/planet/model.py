@@ -31,9 +31,6 @@ from jaxwm.settings import FOR_IMAGES, Layers, Needs, Range, Width
 
 Arrays = dict[str, jax.Array]
 
-# 50 frames of 64x64 were the fastest slice on a CPU with a 32 MB cache.
-_PIXELS_PER_SLICE = 50 * 64 * 64
-
 
 @dataclasses.dataclass(frozen=True)
 class WorldModelConfig:
@@ -201,4 +198,4 @@ class WorldModel:
 
     def _slices(self, observation: Arrays) -> int:
         frames = [observation[name] for name in self.image_keys]
-        return convolution.count_slices(self.config.coder.convolution, frames, _PIXELS_PER_SLICE)
+        return convolution.count_camera_slices(self.config.coder.convolution, "planet", frames)

@@ -32,7 +32,6 @@ from jaxwm.agents.tdmpc2.model import LatentModel, LatentModelConfig
 from jaxwm.aliases import Params, PyTree, Settings
 from jaxwm.backend import control_flow
 from jaxwm.backend.control_flow import unrolled_scan
-from jaxwm.backend.platforms import is_for_cpu
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.envs.config import EnvConfig
@@ -289,17 +288,13 @@ class TDMPC2(Agent):
 
         def total(shared: PyTree, members: Params, keep: jax.Array | None) -> jax.Array:
             latents, action, target, valid = shared
-            members, keep = jax.tree.map(lambda x: x[0], (members, keep))
             logits = self.model.q_logits(members, latents, action, keep)
             errors = self.model.bins.cross_entropy(logits, target)
             # The members are summed last. XLA's GPU compiler fails on one sum over them and bins.
             return jax.vmap(self._decayed_mean, (0, None))(errors, valid).sum()
 
-        # A CPU takes one member at a time, which spares it most of the update's fresh memory.
-        count = self.model.sizes.q_count
         shared = latents, rows.action, target, rows.valid.astype(jnp.float32)
-        sliced = jax.tree.map(lambda x: x[None], (members, keep))
-        return control_flow.sum_slices(total, count if is_for_cpu() else 1, shared, *sliced) / count
+        return control_flow.sum_members(total, shared, members, keep) / self.model.sizes.q_count
 
     def update_model(
         self, state: TrainState, sequences: Sequences, noise: UpdateNoise

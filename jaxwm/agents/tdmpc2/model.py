@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.aliases import Params
-from jaxwm.backend import control_flow
-from jaxwm.backend.convolution import Form, Native, choose_form, pad_to_cover
+from jaxwm.backend.convolution import Form, choose_form, map_frames, pad_to_cover
 from jaxwm.errors import UserError
 from jaxwm.nn.distributions import Gaussian, TwoHot
 from jaxwm.nn.heads import Features
@@ -22,8 +21,6 @@ _KERNEL_INIT = nn.initializers.normal(0.02)
 _CONVOLUTION_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 # The side and the stride of each convolution.
 _CONVOLUTIONS = ((7, 2), (5, 2), (3, 2), (3, 1))
-# On a CPU, more pixels than this go through the convolutions in slices.
-_PIXELS_PER_SLICE = 2**15
 _SIMPLEX = 8
 _LOG_STD_RANGE = (-10.0, 2.0)
 # Beyond this, tanh(softplus(x)) rounds to 1.
@@ -232,17 +229,8 @@ class LatentModel:
 
     def encode(self, params: Params, raw: Features) -> jax.Array:
         """The latents, [N, L], of raw features, [N, ...]."""
-        count = len(raw.vector)
-        if not raw.maps or choose_form(self.config.convolution) == Native():
-            return self._encoder(params, raw)
         pixels = sum(x.shape[1] * x.shape[2] for x in raw.maps)
-        slices = control_flow.count_slices(1, count, _PIXELS_PER_SLICE // pixels)
-
-        def one_slice(params: Params, raw: Features) -> jax.Array:
-            return self._encoder(params, jax.tree.map(lambda x: x[:, 0], raw))[:, None]
-
-        sliced = jax.tree.map(lambda x: x.reshape(count // slices, slices, *x.shape[1:]), raw)
-        return control_flow.map_slices(one_slice, slices, params, sliced).reshape(count, -1)
+        return map_frames(self.config.convolution, "tdmpc2", self._encoder, params, raw, pixels)
 
     def reward(self, params: Params, latent: jax.Array, action: jax.Array) -> jax.Array:
         """The reward, [...], of `action`, [..., A], in `latent`, [..., L]."""
