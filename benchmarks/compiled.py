@@ -32,11 +32,11 @@ from jaxwm.agents.schedule import UPDATE, Job, Phase
 from jaxwm.backend import control_flow
 from jaxwm.data import rows
 from jaxwm.data.draws import Sources
-from jaxwm.data.replay import Picks, Replay
+from jaxwm.data.replay import BatchIndices, Replay
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spaces import read_spec
 from jaxwm.inference.actor import Actor
-from jaxwm.parallel.device_replay import DeviceReplay, Ring
+from jaxwm.parallel.device_replay import DeviceReplay, RingBuffer
 from jaxwm.parallel.devices import Devices, shapes_on
 from jaxwm.runs.config_files import preset_names
 from jaxwm.training import learner, memory
@@ -204,7 +204,7 @@ def measure_loop(source: str, changes: dict[str, Any], devices: Devices) -> dict
     rollout = Rollout(agent, env, layout)
 
     state = jax.eval_shape(agent.init, jax.random.key(0))
-    learning = planner.job and Learning(state, Ring.of(replay, replay.ring_size))
+    learning = planner.job and Learning(state, RingBuffer.of(replay, replay.ring_size))
     owned = rollout.unstarted(range(config.env.count)), learning
     given = None if planner.job else agent.policy(state), np.zeros(2, np.uint32)
     arguments = shapes_on(devices.replicated, (owned, given, np.zeros(5, np.int32)))
@@ -241,7 +241,7 @@ def _adding_up(outcomes: Any, devices: Devices) -> Any:
 def _gathering(copy: DeviceReplay, config: jaxwm.Config, batch: rows.Rows, devices: Devices) -> Any:
     """The program that stores a tick's rows and gathers a call's batches."""
     new = np.zeros(config.env.count, np.int32)
-    upload = copy.upload(new, new, Picks.of(np.zeros(batch.valid.shape, np.int32)))
+    upload = copy.upload(new, new, BatchIndices.of(np.zeros(batch.valid.shape, np.int32)))
     arguments = shapes_on(devices.on_this_host, (jax.eval_shape(copy.allocate), upload))
     return copy.program.lower(*arguments).compile()
 

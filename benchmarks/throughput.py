@@ -50,8 +50,8 @@ def torch_work(
 ) -> Work:
     """The same calls in PyTorch, which is spared the drawing: it keeps one batch on the device."""
     schedule = config.schedule
-    picks = replay.sample([np.random.default_rng(0)], schedule.batch_size, schedule.batch_length)
-    rows = replay.gather(picks).map(lambda x: x[0].swapaxes(0, 1))
+    indices = replay.sample([np.random.default_rng(0)], schedule.batch_size, schedule.batch_length)
+    rows = replay.gather(indices).map(lambda x: x[0].swapaxes(0, 1))
     rival = RIVALS[type(config.agent)](config.agent, rows, device)
 
     def update() -> None:

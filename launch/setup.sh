@@ -10,14 +10,14 @@ venv=${JAXWM_VENV:-$root/.venv}
 source "$root/launch/common.sh"
 
 find_python() {
-  for candidate in ${PYTHON:+"$PYTHON"} python3.12 python3.11 python3; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null; then
+  for candidate in ${PYTHON:+"$PYTHON"} python3.12 python3.13 python3.11 python3; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12), (3, 13)])' 2>/dev/null; then
       echo "$candidate"
       return
     fi
-    [ -z "${PYTHON:-}" ] || fail "PYTHON=$PYTHON is not Python 3.11 or 3.12"
+    [ -z "${PYTHON:-}" ] || fail "PYTHON=$PYTHON is not Python 3.11, 3.12 or 3.13"
   done
-  fail "jaxwm needs Python 3.11 or 3.12. Install one (apt-get install python3.12-venv, or uv python install 3.12), or set PYTHON."
+  fail "jaxwm needs Python 3.11, 3.12 or 3.13. Install one (apt-get install python3.12-venv, or uv python install 3.12), or set PYTHON."
 }
 
 find_device() {
@@ -81,6 +81,10 @@ fi
 list=$(IFS=,; echo "${extras[*]-}")
 echo "Installing jaxwm${list:+[$list]} into $venv..." >&2
 (cd "$root" && "$venv/bin/python" -m pip install --quiet --constraint constraints.txt --editable ".${list:+[$list]}" >&2)
+# pyproject.toml says why Python 3.13 gets dm_control this way.
+if [ -d "$venv/lib/python3.13" ]; then
+  "$venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" --no-deps dm_control >&2
+fi
 mkdir -p "$stamps"
 for extra in base ${extras[@]+"${extras[@]}"}; do touch "$stamps/$extra"; done
 

@@ -261,7 +261,7 @@ def test_one_and_four_devices_make_the_same_updates(run):
                 assert list(learner.catch_up(phase, job, due, Stopwatch()))
         assert any(draw.size % 4 for draw in main_job(resumed).listed_draws), "needs padding"
         assert len(jax.tree.leaves(learner.state)[0].devices()) == count
-        results.append((jax.device_get(learner.state), learner.ledger.take_metrics()))
+        results.append((jax.device_get(learner.state), learner.accumulator.take_metrics()))
     chex.assert_trees_all_close(*results, rtol=1e-3, atol=1e-5)
 
 

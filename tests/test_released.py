@@ -137,13 +137,16 @@ def test_every_variant_of_a_copied_preset_loads(preset, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", in_releases("configs/*.py"))
-def test_a_copied_preset_trains(preset, tmp_path, request):
+@pytest.mark.parametrize(
+    "preset",
+    [
+        # The others build the same agents as the shipped presets, which the contract trains.
+        x if x.values[0].stem == "sac" else pytest.param(*x.values, id=x.id, marks=pytest.mark.full)
+        for x in in_releases("configs/*.py")
+    ],
+)
+def test_a_copied_preset_trains(preset, tmp_path):
     config = jaxwm.load_config(f"{shutil.copy(preset, tmp_path / 'mine.py')}:debug", QUIET)
-    if preset.stem in preset_names() and preset.stem != "sac" and not request.config.option.full:
-        shipped = jaxwm.load_config(f"{preset.stem}:debug", QUIET | {"name": config.name})
-        if config == shipped:
-            return  # The contract trains exactly these settings.
     assert "eval/return" in read_metrics(jaxwm.train(config, tmp_path / "run"))[-1]
 
 

@@ -270,8 +270,8 @@ def work(
     frames = gymnasium.spaces.Box(0, 255, (side, side, 3), np.uint8)
     spec = read_spec(frames, gymnasium.spaces.Box(-1, 1, (ACTIONS,)), None)
     replay, model = random_replay(spec, ROWS), TorchCore(agent, side, ACTIONS, device)
-    picks = replay.sample([np.random.default_rng(0)], schedule.batch_size, schedule.batch_length)
-    rows = replay.gather(picks)
+    indices = replay.sample([np.random.default_rng(0)], schedule.batch_size, schedule.batch_length)
+    rows = replay.gather(indices)
     arrays = rows.observation["image"], rows.action, rows.reward, rows.is_first, rows.is_terminal
 
     def theirs() -> float:

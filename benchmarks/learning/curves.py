@@ -225,7 +225,7 @@ def random_return(name: str, seed: int) -> float:
     with Pool(config.env) as pool:
         evaluator = Evaluator(pool, RandomActor(pool.spec), seed, config.evaluation.max_steps)
         episodes = evaluator.run(None, config.evaluation.episodes)
-        return float(np.mean([episode.tally.reward for episode in episodes]))
+        return float(np.mean([episode.stats.reward for episode in episodes]))
 
 
 def write_table(name: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:

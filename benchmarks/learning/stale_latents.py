@@ -74,13 +74,13 @@ def refreshed(agent: Dreamer, state: TrainState, data: rows.Rows, seed: int) -> 
 def refresh(agent: Dreamer, state: TrainState, replay: Replay, seed: int) -> None:
     """Overwrites the latents of a replay that has not wrapped."""
     length = int(replay.written.min())
-    picks = replay.ending_at(
+    indices = replay.ending_at(
         np.arange(len(replay.written)), 0 * replay.written + length - 1, length
     )
-    data = replay.gather(picks).padded(length + -length % PADDED_ROWS, axis=1)
+    data = replay.gather(indices).padded(length + -length % PADDED_ROWS, axis=1)
     data = data._replace(observation=agent.model.normalise(state.normalisers, data.observation))
     for name, values in refreshed(agent, state, data, seed).items():
-        replay._arrays[f"extras/{name}"][picks.slots] = values[:, :length]
+        replay._arrays[f"extras/{name}"][indices.slots] = values[:, :length]
 
 
 def refreshed_return(folder: Path, seed: int) -> float:

@@ -94,7 +94,7 @@ def updates(
             due = learner.counters.done.get(f"{phase.name}/{job}", 0) + count
             if not list(learner.catch_up(phase, chosen, due, Stopwatch())):
                 raise RuntimeError(f"the replay is too small for a batch of {job}")
-        learner.ledger.fetch()
+        learner.accumulator.fetch()
         if learner.counters.skipped:
             raise RuntimeError(f"{job} was not finite, so it did not do its usual work")
 

@@ -17,7 +17,7 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.integers import ceil_div
 from jaxwm.nn.distributions import Categoricals, draw_each
-from jaxwm.nn.heads import Actor, Features, NetworkConfig
+from jaxwm.nn.heads import ActorNetwork, Features, NetworkConfig
 from jaxwm.nn.layers import Network
 from jaxwm.nn.losses import masked_mean
 
@@ -48,7 +48,7 @@ class BC(ModelFree):
         super().__init__(config, spec)
         self.config = config
         self._choices = spec.action.choices
-        self._actor = Network(Actor(config.actor, spec.action.size, config.precision))
+        self._actor = Network(ActorNetwork(config.actor, spec.action.size, config.precision))
 
     def init(self, key: jax.Array) -> TrainState:
         trunk_key, actor_key = jax.random.split(key)

@@ -15,7 +15,7 @@ from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.nn.distributions import draw_each, masked
-from jaxwm.nn.heads import Actor, Features
+from jaxwm.nn.heads import ActorNetwork, Features
 from jaxwm.nn.layers import Network
 from jaxwm.nn.losses import masked_mean
 from jaxwm.settings import Fraction, Period
@@ -49,7 +49,7 @@ class DQN(ActorCritic):
             raise UserError(f"DQN needs one discrete action, and not {spec.describe()['action']}")
         self.config = config
         self.epsilon = epsilon
-        self.critic = Network(Actor(config.critic, spec.action.size, config.precision))
+        self.critic = Network(ActorNetwork(config.critic, spec.action.size, config.precision))
 
     def init(self, state: TrainState, obs: Features, key: jax.Array) -> TrainState:
         critic = self.critic.init(key, obs)

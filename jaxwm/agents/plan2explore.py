@@ -6,8 +6,8 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.dreamer.agent import Dreamer, DreamerConfig, Findings, flattened
-from jaxwm.agents.dreamer.behaviour import Behaviour, Lesson
+from jaxwm.agents.dreamer.agent import Dreamer, DreamerConfig, LossOutputs, flattened
+from jaxwm.agents.dreamer.behaviour import ActorCriticLoss, Behaviour
 from jaxwm.agents.dreamer.networks import RMSNetwork
 from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.schedule import Budget, Phase
@@ -100,15 +100,17 @@ class Plan2Explore(Dreamer):
     def update(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
         task_key, explorer_key = jax.random.split(key)
         noise = self.noise(task_key, *batch.valid.shape)
-        state, findings = self.learn(state, batch, noise, task_shapes_model=False)
+        state, outputs = self.learn(state, batch, noise, task_shapes_model=False)
         if not self.config.explores:
-            return state.count_update(), findings.metrics
+            return state.count_update(), outputs.metrics
         params = state.select(*self.trained_apart)
         gradient = jax.grad(self._exploring_loss, has_aux=True)
-        grads, (lesson, mean, metrics) = gradient(params, state, batch, findings, explorer_key)
-        state = self.explorer.track(state.apply_gradients(self.config.optimiser, **grads), lesson)
+        grads, (actor_critic, mean, metrics) = gradient(params, state, batch, outputs, explorer_key)
+        state = self.explorer.track(
+            state.apply_gradients(self.config.optimiser, **grads), actor_critic
+        )
         state = state.with_entries(findings={"ensemble": mean})
-        return state.count_update(), findings.metrics | metrics
+        return state.count_update(), outputs.metrics | metrics
 
     def fine_tune(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
         """Dreamer's update. The first also hands collecting to the task's actor."""
@@ -134,28 +136,30 @@ class Plan2Explore(Dreamer):
         return jax.vmap(masked_mean, (0, None))(errors, is_step).sum()
 
     def _exploring_loss(
-        self, params: Params, state: TrainState, batch: Rows, findings: Findings, key: jax.Array
-    ) -> tuple[jax.Array, tuple[Lesson, jax.Array, PyTree]]:
+        self, params: Params, state: TrainState, batch: Rows, outputs: LossOutputs, key: jax.Array
+    ) -> tuple[jax.Array, tuple[ActorCriticLoss, jax.Array, PyTree]]:
         """The ensemble's and the explorer's losses, the new mean disagreement, and metrics."""
         # The posterior's probabilities are the mean of its samples, and teach with less noise.
-        targets = findings.latents.features, findings.posterior.mean
+        targets = outputs.latents.features, outputs.posterior.mean
         losses = {"ensemble": self.ensemble_loss(params["ensemble"], batch, *targets)}
 
         valid = batch.valid.ravel()
         every = state.params | params
         noise = self.explorer.rollout_noise(key, len(valid))
-        rollout = self.explorer.imagine(every, flattened(findings.latents), noise)
+        rollout = self.explorer.imagine(every, flattened(outputs.latents), noise)
         spread = self.disagreement(state.params["ensemble"], rollout.features, rollout.actions)
         # Advantages are never scaled up, so a small reward would drown in the entropy's.
         now = jax.lax.stop_gradient(masked_mean(spread.mean(0), valid))
         before = state.findings["ensemble"]
         mean = jnp.where(before > 0, before + _MEAN_RATE * (now - before), now)
-        lesson = self.explorer.lesson(every, state, rollout, spread / (mean + _TINY), valid)
+        actor_critic = self.explorer.actor_critic(
+            every, state, rollout, spread / (mean + _TINY), valid
+        )
 
-        losses |= lesson.losses
+        losses |= actor_critic.losses
         metrics = {f"loss/{name}": value for name, value in losses.items()}
-        metrics |= lesson.metrics | {"ensemble/disagreement": now}
-        return jnp.stack(list(losses.values())).sum(), (lesson, mean, metrics)
+        metrics |= actor_critic.metrics | {"ensemble/disagreement": now}
+        return jnp.stack(list(losses.values())).sum(), (actor_critic, mean, metrics)
 
     def choose(
         self, policy: TrainState, features: jax.Array, keys: jax.Array, explore: bool, mask: Array

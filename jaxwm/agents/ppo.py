@@ -20,7 +20,7 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.nn import losses
 from jaxwm.nn.distributions import Categoricals, Gaussian, draw_each
-from jaxwm.nn.heads import Actor, Critics, Features, NetworkConfig
+from jaxwm.nn.heads import ActorNetwork, Critics, Features, NetworkConfig
 from jaxwm.nn.layers import Network
 from jaxwm.nn.losses import masked_mean, standardised
 from jaxwm.nn.normalisers import Normaliser
@@ -96,7 +96,9 @@ class PPO(ModelFree):
             self.acting_params += ("log_std",)
         self._trained = (*self.acting_params, "critic_trunk", "critic")
         self.stored_extras = {"sample": (spec.action.size,), "log_probability": ()}
-        self._actor = Network(Actor(config.actor, spec.action.size, config.precision, gain=_GAIN))
+        self._actor = Network(
+            ActorNetwork(config.actor, spec.action.size, config.precision, gain=_GAIN)
+        )
         self._critic = Network(Critics(config.critic, config.precision, gain=_GAIN))
 
     def init(self, key: jax.Array) -> TrainState:

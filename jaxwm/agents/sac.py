@@ -18,7 +18,7 @@ from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.nn.distributions import Gaussian, draw_each
-from jaxwm.nn.heads import Actor, Critics, Features
+from jaxwm.nn.heads import ActorNetwork, Critics, Features
 from jaxwm.nn.layers import Network
 from jaxwm.nn.losses import least, masked_mean
 from jaxwm.settings import Range
@@ -80,7 +80,9 @@ class SquashedGaussian(ActorCritic):
     def __init__(self, config: SoftConfig, action_size: int) -> None:
         self.config = config
         self.action_size = action_size
-        self.actor = Network(Actor(config.actor, action_size, config.precision, has_spread=True))
+        self.actor = Network(
+            ActorNetwork(config.actor, action_size, config.precision, has_spread=True)
+        )
         self.critic = Network(Critics(config.critic, config.precision, config.critic.count))
 
     def distribution(self, actor: Params, obs: Features) -> Gaussian:

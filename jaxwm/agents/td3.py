@@ -14,7 +14,7 @@ from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.aliases import Params
 from jaxwm.envs.spec import Spec
 from jaxwm.nn.distributions import draw_each
-from jaxwm.nn.heads import Actor, Critics, Features
+from jaxwm.nn.heads import ActorNetwork, Critics, Features
 from jaxwm.nn.layers import Network
 from jaxwm.nn.losses import masked_mean
 from jaxwm.settings import Fraction, Needs, NonNegative
@@ -61,7 +61,7 @@ class TD3(ActorCritic):
         self.config = config
         self.noise = config.noise
         self.action_size = action_size
-        self.actor = Network(Actor(config.actor, action_size, config.precision))
+        self.actor = Network(ActorNetwork(config.actor, action_size, config.precision))
         self.critic = Network(Critics(config.critic, config.precision, config.critic.count))
 
     def init(self, state: TrainState, obs: Features, key: jax.Array) -> TrainState:

@@ -23,7 +23,7 @@ _SLURM_JOB = Path(__file__).with_name("slurm_job.sh")
 _STOPPING = signal.SIGINT, signal.SIGTERM
 
 
-class Cell(NamedTuple):
+class GridPoint(NamedTuple):
     """One run of the grid."""
 
     folder: Path
@@ -37,14 +37,14 @@ def grid(
     seeds: Sequence[int],
     overrides: Mapping[str, str],
     workdir: Path | None,
-) -> list[Cell]:
+) -> list[GridPoint]:
     """Every run, with its settings checked. All of one seed come first, so that curves do too."""
     for key, flag, is_given in (("seed", "--seeds", True), ("env.name", "--tasks", tasks)):
         if is_given and key in overrides:
             raise UserError(f"--config.{key} would do nothing; use {flag}")
     if (count := len(configs) * max(len(tasks), 1) * len(seeds)) > MAX_RUNS:
         raise UserError(f"a sweep has at most {MAX_RUNS:,} runs, not {count:,}")
-    cells: dict[Path, Cell] = {}
+    cells: dict[Path, GridPoint] = {}
     for seed, task, source in itertools.product(seeds, tasks or [""], configs):
         changes = {**overrides, **({"env.name": task} if task else {}), "seed": str(seed)}
         config = load_config(source, changes)
@@ -54,7 +54,7 @@ def grid(
         flags = [f"--config.{key}={value}" for key, value in changes.items()]
         command = [sys.executable, "-m", "jaxwm", "train", f"--config={source}", *flags]
         command.append(f"--workdir={files.place_of(str(folder))}")
-        cells[folder] = Cell(folder, command, _reason_to_skip(folder, config))
+        cells[folder] = GridPoint(folder, command, _reason_to_skip(folder, config))
     return list(cells.values())
 
 
@@ -69,7 +69,7 @@ def _reason_to_skip(folder: Path, config: Config) -> str | None:
     return found.state if is_finished or found.state == "running" else None
 
 
-def for_slurm(cell: Cell, options: str) -> list[str]:
+def for_slurm(cell: GridPoint, options: str) -> list[str]:
     """The command that submits a run. A job waits for any earlier one with the same folder."""
     digest = hashlib.sha256(files.place_of(str(cell.folder)).encode()).hexdigest()[:8]
     own = [f"--job-name={cell.folder.name}-{digest}", "--dependency=singleton"]
@@ -80,7 +80,7 @@ def for_slurm(cell: Cell, options: str) -> list[str]:
         raise UserError(f"cannot read the options of --slurm: {error}") from error
 
 
-def run(cells: Sequence[Cell], slurm: str | None, is_dry: bool) -> None:
+def run(cells: Sequence[GridPoint], slurm: str | None, is_dry: bool) -> None:
     """Trains or submits those that are left. One that fails does not stop the others."""
     if slurm is not None and not (is_dry or shutil.which("sbatch")):
         raise UserError("--slurm needs sbatch, which is not on the PATH")

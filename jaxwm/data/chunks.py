@@ -179,7 +179,7 @@ def load(folder: Path, entries: Iterable[Entry], replay: Replay) -> list[File]:
         count = int((file.table[:, 3] + file.table[:, 2] - file.table[:, 1]).max())
         # Format 1 lists a shared file's chunks in the manifest, and only those that are needed.
         is_whole = not isinstance(file.entries[0], Chunk) or file.entries[0].offset is None
-        budget = stored.Budget(copies=1)
+        budget = stored.MemoryBudget(copies=1)
         rows = _restore_file(folder / file.name, count, is_whole, replay.layout, budget)
         streams, numbers, places = _places(file.within(held))
         is_all = np.array_equal(places, np.arange(len(rows.reward)))
@@ -191,7 +191,7 @@ def load(folder: Path, entries: Iterable[Entry], replay: Replay) -> list[File]:
 
 
 def restore(
-    folder: Path, chunk: Chunk, layout: Layout, budget: stored.Budget, shared: dict[str, Rows]
+    folder: Path, chunk: Chunk, layout: Layout, budget: stored.MemoryBudget, shared: dict[str, Rows]
 ) -> Rows:
     """The arrays of `layout` from a chunk's file, [stop - start, ...].
 
@@ -206,7 +206,7 @@ def restore(
 
 
 def _restore_file(
-    path: Path, count: int, is_whole: bool, layout: Layout, budget: stored.Budget
+    path: Path, count: int, is_whole: bool, layout: Layout, budget: stored.MemoryBudget
 ) -> Rows:
     """All of a file's rows. They must be `count` if that `is_whole`, and otherwise no fewer."""
     with stored.npz(path) as arrays:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxwm.data.replay import Picks, Replay
+from jaxwm.data.replay import BatchIndices, Replay
 from jaxwm.data.rows import Rows
 from jaxwm.data.selection import Selection, TaskLogs
 
@@ -142,25 +142,27 @@ class Sources:
 
     def pick(
         self, draw: Draw, rngs: Sequence[np.random.Generator], fresh: Windows | None = None
-    ) -> Picks:
+    ) -> BatchIndices:
         """Where the rows of `draw` are in its store, [len(rngs), *shape(draw)], `fresh` first."""
         if draw.kind == "windows" and draw.source == "replay":
-            picks = self.replay.sample(rngs, draw.size, draw.length)
+            indices = self.replay.sample(rngs, draw.size, draw.length)
             if fresh:
                 places = np.divmod(np.arange(len(fresh.ends)), draw.size)
-                picks.slots[places] = self.replay.ending_at(*fresh, draw.length).slots
-            return picks
+                indices.slots[places] = self.replay.ending_at(*fresh, draw.length).slots
+            return indices
         if draw.kind == "tasks":
             assert isinstance(self.dataset, TaskLogs)
             batches = [self.dataset.pick(draw.size, *draw.per_task, rng) for rng in rngs]
-            return Picks.stack(batches).map(lambda x: x.reshape(len(rngs), *self.shape(draw)))
+            return BatchIndices.stack(batches).map(
+                lambda x: x.reshape(len(rngs), *self.shape(draw))
+            )
         if draw.kind in ("windows", "steps") and draw.source != "replay":
             numbers = np.array([rng.choice(self._chosen(draw), draw.size) for rng in rngs])
             return self.store(draw).ending_at(np.zeros_like(numbers), numbers, draw.length)
         if draw.kind == "steps":
             return self.replay.ending_at(*self._random_steps(draw, rngs), draw.length)
         batch = self._survey(draw) if draw.kind == "survey" else self._rollout(draw)
-        return Picks.stack([batch.padded(self.shape(draw)[0])] * len(rngs))
+        return BatchIndices.stack([batch.padded(self.shape(draw)[0])] * len(rngs))
 
     def _random_steps(
         self, draw: Draw, rngs: Sequence[np.random.Generator]
@@ -179,7 +181,7 @@ class Sources:
                 kept = is_step & (found <= draw.size)
                 return streams[kept].reshape(len(rngs), -1), numbers[kept].reshape(len(rngs), -1)
 
-    def _survey(self, draw: Draw) -> Picks:
+    def _survey(self, draw: Draw) -> BatchIndices:
         if draw.source == "replay":
             parts = [self._newest_steps(i, self.replay.ring_size, draw) for i in self._streams]
         else:
@@ -189,7 +191,7 @@ class Sources:
         chosen = np.arange(size) * len(numbers) // size
         return self.store(draw).ending_at(streams[chosen], numbers[chosen], draw.length)
 
-    def _rollout(self, draw: Draw) -> Picks:
+    def _rollout(self, draw: Draw) -> BatchIndices:
         each = draw.size // len(self._streams)
         streams, numbers = self._newest_of_all(each, draw)
         batch = self.replay.ending_at(streams, numbers, draw.length)

@@ -27,7 +27,7 @@ class ReplayConfig:
     on_device: Annotated[bool | None, RESUMABLE] = None
 
 
-class Picks(NamedTuple):
+class BatchIndices(NamedTuple):
     """A batch as the places of its rows in a replay. All arrays have one shape, such as [B, T]."""
 
     slots: Array  # Indices into the replay's arrays, or `PADDING`.
@@ -35,29 +35,29 @@ class Picks(NamedTuple):
     is_cut: Array  # Marks a row `is_last`, although its episode goes on.
 
     @classmethod
-    def of(cls, slots: np.ndarray) -> "Picks":
+    def of(cls, slots: np.ndarray) -> "BatchIndices":
         """The picks that give the rows at `slots` as they are stored."""
         return cls(slots, slots != PADDING, np.zeros(slots.shape, bool))
 
     @classmethod
-    def stack(cls, parts: Sequence["Picks"]) -> "Picks":
+    def stack(cls, parts: Sequence["BatchIndices"]) -> "BatchIndices":
         """Joins batches along a new first axis."""
         return cls._make(map(np.stack, zip(*parts, strict=True)))
 
-    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Picks":
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "BatchIndices":
         """Applies `function` to every array."""
-        return Picks._make(map(function, self))
+        return BatchIndices._make(map(function, self))
 
-    def padded(self, length: int, axis: int = 0) -> "Picks":
+    def padded(self, length: int, axis: int = 0) -> "BatchIndices":
         """Grows an axis to `length` with rows of zeros, which are not valid."""
         missing = length - self.slots.shape[axis]
         if not missing:
             return self
         widths = [(0, missing if i == axis else 0) for i in range(self.slots.ndim)]
         slots = np.pad(self.slots, widths, constant_values=PADDING)
-        return Picks(slots, np.pad(self.valid, widths), np.pad(self.is_cut, widths))
+        return BatchIndices(slots, np.pad(self.valid, widths), np.pad(self.is_cut, widths))
 
-    def divisible(self, parts: int) -> "Picks":
+    def divisible(self, parts: int) -> "BatchIndices":
         """Pads batches, [K, B, T], until `parts` divides B."""
         return self.padded(round_up(self.slots.shape[1], parts), axis=1)
 
@@ -164,22 +164,22 @@ class Replay:
         """A copy of rows `start` to `stop` of one stream, [stop - start, ...]."""
         if not self.oldest[stream] <= start <= stop <= self.written[stream]:
             raise IndexError(f"stream {stream} does not hold rows {start} to {stop}")
-        return self.gather(Picks.of(self._slots(stream, np.arange(start, stop))))
+        return self.gather(BatchIndices.of(self._slots(stream, np.arange(start, stop))))
 
     def column(self, name: str, streams: np.ndarray | int, numbers: np.ndarray | int) -> np.ndarray:
         """One stored array, at the given rows."""
         return self._arrays[name][self._slots(streams, numbers)]
 
-    def ending_at(self, streams: np.ndarray, numbers: np.ndarray, length: int) -> Picks:
+    def ending_at(self, streams: np.ndarray, numbers: np.ndarray, length: int) -> BatchIndices:
         """The windows, [..., length], whose last rows are given. Row 0 fills in before it."""
         window = np.maximum(numbers[..., None] + np.arange(1 - length, 1), 0)
-        return Picks.of(self._slots(streams[..., None], window))
+        return BatchIndices.of(self._slots(streams[..., None], window))
 
-    def gather(self, picks: Picks, first_row_only: Collection[str] = ()) -> Rows:
+    def gather(self, indices: BatchIndices, first_row_only: Collection[str] = ()) -> Rows:
         """A copy of the picked rows. Of the arrays `first_row_only`, a window has just one row."""
         whole = [name for name in self._arrays if name not in first_row_only]
-        arrays = self.take(picks.slots, whole) | self.take(picks.slots[..., :1], first_row_only)
-        return picks.marked(arrays)
+        arrays = self.take(indices.slots, whole) | self.take(indices.slots[..., :1], first_row_only)
+        return indices.marked(arrays)
 
     def take(self, slots: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
         """A copy of the named arrays at `slots`."""
@@ -203,7 +203,7 @@ class Replay:
         """How many runs of `length` rows each stream holds, [streams]."""
         return np.maximum(self.written - self.oldest - length + 1, 0)
 
-    def sample(self, rngs: Sequence[np.random.Generator], size: int, length: int) -> Picks:
+    def sample(self, rngs: Sequence[np.random.Generator], size: int, length: int) -> BatchIndices:
         """One batch per generator, [len(rngs), size, length], uniform over all windows.
 
         A window stays in one stream and never spans the write head. It may hold the start of a new

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.recording import Task
-from jaxwm.data.replay import Picks, Replay
+from jaxwm.data.replay import BatchIndices, Replay
 from jaxwm.data.rows import TASK, Layout, Rows
 from jaxwm.errors import UserError
 
@@ -128,7 +128,7 @@ class TaskLogs(Selection):
         used = len(np.unique(self.training[: self._first_step[training]]))
         self.sizes = used, self.sizes[0] - used, training, self.longest_episode
 
-    def pick(self, size: int, steps: int, episodes: int, rng: np.random.Generator) -> Picks:
+    def pick(self, size: int, steps: int, episodes: int, rng: np.random.Generator) -> BatchIndices:
         """Random steps and then a context for `size` training tasks, [size, N, 2]."""
         tasks = rng.integers(len(self.splits["training"]), size=size)
         chosen = self.training[_within(self._first_step, tasks, steps, rng)]
@@ -149,7 +149,7 @@ class TaskLogs(Selection):
         numbers = self._starts[chosen] + np.minimum(steps, lengths)
         return numbers.reshape(len(tasks), -1), (steps <= lengths).reshape(len(tasks), -1)
 
-    def _pairs(self, numbers: np.ndarray, valid: np.ndarray) -> Picks:
+    def _pairs(self, numbers: np.ndarray, valid: np.ndarray) -> BatchIndices:
         pairs = self.rows.ending_at(np.zeros_like(numbers), numbers, 2)
         return pairs._replace(valid=valid[..., None].repeat(2, -1))
 

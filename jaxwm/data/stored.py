@@ -45,7 +45,7 @@ class Stored:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Budget:
+class MemoryBudget:
     """The memory for arrays that are held together, `copies` times each."""
 
     def __init__(self, copies: int = _COPIES_TO_CONVERT) -> None:
@@ -83,7 +83,7 @@ def read(
     source: object,
     arrays: Mapping[str, Stored],
     span: slice | None = None,
-    budget: Budget | None = None,
+    budget: MemoryBudget | None = None,
 ) -> dict[str, np.ndarray]:
     """The values of `arrays`, or the rows in `span`. Nothing is read unless all of it fits."""
     require_within_limits(source, arrays, span, budget)
@@ -98,7 +98,7 @@ def require_within_limits(
     source: object,
     arrays: Mapping[str, Stored],
     span: slice | None = None,
-    budget: Budget | None = None,
+    budget: MemoryBudget | None = None,
 ) -> None:
     """Refuses arrays that their file or the memory could not hold, from their shapes alone."""
     for key, array in arrays.items():
@@ -111,7 +111,7 @@ def require_within_limits(
     if span:
         rows = span.stop - span.start
         arrays = {k: dataclasses.replace(x, shape=(rows, *x.shape[1:])) for k, x in arrays.items()}
-    (budget or Budget()).claim(source, arrays)
+    (budget or MemoryBudget()).claim(source, arrays)
 
 
 @contextlib.contextmanager
@@ -135,7 +135,7 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     """A whole archive, whose arrays are used as they are."""
     with npz(path) as arrays:
-        return read(path, arrays, budget=Budget(copies=1))
+        return read(path, arrays, budget=MemoryBudget(copies=1))
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import importlib
+import importlib.util
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -352,6 +352,11 @@ def budget_for(env: EnvConfig, usual: int) -> int:
 
 def dm_control_tasks() -> dict[str, tuple[str, str]]:
     """The domain and task of each dmc/ name. MuJoCo's back end must have been chosen."""
+    if not importlib.util.find_spec("dm_control"):
+        raise UserError(
+            "dmc/ tasks need dm_control, which on Python 3.13 must be installed by itself: "
+            'pip install --no-deps "dm_control==1.0.54"'
+        )
     suite = importlib.import_module("dm_control.suite")
     return {f"dmc/{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
 
@@ -359,7 +364,8 @@ def dm_control_tasks() -> dict[str, tuple[str, str]]:
 def unknown_env_name(name: str) -> UserError:
     """The error for an `env.name` that starts with no family, and names no factory."""
     rendering.choose_backend(required=False)
-    known = [*dm_control_tasks(), *(f"meta/{family}" for family in FAMILIES)]
+    known = [*dm_control_tasks()] if importlib.util.find_spec("dm_control") else []
+    known += [f"meta/{family}" for family in FAMILIES]
     known += [f"gym/{task_id}" for task_id in gymnasium.registry]
     if plugins.usual_for(name):
         known.append(f"gym/{name}")

@@ -310,8 +310,8 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def _load_dm_control(config: EnvConfig, render_size: int | None) -> Any:
-    suite = importlib.import_module("dm_control.suite")
     known = dm_control_tasks()
+    suite = importlib.import_module("dm_control.suite")
     if config.name not in known:
         raise unknown("env.name", config.name, known)
     logging.getLogger("absl").addFilter(_is_news)

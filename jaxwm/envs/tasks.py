@@ -15,7 +15,7 @@ from jaxwm.imports import import_object
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class KnownTask:
     """A Gymnasium task's termination rule, score range and options."""
 
     termination: str  # A name in `terminations.RULES`.
@@ -31,13 +31,13 @@ _STAYS_UP = {"terminate_when_unhealthy": False}
 _HUMANOID_EXTRAS = ("cinert", "cvel", "qfrc_actuator", "cfrc_ext")
 _NO_HUMANOID_EXTRAS = {f"include_{x}_in_observation": False for x in _HUMANOID_EXTRAS}
 _MUJOCO = {
-    "HalfCheetah": Task("never", (-280.178953, 12135.0)),
-    "Hopper": Task("hopper", _HOPPER),
-    "Walker2d": Task("walker", _WALKER),
-    "Ant": Task("ant", _ANT),
-    "Humanoid": Task("humanoid"),
-    "InvertedPendulum": Task("inverted_pendulum"),
-    **dict.fromkeys(("HumanoidStandup", "Pusher", "Reacher", "Swimmer"), Task("never")),
+    "HalfCheetah": KnownTask("never", (-280.178953, 12135.0)),
+    "Hopper": KnownTask("hopper", _HOPPER),
+    "Walker2d": KnownTask("walker", _WALKER),
+    "Ant": KnownTask("ant", _ANT),
+    "Humanoid": KnownTask("humanoid"),
+    "InvertedPendulum": KnownTask("inverted_pendulum"),
+    **dict.fromkeys(("HumanoidStandup", "Pusher", "Reacher", "Swimmer"), KnownTask("never")),
 }
 _ADROIT = {
     "Door": (-56.512833, 2880.5693087298737),
@@ -46,15 +46,17 @@ _ADROIT = {
     "Relocate": (-6.425911, 4233.877797728884),
 }
 TASKS = {
-    "Pendulum-v1": Task("never"),
-    "MountainCarContinuous-v0": Task("mountain_car"),
+    "Pendulum-v1": KnownTask("never"),
+    "MountainCarContinuous-v0": KnownTask("mountain_car"),
     **{f"{name}-v{version}": task for name, task in _MUJOCO.items() for version in (4, 5)},
-    "HopperNoTermination-v5": Task("never", _HOPPER, "Hopper-v5", _STAYS_UP),
-    "Walker2dNoTermination-v5": Task("never", _WALKER, "Walker2d-v5", _STAYS_UP),
-    "AntTruncatedObs-v5": Task("ant", _ANT, "Ant-v5", {"include_cfrc_ext_in_observation": False}),
-    "HumanoidTruncatedObs-v5": Task("humanoid", None, "Humanoid-v5", _NO_HUMANOID_EXTRAS),
-    **{f"AdroitHand{k}-v1": Task("never", x) for k, x in _ADROIT.items()},
-    "FrankaKitchen-v1": Task("never"),
+    "HopperNoTermination-v5": KnownTask("never", _HOPPER, "Hopper-v5", _STAYS_UP),
+    "Walker2dNoTermination-v5": KnownTask("never", _WALKER, "Walker2d-v5", _STAYS_UP),
+    "AntTruncatedObs-v5": KnownTask(
+        "ant", _ANT, "Ant-v5", {"include_cfrc_ext_in_observation": False}
+    ),
+    "HumanoidTruncatedObs-v5": KnownTask("humanoid", None, "Humanoid-v5", _NO_HUMANOID_EXTRAS),
+    **{f"AdroitHand{k}-v1": KnownTask("never", x) for k, x in _ADROIT.items()},
+    "FrankaKitchen-v1": KnownTask("never"),
 }
 # The names of the tasks on which model-free, offline and Dyna-style agents are published.
 BENCHMARKS = (
@@ -65,7 +67,7 @@ BENCHMARKS = (
 _VOIDING_OPTIONS = ("healthy_", "exclude_current_positions", "terminate_when", "xml_file", "goal_")
 
 
-def find(env: EnvConfig) -> Task | None:
+def find(env: EnvConfig) -> KnownTask | None:
     """What `TASKS` knows of an environment, if anything."""
     return TASKS.get(env.task) if env.family == "gym" else None
 

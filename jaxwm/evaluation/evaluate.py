@@ -171,9 +171,9 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
             state = jax.device_put(weights.restore(agent, lambda state: state))
             write_pictures(pictures, reports.of(state, ended, scores=False))
 
-    tallies = [episode.tally for episode in ended]
-    table = columns(tallies)
-    means = summarise(tallies, env)
+    episode_stats = [episode.stats for episode in ended]
+    table = columns(episode_stats)
+    means = summarise(episode_stats, env)
     others = [name for name in table if name not in ("return", "length", *SUCCESSES)]
     result: dict[str, Json] = {
         "env": env.name,
@@ -186,7 +186,7 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
         **{name.partition("/")[2]: value for name, value in further.items()},
         "returns": table["return"],
         "lengths": table["length"],
-        "seeds": [tally.seed for tally in tallies],
+        "seeds": [stats.seed for stats in episode_stats],
         "physics_errors": evaluator.physics_errors,
     }
     if names := [task.name for task in map(evaluator.task_of, ended) if task]:

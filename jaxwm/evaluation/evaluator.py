@@ -46,7 +46,7 @@ _MAX_INFO_KEYS = 100
 
 
 @dataclasses.dataclass
-class Tally:
+class EpisodeStats:
     """An episode's seed and running totals."""
 
     seed: int
@@ -117,7 +117,7 @@ class Episode:
     """One evaluation episode. The lists are filled only if it is recorded."""
 
     number: int
-    tally: Tally
+    stats: EpisodeStats
     observation: Observation
     layout: Layout
     is_recorded: bool
@@ -175,8 +175,8 @@ class Evaluator:
                 policy,
                 carry,
                 [x.observation | (conditions[x.number].given if conditions else {}) for x in batch],
-                [episode.tally.seed for episode in batch],
-                [episode.tally.decisions for episode in batch],
+                [episode.stats.seed for episode in batch],
+                [episode.stats.decisions for episode in batch],
                 explore=self.explore,
             )
             require_finite(actions)
@@ -187,9 +187,9 @@ class Evaluator:
                     continue
                 episode = running[index]
                 own = {name: x[index] for name, x in extras.items()}
-                episode.tally.add(step, self.actor.rewards(own))
+                episode.stats.add(step, self.actor.rewards(own))
                 self._record(index, episode, step, actions[index], own)
-                if step.is_last or episode.tally.simulator_steps >= self.max_steps:
+                if step.is_last or episode.stats.simulator_steps >= self.max_steps:
                     failures_in_a_row = 0
                     yield running.pop(index)
             self.on_decision()
@@ -219,7 +219,7 @@ class Evaluator:
 
         It also stops before an action that is masked.
         """
-        step = self.pool.call("reset", {0: episode.tally.seed})[0]
+        step = self.pool.call("reset", {0: episode.stats.seed})[0]
         parts = []
         for action in (None, *actions):
             if action is not None:
@@ -240,8 +240,8 @@ class Evaluator:
             seed = random_streams.derive(self.seed, Purpose.EVALUATION_EPISODE, number, failures)
             step = self.pool.call("reset", {index: seed})[index]
             if isinstance(step, Step):
-                tally = Tally(seed)
-                episode = Episode(number, tally, step.observation, layout, is_recorded, is_filmed)
+                stats = EpisodeStats(seed)
+                episode = Episode(number, stats, step.observation, layout, is_recorded, is_filmed)
                 self._record(index, episode, step, None, None)
                 return episode
             failures = self._count(failures, step)
@@ -261,7 +261,7 @@ class Evaluator:
                 cameras = [step.observation[entry.key][None] for entry in self.pool.spec.images]
                 frame = videos.grid([[videos.as_rgb(camera) for camera in cameras]])[0]
             episode.frames.append(frame)
-            episode.captions.append(_caption(episode.tally, step, self.actor.rewards(own or {})))
+            episode.captions.append(_caption(episode.stats, step, self.actor.rewards(own or {})))
 
     def _count(self, in_a_row: int, failure: PhysicsFailure) -> int:
         self.physics_errors += 1
@@ -282,9 +282,9 @@ def warn_of_generated_clips(env: EnvConfig) -> None:
         )
 
 
-def columns(tallies: list[Tally]) -> dict[str, list[float | None]]:
+def columns(episode_stats: list[EpisodeStats]) -> dict[str, list[float | None]]:
     """Each metric of each episode. One that never reported success has failed."""
-    episodes = [tally.values() for tally in tallies]
+    episodes = [stats.values() for stats in episode_stats]
     names = dict.fromkeys(name for values in episodes for name in values)
     return {
         name: [values.get(name, 0 if name in SUCCESSES else None) for values in episodes]
@@ -292,21 +292,21 @@ def columns(tallies: list[Tally]) -> dict[str, list[float | None]]:
     }
 
 
-def summarise(tallies: list[Tally], env: EnvConfig) -> dict[str, float]:
+def summarise(episode_stats: list[EpisodeStats], env: EnvConfig) -> dict[str, float]:
     """An evaluation's row of metrics: each one's mean, and more of the return."""
     row: dict[str, Array] = {
         name: np.mean([value for value in values if value is not None])
-        for name, values in columns(tallies).items()
+        for name, values in columns(episode_stats).items()
     }
-    returns = np.array([tally.reward for tally in tallies])
+    returns = np.array([stats.reward for stats in episode_stats])
     row |= {"return_std": returns.std(), "return_min": returns.min(), "return_max": returns.max()}
     if (score := tasks.normalised_score(env, float(returns.mean()))) is not None:
         row["normalised_score"] = score
     return {f"eval/{name}": float(value) for name, value in row.items()}
 
 
-def _caption(tally: Tally, step: Step, rewards: dict[str, float]) -> dict[str, float]:
-    totals = {"step": tally.simulator_steps, "return": tally.reward, "reward": step.reward}
+def _caption(stats: EpisodeStats, step: Step, rewards: dict[str, float]) -> dict[str, float]:
+    totals = {"step": stats.simulator_steps, "return": stats.reward, "reward": step.reward}
     return totals | rewards | {f"info/{k}": x for info in step.infos[-1:] for k, x in info.items()}
 
 
@@ -361,13 +361,13 @@ class DeviceEvaluator(Evaluator):
         for index, (number, seed) in enumerate(zip(numbers, seeds.tolist(), strict=False)):
             step = Step({key: x[index] for key, x in observations.items()})
             flags = number < recorded, number < filmed
-            running[index] = Episode(number, Tally(seed), step.observation, layout, *flags)
+            running[index] = Episode(number, EpisodeStats(seed), step.observation, layout, *flags)
             self._record(index, running[index], step, None, None)
         while running:
-            episodes, tape = play(policy, episodes)
-            tape = jax.device_get(tape)
+            episodes, trajectory = play(policy, episodes)
+            trajectory = jax.device_get(trajectory)
             for index in list(running):
-                own = jax.tree.map(operator.itemgetter(np.s_[:, index]), tape)
+                own = jax.tree.map(operator.itemgetter(np.s_[:, index]), trajectory)
                 if (has_failed := self._follow(running[index], own)) is not None:
                     yield running.pop(index), has_failed
             self.on_decision()
@@ -391,25 +391,25 @@ class DeviceEvaluator(Evaluator):
     def _failure(self) -> PhysicsFailure:
         return PhysicsFailure.of_jax(self.pool.config.name)
 
-    def _follow(self, episode: Episode, tape: Played) -> bool | None:
+    def _follow(self, episode: Episode, trajectory: Played) -> bool | None:
         """Adds decisions, [T, ...], to an episode. If it ends, says whether its physics failed."""
-        outcome = tape.outcome
+        outcome = trajectory.outcome
         rewards, lengths = outcome.reward.tolist(), outcome.simulator_steps.tolist()
         for t, (reward, length) in enumerate(zip(rewards, lengths, strict=True)):
             if not outcome.is_finite[t]:
-                require_finite(tape.action[t])
+                require_finite(trajectory.action[t])
                 self.pool.compiled.refuse(int(outcome.misfit[t]))
                 return True
             observation, metrics, extras = (
                 {name: x[t] for name, x in arrays.items()}
-                for arrays in (outcome.observation, outcome.metrics, tape.extras)
+                for arrays in (outcome.observation, outcome.metrics, trajectory.extras)
             )
             infos = ({name: float(x) / length for name, x in metrics.items()},) * length
             flags = bool(outcome.is_last[t]), bool(outcome.is_terminal[t])
             step = Step(observation, reward, length, *flags, infos)
-            episode.tally.add(step, self.actor.rewards(extras))
-            self._record(0, episode, step, tape.action[t], extras)
-            if step.is_last or episode.tally.simulator_steps >= self.max_steps:
+            episode.stats.add(step, self.actor.rewards(extras))
+            self._record(0, episode, step, trajectory.action[t], extras)
+            if step.is_last or episode.stats.simulator_steps >= self.max_steps:
                 return False
         return None
 

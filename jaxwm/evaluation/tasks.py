@@ -222,7 +222,7 @@ class TaskEvaluator(Evaluator):
                 if (split, context) != ("held_out", self._contexts[0]):
                     conditions = self._conditions(policy, count, split, context)
                     episodes = super().run(policy, len(conditions), conditions=conditions)
-                found = columns([x.tally for x in episodes])
+                found = columns([x.stats for x in episodes])
                 name = f"tasks/{split}_{context}"
                 returns = np.array(found["return"])
                 row |= {f"{name}_return": returns.mean(), f"{name}_return_std": returns.std()}
@@ -348,7 +348,7 @@ def path_picture(env: EnvConfig, episodes: Sequence[tuple[Episode, Task]]) -> "F
         own = dataclasses.replace(env, task_vector=task.vector)
         with contextlib.closing(Environment(own, video_size=_SCENE_SIZE)) as scene:
             scene.reset(0)
-            title = f"Episode {episode.number}: return {episode.tally.reward:.4g}"
+            title = f"Episode {episode.number}: return {episode.stats.reward:.4g}"
             panels[title] = scene.render(_SCENE_SIZE), *episode.rows.observation.values()
     return figures.paths(panels, view)
 

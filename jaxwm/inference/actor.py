@@ -14,7 +14,7 @@ from jaxwm.backend.arrays import Packed
 from jaxwm.data.rows import Layout, blank
 from jaxwm.envs.spec import Observation, Spec
 from jaxwm.errors import RunError
-from jaxwm.jax_envs.environment import JaxEnvironment, Outcome, Physics, random_action
+from jaxwm.jax_envs.environment import JaxEnvironment, Physics, Stepped, random_action
 from jaxwm.parallel.devices import Devices, Program, jit, shapes_on
 from jaxwm.runs import random_streams as streams
 
@@ -173,7 +173,7 @@ class Played(NamedTuple):
 
     action: Array
     extras: dict[str, Array]
-    outcome: Outcome
+    outcome: Stepped
 
 
 class Player:

@@ -171,7 +171,7 @@ _RESET_NUMBER = np.uint32(2**32 - 1)
 _MAX_CHEAP_OPERATIONS = 500
 
 
-class Outcome(NamedTuple):
+class Stepped(NamedTuple):
     """What came of a decision. All but the dicts are scalars."""
 
     observation: dict[str, Array]
@@ -209,7 +209,7 @@ class JaxEnvironment:
         encoded, is_sound, _ = self._observe(observation)
         return self.layout.pack(state), encoded, is_sound
 
-    def step(self, physics: Physics, steps: Array, action: Array) -> tuple[Physics, Outcome]:
+    def step(self, physics: Physics, steps: Array, action: Array) -> tuple[Physics, Stepped]:
         """Holds an action, [size], for the action repeat or until the episode ends.
 
         `steps` are the episode's simulator steps so far.
@@ -218,7 +218,7 @@ class JaxEnvironment:
         if self._config.action_repeat == 1:
             return self._step_once(physics, steps, command)
 
-        def repeat(_: Array, before: tuple[Physics, Outcome]) -> tuple[Physics, Outcome]:
+        def repeat(_: Array, before: tuple[Physics, Stepped]) -> tuple[Physics, Stepped]:
             physics, so_far = before
             physics, outcome = self._step_once(physics, steps + so_far.simulator_steps, command)
             outcome = outcome._replace(
@@ -249,7 +249,7 @@ class JaxEnvironment:
         program = jax.make_jaxpr(self.reset)(np.uint32(0))
         return _operations(program) <= _MAX_CHEAP_OPERATIONS
 
-    def _step_once(self, physics: Physics, steps: Array, command: Array) -> tuple[Physics, Outcome]:
+    def _step_once(self, physics: Physics, steps: Array, command: Array) -> tuple[Physics, Stepped]:
         after = self.form.step(self.layout.unpack(physics), command)
         observation, is_finite, misfit = self._observe(after.observation)
         reward = _scalar("reward", after.reward, np.float32)
@@ -264,11 +264,11 @@ class JaxEnvironment:
         if successes := [metrics[key] > 0 for key in SUCCESS_KEYS & metrics.keys()]:
             # It is zero before the last step, and so survives being summed.
             metrics[FINAL_SUCCESS] = jnp.float32(jnp.stack(successes).any() & is_last)
-        outcome = Outcome(observation, reward, jnp.int32(1), *flags, metrics, targets, misfit)
+        outcome = Stepped(observation, reward, jnp.int32(1), *flags, metrics, targets, misfit)
         return self.layout.pack(after.state), outcome
 
     def _observe(self, observation: PyTree) -> tuple[dict[str, Array], Array, Array]:
-        """The encoded observation, whether it is finite and fits, and an `Outcome`'s `misfit`."""
+        """The encoded observation, whether it is finite and fits, and an `Stepped`'s `misfit`."""
         entries = self.spec.stored
         values = [find_entry(entry, observation) for entry in entries]
         encoded = {x.key: encode_entry(x, v) for x, v in zip(entries, values, strict=True)}

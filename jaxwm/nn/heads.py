@@ -137,7 +137,7 @@ class Critics(nn.Module):
         return jnp.stack([Scalar(self.config, self.precision, self.gain, name=n)(x) for n in names])
 
 
-class Actor(nn.Module):
+class ActorNetwork(nn.Module):
     """The mean or logits of an action, [B, size], and with `has_spread` a second such output.
 
     Agents share this actor, so that weights cloned by BC fit the others. The spread starts at

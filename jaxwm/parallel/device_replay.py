@@ -12,7 +12,7 @@ import numpy as np
 from jaxwm.aliases import Array
 from jaxwm.backend.arrays import Upload
 from jaxwm.data.draws import Draw
-from jaxwm.data.replay import PADDING, Picks, Replay
+from jaxwm.data.replay import PADDING, BatchIndices, Replay
 from jaxwm.data.rows import Layout, Rows
 from jaxwm.parallel.devices import Devices
 
@@ -51,8 +51,8 @@ class DeviceReplay:
             out_shardings=(devices.on_this_host, devices.over_this_host),
         )
 
-    def gather(self, picks: Picks) -> Rows:
-        """The rows of `picks`, [K, B, T], divided among the devices along B. It does not wait.
+    def gather(self, indices: BatchIndices) -> Rows:
+        """The rows of `indices`, [K, B, T], divided among the devices along B. It does not wait.
 
         A tick's new rows travel with its picks, since each call and each transfer costs the host.
         """
@@ -63,20 +63,22 @@ class DeviceReplay:
         while len(slots) > most:
             self._arrays, _ = self.program(self._arrays, self.upload(slots[:most], earlier[:most]))
             slots, earlier = slots[most:], earlier[most:]
-        self._arrays, batch = self.program(self._arrays, self.upload(slots, earlier, picks))
+        self._arrays, batch = self.program(self._arrays, self.upload(slots, earlier, indices))
         return batch
 
-    def upload(self, slots: np.ndarray, earlier: np.ndarray, picks: Picks | None = None) -> Upload:
-        """The new rows at `slots`, the flags of the `earlier` rows before them, and any `picks`."""
+    def upload(
+        self, slots: np.ndarray, earlier: np.ndarray, indices: BatchIndices | None = None
+    ) -> Upload:
+        """New rows at `slots`, the flags of the `earlier` rows before them, and any `indices`."""
         parts: dict[str, Arrays] = {}
         if len(slots):
             slots, earlier = _padded(slots), _padded(earlier)
             was_last = self._replay.is_last_at(earlier)
             parts["rows"] = self._replay.take(slots, self._layout)
             parts["places"] = {"slots": slots, "earlier": earlier, "was_last": was_last}
-        if picks is not None:
-            parts["picks"] = picks._asdict() | {"slots": picks.slots.astype(np.int32)}
-            parts["first_rows"] = self._replay.take(picks.slots[..., :1], self._on_host)
+        if indices is not None:
+            parts["picks"] = indices._asdict() | {"slots": indices.slots.astype(np.int32)}
+            parts["first_rows"] = self._replay.take(indices.slots[..., :1], self._on_host)
         return Upload.of(parts)
 
     def _write_and_gather(self, arrays: Arrays, upload: Upload) -> tuple[Arrays, Rows | None]:
@@ -85,14 +87,14 @@ class DeviceReplay:
             arrays = self._write(arrays, parts["rows"], **parts["places"])
         if "picks" not in parts:
             return arrays, None
-        picks, picked = Picks(**parts["picks"]), parts.get("first_rows", {})
-        slots = self._own_slots(picks.slots)
+        indices, picked = BatchIndices(**parts["picks"]), parts.get("first_rows", {})
+        slots = self._own_slots(indices.slots)
         for name, (shape, _) in self._layout.items():
             flat = (
                 arrays[name].at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
             )
             picked[name] = flat.reshape(*slots.shape, *shape)
-        return arrays, picks.marked(picked)
+        return arrays, indices.marked(picked)
 
     def _write(
         self, arrays: Arrays, rows: Arrays, slots: Array, earlier: Array, was_last: Array
@@ -139,7 +141,7 @@ def _power_of_two(at_least: int) -> int:
 _TRIES = 4
 
 
-class Ring(NamedTuple):
+class RingBuffer(NamedTuple):
     """The rows of a `Replay`, in the same order."""
 
     arrays: dict[str, Array]  # [streams * ring size, X]. A TPU would pad an image's 3 channels.
@@ -149,7 +151,7 @@ class Ring(NamedTuple):
     def of(cls, replay: Replay, length: int) -> Self:
         """A copy on the host, with room for `length` rows of each stream."""
         slots = np.arange(len(replay.written))[:, None] * replay.ring_size + np.arange(length)
-        rows = replay.gather(Picks.of(slots.ravel())).named()
+        rows = replay.gather(BatchIndices.of(slots.ravel())).named()
         arrays = {name: x.reshape(len(x), -1) for name, x in rows.items()}
         return cls(arrays, replay.written.astype(np.int32))
 

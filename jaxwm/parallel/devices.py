@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxwm.aliases import PyTree
 from jaxwm.backend.control_flow import AXIS
-from jaxwm.data.replay import Picks
+from jaxwm.data.replay import BatchIndices
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
 from jaxwm.parallel.hosts import Hosts, equal_shares
@@ -102,9 +102,9 @@ class Devices:
         """A replicated tree on one device, for programs that are compiled elsewhere."""
         return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
-    def own_part(self, picks: Picks) -> Picks:
+    def own_part(self, indices: BatchIndices) -> BatchIndices:
         """This host's share of [K, B, T] along B, once padding has made the devices divide it."""
-        padded = picks.divisible(self.count)
+        padded = indices.divisible(self.count)
         if self.hosts.count == 1:
             return padded
         size = padded.slots.shape[1] // self.hosts.count

@@ -124,7 +124,7 @@ def _parse(line: bytes) -> Row | None:
 MAX_POINTS = 1000
 
 
-class Curve(NamedTuple):
+class LiveCurve(NamedTuple):
     """One metric's points, each [P]. A point stands for consecutive rows."""
 
     x: np.ndarray  # Of the last of them.
@@ -176,7 +176,7 @@ class History:
         """What the curves are drawn against, but for those of an earlier phase."""
         return axis_of([self.latest])[1]
 
-    def curve(self, name: str) -> Curve:
+    def curve(self, name: str) -> LiveCurve:
         """The points of a metric that is in `latest`."""
         steps, updates, total, count = np.array(self._metrics[name].points, float).T
-        return Curve(steps if self.latest["env_steps"] else updates, total / count, total)
+        return LiveCurve(steps if self.latest["env_steps"] else updates, total / count, total)

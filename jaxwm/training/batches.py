@@ -12,7 +12,7 @@ import numpy as np
 from jaxwm.agents.schedule import Job
 from jaxwm.aliases import PyTree
 from jaxwm.data.draws import Draw, Sources, Windows
-from jaxwm.data.replay import PADDING, Picks, Replay
+from jaxwm.data.replay import PADDING, BatchIndices, Replay
 from jaxwm.data.rows import Rows, extra_names, row_bytes
 from jaxwm.errors import RunError
 from jaxwm.integers import ceil_div, round_up
@@ -124,7 +124,7 @@ class Batches:
             size, length = self._sources.shape(draw)
             leading = capacity, round_up(size, self._devices.count)
             store = self._sources.store(draw)
-            window = store.gather(Picks.of(np.full(length, PADDING)), self._starts(store))
+            window = store.gather(BatchIndices.of(np.full(length, PADDING)), self._starts(store))
             return window.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype))
 
         return shapes_on(self._devices.sharded, each_draw(of_draw, job.draws))
@@ -133,18 +133,18 @@ class Batches:
         self, draw: Draw, seed: int, updates: range, capacity: int, fresh: Windows | None
     ) -> Rows:
         """This host's part of the batches of one draw."""
-        picks = self._pick(draw, seed, updates, fresh).padded(capacity)
+        indices = self._pick(draw, seed, updates, fresh).padded(capacity)
         store = self._sources.store(draw)
         if self._has_copy:
-            return self.copy_of(store).gather(picks)
-        return store.gather(picks, self._starts(store))
+            return self.copy_of(store).gather(indices)
+        return store.gather(indices, self._starts(store))
 
-    def _pick(self, draw: Draw, seed: int, updates: range, fresh: Windows | None) -> Picks:
+    def _pick(self, draw: Draw, seed: int, updates: range, fresh: Windows | None) -> BatchIndices:
         hosts = self._devices.hosts
         generator = functools.partial(random_streams.generator, seed, Purpose.BATCH)
         if not self._is_from_shards(draw):
-            picks = self._sources.pick(draw, list(map(generator, updates)), fresh)
-            return self._devices.own_part(picks)
+            indices = self._sources.pick(draw, list(map(generator, updates)), fresh)
+            return self._devices.own_part(indices)
         # Each host draws its part of the batch from its shard. They take turns at the remainder.
         size = self._sources.shape(draw)[0]
         generators = [generator(update, hosts.index) for update in updates]

@@ -18,7 +18,7 @@ from jaxwm.envs.pool import Pool
 from jaxwm.envs.rendering import PIXEL_TOLERANCE
 from jaxwm.envs.spec import Observation
 from jaxwm.errors import UserError
-from jaxwm.evaluation.evaluator import Tally, count_failure
+from jaxwm.evaluation.evaluator import EpisodeStats, count_failure
 from jaxwm.inference.actor import Actor, RandomActor, require_finite
 from jaxwm.parallel.hosts import Hosts
 from jaxwm.reporting.console import Stopwatch
@@ -41,7 +41,7 @@ class CollectorCounters:
 
     resets: list[int]
     failures_in_a_row: list[int]
-    tallies: list[Tally | None]  # None between episodes.
+    tallies: list[EpisodeStats | None]  # None between episodes. Checkpoints store this name.
     ticks: int = 0
     env_steps: int = 0
     physics_errors: int = 0
@@ -86,12 +86,12 @@ class Collector:
         stopwatch: Stopwatch,
         while_acting: Callable[[], None] = lambda: None,
         while_stepping: Callable[[], None] | None = None,
-    ) -> list[Tally]:
+    ) -> list[EpisodeStats]:
         """Acts with `policy`, or at random without one, and returns the episodes that ended."""
         with stopwatch("env"):
-            tallies = self._start_episodes()
+            running = self._start_episodes()
         with stopwatch("env" if policy is None else "act"):
-            decision = self.decision or self._decide(policy, tallies, while_acting)
+            decision = self.decision or self._decide(policy, running, while_acting)
         if while_stepping:
             self.decision = decision
         with stopwatch("env"):
@@ -107,11 +107,11 @@ class Collector:
         for index, (step, action, extras) in results.items():
             if isinstance(step, Step):
                 self._store(index, step, action, extras)
-                tallies[index].add(step, self._actor.rewards(extras))
+                running[index].add(step, self._actor.rewards(extras))
                 counters.env_steps += step.simulator_steps
                 if step.is_last:
                     counters.failures_in_a_row[index] = 0
-                    ended.append(tallies[index])
+                    ended.append(running[index])
             if isinstance(step, PhysicsFailure) or step.is_last:
                 counters.tallies[index] = None
         return ended
@@ -137,33 +137,33 @@ class Collector:
 
         if "tallies" not in counters:
             raise UserError(f"{source} is of an environment that was written in JAX")
-        tallies = [tally and Tally(**tally) for tally in counters["tallies"]]
-        self.counters = CollectorCounters(**{**counters, "tallies": tallies})
-        carry = self._actor.agent.initial_carry(len(tallies))
+        running = [stats and EpisodeStats(**stats) for stats in counters["tallies"]]
+        self.counters = CollectorCounters(**{**counters, "tallies": running})
+        carry = self._actor.agent.initial_carry(len(running))
         self.carry = self._actor.keep(own_part(_CARRY, carry))
         if decided := weights.under(_DECISION, arrays):
             extras = weights.under("extras/", decided)
             decision = own_part(_DECISION, Decision(decided["actions"], carry, extras))
             self.decision = decision._replace(carry=self._actor.keep(decision.carry))
         actions = weights.under(_ACTIONS, arrays)
-        self._actions = [list(actions.get(str(index), ())) for index in range(len(tallies))]
+        self._actions = [list(actions.get(str(index), ())) for index in range(len(running))]
 
     def rebuild_episodes(self) -> None:
         """Brings each environment back to where it was saved, or else truncates its episode."""
-        tallies = self.counters.tallies
-        cut = [i for i in self._pool.numbers if (x := tallies[i]) and not self._rebuild(i, x)]
+        running = self.counters.tallies
+        cut = [i for i in self._pool.numbers if (x := running[i]) and not self._rebuild(i, x)]
         for index in itertools.chain(*self._hosts.gather(cut)):
-            tallies[index] = self.decision = None
+            running[index] = self.decision = None
 
-    def _rebuild(self, index: int, tally: Tally) -> bool:
+    def _rebuild(self, index: int, stats: EpisodeStats) -> bool:
         actions = self._actions[index]
-        if not self._rebuilds or len(actions) != tally.decisions:
+        if not self._rebuilds or len(actions) != stats.decisions:
             log.info(
                 "Environment %d's unfinished episode ends as a truncation. If it repeats under a "
                 "seed, env.repeatable=true carries such episodes on.", index,
             )  # fmt: skip
             return False
-        step = self._pool.call("reset", {index: tally.seed})[index]
+        step = self._pool.call("reset", {index: stats.seed})[index]
         for action in actions:
             if isinstance(step, Step) and not step.is_last:
                 step = self._pool.call("step", {index: action})[index]
@@ -176,14 +176,14 @@ class Collector:
         self.observations[index] = step.observation
         return True
 
-    def _start_episodes(self) -> list[Tally]:
+    def _start_episodes(self) -> list[EpisodeStats]:
         counters = self.counters
         while episode_seeds := {
             index: random_streams.derive(
                 self._seed, Purpose.TRAINING_EPISODE, index, counters.resets[index]
             )
-            for index, tally in enumerate(counters.tallies)
-            if tally is None
+            for index, stats in enumerate(counters.tallies)
+            if stats is None
         }:
             own = {i: seed for i, seed in episode_seeds.items() if i in self._pool.numbers}
             steps = self._pool.call("reset", own)
@@ -192,13 +192,13 @@ class Collector:
                 self._count_if_failed(index, step)
                 counters.resets[index] += 1
                 if isinstance(step, Step):
-                    counters.tallies[index] = Tally(episode_seeds[index])
+                    counters.tallies[index] = EpisodeStats(episode_seeds[index])
                     self._actions[index] = []
                     self._store(index, step, None, {})
-        return [tally for tally in counters.tallies if tally]
+        return [stats for stats in counters.tallies if stats]
 
     def _decide(
-        self, policy: PyTree, tallies: list[Tally], meanwhile: Callable[[], None]
+        self, policy: PyTree, running: list[EpisodeStats], meanwhile: Callable[[], None]
     ) -> Decision:
         own = self._pool.numbers
         actor = RandomActor(self._pool.spec) if policy is None else self._actor
@@ -208,8 +208,8 @@ class Collector:
             policy,
             self.carry,
             [self.observations[index] for index in own],
-            [tallies[index].seed for index in own],
-            [tallies[index].decisions for index in own],
+            [running[index].seed for index in own],
+            [running[index].decisions for index in own],
             explore=True,
             meanwhile=meanwhile,
         )

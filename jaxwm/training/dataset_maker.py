@@ -148,7 +148,7 @@ def _at_random(pool: Pool, config: Config) -> Evaluator:
 
 
 def _medium(run: Path, at_random: Evaluator) -> Checkpoint:
-    random = float(np.mean([episode.tally.reward for episode in at_random.run(None, 10)]))
+    random = float(np.mean([episode.stats.reward for episode in at_random.run(None, 10)]))
     returns = [(c, c.manifest()["eval_return"]) for c in reversed(Checkpoints(run).all())]
     scored = [(checkpoint, score) for checkpoint, score in returns if score is not None]
     best = max(score for _, score in scored)

@@ -18,9 +18,9 @@ from jaxwm.envs.environment import FINAL_SUCCESS, SUCCESS_KEYS, PhysicsFailure
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
 from jaxwm.errors import UserError
-from jaxwm.evaluation.evaluator import Tally, count_failure
+from jaxwm.evaluation.evaluator import EpisodeStats, count_failure
 from jaxwm.inference.actor import require_finite
-from jaxwm.parallel.device_replay import Ring
+from jaxwm.parallel.device_replay import RingBuffer
 from jaxwm.parallel.devices import Devices, Program
 from jaxwm.reporting.console import Stopwatch
 from jaxwm.runs import random_streams, weights
@@ -32,7 +32,7 @@ from jaxwm.training.rollouts import Learning, Rollout, RoundPlanner, Rounds, Tic
 
 log = logging.getLogger(__name__)
 
-# Adds up the episodes on a tape of ticks, for all environments at once.
+# Adds up the episodes in a trajectory of ticks, for all environments at once.
 
 # Thousands of environments end more episodes than a file of metrics should have rows.
 _MAX_ROWS_PER_CALL = 16
@@ -43,30 +43,30 @@ Totals = dict[str, np.ndarray]
 
 
 class Ended(NamedTuple):
-    """The E episodes that have ended on a tape, in order."""
+    """The E episodes that have ended in a trajectory, in order."""
 
     ticks: np.ndarray  # [E].
     totals: Totals  # [E] each.
 
 
-def add_up_episodes(running: Totals, tape: Tick, is_random: bool) -> tuple[Totals, Ended]:
+def add_up_episodes(running: Totals, trajectory: Tick, is_random: bool) -> tuple[Totals, Ended]:
     """Goes on from the `running` totals, [N], of the episodes that were under way."""
     # As on the host, an episode with random actions has no return by the agent's rewards.
     blank = np.nan if is_random else 0
     values = {
-        "reward": tape.row["reward"],
-        "simulator_steps": tape.simulator_steps,
-        **{_INFO + name: x for name, x in tape.metrics.items()},
-        **{_AGENT + name: x + blank for name, x in tape.agent_rewards.items()},
+        "reward": trajectory.row["reward"],
+        "simulator_steps": trajectory.simulator_steps,
+        **{_INFO + name: x for name, x in trajectory.metrics.items()},
+        **{_AGENT + name: x + blank for name, x in trajectory.agent_rewards.items()},
     }
-    ticks, count = tape.has_started.shape
+    ticks, count = trajectory.has_started.shape
     # Each environment has a bin for its old episode, and one for each that could have started.
-    bins = np.cumsum(tape.has_started, 0) + np.arange(count) * (ticks + 1)
-    has_ended = tape.row["is_last"] & tape.has_stepped
+    bins = np.cumsum(trajectory.has_started, 0) + np.arange(count) * (ticks + 1)
+    has_ended = trajectory.row["is_last"] & trajectory.has_stepped
     last_bins = bins[has_ended]
     later, ended = {}, {}
     for name, x in values.items():
-        counted = np.where(tape.has_stepped, x, 0)
+        counted = np.where(trajectory.has_stepped, x, 0)
         sums = np.bincount(bins.ravel(), counted.ravel(), minlength=count * (ticks + 1))
         sums[:: ticks + 1] += running.get(name, 0)
         later[name] = sums[bins[-1]]
@@ -96,13 +96,13 @@ def _means(totals: Mapping[str, np.ndarray]) -> dict[str, float]:
     successes = [info.pop(key) > 0 for key in SUCCESS_KEYS & info.keys()]
     final = info.pop(FINAL_SUCCESS, np.zeros(1))
     rewards = {name: float(x.mean()) for name, x in under(_AGENT).items()}
-    tally = Tally(
+    stats = EpisodeStats(
         seed=0,
         reward=float(totals["reward"].mean()),
         agent_returns={name: x for name, x in rewards.items() if np.isfinite(x)},
         info={name: [float(x.mean()), length] for name, x in info.items()},
     )
-    row = tally.values() | {"length": length, "episodes": len(totals["reward"])}
+    row = stats.values() | {"length": length, "episodes": len(totals["reward"])}
     if successes:
         row |= {FINAL_SUCCESS: float(final.mean()), "success": float(np.any(successes, 0).mean())}
     return row
@@ -119,7 +119,7 @@ class Counters:
     ticks: int = 0
     env_steps: int = 0
     physics_errors: int = 0
-    has_folded: bool | None = None  # Whether updates have drawn their batches inside the calls.
+    has_fused: bool | None = None  # Whether updates have drawn their batches inside the calls.
 
 
 class DeviceCollector:
@@ -139,7 +139,7 @@ class DeviceCollector:
         self._seed = random_streams.derive(config.seed, Purpose.TRAINING_EPISODE)
         self._copies = devices.keep(self._rollout.unstarted(pool.numbers))
         self._totals: Totals = {}  # Of the episodes under way.
-        self._ring: Ring | None = None  # Made from the replay when a call first needs it.
+        self._ring: RingBuffer | None = None  # Made from the replay when a call first needs it.
         self._programs: dict[str, Program] = {}
         self._planner: RoundPlanner | None = None
         self._first_tick = 0
@@ -147,13 +147,13 @@ class DeviceCollector:
     def begin(self, phase: Phase, first_tick: int) -> None:
         """Takes up a collecting phase, which has started at this tick of the run."""
         counters = self.counters
-        may_fold = memory.may_fold(self._config, self._replay, self._devices, counters.has_folded)
+        may_fuse = memory.may_fuse(self._config, self._replay, self._devices, counters.has_fused)
         self._planner = RoundPlanner(
-            self._config, phase, first_tick, may_fold, self._replay.row_bytes
+            self._config, phase, first_tick, may_fuse, self._replay.row_bytes
         )
         self._first_tick = first_tick
         if self._planner.is_foldable:
-            counters.has_folded = may_fold
+            counters.has_fused = may_fuse
 
     @property
     def planner(self) -> RoundPlanner:
@@ -162,7 +162,7 @@ class DeviceCollector:
         return self._planner
 
     @property
-    def folds(self) -> bool:
+    def fuses(self) -> bool:
         """Whether the present phase's job is made inside the same calls."""
         return self.planner.job is not None
 
@@ -172,7 +172,7 @@ class DeviceCollector:
         return {key: np.asarray(x)[0] for key, x in self._copies.episodes.observation.items()}
 
     def catch_up(self, phase: Phase, stopwatch: Stopwatch) -> Iterator[None]:
-        """Makes what is left of the folded job's due calls, and yields after each compiled one."""
+        """Makes what is left of the fused job's due calls, and yields after each compiled one."""
         while rounds := self.planner.backlog(self._tick, self._done(phase)):
             self._call(phase, rounds, None, stopwatch)
             yield
@@ -182,10 +182,10 @@ class DeviceCollector:
     ) -> list[dict[str, float]]:
         """Plays up to the host's next task, and returns rows of metrics of the ended episodes."""
         rounds = self.planner.next(self._tick, position, self._done(phase))
-        tape = self._call(phase, rounds, policy, stopwatch)
+        trajectory = self._call(phase, rounds, policy, stopwatch)
         with stopwatch("data"):
-            tape = jax.tree.map(lambda x: x[: rounds.repeats * rounds.ticks], tape)
-            return self._take_in(tape, rounds.is_random)
+            trajectory = jax.tree.map(lambda x: x[: rounds.repeats * rounds.ticks], trajectory)
+            return self._take_in(trajectory, rounds.is_random)
 
     def program(self, phase: Phase, rounds: Rounds) -> Program:
         """`Rollout.play`, compiled for these rounds."""
@@ -237,39 +237,44 @@ class DeviceCollector:
         return self._learner.done(phase, self.planner.job) if self.planner.job else 0
 
     def _call(self, phase: Phase, rounds: Rounds, policy: PyTree, stopwatch: Stopwatch) -> Tick:
-        """Makes one compiled call, and returns its tape on the host."""
+        """Makes one compiled call, and returns its trajectory on the host."""
         job, learner = self.planner.job, self._learner
         learning = None
         if job:
             policy = None
             length = memory.ring_length(self._config, self._replay)
-            ring = self._ring or self._devices.replicate(Ring.of(self._replay, length))
+            ring = self._ring or self._devices.replicate(RingBuffer.of(self._replay, length))
             learning = Learning(learner.state, ring)
         seeds = np.array([self._seed, learner.seed_of(phase, job) if job else 0], np.uint32)
         schedule = np.array([self._done(phase), *rounds], np.int32)
         with stopwatch("update" if rounds.updates else "env"):
             program = self.program(phase, rounds)
-            owned, tape, outcomes = program((self._copies, learning), (policy, seeds), schedule)
+            owned, trajectory, outcomes = program(
+                (self._copies, learning), (policy, seeds), schedule
+            )
             self._copies, learning = owned
             self._ring = learning and learning.ring
             if job and learning:
                 learner.state = learning.state
                 learner.note(phase, job, outcomes, rounds.repeats * rounds.updates)
-            return jax.device_get(tape)
+            return jax.device_get(trajectory)
 
-    def _take_in(self, tape: Tick, is_random: bool) -> list[dict[str, float]]:
-        """Stores and counts a tape, [T, N, ...]."""
-        require_finite(tape.row["action"])
+    def _take_in(self, trajectory: Tick, is_random: bool) -> list[dict[str, float]]:
+        """Stores and counts a trajectory, [T, N, ...]."""
+        require_finite(trajectory.row["action"])
         self._replay.extend_all(
-            [(first_rows(tape), tape.has_started), (tape.row, tape.has_stepped)]
+            [
+                (first_rows(trajectory), trajectory.has_started),
+                (trajectory.row, trajectory.has_stepped),
+            ]
         )
-        self._totals, ended = add_up_episodes(self._totals, tape, is_random)
+        self._totals, ended = add_up_episodes(self._totals, trajectory, is_random)
         own = (
             ended,
-            tape.simulator_steps.sum(1),
-            (~tape.has_stepped).sum(),
-            tape.failures_in_a_row.max(),
-            tape.misfit.max(),
+            trajectory.simulator_steps.sum(1),
+            (~trajectory.has_stepped).sum(),
+            trajectory.failures_in_a_row.max(),
+            trajectory.misfit.max(),
         )
         gathered = self._devices.hosts.gather(own)
         of_hosts, steps, failures, in_a_row, misfits = zip(*gathered, strict=True)

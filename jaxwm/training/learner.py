@@ -42,7 +42,7 @@ class LearnerCounters:
 
     done: dict[str, int] = dataclasses.field(default_factory=dict)  # By "<phase>/<job>".
     updates: int = 0
-    # These are as of the last `Ledger.fetch`.
+    # These are as of the last `MetricAccumulator.fetch`.
     skipped: int = 0
     skipped_in_a_row: dict[str, int] = dataclasses.field(default_factory=dict)
     # By job and metric, the three moments of `Totals` since the last logged row.
@@ -101,7 +101,7 @@ def add_up(totals: Totals, outcomes: Outcomes) -> Totals:
     )
 
 
-class Ledger:
+class MetricAccumulator:
     """Every job's totals. They reach the host unrounded, so it never matters when they do."""
 
     def __init__(self, devices: Devices) -> None:
@@ -178,7 +178,7 @@ class Learner:
     def __init__(self, agent: Agent, config: Config, sources: Sources, devices: Devices) -> None:
         self.state: PyTree = None
         self.sources = sources
-        self.ledger = Ledger(devices)
+        self.accumulator = MetricAccumulator(devices)
         self.batches = Batches(config, sources, devices, agent.start_extras)
         self._agent = agent
         self._config = config
@@ -189,8 +189,8 @@ class Learner:
 
     @property
     def counters(self) -> LearnerCounters:
-        """The counts of calls. Those of metrics and skips are as of the ledger's last fetch."""
-        return self.ledger.counters
+        """The counts of calls. Those of metrics and skips are as of their last fetch."""
+        return self.accumulator.counters
 
     def initialise(self) -> None:
         """Gives the agent a fresh state."""
@@ -287,7 +287,7 @@ class Learner:
     def note(self, phase: Phase, job: Job, outcomes: Outcomes, count: int) -> None:
         """Counts calls of a job that another program has made."""
         if count:
-            self.ledger.add(_name(phase, job), outcomes)
+            self.accumulator.add(_name(phase, job), outcomes)
             self.counters.done[_name(phase, job)] = self.done(phase, job) + count
             self.counters.updates += count if job.name == UPDATE else 0
 
@@ -303,7 +303,7 @@ class Learner:
         program = self.program(phase, job, len(call))
         with self._devices.hosts.calling():
             self.state, outcomes = program(self.state, batches, counters)
-        self.ledger.add(_name(phase, job), outcomes)
+        self.accumulator.add(_name(phase, job), outcomes)
         self._queued.append(outcomes.is_applied)
         if len(self._queued) > _MAX_QUEUED_CALLS:
             self._queued.popleft().block_until_ready()

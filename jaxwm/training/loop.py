@@ -157,7 +157,7 @@ class Loop:
     def _calls_due(self, phase: Phase) -> Iterator[None]:
         """Makes the compiled calls of the jobs that are due, and yields after each."""
         run = self._run
-        if phase.collects and isinstance(run.collector, DeviceCollector) and run.collector.folds:
+        if phase.collects and isinstance(run.collector, DeviceCollector) and run.collector.fuses:
             yield from run.collector.catch_up(phase, run.stopwatch)
             return
         position = run.scheduled_steps(phase) if phase.collects else run.position(phase)
@@ -201,9 +201,9 @@ class Loop:
         is_random = run.scheduled_steps() < self._config.schedule.random_steps
         policy = None if is_random else self._acting()
         while_stepping = functools.partial(self._run_jobs, phase) if overlaps else None
-        for tally in collector.tick(policy, run.stopwatch, self._await_updates, while_stepping):
-            self._write({f"train/{name}": value for name, value in tally.values().items()})
-            self._reporter.progress.latest_return = tally.reward
+        for stats in collector.tick(policy, run.stopwatch, self._await_updates, while_stepping):
+            self._write({f"train/{name}": value for name, value in stats.values().items()})
+            self._reporter.progress.latest_return = stats.reward
         self._reporter.show_live(run.pool, collector.observations[0])
 
     def _collect_on_devices(self, phase: Phase, collector: DeviceCollector) -> None:
@@ -214,7 +214,7 @@ class Loop:
         for row in collector.advance(phase, run.position(phase), self._acting(), run.stopwatch):
             self._write(row)
             self._reporter.progress.latest_return = row["train/return"]
-        if collector.folds:
+        if collector.fuses:
             self._policy = None
             self._note_round(phase, updates)
         if self._config.report.live:
@@ -246,7 +246,7 @@ class Loop:
     def _log(self, phase: Phase) -> None:
         run = self._run
         self._await_updates()
-        learned = run.learner.ledger.take_metrics()
+        learned = run.learner.accumulator.take_metrics()
         faults = {
             "faults/physics_errors": run.collector.counters.physics_errors,
             "faults/skipped_updates": run.learner.counters.skipped,
@@ -277,7 +277,7 @@ class Loop:
             recorded = sys.maxsize if scores else reporter.reports.shown
             ended = evaluator.run(self._acting(), count, recorded, self._config.report.videos)
             episodes = sorted(ended, key=lambda episode: episode.number)
-            row = summarise([episode.tally for episode in episodes], self._config.env)
+            row = summarise([episode.stats for episode in episodes], self._config.env)
             row |= evaluator.further_scores(self._acting(), count, episodes)
             report = reporter.reports.of(run.devices.one_copy(run.learner.state), episodes, scores)
             row |= reporter.examine(episodes)

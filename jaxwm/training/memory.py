@@ -134,24 +134,24 @@ def ring_length(config: Config, replay: Replay) -> int:
     return min(replay.ring_size, 2 * (ceil_div(config.steps, config.env.count) + 1))
 
 
-def may_fold(config: Config, replay: Replay, devices: Devices, has_folded: bool | None) -> bool:
+def may_fuse(config: Config, replay: Replay, devices: Devices, has_fused: bool | None) -> bool:
     """Whether a JAX environment's loop holds a copy of the replay, to make updates from it.
 
-    That decides its batches, so a resumed run does as it `has_folded` before, whatever the memory.
+    That decides its batches, so a resumed run does as it `has_fused` before, whatever the memory.
     """
-    if config.replay.on_device is False or devices.hosts.count > 1 or has_folded is False:
+    if config.replay.on_device is False or devices.hosts.count > 1 or has_fused is False:
         return False
     size = ring_length(config, replay) * len(replay.written) * replay.row_bytes
     if devices.is_cpu:  # Beside the replay itself, and the copy from which the devices get theirs.
         needed, available = size * devices.runs * (2 + len(devices.local)), machine.room_now()
     else:
         needed, available = size * devices.runs_per_device, devices.memory_limit or 0
-    if has_folded:
+    if has_fused:
         advice = (
             "resume with more, or set replay.on_device=false to go on with other random batches"
         )
         machine.require_room(needed, "this run's replay on the devices needs", advice, available)
-    return has_folded or needed <= available * (1 if devices.is_cpu else _COPY_SHARE)
+    return has_fused or needed <= available * (1 if devices.is_cpu else _COPY_SHARE)
 
 
 def copy_length(config: Config, replay: Replay) -> int:

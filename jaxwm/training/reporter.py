@@ -215,13 +215,13 @@ class Examiner:
             return metrics, []
         if (model_error := self._model_error()) is not None:
             metrics["eval/relative_model_error"] = model_error
-        decisions = [episode.tally.decisions for episode in episodes]
+        decisions = [episode.stats.decisions for episode in episodes]
         at_bounds = sum(episode.at_bounds for episode in episodes) / max(sum(decisions), 1)
         rewards, terminates = self._rewards()
         values = (latest.get(name) for name in ("critic/value", "critic/target"))
         is_of_task = config.agent.learns_from_rewards
         evidence = Evidence(
-            returns=[episode.tally.reward for episode in episodes],
+            returns=[episode.stats.reward for episode in episodes],
             random_returns=random_returns,
             longest_episode=max(decisions),
             at_bounds=None if run.pool.spec.action.choices else np.asarray(at_bounds),
@@ -240,7 +240,7 @@ class Examiner:
             return None
         if scores.random is None or len(scores.random) != count:
             ended = self._evaluator.at_random(config.evaluation.episodes)
-            scores.random = [x.tally.reward for x in sorted(ended, key=lambda x: x.number)]
+            scores.random = [x.stats.reward for x in sorted(ended, key=lambda x: x.number)]
         return scores.random
 
     def _rewards(self) -> tuple[np.ndarray, bool]:

@@ -18,7 +18,7 @@ from jaxwm.data.rows import Layout, Rows
 from jaxwm.inference.actor import Episodes, Player, where_envs
 from jaxwm.integers import ceil_div
 from jaxwm.jax_envs.environment import JaxEnvironment
-from jaxwm.parallel.device_replay import Ring
+from jaxwm.parallel.device_replay import RingBuffer
 from jaxwm.runs.config import Config
 from jaxwm.training.updates import each_draw, make_update
 
@@ -29,7 +29,7 @@ _MAX_TICKS = 256
 _MAX_UPDATES = 128
 _MAX_BYTES = 64 * 2**20
 # Rarer jobs lose little by having calls of their own.
-_MAX_FOLDED_PERIOD = 32
+_MAX_FUSED_PERIOD = 32
 
 
 class Rounds(NamedTuple):
@@ -45,7 +45,7 @@ class RoundPlanner:
     """Divides a collecting phase into calls, which end wherever the host has something to do."""
 
     def __init__(
-        self, config: Config, phase: Phase, first_tick: int, may_fold: bool, row_bytes: int
+        self, config: Config, phase: Phase, first_tick: int, may_fuse: bool, row_bytes: int
     ) -> None:
         self._config = config
         self._phase = phase
@@ -54,7 +54,7 @@ class RoundPlanner:
         self._periods = config.log_every, config.eval_every, config.checkpoint_every
         self.most_updates = config.schedule.updates_per_call or _MAX_UPDATES
         #: The job that is made inside the calls, if any.
-        self.job = phase.jobs[0] if may_fold and self.is_foldable else None
+        self.job = phase.jobs[0] if may_fuse and self.is_foldable else None
         # Each tick may also have a row for a reset.
         most = min(max(_MAX_BYTES // (2 * config.env.count * row_bytes), 1), _MAX_TICKS)
         #: The usual call, which is also the longest.
@@ -62,7 +62,7 @@ class RoundPlanner:
         self.most_ticks = self.steady.repeats * self.steady.ticks
 
     def due(self, tick: int) -> int:
-        """The calls of the folded job that should have been made by this tick of the phase."""
+        """The calls of the fused job that should have been made by this tick of the phase."""
         assert self.job
         longest = max(draw.length for draw in self.job.listed_draws)
         has_rows = self._first_tick + tick >= max(longest - 1, 1)
@@ -74,7 +74,7 @@ class RoundPlanner:
         return Rounds(1, 0, min(behind, self.most_updates)) if behind > 0 else None
 
     def next(self, tick: int, position: int, done: int) -> Rounds:
-        """The call at this `tick` and `position` of the phase, after `done` of the folded job."""
+        """The call at this `tick` and `position` of the phase, after `done` of the fused job."""
         steps = tick * self._stride
         gaps = [self._phase.length - position, *(x - position % x for x in self._periods)]
         if not self.job:
@@ -83,10 +83,10 @@ class RoundPlanner:
         if is_random := random_left > 0:
             gaps.append(random_left)
         limit = min(ceil_div(min(gaps), self._stride), self.most_ticks)
-        rounds = self._folded(tick, done, limit) if self.job else Rounds(1, limit)
+        rounds = self._fused(tick, done, limit) if self.job else Rounds(1, limit)
         return rounds._replace(is_random=is_random)
 
-    def _folded(self, tick: int, done: int, limit: int) -> Rounds:
+    def _fused(self, tick: int, done: int, limit: int) -> Rounds:
         """As many equal rounds as fit into `limit` ticks."""
         ticks = next((n for n in range(1, limit) if self.due(tick + n) > done), limit)
         updates = max(self.due(tick + ticks) - done, 0)
@@ -108,8 +108,10 @@ class RoundPlanner:
             return False
         (job,) = self._phase.jobs
         ticks, updates = self._round_of(job)
-        is_frequent = ticks <= _MAX_FOLDED_PERIOD and updates <= self.most_updates
-        return is_frequent and not job.stops_early and all(map(Ring.can_give, job.listed_draws))
+        is_frequent = ticks <= _MAX_FUSED_PERIOD and updates <= self.most_updates
+        return (
+            is_frequent and not job.stops_early and all(map(RingBuffer.can_give, job.listed_draws))
+        )
 
     def _round_of(self, job: Job) -> tuple[int, int]:
         """The ticks from one of a job's rounds to the next, and the calls that then fall due."""
@@ -145,7 +147,7 @@ class Copies(NamedTuple):
 
 
 class Tick(NamedTuple):
-    """What a tick leaves for the host. All arrays are [N, ...], or on a tape [T, N, ...]."""
+    """What a tick leaves for the host. All arrays are [N, ...], or in a trajectory [T, N, ...]."""
 
     has_started: Array  # An episode began with `first_observation`.
     first_observation: dict[str, Array]
@@ -159,10 +161,10 @@ class Tick(NamedTuple):
 
 
 class Learning(NamedTuple):
-    """What a folded job changes."""
+    """What a fused job changes."""
 
     state: PyTree
-    ring: Ring
+    ring: RingBuffer
 
 
 class Rollout:
@@ -187,10 +189,10 @@ class Rollout:
         given: tuple[PyTree, Array],
         schedule: Array,
     ) -> tuple[tuple[Copies, Learning | None], Tick, PyTree]:
-        """Plays some rounds. Returns `owned` afterwards, their tape, and the updates' outcomes.
+        """Plays some rounds. Returns the new `owned`, the trajectory and the updates' outcomes.
 
         Args:
-            planner: has the folded job, and the sizes of the results.
+            planner: has the fused job, and the sizes of the results.
             is_steady: promises the usual rounds. Otherwise a GPU asks the host after each.
             owned: the environments, and what the job changes.
             given: the policy if there is no job, and the seeds of the episodes and of the job.
@@ -208,21 +210,21 @@ class Rollout:
             return self._tick(acting, divided(copies), episode_seed, rounds.is_random)
 
         @jax.jit
-        def draw_batch(ring: Ring, number: Array) -> tuple[PyTree, jax.Array]:
+        def draw_batch(ring: RingBuffer, number: Array) -> tuple[PyTree, jax.Array]:
             assert job
             key = jax.random.fold_in(jax.random.key(job_seed), first_update + number)
             batch_key, update_key = jax.random.split(key)
             return self._batch(job, ring, batch_key), update_key
 
         def play_round(index: Array, carry: PyTree) -> PyTree:
-            copies, learning, tape, outcomes = carry
+            copies, learning, trajectory, outcomes = carry
             state, ring = learning or (None, None)
 
             def play_tick(t: Array, carry: PyTree) -> PyTree:
-                copies, ring, tape = carry
+                copies, ring, trajectory = carry
                 copies, record = tick(copies, state)
                 ring = ring and ring.append(*rows_of(record, self._layout))
-                return copies, ring, _put(tape, index * rounds.ticks + t, record)
+                return copies, ring, _put(trajectory, index * rounds.ticks + t, record)
 
             def update(u: Array, carry: PyTree) -> PyTree:
                 state, outcomes = carry
@@ -230,11 +232,11 @@ class Rollout:
                 state, outcome = step(state, *draw_batch(ring, number))
                 return state, _put(outcomes, number, outcome)
 
-            copies, ring, tape = _loop(rounds.ticks, play_tick, (copies, ring, tape))
+            copies, ring, trajectory = _loop(rounds.ticks, play_tick, (copies, ring, trajectory))
             if job:
                 state, outcomes = _loop(rounds.updates, update, (state, outcomes))
                 learning = Learning(state, ring)
-            return copies, learning, tape, outcomes
+            return copies, learning, trajectory, outcomes
 
         _, record = jax.eval_shape(tick, copies, learning and learning.state)
         outcomes = None
@@ -244,8 +246,10 @@ class Rollout:
             _, outcome = jax.eval_shape(step, learning.state, *batch)
             outcomes = _zeros(outcome, planner.most_updates)
         carry = copies, learning, _zeros(record, planner.most_ticks), outcomes
-        copies, learning, tape, outcomes = _loop(rounds.repeats if job else 1, play_round, carry)
-        return (copies, learning), tape, outcomes
+        copies, learning, trajectory, outcomes = _loop(
+            rounds.repeats if job else 1, play_round, carry
+        )
+        return (copies, learning), trajectory, outcomes
 
     def _tick(
         self, policy: PyTree, copies: Copies, seed: Array, is_random: Array | bool
@@ -289,7 +293,7 @@ class Rollout:
             return restarted()
         return jax.lax.cond(for_any_run(episodes.is_over.any()), restarted, lambda: episodes)
 
-    def _batch(self, job: Job, ring: Ring, key: jax.Array) -> PyTree:
+    def _batch(self, job: Job, ring: RingBuffer, key: jax.Array) -> PyTree:
         keys = iter(jax.random.split(key, len(job.listed_draws)))
         return divided(each_draw(lambda x: ring.sample(x, self._layout, next(keys)), job.draws))
 
@@ -331,6 +335,6 @@ def _zeros(like: PyTree, length: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), like)
 
 
-def _put(tape: PyTree, index: Array, entry: PyTree) -> PyTree:
+def _put(trajectory: PyTree, index: Array, entry: PyTree) -> PyTree:
     put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
-    return jax.tree.map(put, tape, entry)
+    return jax.tree.map(put, trajectory, entry)

@@ -209,7 +209,7 @@ class Run:
 
     def snapshot(self, saver: Saver) -> Snapshot:
         """A copy of this moment on the host, for the next checkpoint."""
-        self.learner.ledger.fetch()
+        self.learner.accumulator.fetch()
         kept, new = chunks.divide(self.replay, self._files, self.pool.numbers)
         self._files = kept + new
         arrays = {}
@@ -279,7 +279,7 @@ class Run:
         stored = weights.under(weights.STATE, arrays)
         state = weights.fill_arrays(like, weights.array_names(like), stored, checkpoint.path)
         self.learner.state = self.devices.replicate(state)
-        self.learner.ledger.counters = LearnerCounters.from_json(manifest["learner"])
+        self.learner.accumulator.counters = LearnerCounters.from_json(manifest["learner"])
         self.milestones.update({k: Milestones(**x) for k, x in manifest["milestones"].items()})
         self.scores = Scores(**manifest["scores"])
         self.metrics_size = manifest["metrics_size"]

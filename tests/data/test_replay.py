@@ -60,8 +60,8 @@ def test_windows_are_equally_likely_across_unequal_streams():
     replay, history = Replay(LAYOUT, 100, 2), [[], []]
     insert(replay, history, 0, [False] * 3)
     insert(replay, history, 1, [False] * 9)
-    picks = replay.sample([np.random.default_rng(0)], 10_000, 2)
-    streams = replay.gather(picks).observation["state"][..., 0]
+    indices = replay.sample([np.random.default_rng(0)], 10_000, 2)
+    streams = replay.gather(indices).observation["state"][..., 0]
     assert streams.mean() == pytest.approx(0.8, abs=0.02)
 
 
@@ -178,7 +178,7 @@ def test_many_streams_share_files_and_come_back_whole(version, tmp_path, monkeyp
                 half.read(stream - 50, *span).reward, replay.read(stream, *span).reward
             )
     last = max(new[-1].chunks())
-    alone = chunks.restore(tmp_path, last, LAYOUT, stored.Budget(), {})
+    alone = chunks.restore(tmp_path, last, LAYOUT, stored.MemoryBudget(), {})
     np.testing.assert_equal(alone.named(), replay.read(*last[:3]).named())
 
 

@@ -34,9 +34,9 @@ def played(factory, **keys):
     with pool_of(factory, **keys) as pool:
         evaluator = evaluator_class(pool)(pool, Actor(Drifter()), 0, 50)
         episodes = [*evaluator.at_random(1), *evaluator._random_player().run(None, 1)]
-    assert episodes[0].tally.values().keys() >= episodes[1].tally.values().keys()
-    assert episodes[0].tally.simulator_steps and episodes[1].tally.simulator_steps
-    return episodes[0].tally.values(), episodes[1].tally.values()
+    assert episodes[0].stats.values().keys() >= episodes[1].stats.values().keys()
+    assert episodes[0].stats.simulator_steps and episodes[1].stats.simulator_steps
+    return episodes[0].stats.values(), episodes[1].stats.values()
 
 
 class Centred(gymnasium.ObservationWrapper):

@@ -52,8 +52,8 @@ WALK = {
     "schedule.batch_length": 2,
 }
 SAC = {key: WALK[key] for key in WALK if key.startswith("env.")} | {"steps": 120}
-# Its updates are folded into the loop, or are too rare for that.
-KINDS = {"folded": {}, "apart": {"schedule.every": 132, "steps": 280}}
+# Its updates are fused into the loop, or are too rare for that.
+KINDS = {"fused": {}, "apart": {"schedule.every": 132, "steps": 280}}
 
 
 def walk(changes):
@@ -154,7 +154,7 @@ def test_evaluate_repeats_the_last_evaluation_and_an_export_acts(sac, tmp_path):
     assert -0.5 <= action <= 1
 
 
-@pytest.mark.parametrize("kind", ["folded", pytest.param("apart", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", ["fused", pytest.param("apart", marks=pytest.mark.full)])
 @pytest.mark.slow
 def test_devices_and_seeds_in_company_change_nothing(tmp_path, kind):
     config = walk(KINDS[kind] | {"schedule.random_steps": 20})
@@ -259,25 +259,25 @@ def test_episodes_that_cut_a_repeat_short_delay_no_evaluation(tmp_path):
     )
 
 
-@pytest.mark.parametrize("has_folded", [False, True])
-def test_other_memory_changes_no_batch_of_a_resumed_run(tmp_path, has_folded):
-    may_fold, config = memory.may_fold, walk({})
+@pytest.mark.parametrize("has_fused", [False, True])
+def test_other_memory_changes_no_batch_of_a_resumed_run(tmp_path, has_fused):
+    may_fuse, config = memory.may_fuse, walk({})
 
     def with_memory(is_ample):
         def decide(*arguments):
             with mock.patch("jaxwm.machine.room_now", lambda: 2**30 * is_ample):
-                return may_fold(*arguments)
+                return may_fuse(*arguments)
 
-        return mock.patch.object(memory, "may_fold", decide)
+        return mock.patch.object(memory, "may_fuse", decide)
 
-    with with_memory(has_folded):
+    with with_memory(has_fused):
         whole = jaxwm.train(config, tmp_path / "whole")
         part = jaxwm.train(config, tmp_path / "part", lambda row: row["env_steps"] >= 80)
-    if has_folded:
+    if has_fused:
         with with_memory(False), pytest.raises(jaxwm.UserError, match="replay on the devices"):
             jaxwm.train(config, part)
     assert_same_run(jaxwm.train(config, part), whole)
-    assert outcome(whole)["counters"]["collector"]["has_folded"] is has_folded
+    assert outcome(whole)["counters"]["collector"]["has_fused"] is has_fused
 
 
 def test_a_phase_that_is_added_to_a_finished_run_does_not_pass_its_budget(tmp_path):

@@ -14,7 +14,7 @@ from jaxwm.agents.schedule import Job, Phase
 from jaxwm.data import rows
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.replay import Replay
-from jaxwm.parallel.device_replay import Ring
+from jaxwm.parallel.device_replay import RingBuffer
 from jaxwm.training.rollouts import RoundPlanner
 from tests.helpers import make_spec, random_rows
 from tests.jax_envs.toys import DrifterConfig
@@ -72,25 +72,29 @@ def test_a_long_run_makes_only_the_steady_call():
 def filled(ring_size, ticks):
     """Three replays of the same random ticks: made row by row, in bulk, and on the device."""
     single, bulk = (Replay(LAYOUT, 3 * ring_size, 3) for _ in range(2))
-    ring = jax.device_put(Ring.of(single, single.ring_size))
+    ring = jax.device_put(RingBuffer.of(single, single.ring_size))
     for seed, count in enumerate(ticks):
-        tape = random_rows(SPEC, count, 2, 3, seed=seed)
-        tape.is_first[:] = np.array([[True], [False]])
+        trajectory = random_rows(SPEC, count, 2, 3, seed=seed)
+        trajectory.is_first[:] = np.array([[True], [False]])
         is_kept = np.random.default_rng(seed).random((count, 2, 3)) < [[0.4], [0.9]]
         for place in zip(*np.nonzero(is_kept), strict=True):
-            single.append(place[2], tape.map(lambda x, place=place: x[place]))
-        parts = [(tape.map(lambda x, k=k: x[:, k]).named(), is_kept[:, k]) for k in range(2)]
+            single.append(place[2], trajectory.map(lambda x, place=place: x[place]))
+        parts = [(trajectory.map(lambda x, k=k: x[:, k]).named(), is_kept[:, k]) for k in range(2)]
         bulk.extend_all(parts)
         for t in range(count):
-            ring = jax.jit(Ring.append)(ring, tape.map(lambda x, t=t: x[t]).named(), is_kept[t])
+            ring = jax.jit(RingBuffer.append)(
+                ring, trajectory.map(lambda x, t=t: x[t]).named(), is_kept[t]
+            )
     return single, bulk, ring
 
 
 @pytest.mark.parametrize("ticks", [(1,), (2, 1, 3), (9, 20, 1)])
 def test_rows_added_in_bulk_or_on_the_device_equal_those_added_one_by_one(ticks):
     single, bulk, ring = filled(6, ticks)
-    np.testing.assert_equal(Ring.of(bulk, bulk.ring_size), Ring.of(single, single.ring_size))
-    np.testing.assert_equal(jax.device_get(ring), Ring.of(single, single.ring_size))
+    np.testing.assert_equal(
+        RingBuffer.of(bulk, bulk.ring_size), RingBuffer.of(single, single.ring_size)
+    )
+    np.testing.assert_equal(jax.device_get(ring), RingBuffer.of(single, single.ring_size))
 
 
 @pytest.mark.parametrize("kind", ["windows", "steps"])

@@ -12,7 +12,7 @@ import pytest
 import jaxwm
 from jaxwm.envs.pool import Worker
 from jaxwm.reporting.console import Stopwatch
-from jaxwm.training.learner import Ledger
+from jaxwm.training.learner import MetricAccumulator
 from tests.helpers import QUIET, assert_same_run, outcome, small, stopping_at, stored_replay
 
 pytestmark = pytest.mark.usefixtures("without_pages")
@@ -62,7 +62,7 @@ def test_updates_run_between_sending_a_step_and_receiving_it(tmp_path):
     with (
         mock.patch.object(Worker, "send", autospec=True, side_effect=Worker.send) as send,
         mock.patch.object(Worker, "receive", autospec=True, side_effect=Worker.receive) as receive,
-        mock.patch.object(Ledger, "add", autospec=True) as update,
+        mock.patch.object(MetricAccumulator, "add", autospec=True) as update,
     ):
         for name, spy in {"send": send, "receive": receive, "update": update}.items():
             spy.side_effect = noting(getattr(order, name), spy.side_effect)

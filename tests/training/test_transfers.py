@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import jaxwm
 from benchmarks.stand_in import cpu_as_gpu
 from jaxwm.data.draws import Sources
-from jaxwm.data.replay import Picks, Replay
+from jaxwm.data.replay import BatchIndices, Replay
 from jaxwm.data.rows import layout
 from jaxwm.parallel.device_replay import DeviceReplay
 from jaxwm.parallel.devices import Devices
@@ -194,11 +194,13 @@ INSERTS = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 9), st.booleans()
 def test_the_copy_equals_the_replay_through_wraps_and_episodes_that_are_cut_short(inserts):
     replay = Replay(layout(SPEC, {"sample": (2,)}), 12, 2)
     copy = DeviceReplay(replay, Devices(some_devices(1)))
-    picks = Picks.of(np.arange(-1, 12).reshape(1, -1, 1))._replace(is_cut=np.eye(13, 1)[None] > 0)
+    indices = BatchIndices.of(np.arange(-1, 12).reshape(1, -1, 1))._replace(
+        is_cut=np.eye(13, 1)[None] > 0
+    )
     for seed, (stream, count, is_read) in enumerate([*inserts, (0, 1, True)]):
         replay.extend(stream, random_rows(SPEC, count, seed=seed, extras={"sample": (2,)}))
         if is_read:
-            np.testing.assert_equal(jax.device_get(copy.gather(picks)), replay.gather(picks))
+            np.testing.assert_equal(jax.device_get(copy.gather(indices)), replay.gather(indices))
 
 
 @settings(max_examples=10)
@@ -209,9 +211,9 @@ def test_a_shorter_copy_without_the_extras_gives_the_same_batches(seed):
     copy = DeviceReplay(replay, Devices(some_devices(1)), 8, first_only)
     for stream in (0, 1, 1, 0):
         replay.extend(stream, random_rows(SPEC, 4, seed=rng, extras={"sample": (2,)}))
-        picks = replay.sample([rng], 5, 3).padded(2)
-        whole, batch = replay.gather(picks), jax.device_get(copy.gather(picks))
-        np.testing.assert_equal(batch, replay.gather(picks, first_only))
+        indices = replay.sample([rng], 5, 3).padded(2)
+        whole, batch = replay.gather(indices), jax.device_get(copy.gather(indices))
+        np.testing.assert_equal(batch, replay.gather(indices, first_only))
         np.testing.assert_equal(batch.extras["sample"], whole.extras["sample"][:, :, :1])
         np.testing.assert_equal(batch._replace(extras={}), whole._replace(extras={}))
 
@@ -258,9 +260,9 @@ def test_a_long_backlog_reaches_the_copy_in_pieces(monkeypatch):
     monkeypatch.setattr("jaxwm.parallel.device_replay._MAX_BYTES_PER_WRITE", 1500)
     replay = Replay(layout(SPEC), 40, 1)
     replay.extend(0, random_rows(SPEC, 37))
-    picks = Picks.of(np.arange(40).reshape(1, 20, 2))
+    indices = BatchIndices.of(np.arange(40).reshape(1, 20, 2))
     copy = DeviceReplay(replay, Devices(some_devices(4)))
-    np.testing.assert_equal(jax.device_get(copy.gather(picks)), replay.gather(picks))
+    np.testing.assert_equal(jax.device_get(copy.gather(indices)), replay.gather(indices))
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from jaxwm.agents.base import (
     Report,
     count_of,
 )
-from jaxwm.agents.dreamer.behaviour import Behaviour, BehaviourConfig, Lesson
+from jaxwm.agents.dreamer.behaviour import ActorCriticLoss, Behaviour, BehaviourConfig
 from jaxwm.agents.dreamer.model import DreamerModel, DreamerModelConfig
 from jaxwm.agents.parts import world_models
 from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState, Updated
@@ -220,19 +220,19 @@ class Carry(NamedTuple):
     action: jax.Array  # [A], as executed.
 
 
-class Noise(NamedTuple):
+class UpdateNoise(NamedTuple):
     """All that is random in an update."""
 
     filtering: jax.Array  # [B, T, state].
     rollout: tuple[jax.Array, jax.Array]  # [H, B * T, ...].
 
 
-class Findings(NamedTuple):
+class LossOutputs(NamedTuple):
     """What computing the loss leaves for the rest of an update."""
 
     latents: Latent  # [B, T, ...].
     posterior: OneHots
-    lesson: Lesson
+    actor_critic: ActorCriticLoss
     metrics: Arrays
 
 
@@ -285,18 +285,18 @@ class Dreamer(LatentHooks, Agent):
         return Job(UPDATE, update, draw, budget.action_repeat, per_decision, start)
 
     def update(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
-        state, findings = self.learn(state, batch, self.noise(key, *batch.valid.shape))
-        return state.count_update(), findings.metrics
+        state, outputs = self.learn(state, batch, self.noise(key, *batch.valid.shape))
+        return state.count_update(), outputs.metrics
 
-    def noise(self, key: jax.Array, size: int, length: int) -> Noise:
+    def noise(self, key: jax.Array, size: int, length: int) -> UpdateNoise:
         """The noise for `size` sequences. Padding at their end changes none of the others'."""
         filter_key, rollout_key = jax.random.split(key)
         rollout = self.task.rollout_noise(rollout_key, size * length)
-        return Noise(self.model.noise(filter_key, size, length), rollout)
+        return UpdateNoise(self.model.noise(filter_key, size, length), rollout)
 
     def learn(
-        self, state: TrainState, batch: Rows, noise: Noise, task_shapes_model: bool = True
-    ) -> tuple[TrainState, Findings]:
+        self, state: TrainState, batch: Rows, noise: UpdateNoise, task_shapes_model: bool = True
+    ) -> tuple[TrainState, LossOutputs]:
         """One step of the model, the actor and the critic together."""
         normalisers = {
             name: normaliser.update(batch.observation[name], batch.valid)
@@ -306,19 +306,19 @@ class Dreamer(LatentHooks, Agent):
         batch = batch._replace(observation=self.model.normalise(normalisers, batch.observation))
         gradient = jax.grad(self.loss, has_aux=True)
         params = {name: x for name, x in state.params.items() if name not in self.trained_apart}
-        grads, findings = gradient(params, state, batch, noise, task_shapes_model)
-        findings.metrics["model/gradient_norm"] = global_norm(grads)
+        grads, outputs = gradient(params, state, batch, noise, task_shapes_model)
+        outputs.metrics["model/gradient_norm"] = global_norm(grads)
         state = state.apply_gradients(self.config.optimiser, **grads)
-        return self.task.track(state, findings.lesson), findings
+        return self.task.track(state, outputs.actor_critic), outputs
 
     def loss(
         self,
         params: Params,
         state: TrainState,
         batch: Rows,
-        noise: Noise,
+        noise: UpdateNoise,
         task_shapes_model: bool = True,
-    ) -> tuple[jax.Array, Findings]:
+    ) -> tuple[jax.Array, LossOutputs]:
         """The weighted sum of all losses on `batch`, [B, T, ...].
 
         Unless `task_shapes_model`, no gradient of a reward reaches the encoder or the RSSM.
@@ -338,15 +338,15 @@ class Dreamer(LatentHooks, Agent):
 
         rollout = self.task.imagine(params, flattened(latents), noise.rollout)
         rewards = rollout.at_each_state(functools.partial(model.reward, stop_gradient(params)))[1:]
-        lesson = self.task.lesson(params, state, rollout, rewards, batch.valid.ravel())
-        imagined = lesson.returns.reshape(batch.valid.shape)
+        actor_critic = self.task.actor_critic(params, state, rollout, rewards, batch.valid.ravel())
+        imagined = actor_critic.returns.reshape(batch.valid.shape)
         error = self._replay_critic_loss(params, state, batch, features, imagined)
-        losses |= lesson.losses | {"replay_critic": weights.replay_critic * error}
+        losses |= actor_critic.losses | {"replay_critic": weights.replay_critic * error}
         losses |= self.latent_losses(params, batch, latents)
 
         losses["total"] = jnp.stack(list(losses.values())).sum()
-        metrics |= lesson.metrics | {f"loss/{name}": value for name, value in losses.items()}
-        return losses["total"], Findings(latents, posterior, lesson, metrics)
+        metrics |= actor_critic.metrics | {f"loss/{name}": value for name, value in losses.items()}
+        return losses["total"], LossOutputs(latents, posterior, actor_critic, metrics)
 
     def _start(self, batch: Rows) -> Latent:
         """The latent, [B, ...], in which the action of each sequence's first row was chosen."""

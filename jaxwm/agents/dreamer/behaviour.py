@@ -50,7 +50,7 @@ class BehaviourConfig:
     range_rate: Fraction = 0.01
 
 
-class Rollout(NamedTuple):
+class Imagination(NamedTuple):
     """H imagined steps from each of N states. Gradients reach only the actor, if anything."""
 
     features: jax.Array  # [H, N, F], of the states in which the actions were chosen.
@@ -62,7 +62,7 @@ class Rollout(NamedTuple):
         return jnp.concatenate([head(self.features), head(self.last_features)[None]])
 
 
-class Lesson(NamedTuple):
+class ActorCriticLoss(NamedTuple):
     """What a rollout teaches."""
 
     losses: Arrays
@@ -101,9 +101,9 @@ class Behaviour:
         """Adds the slow critic and the return range."""
         return state.add_targets(self.critic).with_entries(findings={self.critic: jnp.zeros(2)})
 
-    def track(self, state: TrainState, lesson: Lesson) -> TrainState:
+    def track(self, state: TrainState, actor_critic: ActorCriticLoss) -> TrainState:
         """Moves those two, after an optimiser's step."""
-        state = state.with_entries(findings={self.critic: lesson.return_range})
+        state = state.with_entries(findings={self.critic: actor_critic.return_range})
         return state.update_target(self.critic, self.config.target_rate)
 
     def policy(
@@ -136,7 +136,7 @@ class Behaviour:
 
         return jax.vmap(of_step)(jax.random.split(key, self.config.horizon))
 
-    def imagine(self, params: Params, start: Latent, noise: PyTree) -> Rollout:
+    def imagine(self, params: Params, start: Latent, noise: PyTree) -> Imagination:
         """Follows the actor from `start`, [N, ...]."""
         rssm, start = stop_gradient((params["rssm"], start))
         params = params if self._through_model else stop_gradient(params)
@@ -149,16 +149,16 @@ class Behaviour:
             return latent, (features, action)
 
         last, (features, actions) = unrolled_scan(step, start, noise)
-        return Rollout(features, actions, last.features)
+        return Imagination(features, actions, last.features)
 
-    def lesson(
+    def actor_critic(
         self,
         params: Params,
         state: TrainState,
-        rollout: Rollout,
+        rollout: Imagination,
         rewards: jax.Array,
         valid: jax.Array,
-    ) -> Lesson:
+    ) -> ActorCriticLoss:
         """The losses for `rewards`, [H, N], of the rollouts that `valid`, [N], marks."""
         config = self.config
         chex.assert_shape(rewards, rollout.actions.shape[:2])
@@ -196,7 +196,7 @@ class Behaviour:
             f"{self.critic}/value": masked_mean(values[:-1], valid),
             f"{self.critic}/imagined_reward": masked_mean(rewards, valid),
         }
-        return Lesson(losses, metrics, returns[0], return_range)
+        return ActorCriticLoss(losses, metrics, returns[0], return_range)
 
     def critic_error(
         self, params: Params, state: TrainState, features: jax.Array, returns: jax.Array

@@ -96,7 +96,7 @@ class Transitions(NamedTuple):
     weight: jax.Array  # [B], in every mean. Zero for padding.
 
 
-class History(NamedTuple):
+class FrameHistory(NamedTuple):
     """The frames before the current one, per camera [N, frames - 1, H, W, C]."""
 
     frames: tuple[jax.Array, ...]
@@ -113,13 +113,13 @@ class Preprocessor:
         #: The rows that hold one step.
         self.length = self.frames + 1
 
-    def initial_history(self, count: int) -> History | tuple[()]:
+    def initial_history(self, count: int) -> FrameHistory | tuple[()]:
         """The carry for the start of an episode."""
         if self.frames == 1:
             return ()
         shapes = [(count, self.frames - 1, *entry.shape) for entry in self.spec.images]
         frames = tuple(jnp.zeros(shape, jnp.uint8) for shape in shapes)
-        return History(frames, jnp.ones(count, bool))
+        return FrameHistory(frames, jnp.ones(count, bool))
 
     def example(self) -> Features:
         """Raw features of zeros, [1, ...]."""
@@ -136,7 +136,7 @@ class Preprocessor:
             earlier = jax.vmap(jnp.where)(history.is_empty, frame[:, None], earlier)
             windows.append(jnp.concatenate([earlier, frame[:, None]], 1))
         stacks = tuple(jnp.concatenate(jnp.unstack(x, axis=1), -1) for x in windows)
-        history = History(tuple(x[:, 1:] for x in windows), jnp.zeros_like(history.is_empty))
+        history = FrameHistory(tuple(x[:, 1:] for x in windows), jnp.zeros_like(history.is_empty))
         return self.raw_features(observation, stacks), history
 
     def transitions(self, batch: Rows) -> Transitions:

@@ -233,7 +233,7 @@ def read_pickles(paths: Sequence[Path], config: DatasetConfig) -> Contents:
 
 
 def _pickled_parts(path: Path, limit: int) -> Iterator[Part]:
-    stored.Budget().claim_file(path)
+    stored.MemoryBudget().claim_file(path)
     try:
         content = pickle.loads(path.read_bytes())
     except Exception as error:

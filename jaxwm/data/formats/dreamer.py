@@ -124,7 +124,9 @@ def _aligned(source: str, arrays: Mapping[str, np.ndarray]) -> Rows:
     return recording.stream(observation, action, reward, is_first, is_terminal)
 
 
-def _chunk(path: Path, budget: stored.Budget) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
+def _chunk(
+    path: Path, budget: stored.MemoryBudget
+) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
     """A chunk's rows, and the keys left out. Rows beyond the count in its name are unused room."""
     with stored.npz(path) as arrays:
         latents = tuple(filter(_LATENT.fullmatch, arrays))
@@ -138,7 +140,7 @@ def _chunk(path: Path, budget: stored.Budget) -> tuple[dict[str, np.ndarray], tu
 
 
 def _chunks(paths: Sequence[Path]) -> Recording:
-    budget = stored.Budget()
+    budget = stored.MemoryBudget()
     parts, left_out = zip(*(_chunk(path, budget) for path in paths), strict=True)
     for path, part in zip(paths, parts, strict=True):
         recording.require(path, part, *parts[0])

@@ -76,7 +76,7 @@ def read_json(paths: Sequence[Path], config: DatasetConfig) -> Contents:
     (path,) = paths
     if path.stat().st_size > _MAX_JSON_BYTES:
         raise UserError(f"{path} is over 1 GiB, the limit for JSON; store the same keys as HDF5")
-    stored.Budget().claim_file(path)
+    stored.MemoryBudget().claim_file(path)
     with stored.reading(f"{path} as JSON"):
         content = json.loads(path.read_bytes())
     if not isinstance(content, dict):

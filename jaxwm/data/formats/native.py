@@ -223,7 +223,7 @@ def _streams_in(manifest: Path) -> dict[int, list[Chunk]]:
 
 def _stream(run: Path, own: list[Chunk], layout: Layout, shared: dict[str, Rows]) -> Recording:
     folder = run / "replay"
-    budget = stored.Budget()
+    budget = stored.MemoryBudget()
     held = rows.concatenate([chunks.restore(folder, x, layout, budget, shared) for x in own])
     whole = recording.stream(
         held.observation, held.action, held.reward, held.is_first, held.is_terminal

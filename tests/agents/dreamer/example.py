@@ -5,7 +5,7 @@ import numpy as np
 from gymnasium import spaces
 
 import jaxwm
-from jaxwm.agents.dreamer.agent import Noise
+from jaxwm.agents.dreamer.agent import UpdateNoise
 from jaxwm.data import rows
 from jaxwm.envs.spaces import read_spec
 
@@ -58,4 +58,4 @@ def example(with_image=False, preset="dreamer", **changes):
     batch.is_last[0, 1] = batch.is_terminal[0, 1] = batch.is_first[0, 2] = True
     batch.is_last[1, 2] = batch.is_first[1, 3] = True
     rollout = tuple(normal(HORIZON, SIZE * LENGTH, size) for size in (2, 6))
-    return agent, state, batch, Noise(normal(SIZE, LENGTH, 6), rollout)
+    return agent, state, batch, UpdateNoise(normal(SIZE, LENGTH, 6), rollout)

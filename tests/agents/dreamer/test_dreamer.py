@@ -41,7 +41,7 @@ def test_every_loss_equals_that_of_the_authors_code(with_image, losses, return_r
     agent, state, batch, noise = example(with_image)
     _, findings = jax.jit(agent.loss)(state.params, state, batch, noise)
     np.testing.assert_allclose([findings.metrics[f"loss/{x}"] for x in NAMES], losses, rtol=1e-4)
-    np.testing.assert_allclose(findings.lesson.return_range, return_range, rtol=1e-5)
+    np.testing.assert_allclose(findings.actor_critic.return_range, return_range, rtol=1e-5)
 
 
 def test_the_optimiser_steps_as_the_authors_does():

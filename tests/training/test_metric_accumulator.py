@@ -13,7 +13,7 @@ from jaxwm.agents.schedule import Job
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import blank, layout
 from jaxwm.parallel.devices import Devices
-from jaxwm.training.learner import LearnerCounters, Ledger
+from jaxwm.training.learner import LearnerCounters, MetricAccumulator
 from jaxwm.training.updates import run_updates
 from tests.helpers import make_spec, some_devices
 
@@ -44,14 +44,14 @@ def call(request, monkeypatch):
     return call
 
 
-def ledger_of(call, rewards, fetches=False):
-    ledger = Ledger(Devices(some_devices(1)))
-    ledger.counters.done["job"] = len(rewards)
+def accumulator_of(call, rewards, fetches=False):
+    accumulator = MetricAccumulator(Devices(some_devices(1)))
+    accumulator.counters.done["job"] = len(rewards)
     for start in range(0, len(rewards), K):
-        ledger.add("job", call(rewards[start : start + K])[1])
+        accumulator.add("job", call(rewards[start : start + K])[1])
         if fetches:
-            ledger.fetch()
-    return ledger
+            accumulator.fetch()
+    return accumulator
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_only_the_updates_that_are_not_finite_are_skipped(call, rewards, actions
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (10_000, 1), (0, 1e30)])
 def test_means_and_deviations_are_those_of_the_finite_updates(call, offset, scale):
     rewards = offset + scale * np.array([1, 2, np.nan, 7, 4, 4, 3, np.inf, 9, 2])
-    row = ledger_of(call, rewards).take_metrics()
+    row = accumulator_of(call, rewards).take_metrics()
     kept = rewards[np.isfinite(rewards)]
     expected = {"loss/x": kept.mean(), "loss_std/x": kept.std()}
     assert row == pytest.approx(expected | ({"odd": offset + 5} if scale == 1 else {}), rel=1e-3)
@@ -83,7 +83,7 @@ def test_means_and_deviations_are_those_of_the_finite_updates(call, offset, scal
 def test_fetching_in_between_changes_no_bit_and_a_row_starts_afresh(call):
     rewards = np.random.default_rng(0).normal(size=30)
     rewards[[3, 4, 29]] = np.nan
-    never, often = (ledger_of(call, rewards, fetches) for fetches in (False, True))
+    never, often = (accumulator_of(call, rewards, fetches) for fetches in (False, True))
     assert never.take_metrics() == often.take_metrics() and never.counters == often.counters
     assert (never.counters.skipped, never.counters.skipped_in_a_row) == (3, {"job": 1})
     assert never.take_metrics() == {}
@@ -91,13 +91,13 @@ def test_fetching_in_between_changes_no_bit_and_a_row_starts_afresh(call):
 
 @pytest.mark.parametrize("fetches", [False, True])
 def test_twenty_skips_in_a_row_are_noticed_although_a_good_update_followed(call, fetches):
-    ledger_of(call, [1, *[np.nan] * 19, 1, np.nan, 1], fetches).fetch()
+    accumulator_of(call, [1, *[np.nan] * 19, 1, np.nan, 1], fetches).fetch()
     with pytest.raises(RunError, match=r"20 updates in a row.*non-finite loss/x, odd"):
-        ledger_of(call, [1, *[np.nan] * 20, 1], fetches).fetch()
+        accumulator_of(call, [1, *[np.nan] * 20, 1], fetches).fetch()
 
 
 def test_the_sums_of_the_first_release_join_the_next_row(call):
-    ledger = Ledger(Devices(some_devices(1)))
-    ledger.counters = LearnerCounters.from_json({"moments": {"loss/x": [2, 2 + 6, 4 + 36]}})
-    ledger.add("job", call([4, 12])[1])
-    assert ledger.take_metrics() == pytest.approx({"loss/x": 6, "loss_std/x": 14**0.5})
+    accumulator = MetricAccumulator(Devices(some_devices(1)))
+    accumulator.counters = LearnerCounters.from_json({"moments": {"loss/x": [2, 2 + 6, 4 + 36]}})
+    accumulator.add("job", call([4, 12])[1])
+    assert accumulator.take_metrics() == pytest.approx({"loss/x": 6, "loss_std/x": 14**0.5})
