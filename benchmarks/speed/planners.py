@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed.planners [--episodes N] [--runs DIR]
 
-It first trains seed 0 of two of `learning.py`'s benchmarks, unless they are there. Finished
+It first trains seed 0 of two of the learning benchmarks, unless they are there. Finished
 evaluations are skipped. The times at the end need an idle machine.
 """
 

@@ -1,4 +1,4 @@
-"""Times 64x64 frames of each `env.rendering` against stock dm_control, for `speed.py`."""
+"""Times 64x64 frames of each `env.rendering` against stock dm_control, for `table.py`."""
 
 import contextlib
 import functools

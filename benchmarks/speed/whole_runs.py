@@ -1,4 +1,4 @@
-"""Times whole runs of PlaNet, for `speed.py`: waiting for data, starting, and learning."""
+"""Times whole runs of PlaNet, for `table.py`: waiting for data, starting, and learning."""
 
 import os
 import re

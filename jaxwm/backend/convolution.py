@@ -3,7 +3,7 @@
 Accelerators want XLA's native convolution. On a CPU its gradient is over ten times slower than the
 arithmetic needs, so there each layer is one matrix product and one gather. That form keeps images
 as [C, H, W, N]: with the frames innermost, the gathers copy whole vectors even when C is 3. With
-a stride of 1 the gathers would copy every pixel nine times, so such networks use `maths.sliding`.
+a stride of 1 the gathers would copy every pixel nine times, so such networks use `Sliding`.
 """
 
 import dataclasses

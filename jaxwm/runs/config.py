@@ -261,7 +261,7 @@ class Config:
     _displaced: tuple[tuple[str, object], ...] = _hidden(default=())  # What defaults have replaced.
     _resolved: tuple[tuple[str, object], ...] = _hidden(default=())
     source: Source = _hidden(default=Source())
-    # See `earlier_defaults`.
+    # See `migrations`.
     revision: int = _hidden(default=migrations.REVISION)
     arrangement: Arrangement = _hidden(default=Arrangement())
     # Whether its variant has the paper's sizes.
