@@ -56,8 +56,6 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-# The errors that are told to users without a traceback.
-
 _MAX_LISTED = 24
 _MAX_LINE = 1000
 

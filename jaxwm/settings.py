@@ -213,9 +213,6 @@ def _require_within(limits: Range, value: Any, key: str) -> None:
         raise UserError(f"{key} must {rule}, not {size:,}")
 
 
-# Rules that a config field declares in `Annotated`. One on a section holds for all its keys.
-
-
 class Mark(enum.Enum):
     """A property of a key."""
 

@@ -30,8 +30,8 @@ from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference import exporting
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices
-from jaxwm.reporting.console import Stopwatch
 from jaxwm.reporting.metrics import read_metrics, series
+from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import random_streams, run_folder
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config_files import preset_names

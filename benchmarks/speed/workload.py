@@ -17,7 +17,7 @@ from jaxwm.envs.spaces import read_spec
 from jaxwm.envs.spec import Spec
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices
-from jaxwm.reporting.console import Stopwatch
+from jaxwm.reporting.timing import Stopwatch
 from jaxwm.training.learner import Learner
 
 # A walker's.

@@ -253,9 +253,6 @@ class AgentConfig(abc.ABC):
     # The keys that `jaxwm evaluate` may change, always and with --stochastic.
     acting_keys: ClassVar[tuple[str, ...]] = ("agent",)
     exploring_keys: ClassVar[tuple[str, ...]] = ("agent.exploration",)
-    # The keys that do nothing in a run that collects no steps, and in one without a dataset.
-    online_keys: ClassVar[tuple[str, ...]] = ()
-    offline_keys: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def build(self, spec: Spec) -> Agent:
@@ -308,7 +305,7 @@ def build_agent(config: AgentConfig, spec: Spec) -> Agent:
 
 
 def phases(agent: Agent, budget: Budget) -> list[Phase]:
-    """Those of the agent's phases that the budget gives a length."""
+    """The agent's phases that the budget gives a length."""
     return [phase for phase in agent.phases(budget) if phase.length]
 
 
@@ -320,9 +317,6 @@ def continuous_size(spec: Spec, agent: str) -> int:
             "DQN, BC, GAIL and PlaNet take those"
         )
     return spec.action.size
-
-
-# The `agent.precision` key, which all agents with an actor or a critic share.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,6 @@ class BCConfig(ModelFreeConfig):
 
     keeps_dataset = True
     learns_from_rewards = False
-    online_keys = ("replay.capacity",)
 
     def build(self, spec: Spec) -> "BC":
         return BC(self, spec)

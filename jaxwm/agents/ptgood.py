@@ -28,6 +28,7 @@ from jaxwm.nn.layers import Network
 from jaxwm.nn.losses import masked_mean
 from jaxwm.nn.normalisers import Normaliser
 from jaxwm.settings import (
+    FOR_COLLECTING,
     Batch,
     Count,
     Fraction,
@@ -70,7 +71,7 @@ class NoveltyConfig:
     # Updates of the marginal.
     marginal_updates: Annotated[Period, Needs("components")] = 50_000
     # Simulator steps after which the encoders and marginal train again, from the collected states.
-    refresh_period: Count | None = None
+    refresh_period: Annotated[Count | None, FOR_COLLECTING] = None
     optimiser: OptimiserConfig = OptimiserConfig(1e-3)
 
 
@@ -298,7 +299,6 @@ class PTGOODConfig(MBPOConfig):
     planner: Annotated[PlannerConfig, Needs("planner.probability")] = PlannerConfig()
 
     exploring_keys = ("agent.planner",)
-    online_keys = (*MBPOConfig.online_keys, "agent.novelty.refresh_period")
 
     def build(self, spec: Spec) -> "PTGOOD":
         return PTGOOD(self, spec)

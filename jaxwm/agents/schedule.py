@@ -65,7 +65,7 @@ class Job:
 
     @property
     def listed_draws(self) -> list[Draw]:
-        """Its draws, without their names."""
+        """The job's draws, without their names."""
         return [self.draws] if isinstance(self.draws, Draw) else list(self.draws.values())
 
     def due(self, position: int) -> int:

@@ -42,11 +42,11 @@ class Chunk(NamedTuple):
 
     @property
     def span(self) -> slice:
-        """Its rows in its file."""
+        """The chunk's rows in its file."""
         return slice(self.offset or 0, (self.offset or 0) + self.stop - self.start)
 
     def to_json(self) -> list[int]:
-        """Its entry in a manifest."""
+        """The chunk's entry in a manifest."""
         return list(self[:3] if self.offset is None else self)  # type: ignore[arg-type]
 
 
@@ -60,11 +60,11 @@ class SharedFile(NamedTuple):
 
     @property
     def file_name(self) -> str:
-        """Its name in the replay folder."""
+        """The file's name in the replay folder."""
         return Chunk(*self[:3]).file_name
 
     def to_json(self) -> list[int]:
-        """Its entry in a manifest."""
+        """The file's entry in a manifest."""
         return list(self)
 
 
@@ -79,7 +79,7 @@ class File(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Its name in the replay folder."""
+        """The file's name in the replay folder."""
         return self.entries[0].file_name
 
     def within(self, streams: range) -> np.ndarray:

@@ -210,8 +210,6 @@ def _plain(name: str) -> str:
     return f"{module.rpartition('.')[2]}:{rest.strip('<>')}" if module else name
 
 
-# A dataset in any format that jaxwm reads, checked and converted piece by piece.
-
 _LARGEST = np.finfo(np.float32).max
 # A step is suspicious if its state moves this many times as far as in 19 of 20 steps near it.
 _JUMP_FACTOR = 10

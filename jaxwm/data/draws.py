@@ -21,7 +21,7 @@ class Windows(NamedTuple):
     ends: np.ndarray
 
     def part(self, start: int, stop: int) -> "Windows":
-        """Those from `start` to `stop`, or as many as there are."""
+        """The windows from `start` to `stop`, or as many as there are."""
         return Windows(self.streams[start:stop], self.ends[start:stop])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxwm.aliases import Array
 from jaxwm.data.rows import Layout, Rows, row_bytes
 from jaxwm.integers import round_up
-from jaxwm.settings import RESUMABLE, Count
+from jaxwm.settings import RESUMABLE, Count, Needs
 
 # The slot of a row that is all zeros.
 PADDING = -1
@@ -20,7 +20,7 @@ class ReplayConfig:
     """The `replay` section of a config."""
 
     # Rows that the replay keeps, shared evenly among the environments. The oldest are overwritten.
-    capacity: Count = 1_000_000
+    capacity: Annotated[Count, Needs("run.has_replay", "steps is 0")] = 1_000_000
     # Keeps a copy of the replay and of the dataset on each device, so that a batch is sent as its
     # indices. By default it does on an accelerator, if they fit in half of a device's memory.
     # The copy has room for the rows that the budget will bring, and grows if there are more.

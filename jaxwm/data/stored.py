@@ -41,7 +41,7 @@ class Stored:
 
     @property
     def nbytes(self) -> int:
-        """Its size in bytes, as a Python integer, which cannot overflow."""
+        """The array's size in bytes, as a Python integer, which cannot overflow."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 

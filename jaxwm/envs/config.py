@@ -83,8 +83,6 @@ class DistractionConfig:
             raise UserError(f"nothing is left of the {self.difficulty} env.distraction")
 
 
-# Which environment to run, and how.
-
 # Hafner et al. 2019, appendix A.
 _PUBLISHED_REPEATS = {
     "cartpole": 8,

@@ -68,7 +68,7 @@ class Camera:
     def place(
         self, origin: np.ndarray, target: np.ndarray, axes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Its position, [3], and its axes as columns, [3, 3], given the undisturbed `axes`."""
+        """The camera's position, [3], and axes as columns, [3, 3], from its usual `axes`."""
         position = origin + _cartesian(self.pose)
         back = (position - target) / np.linalg.norm(position - target)
         if self._is_overhead:

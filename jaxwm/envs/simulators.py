@@ -118,7 +118,7 @@ class GymSimulator:
 
     @property
     def time_limit(self) -> object:
-        """That of its `TimeLimit` wrapper, or an attribute of a usual name, if it has either."""
+        """The time limit that a `TimeLimit` wrapper or an attribute of a usual name gives."""
         names = "_max_episode_steps", "max_episode_steps", "max_steps"
         return next(filter(None, map(self.method, names)), None)
 
@@ -418,7 +418,7 @@ class Crafter:
         return np.asarray(Image.fromarray(self._frame).resize((size, size), Image.Resampling.BOX))
 
     def close(self) -> None:
-        """It holds nothing."""
+        """Does nothing, since the game holds no resources."""
 
     def _make(self, seed: int) -> Any:
         env = import_object("crafter:Env")(seed=seed, **self._options)

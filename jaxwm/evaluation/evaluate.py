@@ -35,7 +35,7 @@ from jaxwm.evaluation.reports import Reports, write_episode_video, write_picture
 from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.process import prepared
-from jaxwm.reporting import tables
+from jaxwm.reporting import console
 from jaxwm.reporting.console import optional
 from jaxwm.runs import provenance, random_streams, run_folder
 from jaxwm.runs.config import Config
@@ -192,7 +192,7 @@ def _score(weights: Weights, config: Config, request: Request, out: Path) -> dic
     if names := [task.name for task in map(evaluator.task_of, ended) if task]:
         result["tasks"] = names
     with optional(f"Writing the result to {out}"):
-        tables.write_results(out, result["seeds"], table)
+        console.write_results(out, result["seeds"], table)
         shared = redaction.redacted(config.to_json())
         files.write_json(out / "result.json", {**result, "config": shared})
         result["folder"] = str(out)

@@ -271,7 +271,7 @@ class TaskEvaluator(Evaluator):
         ]
 
     def _others(self, tasks: Iterable[int]) -> list[int]:
-        """Those of `tasks` that differ from the first. A family may have the same one twice."""
+        """The `tasks` that differ from the first. A family may have the same one twice."""
         vectors = {task: self.logs.tasks[task].vector for task in tasks}
         first = next(iter(vectors.values()))
         return [task for task, vector in vectors.items() if vector != first]

@@ -100,7 +100,7 @@ class Actor:
         return extras.pop(_ACTION), carry, extras
 
     def rewards(self, extras: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """Those of one environment's extras that the agent declares to be rewards."""
+        """The extras of one environment that the agent declares to be rewards."""
         return {name: float(x) for name, x in extras.items() if self.agent.is_reward(name)}
 
     def lower(

@@ -177,7 +177,7 @@ class MaskHead:
         self._network = Network(MLP((hidden,), spec.action.size, Style("elu")))
 
     def init(self, key: jax.Array, features: jax.Array) -> Params:
-        """Its parameters by name, for `features`, [1, F]."""
+        """The predictor's parameters by name, for `features`, [1, F]."""
         return {"mask": self._network.init(key, features)} if self._spec.mask else {}
 
     def predict(self, params: Params, features: jax.Array) -> jax.Array | None:

@@ -19,7 +19,7 @@ from jaxwm.errors import UserError, unknown
 from jaxwm.integers import ceil_div
 from jaxwm.plotting import scores
 from jaxwm.plotting.curves import Curve, Groups, add_published, group, read_runs
-from jaxwm.reporting.tables import as_text, write_table
+from jaxwm.reporting.console import as_text, write_table
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from scipy import stats
 from jaxwm import files
 from jaxwm.errors import UserError
 from jaxwm.plotting.curves import Groups
-from jaxwm.reporting.console import spelt_alike
-from jaxwm.reporting.tables import as_latex, as_text, write_table
+from jaxwm.reporting.console import as_latex, as_text, spelt_alike, write_table
 
 log = logging.getLogger(__name__)
 

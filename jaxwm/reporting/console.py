@@ -1,18 +1,24 @@
-"""Messages, the progress bar, and the account of wall time."""
+"""Text for people: messages, numbers, the progress bar, and tables of results."""
 
 import collections
 import contextlib
 import contextvars
+import csv
+import io
 import logging
 import math
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import ClassVar, Self
 
-import jax
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+from jaxwm import files
 
 log = logging.getLogger(__name__)
 
@@ -164,44 +170,49 @@ def _fitted(name: str, parts: dict[str, str], width: int) -> str:
     return name + ", ".join(parts.values())
 
 
-# Accounts for wall time.
+# Tables: one to analyse, and one to paste into a paper.
+
+_LATEX_WORDS = {
+    "\\": "textbackslash",
+    "~": "textasciitilde",
+    "^": "textasciicircum",
+    "<": "textless",
+    ">": "textgreater",
+    "|": "textbar",
+}
 
 
-class Stopwatch:
-    """`with stopwatch("update"):` adds the block's seconds to that name, and marks a trace.
+def write_results(
+    folder: Path, seeds: Sequence[int], columns: Mapping[str, Sequence[float | None]]
+) -> None:
+    """Writes `episodes.csv`, a row per episode, and `summary.tsv`, a row per metric."""
+    episodes = zip(range(len(seeds)), seeds, *columns.values(), strict=True)
+    write_table(folder / "episodes.csv", [("episode", "seed", *map(as_text, columns)), *episodes])
+    known = {name: [x for x in values if x is not None] for name, values in columns.items()}
+    summary = [
+        (as_latex(name), r" $\pm$ ".join(spelt_alike(float(np.mean(x)), float(np.std(x)))))
+        for name, x in known.items()
+    ]
+    write_table(folder / "summary.tsv", summary, "\t")
 
-    A block inside another counts only under its own name.
-    """
 
-    def __init__(self) -> None:
-        self._start = self._last_taken = time.monotonic()
-        self._spent: dict[str, float] = collections.defaultdict(float)
-        self._open: list[str] = []
-        self.earlier_seconds = 0.0  # Those of the run's earlier processes.
+def write_table(path: Path, rows: Iterable[Iterable[object]], delimiter: str = ",") -> None:
+    """Writes a whole CSV file."""
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
+    files.write_bytes(path, text.getvalue().encode())
 
-    @contextlib.contextmanager
-    def __call__(self, name: str) -> Iterator[None]:
-        start = time.monotonic()
-        self._open.append(name)
-        with jax.profiler.TraceAnnotation(name):
-            yield
-        seconds = time.monotonic() - start
-        self._spent[self._open.pop()] += seconds
-        if self._open:
-            self._spent[self._open[-1]] -= seconds
 
-    @property
-    def seconds(self) -> float:
-        """Wall time, summed over restarts."""
-        return self.earlier_seconds + time.monotonic() - self._start
+def as_latex(name: str) -> str:
+    """Keeps LaTeX from reading any part of a name as a command."""
 
-    def take_metrics(self) -> dict[str, float]:
-        """The seconds under each name since the last call, and their share of the wall time."""
-        now = time.monotonic()
-        row = {}
-        for name, seconds in sorted(self._spent.items()):
-            row[f"time/{name}"] = round(seconds, 4)
-            row[f"time_share/{name}"] = round(seconds / (now - self._last_taken), 4)
-        self._spent.clear()
-        self._last_taken = now
-        return row
+    def escaped(match: re.Match) -> str:
+        return rf"\{_LATEX_WORDS[match[0]]}{{}}" if match[0] in _LATEX_WORDS else rf"\{match[0]}"
+
+    text = re.sub(r"[\\~^<>|&%$#_{}]", escaped, " ".join(name.split()))
+    # Without braces, a leading bracket or star would be an option of the line break before it.
+    return text if text[:1].isalnum() else f"{{{text}}}"
+
+
+def as_text(name: str) -> str:
+    """Keeps a spreadsheet from reading a name as a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

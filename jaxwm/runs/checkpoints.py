@@ -66,7 +66,7 @@ class Checkpoint:
         return (self.path / _MANIFEST).exists()
 
     def manifest(self) -> dict[str, Json]:
-        """Its counters, replay chunks, evaluation return and checksums."""
+        """The checkpoint's counters, replay chunks, evaluation return and checksums."""
         content = files.read_json(self.path / _MANIFEST)
         if missing := {"chunks", "checksums", "eval_return"} - content.keys():
             raise UserError(f"{self.path / _MANIFEST} is incomplete: it has no {min(missing)!r}")
@@ -77,7 +77,7 @@ class Checkpoint:
         return list(map(chunks.entry_of, self.manifest()["chunks"]))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Its arrays by name, on the host, whatever devices they were saved from."""
+        """The checkpoint's arrays by name, on the host, whatever devices they were saved from."""
         checksums = self.manifest()["checksums"]
         folder = self.path / "arrays"
         try:

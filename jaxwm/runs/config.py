@@ -469,6 +469,11 @@ class Config:
             )
 
     @property
+    def has_replay(self) -> bool:
+        """Whether any row goes into the replay."""
+        return bool(self.steps) or not self.agent.keeps_dataset
+
+    @property
     def evaluation_env(self) -> EnvConfig:
         """The environments in which the policy is scored."""
         return dataclasses.replace(self.env, count=self.evaluation.envs, is_for_evaluation=True)
@@ -505,14 +510,9 @@ class Config:
 
     def unused(self, spec: Spec) -> dict[str, str]:
         """The keys that would do nothing in this environment, and why."""
-        by_agent = self.agent.unused(spec)
-        if not self.steps:
-            by_agent |= dict.fromkeys(self.agent.online_keys, "steps is 0")
-        if not self.dataset.is_given:
-            by_agent |= dict.fromkeys(self.agent.offline_keys, "there is no dataset")
         unused = settings.unmet_needs(self, spec)
         values = settings.flatten(self)
-        for name, reason in by_agent.items():
+        for name, reason in self.agent.unused(spec).items():
             unused |= dict.fromkeys(settings.matching_keys(values, [name]), reason)
         if self.env.is_jax:
             on_host = ["env.timeout", "schedule.overlap", *["env.workers"] * bool(self.env.workers)]

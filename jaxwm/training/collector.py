@@ -21,7 +21,7 @@ from jaxwm.errors import UserError
 from jaxwm.evaluation.evaluator import EpisodeStats, count_failure
 from jaxwm.inference.actor import Actor, RandomActor, require_finite
 from jaxwm.parallel.hosts import Hosts
-from jaxwm.reporting.console import Stopwatch
+from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import random_streams, weights
 from jaxwm.runs.random_streams import Purpose
 

@@ -61,7 +61,7 @@ def behaviour(config: Config, quality: Quality) -> Config:
     The devices do not change it: what a dataset holds should not depend on where it was made.
     """
     config = config.arranged(config.is_for_accelerator)
-    if quality.endswith("replay"):
+    if quality != "random":  # Two qualities share each run, so both need the same replay.
         env = config.env
         decisions = env.count * ceil_div(config.steps, env.count * env.action_repeat)
         # Each reset takes a row too. Frames are large, and come in long episodes.

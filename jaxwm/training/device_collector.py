@@ -22,7 +22,7 @@ from jaxwm.evaluation.evaluator import EpisodeStats, count_failure
 from jaxwm.inference.actor import require_finite
 from jaxwm.parallel.device_replay import RingBuffer
 from jaxwm.parallel.devices import Devices, Program
-from jaxwm.reporting.console import Stopwatch
+from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import random_streams, weights
 from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
@@ -152,12 +152,12 @@ class DeviceCollector:
             self._config, phase, first_tick, may_fuse, self._replay.row_bytes
         )
         self._first_tick = first_tick
-        if self._planner.is_foldable:
+        if self._planner.is_fusable:
             counters.has_fused = may_fuse
 
     @property
     def planner(self) -> RoundPlanner:
-        """That of the present phase."""
+        """The planner of the present phase."""
         assert self._planner
         return self._planner
 
@@ -204,7 +204,7 @@ class DeviceCollector:
         return weights.copied_arrays(_COPIES, self._copies) | totals
 
     def other_arrays(self) -> dict[str, np.ndarray]:
-        """There are none."""
+        """No arrays: `arrays_by_env` holds the episodes whole."""
         return {}
 
     def restore(self, counters: Json, arrays: Mapping[str, np.ndarray], source: Path) -> None:
@@ -227,7 +227,7 @@ class DeviceCollector:
         self._copies = self._devices.keep(copies)
 
     def rebuild_episodes(self) -> None:
-        """The checkpoint has held them whole."""
+        """Does nothing, since a checkpoint holds the episodes under way."""
 
     @property
     def _tick(self) -> int:

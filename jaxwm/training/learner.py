@@ -21,7 +21,7 @@ from jaxwm.data.draws import Sources
 from jaxwm.errors import RunError, UserError
 from jaxwm.integers import ceil_div
 from jaxwm.parallel.devices import Devices, Program, shapes_on
-from jaxwm.reporting.console import Stopwatch
+from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import random_streams
 from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose

@@ -29,13 +29,13 @@ from jaxwm.reporting.dashboards import (
     Dashboards,
     LiveView,
     Outbox,
-    Profile,
     TensorBoard,
     WeightsAndBiases,
 )
 from jaxwm.reporting.metrics import History, Row
 from jaxwm.reporting.page import FILE_NAME as PAGE
 from jaxwm.reporting.page import mark_state, write_page
+from jaxwm.reporting.timing import Profile
 from jaxwm.runs import random_streams, status
 from jaxwm.runs.random_streams import Purpose
 from jaxwm.training.run import Run
@@ -233,7 +233,7 @@ class Examiner:
         return metrics, diagnose(evidence, config)
 
     def _random_returns(self, count: int) -> list[float] | None:
-        """Those of an evaluation's episodes, which are played once in a run."""
+        """The returns of random actions in an evaluation's episodes, played once in a run."""
         config, scores = self._run.config, self._run.scores
         # A factory may drive hardware, which only a run that explores it anyway may shake.
         if not (config.steps or config.dataset.collect or config.env.repeats_actions):

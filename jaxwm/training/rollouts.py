@@ -54,7 +54,7 @@ class RoundPlanner:
         self._periods = config.log_every, config.eval_every, config.checkpoint_every
         self.most_updates = config.schedule.updates_per_call or _MAX_UPDATES
         #: The job that is made inside the calls, if any.
-        self.job = phase.jobs[0] if may_fuse and self.is_foldable else None
+        self.job = phase.jobs[0] if may_fuse and self.is_fusable else None
         # Each tick may also have a row for a reset.
         most = min(max(_MAX_BYTES // (2 * config.env.count * row_bytes), 1), _MAX_TICKS)
         #: The usual call, which is also the longest.
@@ -102,7 +102,7 @@ class RoundPlanner:
         return Rounds(next((n for n in range(1, most) if not is_alike(n)), most), ticks, updates)
 
     @property
-    def is_foldable(self) -> bool:
+    def is_fusable(self) -> bool:
         """Whether the phase has one job, which could be made inside the calls."""
         if len(self._phase.jobs) != 1:
             return False

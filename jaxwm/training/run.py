@@ -24,7 +24,7 @@ from jaxwm.evaluation import tasks
 from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices
-from jaxwm.reporting.console import Stopwatch
+from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import random_streams, resuming, weights
 from jaxwm.runs.checkpoints import Checkpoint, Checkpoints, Saver, Snapshot
 from jaxwm.runs.config import Config

@@ -83,7 +83,8 @@ def test_evaluate_picks_checkpoints_and_takes_overrides(jaxwm_command, run):
 
     steps, returns = series(read_metrics(run), "eval/return")
     best = evaluate("--step", "best")
-    assert (best["step"], best["mean_return"]) == (steps[returns.argmax()], returns.max())
+    assert best["step"] == steps[returns.argmax()]
+    assert evaluate("--step", best["step"])["mean_return"] == returns.max()
     assert evaluate("--step", 100)["step"] == 100
     assert evaluate("--episodes", 3, "--config.env.time_limit=4")["returns"] == [4, 4, 4]
     assert evaluate("--config.seed=1")["seeds"] != best["seeds"]
@@ -93,6 +94,7 @@ def test_evaluate_picks_checkpoints_and_takes_overrides(jaxwm_command, run):
 
 def test_an_environment_that_prints_leaves_the_json_alone(tmp_path, capfd):
     options = ["--config.env.options.greeting=hello", "--config.env.workers=true", "--json"]
+    options.append("--trust")
     assert main(["evaluate", str(FIXTURES / "format-1/export"), f"--out={tmp_path}", *options]) == 0
     output = capfd.readouterr()
     assert "mean_return" in json.loads(output.out) and "hello" in output.err
@@ -127,9 +129,9 @@ def test_evaluate_writes_results_videos_and_a_dataset(jaxwm_command, run, tmp_pa
 
 def test_an_export_is_two_files_that_evaluate_alone(jaxwm_command, tmp_path):
     shutil.copytree(FIXTURES / "format-1/run", tmp_path / "run")
-    expected = json.loads(jaxwm_command("evaluate", "run", "--json"))["returns"]
-    jaxwm_command("export", "run", "out")
-    assert "already exists" in jaxwm_command("export", "run", "out", status=2)
+    expected = json.loads(jaxwm_command("evaluate", "run", "--json", "--trust"))["returns"]
+    jaxwm_command("export", "run", "out", "--trust")
+    assert "already exists" in jaxwm_command("export", "run", "out", "--trust", status=2)
     assert sorted(path.name for path in tmp_path.glob("out/*")) == ["policy.json", "weights.npz"]
     shutil.rmtree(tmp_path / "run")
     jaxwm_command("evaluate", "out", "--config.agent.model.normalise=false", status=2)

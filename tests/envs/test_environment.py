@@ -148,7 +148,7 @@ def test_a_hung_worker_dies_with_a_killed_parent_and_neither_imports_jax(tmp_pat
     script = f"""
 import os, sys, numpy as np
 from jaxwm.envs.config import EnvConfig
-from jaxwm.envs.worker import Worker
+from jaxwm.envs.pool import Worker
 import jaxwm.data.replay, jaxwm.data.dataset, jaxwm.envs.pool
 options = dict(fault="hang", pids={str(tmp_path)!r})
 worker = Worker(EnvConfig("tests.toys:Counter", options=options), 0, None)

@@ -31,7 +31,7 @@ def make(family, *task):
 
 
 def physics(env):
-    inner = env._simulator._env.unwrapped
+    inner = env._simulator.env.unwrapped
     return inner.model, inner.data
 
 
@@ -192,4 +192,4 @@ def wrapped_family():
 
 def test_a_family_may_be_a_wrapper_among_others():
     env = Environment(EnvConfig(f"{__name__}:wrapped_family", task_vector=(3,)))
-    assert env._simulator._env.unwrapped.g == 3
+    assert env._simulator.env.unwrapped.g == 3

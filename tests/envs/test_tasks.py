@@ -94,6 +94,6 @@ def test_kitchen_observes_its_arm_as_the_simulator_has_it():
     simulator = make_simulator(config, None)
     simulator.reset(0)
     observation, *_ = simulator.step(np.full(9, 0.5))
-    data = simulator._env.unwrapped.data
+    data = simulator.env.unwrapped.data
     np.testing.assert_allclose(observation[:18], [*data.qpos[:9], *data.qvel[:9]])
     assert data.qvel[:9].any()

@@ -9,7 +9,7 @@ import pytest
 from jaxwm import UserError, files
 from jaxwm.main import main
 from jaxwm.plotting import comparison, curves, scores
-from jaxwm.reporting import tables
+from jaxwm.reporting import console
 
 
 @pytest.fixture
@@ -272,7 +272,7 @@ def test_scores_of_one_task_have_the_same_significant_digits():
 
 
 def test_a_summary_for_latex_escapes_names_and_keeps_small_numbers(tmp_path):
-    tables.write_results(tmp_path, [0, 1], {"info/x_50%": [1e-5, 3e-5]})
+    console.write_results(tmp_path, [0, 1], {"info/x_50%": [1e-5, 3e-5]})
     expected = "info/x\\_50\\%\t0.0000200 $\\pm$ 0.0000100"
     assert (tmp_path / "summary.tsv").read_text().strip() == expected
 

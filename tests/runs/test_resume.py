@@ -14,8 +14,8 @@ from jaxwm.envs.pool import Pool
 from jaxwm.imports import as_reference
 from jaxwm.inference.actor import RandomActor
 from jaxwm.parallel.devices import Devices
-from jaxwm.reporting.console import Stopwatch
 from jaxwm.reporting.metrics import read_metrics, series
+from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import run_folder
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.training.collector import Collector

@@ -11,7 +11,7 @@ import pytest
 
 import jaxwm
 from jaxwm.envs.pool import Worker
-from jaxwm.reporting.console import Stopwatch
+from jaxwm.reporting.timing import Stopwatch
 from jaxwm.training.learner import MetricAccumulator
 from tests.helpers import QUIET, assert_same_run, outcome, small, stopping_at, stored_replay
 

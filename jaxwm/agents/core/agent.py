@@ -177,8 +177,6 @@ class CoreSettings(SoftConfig, AgentConfig):
         return network_settings(self) | own | {"encoder": encoder, "gate": encoder}
 
 
-# CoRe's world model, for `jaxwm.load_model`.
-
 _NETWORKS = (*Perception.names, *CoreModel.filtering, "prior", "reward", "predictor", "decoder")
 
 

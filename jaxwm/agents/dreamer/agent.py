@@ -19,10 +19,7 @@ from jaxwm.agents.base import (
     Evaluation,
     Outcome,
     PrecisionConfig,
-    Prediction,
-    Predictor,
     Report,
-    count_of,
 )
 from jaxwm.agents.dreamer.behaviour import ActorCriticLoss, Behaviour, BehaviourConfig
 from jaxwm.agents.dreamer.model import DreamerModel, DreamerModelConfig
@@ -70,65 +67,6 @@ class LaPropConfig(OptimiserConfig):
 
         return jax.tree.map(clip, grads, leaf_norms(grads), leaf_norms(params))
 
-
-# DreamerV3's world model, for `jaxwm.load_model`.
-
-_NETWORKS = ("encoder", "rssm", "reward", "continuation", "decoder")
-
-
-class DreamerPredictor(Predictor):
-    """Without a key, each categorical variable takes its likeliest class."""
-
-    def __init__(self, model: DreamerModel, discount: float) -> None:
-        self._model = model
-        self._discount = discount
-        if not model.config.decoder:
-            self.lacks_observations = "it has no decoder, since agent.model.decoder was false"
-
-    def weights(self, state: TrainState) -> TrainState:
-        return state.subset(*_NETWORKS, *state.normalisers)
-
-    def observe(
-        self,
-        weights: TrainState,
-        observation: Arrays,
-        latent: Latent | None,
-        action: jax.Array | None,
-        key: jax.Array | None,
-    ) -> Latent:
-        model, count = self._model, count_of(observation)
-        if latent is None or action is None:
-            latent = model.rssm.initial(count)
-            action = jnp.zeros((count, model.spec.action.size))
-        embedding = model.encode(weights.params, model.normalise(weights.normalisers, observation))
-        return model.rssm.filter(
-            weights.params["rssm"], latent, embedding, action, self._noise(key, latent)
-        )
-
-    def step(
-        self, weights: TrainState, latent: Latent, action: jax.Array, key: jax.Array | None
-    ) -> Outcome:
-        model = self._model
-        latent, _ = model.rssm.imagine(
-            weights.params["rssm"], latent, action, self._noise(key, latent)
-        )
-        discount = jax.nn.sigmoid(model.discount_logit(weights.params, latent.features))
-        continues = jnp.minimum(discount / self._discount, 1)
-        return Outcome(latent, model.reward(weights.params, latent.features), continues)
-
-    def features(self, latent: Latent) -> jax.Array:
-        return latent.features
-
-    def decode(self, weights: TrainState, latent: Latent) -> Arrays:
-        return self._model.restore(weights.normalisers, self._model.decode(weights.params, latent))
-
-    def _noise(self, key: jax.Array | None, latent: Latent) -> jax.Array:
-        if key is None:
-            return jnp.zeros_like(latent.state)
-        return self._model.noise(key, len(latent.state))
-
-
-# DreamerV3's settings, its update and its decisions.
 
 _WITHOUT_DECODER = Needs("agent.model.decoder", one_of=(False,))
 
@@ -443,7 +381,7 @@ class Dreamer(LatentHooks, Agent):
             return distribution.sample(jax.vmap(self.task.action_noise)(keys))
         return distribution.mode()
 
-    def predictor(self) -> DreamerPredictor:
+    def predictor(self) -> "DreamerPredictor":
         return DreamerPredictor(self.model, self.config.discount)
 
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
@@ -451,20 +389,39 @@ class Dreamer(LatentHooks, Agent):
             return {"rewards": lambda: world_models.predicted_rewards(evaluation)}
         return world_models.predictions(self.predict, self.initial_carry(1), state, evaluation)
 
-    def predict(
-        self, state: TrainState, carry: Carry, rows: Rows, known: jax.Array
-    ) -> tuple[Carry, Prediction]:
-        """What the model expects of `rows`, [B, T, ...], from its likeliest latent states."""
-        model, params = self.model, state.params
-        embedding = model.encode(params, model.normalise(state.normalisers, rows.observation))
-        noise = jnp.zeros((*known.shape, model.rssm.state_size))
-        latents, _ = model.rssm.observe(
-            params["rssm"], carry.latent, embedding, rows.action, rows.is_first, noise, known
-        )
-        carry = carry._replace(latent=jax.tree.map(lambda x: x[:, -1], latents))
-        reward = model.reward(params, latents.features)
-        decoded = model.restore(state.normalisers, model.decode(params, latents))
-        return carry, Prediction(decoded, reward)
+    def predict(self, state: TrainState, carry: Carry, rows: Rows, known: jax.Array) -> PyTree:
+        """The new carry, and what the model expects of `rows`, [B, T, ...]."""
+        return self.predictor().predict(state, carry, rows, known)
+
+
+class DreamerPredictor(world_models.RSSMPredictor):
+    """DreamerV3's model. Without a key, each categorical variable takes its likeliest class."""
+
+    def __init__(self, model: DreamerModel, discount: float) -> None:
+        super().__init__(model.rssm, model.spec.action.size)
+        self._model = model
+        self._discount = discount
+        if not model.config.decoder:
+            self.lacks_observations = "it has no decoder, since agent.model.decoder was false"
+
+    def weights(self, state: TrainState) -> TrainState:
+        networks = "encoder", "rssm", "reward", "continuation", "decoder"
+        return state.subset(*networks, *state.normalisers)
+
+    def embed(self, weights: TrainState, observation: Arrays) -> jax.Array:
+        model = self._model
+        return model.encode(weights.params, model.normalise(weights.normalisers, observation))
+
+    def noise(self, key: jax.Array, count: int) -> jax.Array:
+        return self._model.noise(key, count)
+
+    def outcome(self, params: Params, latent: Latent) -> Outcome:
+        discount = jax.nn.sigmoid(self._model.discount_logit(params, latent.features))
+        continues = jnp.minimum(discount / self._discount, 1)
+        return Outcome(latent, self._model.reward(params, latent.features), continues)
+
+    def decode(self, weights: TrainState, latent: Latent) -> Arrays:
+        return self._model.restore(weights.normalisers, self._model.decode(weights.params, latent))
 
 
 def flattened(tree: PyTree) -> PyTree:

@@ -96,7 +96,7 @@ class DreamerModelConfig:
 
     @property
     def sizes(self) -> Sizes:
-        """Those of `size`, but for the ones that are set."""
+        """The sizes that `size` stands for, except where a key sets one."""
         chosen = {name: getattr(self, name) for name in Sizes._fields}
         return SIZES[self.size]._replace(**{k: x for k, x in chosen.items() if x is not None})
 

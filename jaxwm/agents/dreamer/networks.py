@@ -237,7 +237,7 @@ class Coding:
     precision: Precision
 
     def channels(self, image: Shape) -> list[int]:
-        """Those of each stage, which halves the sides."""
+        """The channels of each stage, which halves the sides."""
         stages = max((min(image[:2]) // _SMALLEST_GRID).bit_length() - 1, 1)
         return [self.depth * multiple for multiple in _MULTIPLES[:stages]]
 

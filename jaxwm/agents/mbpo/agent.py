@@ -6,7 +6,7 @@ With a dataset, it first fits its model and pretrains offline, as MOPO does (Yu 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -49,13 +49,13 @@ from jaxwm.errors import UserError, summarise
 from jaxwm.integers import ceil_div, round_up
 from jaxwm.nn.distributions import Gaussian
 from jaxwm.nn.heads import Features
-from jaxwm.settings import NonNegative
+from jaxwm.settings import FOR_COLLECTING, Needs, NonNegative
 
 # MBPO's ensemble, for `jaxwm.load_model`.
 
 
 class EnsemblePredictor(Predictor):
-    """Its latent is the observation itself. Without a key it takes the mean of the elites."""
+    """MBPO's model. A latent is an observation. Without a key, a step is the elites' mean."""
 
     def __init__(
         self,
@@ -102,9 +102,9 @@ class MixConfig:
     """The proportions of a batch. A source that a phase lacks leaves its part to the others."""
 
     # The share of a batch that comes from the dataset.
-    offline: NonNegative = 0.05
+    offline: Annotated[NonNegative, Needs("run.dataset.is_given", "there is no dataset")] = 0.05
     # The share of a batch that the run has collected.
-    online: NonNegative = 0.05
+    online: Annotated[NonNegative, FOR_COLLECTING] = 0.05
     # The share of a batch that is imagined.
     model: NonNegative = 0.95
 
@@ -133,8 +133,6 @@ class MBPOConfig(SoftConfig, AgentConfig):
     keeps_dataset = True
     acting_keys: ClassVar[tuple[str, ...]] = ("agent.precision",)
     exploring_keys: ClassVar[tuple[str, ...]] = ()
-    online_keys: ClassVar[tuple[str, ...]] = ("agent.mix.online", "agent.model.refit_period")
-    offline_keys = ("agent.mix.offline",)
 
     def build(self, spec: Spec) -> "MBPO":
         return MBPO(self, spec)

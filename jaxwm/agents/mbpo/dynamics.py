@@ -22,7 +22,17 @@ from jaxwm.nn.heads import Features
 from jaxwm.nn.layers import MLP, Activation, Network, Precision, Style
 from jaxwm.nn.losses import masked_mean
 from jaxwm.nn.normalisers import Normaliser
-from jaxwm.settings import Batch, Count, Fraction, Layers, NonNegative, Period, Range, Several
+from jaxwm.settings import (
+    FOR_COLLECTING,
+    Batch,
+    Count,
+    Fraction,
+    Layers,
+    NonNegative,
+    Period,
+    Range,
+    Several,
+)
 
 # A constant entry of the state must stay so in imagination: no input has ever had it otherwise.
 _MIN_TARGET_STD = 1e-6
@@ -58,7 +68,7 @@ class DynamicsConfig:
     # The most held-out steps that an epoch is judged on, from each source.
     holdout_size: Batch = 5000
     # Simulator steps between fits while collecting.
-    refit_period: Count = 1000
+    refit_period: Annotated[Count, FOR_COLLECTING] = 1000
     # The weight of half the squared parameters in the loss.
     weight_decay: NonNegative = 1e-5
     optimiser: OptimiserConfig = OptimiserConfig(1e-3)

@@ -159,7 +159,6 @@ class OfflineMetaConfig(SoftConfig, AgentConfig):
     benchmarks: ClassVar[tuple[str, ...]] = ("meta/*",)
     keeps_dataset = adapts = True
     acting_keys = ("agent.precision", "agent.encoder.episodes", "agent.encoder.noisy_acting")
-    online_keys = ("replay.capacity",)
 
     @property
     def counts_tasks(self) -> bool:

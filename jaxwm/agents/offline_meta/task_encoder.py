@@ -78,9 +78,6 @@ class RecurrentEncoder(nn.Module):
         return Dense(self.size, name="out")(memory)
 
 
-# The task encoder of offline meta-RL, and the three objectives that can train it.
-
-
 @dataclasses.dataclass(frozen=True)
 class TaskEncoderConfig:
     """The `agent.encoder` section."""

@@ -127,9 +127,6 @@ class Inputs(Preprocessor):
         return self.config.window(frames, key) / 255
 
 
-# The base of every agent that acts with one feed-forward network.
-
-
 @dataclasses.dataclass(frozen=True)
 class ModelFreeConfig(PrecisionConfig, AgentConfig):
     """The settings of a `ModelFree` agent. A subclass adds an `actor`, a `NetworkConfig`."""
@@ -210,8 +207,6 @@ class ModelFree(Agent):
         """Further extras, for evaluations to report."""
         return {}
 
-
-# The agent that runs an `ActorCritic` on observations.
 
 # Simulator steps between refreshes of the normaliser.
 _STATISTICS_PERIOD = 100

@@ -62,8 +62,6 @@ class OptimiserConfig:
         return optax.chain(clip, optax.scale_by_adam(self.beta1, eps=self.epsilon))
 
 
-# Everything that an agent learns, as one immutable pytree.
-
 Normalisers = dict[str, Normaliser]
 # The state after an update, and that update's metrics.
 Updated = tuple["TrainState", Metrics]

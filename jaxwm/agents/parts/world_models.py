@@ -1,5 +1,6 @@
-"""What agents with a world model share: the hooks for a variant, and ready-made reports."""
+"""What world models share: the hooks for a variant, an RSSM's predictor, and ready-made reports."""
 
+import abc
 import functools
 import itertools
 import operator
@@ -7,14 +8,27 @@ from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxwm.agents.base import Arrays, Evaluation, Histograms, Prediction, Report, Traces, Video
+from jaxwm.agents.base import (
+    Arrays,
+    Evaluation,
+    Histograms,
+    Outcome,
+    Prediction,
+    Predictor,
+    Report,
+    Traces,
+    Video,
+    count_of,
+)
+from jaxwm.agents.parts.train_state import TrainState
 from jaxwm.aliases import Params, PyTree
 from jaxwm.data import rows
 from jaxwm.data.rows import Rows
 from jaxwm.integers import round_up
-from jaxwm.nn.rssm import Latent
+from jaxwm.nn.rssm import RSSM, Latent
 
 
 class LatentHooks:
@@ -31,6 +45,59 @@ class LatentHooks:
     def latent_losses(self, params: Params, batch: Rows, latents: Latent) -> Arrays:
         """Further scalar losses by name, on the `latents`, [B, T, ...], that were filtered."""
         return {}
+
+
+class RSSMPredictor(Predictor):
+    """The predictor of a model that filters with the RSSM in its parameters' `rssm`."""
+
+    def __init__(self, rssm: RSSM, action_size: int) -> None:
+        self._rssm = rssm
+        self._action_size = action_size
+
+    @abc.abstractmethod
+    def embed(self, weights: TrainState, observation: Arrays) -> jax.Array:
+        """The embedding, [..., E], of observations as the replay holds them, [..., *shape]."""
+
+    @abc.abstractmethod
+    def noise(self, key: jax.Array, count: int) -> jax.Array:
+        """What the RSSM takes to sample `count` states, [count, state]."""
+
+    @abc.abstractmethod
+    def outcome(self, params: Params, latent: Latent) -> Outcome:
+        """What the heads say of `latent`, [..., *]."""
+
+    def observe(
+        self, weights: TrainState, observation: Arrays, latent: PyTree, action: PyTree, key: PyTree
+    ) -> Latent:
+        if latent is None or action is None:
+            latent = self._rssm.initial(count_of(observation))
+            action = jnp.zeros((count_of(observation), self._action_size))
+        embedding, noise = self.embed(weights, observation), self._noise_or_zeros(key, latent)
+        return self._rssm.filter(weights.params["rssm"], latent, embedding, action, noise)
+
+    def step(self, weights: TrainState, latent: Latent, action: jax.Array, key: PyTree) -> Outcome:
+        noise = self._noise_or_zeros(key, latent)
+        latent, _ = self._rssm.imagine(weights.params["rssm"], latent, action, noise)
+        return self.outcome(weights.params, latent)
+
+    def features(self, latent: Latent) -> jax.Array:
+        return latent.features
+
+    def predict(
+        self, state: TrainState, carry: PyTree, rows: Rows, known: jax.Array
+    ) -> tuple[PyTree, Prediction]:
+        """The function that `predictions` takes. It follows the likeliest latent states."""
+        embedding = self.embed(state, rows.observation)
+        noise = jnp.zeros((*known.shape, self._rssm.state_size))
+        latents, _ = self._rssm.observe(
+            state.params["rssm"], carry.latent, embedding, rows.action, rows.is_first, noise, known
+        )
+        carry = carry._replace(latent=jax.tree.map(lambda x: x[:, -1], latents))
+        reward = self.outcome(state.params, latents).reward
+        return carry, Prediction(self.decode(state, latents), reward)
+
+    def _noise_or_zeros(self, key: jax.Array | None, latent: Latent) -> jax.Array:
+        return jnp.zeros_like(latent.state) if key is None else self.noise(key, len(latent.state))
 
 
 # Ready-made parts for an agent's `report`.

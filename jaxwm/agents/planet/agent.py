@@ -18,11 +18,7 @@ from jaxwm.agents.base import (
     Evaluation,
     Loss,
     Outcome,
-    Prediction,
-    Predictor,
     Report,
-    count_of,
-    normal_or_zeros,
 )
 from jaxwm.agents.parts import world_models
 from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState, Updated
@@ -394,68 +390,41 @@ class PlaNet(LatentHooks, Agent):
             return jnp.where(is_random, self._space.mode(masked(noise, mask)), action)
         return jnp.clip(action + self.config.exploration * noise, -1, 1)
 
-    def predictor(self) -> Predictor:
+    def predictor(self) -> "PlaNetPredictor":
         return PlaNetPredictor(self.model)
 
     def report(self, state: TrainState, evaluation: Evaluation) -> Report:
         return world_models.predictions(self.predict, self.initial_carry(1), state, evaluation)
 
-    def predict(
-        self, state: TrainState, carry: Carry, rows: Rows, known: jax.Array
-    ) -> tuple[Carry, Prediction]:
-        """What the model expects of `rows`, [B, T, ...], from the means of its latent states."""
-        model = self.model
-        params = state.params
-        observation = model.normalise(state.normalisers, model.preprocess(rows.observation, None))
-        embedding = model.encode(params, observation)
-        noise = jnp.zeros((*known.shape, self.config.model.state))
-        latents, _ = model.rssm.observe(
-            params["rssm"], carry.latent, embedding, rows.action, rows.is_first, noise, known
-        )
-        decoded = model.postprocess(state.normalisers, model.decode(params, latents.features))
-        carry = carry._replace(latent=jax.tree.map(lambda x: x[:, -1], latents))
-        return carry, Prediction(decoded, model.reward(params, latents.features))
+    def predict(self, state: TrainState, carry: Carry, rows: Rows, known: jax.Array) -> PyTree:
+        """The new carry, and what the model expects of `rows`, [B, T, ...]."""
+        return self.predictor().predict(state, carry, rows, known)
 
 
-class PlaNetPredictor(Predictor):
+class PlaNetPredictor(world_models.RSSMPredictor):
     """PlaNet's model. Without a continuation head, its episodes never end."""
 
     def __init__(self, model: WorldModel) -> None:
+        super().__init__(model.rssm, model.spec.action.size)
         self._model = model
 
     def weights(self, state: TrainState) -> TrainState:
         return state.subset(*state.params, *state.normalisers)
 
-    def observe(
-        self,
-        weights: TrainState,
-        observation: Arrays,
-        latent: Latent | None,
-        action: jax.Array | None,
-        key: jax.Array | None,
-    ) -> Latent:
+    def embed(self, weights: TrainState, observation: Arrays) -> jax.Array:
         model = self._model
-        if latent is None or action is None:
-            latent = model.rssm.initial(count_of(observation))
-            action = jnp.zeros((count_of(observation), model.spec.action.size))
         observation = model.normalise(weights.normalisers, model.preprocess(observation, None))
-        embedding = model.encode(weights.params, observation)
-        noise = normal_or_zeros(key, latent.state.shape)
-        return model.rssm.filter(weights.params["rssm"], latent, embedding, action, noise)
+        return model.encode(weights.params, observation)
 
-    def step(
-        self, weights: TrainState, latent: Latent, action: jax.Array, key: jax.Array | None
-    ) -> Outcome:
-        model, params = self._model, weights.params
-        noise = normal_or_zeros(key, latent.state.shape)
-        latent, _ = model.rssm.imagine(params["rssm"], latent, action, noise)
-        continues = jnp.ones(len(action))
-        if model.config.continuation:
-            continues = jax.nn.sigmoid(model.continuation_logit(params, latent.features))
-        return Outcome(latent, model.reward(params, latent.features), continues)
+    def noise(self, key: jax.Array, count: int) -> jax.Array:
+        return jax.random.normal(key, (count, self._model.config.state))
 
-    def features(self, latent: Latent) -> jax.Array:
-        return latent.features
+    def outcome(self, params: Params, latent: Latent) -> Outcome:
+        reward = self._model.reward(params, latent.features)
+        if not self._model.config.continuation:
+            return Outcome(latent, reward, jnp.ones(reward.shape))
+        logit = self._model.continuation_logit(params, latent.features)
+        return Outcome(latent, reward, jax.nn.sigmoid(logit))
 
     def decode(self, weights: TrainState, latent: Latent) -> Arrays:
         decoded = self._model.decode(weights.params, latent.features)

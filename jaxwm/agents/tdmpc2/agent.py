@@ -137,8 +137,6 @@ class TDMPC2Settings(PrecisionConfig, AgentConfig):
         return {"agent.first_updates": 0}
 
 
-# TD-MPC2's update and its planner.
-
 # TD-M(PC)^2's term has weight 1 for an action of this length, and starts at this scale of Q.
 _FULL_WEIGHT_ACTION = 61
 _FOLLOWING_SCALE = 2.0
@@ -495,8 +493,6 @@ class TDMPC2(Agent):
     def predictor(self) -> Predictor:
         return TDMPC2Predictor(self.model, self.inputs, self.perceive)
 
-
-# TD-MPC2's world model, for `jaxwm.load_model`.
 
 # From weights, a frame stack and an observation, to a latent and the next frame stack.
 Perceive = Callable[[Params, PyTree, Arrays], PyTree]
