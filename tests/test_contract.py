@@ -222,7 +222,9 @@ def first_context(run):
     return logs.tasks[tasks[0]].vector, list(zip(*parts, strict=True))
 
 
-def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path):
+def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path, monkeypatch):
+    # A recording would otherwise play episodes of its own.
+    monkeypatch.setattr(evaluate, "_seed_of_episodes", lambda config, *_: config.seed)
     result = evaluate.score(
         evaluate.Request(run.folder, record=tmp_path / "data", out=tmp_path / "a")
     )
@@ -326,9 +328,8 @@ def test_updating_and_acting_lower_for_accelerators(run, platform, monkeypatch):
     keys = [key for key in settings.flatten(run.config) if key.endswith(".precision")]
     assert keys or type(run.config.agent).__name__ == "QConfig"
     run = dataclasses.replace(run, config=run.config.override(dict.fromkeys(keys, "bfloat16")))
-    monkeypatch.setattr(
-        convolution, "convolve", convolve := mock.Mock(wraps=convolution.cudnn_convolve)
-    )
+    convolve = mock.Mock(wraps=convolution.cudnn_convolve)
+    monkeypatch.setattr(convolution, "cudnn_convolve", convolve)
     update = lowered_update(run, 2, platform)
     assert convolve.called == bool(run.spec.images)
     assert "bfloat16" not in {x.dtype.name for x in update.out_avals}

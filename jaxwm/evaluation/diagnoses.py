@@ -100,7 +100,8 @@ def _impossible_values(evidence: Evidence, config: Config) -> Iterator[Diagnosis
 
 
 def _useless_model(evidence: Evidence, config: Config) -> Iterator[Diagnosis]:
-    if evidence.model_error is not None and evidence.model_error >= 1:
+    # Where steps are small, a coarse decoder loses to that guess while its latents serve well.
+    if (evidence.model_error or 0) >= 1 and not evidence.beats_random:
         finding = f"its squared error is {evidence.model_error:.3g} times that guess's"
         advice = (
             f"Check {_rate_key(config, 'model.', '')}, leave out noisy readings with "
@@ -114,7 +115,7 @@ def _pinned_actions(evidence: Evidence, config: Config) -> Iterator[Diagnosis]:
         return
     sides, entries = np.nonzero(evidence.at_bounds >= _PINNED_SHARE)
     # Full throttle may well be right for one action of several.
-    is_suspect = 2 * len(entries) >= evidence.at_bounds.shape[1] or evidence.beats_random is False
+    is_suspect = 2 * len(entries) > evidence.at_bounds.shape[1] or evidence.beats_random is False
     if len(entries) and is_suspect:
         first = entries.argmin()
         others = f", and {len(entries) - 1} more at theirs" if len(entries) > 1 else ""

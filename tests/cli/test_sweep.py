@@ -75,7 +75,9 @@ def test_a_mistake_is_refused_before_anything_runs(
 
 
 def cells(tmp_path, *programs):
-    return [sweep.Cell(tmp_path, [sys.executable, "-c", program], None) for program in programs]
+    return [
+        sweep.GridPoint(tmp_path, [sys.executable, "-c", program], None) for program in programs
+    ]
 
 
 def test_a_signal_reaches_the_run_and_ends_the_sweep_once_that_has_saved(tmp_path):

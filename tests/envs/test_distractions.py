@@ -195,13 +195,12 @@ def test_training_and_evaluation_use_their_own_clips(davis, split, is_bright):
     assert [sky > 128 for sky in skies] == [False, is_bright]
 
 
-def test_a_recording_warns_of_another_difficulty_and_of_held_out_clips(tmp_path):
+def test_a_recording_of_another_difficulty_or_of_held_out_clips_is_refused(tmp_path):
     spec, env = make_spec(), config()
     native.write_header(tmp_path, spec, dataclasses.replace(env, is_for_evaluation=True))
     for training, message in ((config(difficulty="none"), "difficulty"), (env, "validation clips")):
-        with mock.patch("jaxwm.data.dataset.log") as log, contextlib.suppress(UserError):
-            list(Dataset(tmp_path).blocks(spec, training))  # It has no episodes.
-        assert message in log.warning.call_args.args[0]
+        with pytest.raises(UserError, match=message):
+            list(Dataset(tmp_path).blocks(spec, training))
 
 
 def test_generated_splits_share_no_clip():

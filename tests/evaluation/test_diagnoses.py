@@ -40,7 +40,11 @@ MODEL = 'A model no better than "nothing changes"'
         ({"at_bounds": np.array([[1, 0, 0], [0, 1, 0]])}, [PINNED]),
         ({"value": 301}, [VALUES]),
         ({"value": -201}, [VALUES]),
-        ({"model_error": 1.1}, [MODEL]),
+        (STUCK | {"at_bounds": None, "model_error": 1.1}, [MODEL, RANDOM]),
+        ({"model_error": 1.1, "random_returns": None}, [MODEL]),
+        # Dreamer balances a pole with this error, and the point robot always drives north.
+        ({"model_error": 15.8}, []),
+        ({"at_bounds": np.array([[0, 0], [0.3, 1]])}, []),
         (STUCK | {"at_bounds": None, "reward_range": (0, 0)}, [CONSTANT, RANDOM]),
         # Staying up pays, as on a cart and pole.
         (STUCK | {"at_bounds": None, "reward_range": (1, 1)}, [RANDOM]),

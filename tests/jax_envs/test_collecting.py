@@ -99,7 +99,8 @@ def test_both_collectors_store_the_same_rows_and_report_the_same(tmp_path, repea
     for name in ("state/updates", "state/rows"):
         assert ours["arrays"][name] == theirs["arrays"][name] > 0
     counters = ours["counters"]["collector"]
-    assert counters.items() <= theirs["counters"]["collector"].items()
+    for name in counters.keys() - {"has_fused"}:
+        assert counters[name] == theirs["counters"]["collector"][name]
 
     # The run had each kind of ending, and never the same start twice.
     rows = concatenate(stored_replay(folder))

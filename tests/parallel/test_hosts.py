@@ -72,7 +72,7 @@ def test_replicas_agree_and_each_host_holds_and_saves_its_own_rows(run):
 
 def test_each_job_equals_one_process_on_the_same_global_batch(run):
     _, folder, results = run
-    config, spec, _ = run_folder.read_description(folder / "config.json")
+    config, spec, *_ = run_folder.read_description(folder / "config.json")
     (phase,) = phases(config.build_agent(spec), config.budget())
     done = outcome(folder)["counters"]["learner"]["done"]
     for job in phase.jobs:

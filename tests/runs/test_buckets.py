@@ -46,10 +46,11 @@ def test_a_run_has_the_same_files_as_on_disk_and_every_command_reads_them(store,
     assert b"data:video/mp4" in files.as_path(f"{RUN}/report.html").read_bytes()
 
     capsys.readouterr()
-    assert main(["evaluate", RUN, "--json", "--video", "--record", "gs://lab/data"]) == 0
+    assert main(["evaluate", RUN, "--json", "--video"]) == 0
     last = read_metrics(files.as_path(RUN))[-1]
     assert json.loads(capsys.readouterr().out)["mean_return"] == last["eval/return"]
     assert "lab/my run/evaluations/480-0/episode-001.mp4" in store.names()
+    assert main(["evaluate", RUN, "--record", "gs://lab/data"]) == 0
     assert main(["dataset", "info", "gs://lab/data"]) == main(["dataset", "info", RUN]) == 0
     assert main(["plot", RUN, "--out", str(tmp_path / "curve.png")]) == 0
     assert main(["export", RUN, "gs://lab/policy"]) == 0

@@ -1,5 +1,7 @@
 """What a new run checks first, and what it may start from."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -62,7 +64,8 @@ def test_a_warm_start_takes_the_chosen_components_and_says_so(tmp_path, capsys):
     taken = [name for name in kernels if np.array_equal(arrays[name], source.arrays[name])]
     assert taken == [name for name in kernels if name.startswith(("params/enc", "params/rssm"))]
     output = capsys.readouterr().out
-    assert "Loaded: params/encoder (" in output and "params/reward, the optimiser" in output
+    assert re.search(r"Loaded: normalisers/state .*params/encoder \(", output)
+    assert "params/reward, the optimiser" in output
 
 
 @pytest.mark.parametrize(
@@ -81,14 +84,13 @@ def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, source, changes, me
     assert not (tmp_path / "run").exists()
 
 
-def test_recorded_episodes_start_a_new_runs_replay(tmp_path, capsys):
+def test_recorded_episodes_start_a_new_runs_replay(tmp_path):
     source, data = jaxwm.train(small(steps=20), tmp_path / "source"), tmp_path / "data"
     result = evaluate.score(evaluate.Request(source, episodes=3, record=data))
     (held,) = stored_replay(jaxwm.train(small(steps=5, dataset__path=data), tmp_path / "run"))
     assert len(held.reward) == 33 + 6 and held.reward[:33].sum() == sum(result["returns"])
-    jaxwm.train(small(steps=5, dataset__path=data, env__options={"length": 4}), tmp_path / "short")
-    assert capsys.readouterr().err.count(f"{data} was recorded with env.options={{}}.\n") == 1
     for changes, message in (
+        ({"env__options": {"length": 4}}, "recorded with no env.options.length"),
         ({"env__action_repeat": 2}, "recorded with action repeat 1"),
         ({"env__name": "gym/CartPole-v1"}, "does not fit the environment"),
         ({"replay__capacity": 20}, "replay.capacity of at least 33"),
