@@ -75,7 +75,8 @@ def pytest_collection_modifyitems(config, items):
 
 def is_only_for_full(item):
     marks = {mark.name for mark in item.iter_markers()}
-    return "full" in marks or {"thorough", "akin"} <= marks
+    is_spared = {"thorough", "akin"} <= marks and not {"for_models", "model"} <= marks
+    return "full" in marks or is_spared
 
 
 @pytest.fixture

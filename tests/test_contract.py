@@ -69,8 +69,8 @@ CHANGES = {
 }
 # Windows with a carry, steps, rollouts, phases that stop early, a dataset alone, and tasks.
 KINDS = ("planet", "sac", "ppo", "ptgood", "bc", "offline_meta", "example")
-# These store more with each row, or read the newest rows first.
-ALWAYS_RESUMED = (*KINDS, "dreamer", "tdmpc2")
+# Resuming, devices and seeds are also checked for each world model. PTGOOD's is MBPO's.
+MODELS = ("dreamer", "tdmpc2", "core")
 # These only set switches of another preset's agent, whose own tests cover them.
 SWITCHED = ("ddpg", "curl", "pixel_sac", "rsac", "rad")
 # The others are left to .ci/run.
@@ -81,6 +81,8 @@ def case(name):
     marks = [pytest.mark.xdist_group(name)]
     if name not in KINDS:
         marks.append(pytest.mark.akin)
+    if name in MODELS:
+        marks.append(pytest.mark.model)
     if name in SWITCHED:
         marks.append(pytest.mark.full)
     if name not in QUICK:
@@ -155,10 +157,10 @@ def test_nothing_is_traced_twice(run):
     assert run.traces["act"] == 1 + (run.config.steps > 0) + 2 * run.config.agent.adapts
 
 
-def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path, request):
+@pytest.mark.thorough
+@pytest.mark.for_models
+def test_a_stopped_and_resumed_run_equals_the_unbroken_one(run, tmp_path):
     """This also shows that the same seed gives the same run."""
-    if not (request.config.option.full or request.node.callspec.params["run"] in ALWAYS_RESUMED):
-        pytest.skip("another preset has this kind of schedule; --full runs this one")
     config = run.config.override(QUIET)
     for share in (0.1, 0.45):
         with stopping_at(round(share * run.checks)), pytest.raises(jaxwm.Interrupted):
@@ -183,7 +185,9 @@ def test_other_units_give_the_same_actions(run, tmp_path, monkeypatch):
     if run.config.agent.takes_raw_inputs:
         pytest.skip("an agent of your own is scaled only if it asks")
     in_other_units(monkeypatch)
-    folder = jaxwm.train(run.config.preset(QUIET | {"env.workers": False}), tmp_path)
+    # What is known of a task's endings does not hold in these units.
+    changes = {"env.workers": False, "dataset.strict": False}
+    folder = jaxwm.train(run.config.preset(QUIET | changes), tmp_path)
     ours, theirs = outcome(folder), outcome(run.folder)
     for own, other in zip(ours["replay"], theirs["replay"], strict=True):
         np.testing.assert_allclose(own["action"], other["action"], atol=1e-5)
@@ -253,6 +257,7 @@ def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.thorough
+@pytest.mark.for_models
 def test_one_and_four_devices_make_the_same_updates(run):
     results = []
     for count in (1, 4):
@@ -268,13 +273,9 @@ def test_one_and_four_devices_make_the_same_updates(run):
 
 
 @pytest.mark.thorough
+@pytest.mark.for_models
 @pytest.mark.slow
-def test_seeds_trained_together_match_each_alone_and_resume_alone(run, tmp_path, request):
-    if (
-        run.config.name.startswith(("planet", "offline_meta", "ptgood"))
-        and not request.config.option.full
-    ):
-        pytest.skip("PPO, SAC and BC take the same paths in lockstep; --full runs this one")
+def test_seeds_trained_together_match_each_alone_and_resume_alone(run, tmp_path):
     config = run.config.override(QUIET)
     stopping = stopping_at(round(1.5 * run.checks))
     with helpers.using_devices(2), stopping, pytest.raises(jaxwm.Interrupted):

@@ -296,7 +296,8 @@ def build_agent(config: AgentConfig, spec: Spec) -> Agent:
         raise UserError(
             f"{type(config).__name__}.build gave a {name}, which must inherit jaxwm.Agent"
         )
-    for method in ("init", "update", "act"):
+    has_own_jobs = type(agent).phases is not Agent.phases
+    for method in ("init", "act") if has_own_jobs else ("init", "update", "act"):
         if getattr(getattr(agent, method), "__isabstractmethod__", False):
             raise UserError(f"{name} has no method {method}; an Agent needs init, update and act")
     if len(inspect.signature(agent.report).parameters) != 2:

@@ -340,6 +340,7 @@ def test_reading_needs_no_jax(tmp_path):
     assert json.loads(subprocess.check_output(command))["format"] == "D4RL HDF5"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "sizes", "limit", "expected"),
     [
@@ -358,7 +359,7 @@ def test_reading_needs_no_jax(tmp_path):
     ],
 )
 def test_real_files(name, sizes, limit, expected):
-    """They are in github.com/AgileRL/AgileRL at commit 549d85e."""
+    """The files are too large to keep here. github.com/AgileRL/AgileRL has them at 549d85e."""
     path = Path(os.environ.get("JAXWM_TEST_DATA", "missing")) / name
     if not path.exists():
         pytest.skip(f"JAXWM_TEST_DATA names no folder that holds {name}")

@@ -45,7 +45,7 @@ def test_the_discount_and_the_budget_follow_the_time_limit(preset, limit, discou
 
 def test_a_run_keeps_the_time_limit_that_it_began_with(tmp_path, monkeypatch):
     config = jaxwm.load_config("tdmpc2:debug", QUIET | {"env.name": "tests.toys:Echo"})
-    config = config.override({"env.time_limit": None})
+    config = config.override({"env.time_limit": None, "evaluation.max_steps": 20})
     with stopping_at(5), pytest.raises(jaxwm.Interrupted):
         jaxwm.train(config, tmp_path)
     monkeypatch.setattr(toys.Echo, "max_episode_steps", 10, raising=False)
@@ -72,9 +72,9 @@ def test_a_masked_sample_is_uniform_over_what_is_allowed():
                 ("gail", "info"),
                 ("planet", "observation"),
                 ("dreamer", "info"),
-                ("plan2explore", "method"),
             ]
         ),
+        pytest.param("plan2explore", "method", marks=pytest.mark.full),
     ],
 )
 def test_no_agent_chooses_a_masked_action(preset, source, tmp_path):

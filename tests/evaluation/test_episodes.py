@@ -43,8 +43,8 @@ def test_the_result_files_hold_each_episode_and_the_success_rate(run, tmp_path):
     assert table[0]["info/=a,\tb"] == "10.0"
     with (tmp_path / "summary.tsv").open(newline="") as file:
         summary = dict(csv.reader(file, delimiter="\t"))
-    assert summary["info/speed_mean"] == r"5.500 $\pm$ 0.000"
-    assert summary["return"].endswith(f"{np.std(result['returns']):.3f}")
+    assert summary[r"info/speed\_mean"] == r"5.50 $\pm$ 0.00"
+    assert summary["return"].endswith(f"{np.std(result['returns']):.4f}")
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")

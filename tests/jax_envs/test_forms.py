@@ -153,8 +153,7 @@ def test_a_reset_that_simulates_is_not_cheap():
 
 
 @pytest.mark.slow
-@pytest.mark.full
-@pytest.mark.parametrize("back_end", ["jax", "warp"])
+@pytest.mark.parametrize("back_end", ["jax", pytest.param("warp", marks=pytest.mark.full)])
 def test_a_playground_task_trains_resumes_and_is_filmed(back_end, tmp_path):
     require_playground()
     changes = {"env.name": "playground/CartpoleBalance", "env.count": 2, "report.videos": 1}

@@ -97,6 +97,7 @@ def cloud(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("GIT_")]:
         monkeypatch.delenv(name)
     subprocess.run(["git", "init", "--quiet", cloud.clone], check=True)
+    subprocess.run(["git", "-C", cloud.clone, "add", "."], check=True)
     for name in ("calls", "states"):
         (tmp_path / name).touch()
     monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)

@@ -18,21 +18,11 @@ from tests.helpers import QUIET, assert_same_run, outcome, small, stopping_at, s
 pytestmark = pytest.mark.usefixtures("without_pages")
 
 
-@dataclasses.dataclass(frozen=True)
-class Odometer(jaxwm.AgentConfig):
+class Odometer(jaxwm.Agent):
     """Its action is the number of updates that its weights have had, in hundredths."""
-
-    def build(self, spec):
-        return self
 
     def init(self, key):
         return {"updates": jnp.zeros(())}
-
-    def policy(self, state):
-        return state
-
-    def initial_carry(self, count):
-        return ()
 
     def act(self, policy, carry, observation, key, explore):
         return jnp.full((len(key), 1), policy["updates"] / 100), carry, {}
@@ -41,11 +31,17 @@ class Odometer(jaxwm.AgentConfig):
         return {"updates": state["updates"] + 1}, {"loss/none": jnp.zeros(())}
 
 
+@dataclasses.dataclass(frozen=True)
+class OdometerConfig(jaxwm.AgentConfig):
+    def build(self, spec):
+        return Odometer()
+
+
 def odometer(overlap):
     schedule = {"random_steps": 0, "every": 1, "updates": 2, "batch_length": 2, "overlap": overlap}
     changes = {f"schedule.{key}": value for key, value in schedule.items()}
     changes |= {"env.name": "tests.toys:Echo", "evaluation.episodes": 1, "replay.capacity": 99}
-    return jaxwm.Config(Odometer(), steps=6).override(QUIET | changes)
+    return jaxwm.Config(OdometerConfig(), steps=6).override(QUIET | changes)
 
 
 @pytest.mark.parametrize(
