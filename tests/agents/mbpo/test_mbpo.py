@@ -178,8 +178,8 @@ def test_a_warm_start_skips_only_what_came_whole_and_trained(
 
     spec, theirs = make_spec((2,), 1), jaxwm.load_config("ptgood:debug")
     arrays = weights.named_arrays(blank(theirs))
-    source = Weights(Path("source"), theirs, spec, {}, 0, arrays, untrained, is_export=False)
-    monkeypatch.setattr(resuming, "read_weights", lambda _: source)
+    source = Weights(Path("source"), theirs, spec, {}, 0, arrays, untrained, False, True, False)
+    monkeypatch.setattr(resuming, "read_weights", lambda *_, **__: source)
     ours = theirs.override({"warm_start.path": "x", "warm_start.components": components} | changes)
     if skipped is None:
         with pytest.raises(UserError, match=f"would act differently: {next(iter(changes))}"):
