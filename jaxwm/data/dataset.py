@@ -1,7 +1,7 @@
 """A dataset in any format that jaxwm reads, compared with the task and converted piece by piece."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -332,12 +332,7 @@ class Dataset:
 
     def _recordings(self, spec: Spec | None = None) -> Iterator[Recording]:
         """Each part's sound episodes. With a `spec`, only its observations are kept and checked."""
-        for read in self._contents.parts:
-            try:
-                recording = read()
-            except UserError as error:
-                self._fault(str(error))
-                continue
+        for recording in self._read_parts():
             if self._needs_rewards and not recording.has_rewards:
                 raise UserError(
                     f"{recording.source} has no rewards, and this agent learns from them; BC, GAIL "
@@ -362,6 +357,19 @@ class Dataset:
         if not self._counts["usable_steps"]:
             cause = f"; the first fault: {self.faults[0]}" if self.faults else ""
             raise UserError(f"{self.path} holds no usable episode{cause}")
+
+    def _read_parts(self) -> Iterator[Recording]:
+        parts = self._contents.parts
+        try:
+            for read in parts:
+                try:
+                    yield read()
+                except UserError as error:
+                    self._fault(str(error))
+        finally:
+            # A refused file is closed now, so that its user can mend it in the same process.
+            if isinstance(parts, Generator):
+                parts.close()
 
     def _fault(self, message: str) -> None:
         if not self._config.skip_faulty:

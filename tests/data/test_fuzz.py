@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 
+import h5py
 import numpy as np
 import pytest
 
@@ -147,3 +148,15 @@ def test_no_damage_gives_a_traceback(tmp_path, write):
         options = {key: rng.random() < 0.3 for key in ("skip_faulty", "terminals_are_timeouts")}
         read_all(path, DatasetConfig(**options_for(write), **options), spec)
         file.write_bytes(whole)
+
+
+def test_a_refused_file_is_closed_while_its_dataset_lives(tmp_path):
+    path = write_robomimic(tmp_path)
+    with h5py.File(path, "r+") as file:
+        first = min(name for name in file["data"] if name.startswith("demo_"))
+        del file["data"][first]["actions"]
+    dataset = Dataset(path)
+    with pytest.raises(UserError, match="actions"):
+        dataset.summary()
+    with h5py.File(path, "r+") as file:
+        assert "actions" not in file["data"][first]
