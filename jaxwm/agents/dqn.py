@@ -74,9 +74,7 @@ class DQN(ActorCritic):
     ) -> CriticUpdated:
         next_q = self.critic(state.targets["critic"], target_obs)
         best = masked(next_q, target_obs.mask).argmax(-1, keepdims=True)
-        next_value = jnp.take_along_axis(next_q, best, -1)[:, 0]
-        future = self.config.discount * ~batch.is_terminal * next_value
-        target = self.config.reward_scale * batch.reward + future
+        target = self.bellman_target(batch, jnp.take_along_axis(next_q, best, -1)[:, 0])
         return self.step_critic(state, self.critic_loss, batch, target)
 
     def critic_loss(self, critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:

@@ -6,7 +6,7 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.base import Loss, continuous_size
+from jaxwm.agents.base import continuous_size
 from jaxwm.agents.parts.actor_critic import CriticUpdated
 from jaxwm.agents.parts.model_free import OffPolicy, OffPolicyConfig
 from jaxwm.agents.parts.preprocessing import Transitions
@@ -79,9 +79,7 @@ class IQL(SquashedGaussian):
         is_due = config.actor.is_due(state.updates)
         state, more = state.when(is_due, lambda state: self.update_actor(state, batch, advantage))
 
-        next_value = self.value(state.params["value"], batch.next_obs)[0]
-        future = config.discount * ~batch.is_terminal * next_value
-        target = config.reward_scale * batch.reward + future
+        target = self.bellman_target(batch, self.value(state.params["value"], batch.next_obs)[0])
         state, metrics, obs_grads = self.step_critic(state, self.critic_loss, batch, target)
         return state, metrics | more | {"loss/value": value_loss}, obs_grads
 
@@ -90,12 +88,6 @@ class IQL(SquashedGaussian):
         advantage = q - self.value(value, batch.obs)[0]
         share = jnp.abs(self.iql.expectile - (advantage < 0))
         return masked_mean(share * advantage**2, batch.weight), advantage
-
-    def critic_loss(self, critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:
-        """sum_i (Q_i(s, a) - y)^2, with y = r + discount (1 - terminal) V(s')."""
-        q = self.critic(critic, obs, batch.action)
-        loss = masked_mean(((q - y) ** 2).sum(0), batch.weight)
-        return loss, {"loss/critic": loss, "critic/value": masked_mean(q[0], batch.weight)}
 
     def actor_loss(self, actor: Params, batch: Transitions, advantage: jax.Array) -> jax.Array:
         """-exp(A / temperature) log pi(a | s)."""

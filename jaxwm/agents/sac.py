@@ -135,17 +135,6 @@ class SAC(SquashedGaussian):
         bonus = -jnp.exp(state.params["log_temperature"]) * log_prob * next_obs.is_real
         return value + bonus if self.entropy_in_target else value
 
-    def bellman_target(self, batch: Transitions, next_value: jax.Array) -> jax.Array:
-        """y = r + discount (1 - terminal) V(s'): [B]."""
-        future = self.config.discount * ~batch.is_terminal * next_value
-        return self.config.reward_scale * batch.reward + future
-
-    def critic_loss(self, critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:
-        """sum_i (Q_i(s, a) - y)^2."""
-        q = self.critic(critic, obs, batch.action)
-        loss = masked_mean(((q - y) ** 2).sum(0), batch.weight)
-        return loss, {"loss/critic": loss, "critic/value": masked_mean(q[0], batch.weight)}
-
     def update_critic(
         self, state: TrainState, batch: Transitions, next_value: jax.Array, key: jax.Array
     ) -> CriticUpdated:

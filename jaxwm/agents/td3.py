@@ -6,7 +6,7 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from jaxwm.agents.base import Loss, continuous_size
+from jaxwm.agents.base import continuous_size
 from jaxwm.agents.parts.actor_critic import ActorCritic, CriticUpdated
 from jaxwm.agents.parts.model_free import OffPolicy, OffPolicyConfig
 from jaxwm.agents.parts.preprocessing import Transitions
@@ -84,7 +84,7 @@ class TD3(ActorCritic):
         self, state: TrainState, batch: Transitions, target_obs: Features, key: jax.Array
     ) -> CriticUpdated:
         config = self.config
-        target = self.bellman_target(state, batch, target_obs, key)
+        target = self.bellman_target(batch, self.next_value(state, batch, target_obs, key))
         state, metrics, obs_grads = self.step_critic(state, self.critic_loss, batch, target)
 
         is_due = config.actor.is_due(state.updates)
@@ -92,22 +92,14 @@ class TD3(ActorCritic):
         rate = config.critic.target_rate * config.critic.moves_targets(state.updates)
         return state.update_target("actor", rate), metrics | more, obs_grads
 
-    def bellman_target(
+    def next_value(
         self, state: TrainState, batch: Transitions, target_obs: Features, key: jax.Array
     ) -> jax.Array:
-        """y = r + discount (1 - terminal) min_i Q'_i(s', pi'(s') + clipped noise): [B]."""
+        """V(s') = min_i Q'_i(s', pi'(s') + clipped noise): [B]."""
         noise = self.noise.target * jax.random.normal(key, batch.action.shape)
         noise = jnp.clip(noise, -self.noise.target_limit, self.noise.target_limit)
         action = jnp.clip(jnp.tanh(self.actor(state.targets["actor"], target_obs)) + noise, -1, 1)
-        next_value = self.critic(state.targets["critic"], target_obs, action).min(0)
-        future = self.config.discount * ~batch.is_terminal * next_value
-        return self.config.reward_scale * batch.reward + future
-
-    def critic_loss(self, critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:
-        """sum_i (Q_i(s, a) - y)^2."""
-        q = self.critic(critic, obs, batch.action)
-        loss = masked_mean(((q - y) ** 2).sum(0), batch.weight)
-        return loss, {"loss/critic": loss, "critic/value": masked_mean(q[0], batch.weight)}
+        return self.critic(state.targets["critic"], target_obs, action).min(0)
 
     def actor_loss(self, actor: Params, critic: Params, batch: Transitions) -> jax.Array:
         """-Q_1(s, pi(s)), and the penalty on a saturated tanh."""

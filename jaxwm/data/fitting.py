@@ -123,9 +123,9 @@ def scaled_actions(
     if choices := spec.choices:
         if size == len(choices.counts) and not (is_scaled and size == spec.size):
             indices = values - (0 if is_scaled else np.array(choices.starts))
-            if not ((indices % 1 == 0) & (indices >= 0) & (indices < choices.counts)).all():
+            if not choices.contains(indices + choices.starts):
                 raise UserError(f"holds values outside {choices}")
-            return choices.one_hot(indices.astype(int))
+            return choices.one_hot(indices)
         blocks = np.split(values, np.cumsum(choices.counts)[:-1], 1)
         is_one_hot = np.isin(values, (0, 1)).all() and all((x.sum(1) == 1).all() for x in blocks)
         if size != spec.size or not is_one_hot:

@@ -1,6 +1,7 @@
 """Translates between an environment's own values and the arrays that agents see.
 
-A `Spec` is plain data, so a saved policy can apply it without a simulator.
+A `Spec` is plain data, so a saved policy can apply it without a simulator. What takes an `Array`
+works on NumPy's and on JAX's alike, also inside a compiled call.
 """
 
 import dataclasses
@@ -35,16 +36,20 @@ class Choices:
     counts: tuple[int, ...]
     starts: tuple[int, ...]
 
-    def one_hot(self, indices: np.ndarray) -> np.ndarray:
+    def one_hot(self, indices: Array) -> Array:
         """One-hot blocks, [..., sum(counts)], for indices from zero, [..., len(counts)]."""
-        vector = np.zeros((*indices.shape[:-1], sum(self.counts)), np.float32)
-        np.put_along_axis(vector, indices + [block.start for block in self._blocks], 1, -1)
-        return vector
+        owners, places = self._places
+        return (indices[..., owners] == places).astype(np.float32)
 
-    def values(self, vector: np.ndarray) -> list[int]:
-        """The best value of each element, given scores, [sum(counts)]."""
-        pairs = zip(self._blocks, self.starts, strict=True)
-        return [int(vector[block].argmax()) + start for block, start in pairs]
+    def values(self, scores: Array) -> Array:
+        """The best value of each element, [..., len(counts)], for `scores`, [..., sum(counts)]."""
+        best = [scores[..., block].argmax(-1) for block in self._blocks]
+        return scores.__array_namespace__().stack(best, -1) + np.array(self.starts)
+
+    def contains(self, values: Array) -> Array:
+        """Whether all of `values`, [..., len(counts)], are among these."""
+        indices = values - np.array(self.starts)
+        return ((indices % 1 == 0) & (indices >= 0) & (indices < np.array(self.counts))).all()
 
     def allows(self, mask: np.ndarray, vector: np.ndarray) -> bool:
         """Whether `mask` allows the best values of `vector`. A block of zeros forbids nothing."""
@@ -54,6 +59,12 @@ class Choices:
     def _blocks(self) -> list[slice]:
         edges = itertools.accumulate(self.counts, initial=0)
         return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+    @functools.cached_property
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each entry of the blocks, its element and its index there."""
+        owners = np.repeat(np.arange(len(self.counts)), self.counts)
+        return owners, np.concatenate([np.arange(count) for count in self.counts])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,22 +105,57 @@ class Entry:
 
     def convert(self, value: np.ndarray) -> np.ndarray:
         """Checks [..., *source_shape], and returns a copy as [..., *shape]."""
-        leading = value.shape[: value.ndim - len(self.source_shape)]
         if value.dtype.kind not in "biuf":
             raise self._mismatch("numbers", f"values of type {value.dtype}")
-        if self.kind == "image":
-            return self._image(value, leading)
-        value = value.reshape(*leading, -1)
-        if self.choices:
-            indices = value - self.choices.starts
-            if not ((indices % 1 == 0) & (indices >= 0) & (indices < self.choices.counts)).all():
-                raise self._mismatch(f"values within {self.choices}", " ".join(str(value).split()))
-            return self.choices.one_hot(indices.astype(int))
-        fits = np.abs(value) <= _LARGEST_FLOAT32
-        if not fits.all():
+        if self.kind == "vector" and not (fits := np.abs(value) <= _LARGEST_FLOAT32).all():
             index = fits.argmin()
             raise self._mismatch("finite float32 values", f"{value.flat[index]} at index {index}")
-        return value.astype(np.float32)
+        if not self.fits(value):
+            span = f"{value.dtype} from {value.min()} to {value.max()}"
+            came = " ".join(str(value).split()) if self.choices else span
+            raise self._mismatch(self.expected, came)
+        return np.ascontiguousarray(self.for_agent(value))
+
+    def fits(self, value: Array) -> Array:
+        """Whether finite values, [..., *source_shape], are among the choices, or are pixels."""
+        if self.choices:
+            return self.choices.contains(value.reshape(-1, len(self.choices.counts)))
+        if self.kind == "vector" or self._holds_bytes(value):
+            return True
+        scaled = (value * self.image_scale).round()
+        # Floats in 0..1 where bytes were declared would round to a black frame.
+        is_unscaled = (value % 1 != 0).any() & (value.max() <= 1) & (self.image_scale == 1)
+        return (scaled.min() >= 0) & (scaled.max() <= 255) & ~is_unscaled
+
+    @property
+    def expected(self) -> str:
+        """In words, what `fits` asks for."""
+        pixels = f"pixels from 0 to {255 / self.image_scale:g}"
+        return f"values within {self.choices}" if self.choices else pixels
+
+    def for_agent(self, value: Array) -> Array:
+        """[..., *source_shape] as agents see it, [..., *shape], with no checks."""
+        leading = value.shape[: value.ndim - len(self.source_shape)]
+        if self.choices:
+            return self.choices.one_hot(value.reshape(*leading, -1) - np.array(self.choices.starts))
+        if self.kind == "image":
+            if not self._holds_bytes(value):
+                value = (value * self.image_scale).round().clip(0, 255)
+            axes = len(leading) + np.array([self.image_axes, (0, 1)])
+            value = value.__array_namespace__().moveaxis(value, *axes)
+        return value.reshape(*leading, *self.shape).astype(self.dtype)
+
+    def for_environment(self, value: Array) -> Array:
+        """The inverse of `for_agent`."""
+        leading = value.shape[: value.ndim - len(self.shape)]
+        if self.kind != "image":
+            value = self.choices.values(value) if self.choices else value
+            return value.reshape(*leading, *self.source_shape)
+        others = [n for axis, n in enumerate(self.source_shape) if axis not in self.image_axes]
+        axes = len(leading) + np.array([(0, 1), self.image_axes])
+        value = value.reshape(*value.shape[:-1], *others)
+        value = value.__array_namespace__().moveaxis(value, *axes)
+        return value if self.image_scale == 1 else value / self.image_scale
 
     def require_bytes(self, observation: PyTree) -> None:
         """Refuses an image whose values would change if they were stored as bytes."""
@@ -142,17 +188,8 @@ class Entry:
             came = f"only keys {list(observation)}" if is_mapping else type(observation).__name__
             raise self._mismatch(f"shape {self.source_shape}", came) from None
 
-    def _image(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
-        if value.dtype != np.uint8 or self.image_scale != 1:
-            scaled = np.rint(value * self.image_scale)
-            # Floats in 0..1 where bytes were declared would round to a black frame.
-            is_unscaled = self.image_scale == 1 and (value % 1).any() and value.max() <= 1
-            if is_unscaled or not (scaled.min() >= 0 and scaled.max() <= 255):
-                came = f"{value.dtype} from {value.min()} to {value.max()}"
-                raise self._mismatch(f"pixels from 0 to {255 / self.image_scale:g}", came)
-            value = scaled
-        axes = len(leading) + np.array([self.image_axes, (0, 1)])
-        return np.moveaxis(value, *axes).astype(np.uint8, order="C").reshape(*leading, *self.shape)
+    def _holds_bytes(self, value: Array) -> bool:
+        return value.dtype == np.uint8 and self.image_scale == 1
 
     def _mismatch(self, expected: str, came: str) -> UserError:
         return UserError(f"observation {self.key!r}: expected {expected}, got {came}")
@@ -173,16 +210,19 @@ class ActionSpec:
         """The length of an agent's action."""
         return sum(self.choices.counts) if self.choices else len(self.low)
 
-    def decode(self, action: np.ndarray) -> np.ndarray | int:
-        """An agent's action, [size], in the environment's own units."""
+    def for_environment(self, actions: Array) -> Array:
+        """An agent's actions, [..., size], in the environment's units, [..., *source_shape]."""
         if self.choices:
-            values = self.choices.values(action)
-            if not self.source_shape:
-                return values[0]
+            values = self.choices.values(actions)
         else:
             low, high, middle, reach = self._bounds
-            values = np.minimum(np.maximum(middle + action * reach, low), high)
-        return np.array(values, self.source_dtype).reshape(self.source_shape)
+            values = (actions * reach + middle).clip(low, high)
+        return values.reshape((*actions.shape[:-1], *self.source_shape))
+
+    def decode(self, actions: np.ndarray) -> Any:
+        """`for_environment` in the space's own type. A lone choice is a Python integer."""
+        values = self.for_environment(actions).astype(self.source_dtype)
+        return int(values) if self.choices and not values.shape else values
 
     def scale(self, values: np.ndarray) -> np.ndarray:
         """Continuous actions in the environment's units, [..., size], as an agent's."""

@@ -14,7 +14,6 @@ from jaxwm.aliases import Json, PyTree, Settings
 from jaxwm.data import stored
 from jaxwm.envs.spec import CLEAN_IMAGE, Entry
 from jaxwm.errors import UserError
-from jaxwm.inference import units
 from jaxwm.inference.actor import decide
 from jaxwm.inference.model import require_predictor
 from jaxwm.runs import provenance, run_folder
@@ -126,7 +125,7 @@ def write_stablehlo(weights: Weights, out: Path) -> None:
 
     def main(seed: jax.Array, decision: jax.Array, memory: jax.Array, *values: jax.Array) -> tuple:
         observation = {
-            entry.key: units.agent_observation(entry, value)[None]
+            entry.key: entry.for_agent(value)[None]
             for entry, value in zip(entries, values, strict=True)
         }
         if len(entries) < len(spec.for_acting):
@@ -137,7 +136,7 @@ def write_stablehlo(weights: Weights, out: Path) -> None:
         inputs = jax.tree.unflatten(structure, parts), observation, counters
         action, carry, _ = decide(agent, jax.tree.map(jnp.asarray, policy), inputs, explore=False)
         flat = [x.ravel().astype(jnp.float32) for x in jax.tree.leaves(carry)]
-        return units.own_actions(spec.action, action[0]), jnp.concatenate(flat or [memory])
+        return spec.action.for_environment(action[0]), jnp.concatenate(flat or [memory])
 
     # A policy that remembers nothing gets one unused number, since not every runtime takes none.
     inputs = {

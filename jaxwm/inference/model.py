@@ -207,7 +207,7 @@ class Model:
                 reached = jnp.cumprod(steps.continues[:, :-1], 1)
                 return steps.reward[:, 0] + jnp.sum(reached * steps.reward[:, 1:], 1)
             observations = self._decode(self._weights, steps.latent)
-            return -_costs(cost, observations, units.own_actions(action, sequences))
+            return -_costs(cost, observations, action.for_environment(sequences))
 
         # The cost is not compiled in, so it may read values that change from call to call.
         space = cem.Categorical(action.choices.counts) if action.choices else cem.Continuous()
@@ -218,7 +218,7 @@ class Model:
         best = cem.plan(objective, space, start, _key(_seed(seed)), search, cem.python_scan)
         if jnp.isnan(best).any():
             raise UserError("found no plan: every candidate's cost was infinite or NaN")
-        return np.array([action.decode(own) for own in np.asarray(best)], action.source_dtype)
+        return action.decode(np.asarray(best))
 
     def as_env(
         self,

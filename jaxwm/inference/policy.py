@@ -109,8 +109,7 @@ class Policy:
         )
         require_finite(actions)
         state = state._replace(decisions=state.decisions + 1, carry=carry)
-        own = [self._spec.action.decode(action) for action in actions]
-        return own[0] if count is None else np.array(own), state
+        return self._spec.action.decode(actions if count else actions[0]), state
 
 
 def _restarted(state: PolicyState, is_first: np.ndarray, count: int | None) -> PolicyState:

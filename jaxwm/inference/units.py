@@ -1,17 +1,14 @@
 """Converts batches between an environment's own form and units and those of an agent."""
 
-import functools
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.aliases import Array, PyTree
 from jaxwm.data import fitting
-from jaxwm.envs.spec import ACTION_MASK, CLEAN_IMAGE, ActionSpec, Choices, Entry, Observation, Spec
+from jaxwm.envs.spec import ACTION_MASK, CLEAN_IMAGE, ActionSpec, Observation, Spec
 from jaxwm.errors import UserError
 
 # An action that has been rounded may lie this far outside its bounds, as a share of their reach.
@@ -74,19 +71,9 @@ def read_actions(spec: ActionSpec, actions: Any, *layouts: tuple[int | str, ...]
     return scaled.clip(-1, 1).astype(np.float32).reshape(*leading, -1)
 
 
-def own_actions(spec: ActionSpec, actions: Array) -> Array:
-    """An agent's actions, [..., size], in the environment's units. JAX can trace it."""
-    if spec.choices:
-        values = _chosen(spec.choices, actions)
-    else:
-        low, high = np.array([spec.low, spec.high], np.float32)
-        values = jnp.clip((high + low) / 2 + actions * ((high - low) / 2), low, high)
-    return values.reshape(*actions.shape[:-1], *spec.source_shape)
-
-
 def own_observations(spec: Spec, observations: Mapping[str, Array]) -> PyTree:
     """An agent's observations, [..., *shape], in the environment's form. JAX can trace it."""
-    return nested({entry.path: _own(entry, observations[entry.key]) for entry in spec.entries})
+    return nested({x.path: x.for_environment(observations[x.key]) for x in spec.entries})
 
 
 def nested(leaves: Mapping[tuple[str | int, ...], Any], kinds: tuple = (dict, tuple)) -> Any:
@@ -101,37 +88,6 @@ def nested(leaves: Mapping[tuple[str | int, ...], Any], kinds: tuple = (dict, tu
     places = range(len(children))
     is_sequence = set(children) == set(places)
     return sequence([children[i] for i in places]) if is_sequence else mapping(children)
-
-
-def agent_observation(entry: Entry, value: Array) -> Array:
-    """`entry.convert` for one value, without its checks, so that JAX can trace it."""
-    if entry.kind == "image":
-        pixels = value if entry.image_scale == 1 else jnp.round(value * entry.image_scale)
-        return jnp.moveaxis(pixels, entry.image_axes, (0, 1)).astype(jnp.uint8).reshape(entry.shape)
-    if choices := entry.choices:
-        offered = zip(value.ravel(), choices.starts, choices.counts, strict=True)
-        blocks = [x == start + np.arange(count) for x, start, count in offered]
-        return jnp.concatenate(blocks).astype(jnp.float32)
-    return value.ravel()
-
-
-def _own(entry: Entry, value: Array) -> Array:
-    leading = value.shape[: value.ndim - len(entry.shape)]
-    if entry.kind != "image":
-        value = _chosen(entry.choices, value) if entry.choices else value
-        return value.reshape(*leading, *entry.source_shape)
-    others = [side for axis, side in enumerate(entry.source_shape) if axis not in entry.image_axes]
-    value = value.reshape(*value.shape[:-1], *others)
-    places = functools.partial(np.add, len(leading))
-    value = jnp.moveaxis(value, places((0, 1)), places(entry.image_axes))
-    return value if entry.image_scale == 1 else value / entry.image_scale
-
-
-def _chosen(choices: Choices, scores: Array) -> Array:
-    """The best value of each element, [..., len(counts)], given `scores`, [..., sum(counts)]."""
-    edges = itertools.pairwise(itertools.accumulate(choices.counts, initial=0))
-    best = [scores[..., start:stop].argmax(-1) for start, stop in edges]
-    return jnp.stack(best, -1) + np.array(choices.starts, np.int32)
 
 
 def _fits(shape: tuple[int, ...], pattern: tuple[int | str, ...]) -> bool:

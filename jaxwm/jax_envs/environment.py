@@ -18,7 +18,7 @@ from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import FINAL_SUCCESS, SUCCESS_KEYS
 from jaxwm.envs.simulators import StepResult, resized_frame
 from jaxwm.envs.spaces import read_spec
-from jaxwm.envs.spec import ActionSpec, Choices, Entry
+from jaxwm.envs.spec import ActionSpec, Entry
 from jaxwm.errors import UserError
 from jaxwm.jax_envs import forms
 from jaxwm.jax_envs.forms import Form, StateForm, Transition, adapt
@@ -40,41 +40,10 @@ def find_entry(entry: Entry, observation: PyTree) -> jax.Array:
     return value.reshape(entry.source_shape)
 
 
-def encode_entry(entry: Entry, value: jax.Array) -> jax.Array:
-    """`value`, [*source_shape], as agents see it, [*shape]."""
-    if entry.kind == "image":
-        if value.dtype != np.uint8 or entry.image_scale != 1:
-            value = jnp.clip(jnp.rint(value * entry.image_scale), 0, 255).astype(np.uint8)
-        return jnp.moveaxis(value, entry.image_axes, (0, 1)).reshape(entry.shape)
-    if entry.choices:
-        return _one_hot(entry.choices, value.ravel() - np.array(entry.choices.starts))
-    return value.ravel().astype(np.float32)
-
-
-def fits_entry(entry: Entry, value: jax.Array, must_be_bytes: bool) -> jax.Array:
-    """Whether `Entry.convert` would accept a finite `value`, [*source_shape]."""
-    if choices := entry.choices:
-        indices = value.ravel() - np.array(choices.starts)
-        return ((indices % 1 == 0) & (indices >= 0) & (indices < np.array(choices.counts))).all()
-    if entry.kind != "image" or (value.dtype == np.uint8 and entry.image_scale == 1):
-        return jnp.array(True)
-    scaled = jnp.rint(value * entry.image_scale)
-    is_unscaled = (entry.image_scale == 1) & (value % 1 != 0).any() & (value.max() <= 1)
-    is_whole = entry.are_bytes(value) if must_be_bytes else ~is_unscaled
-    return is_whole & (scaled.min() >= 0) & (scaled.max() <= 255)
-
-
 def decode_action(spec: ActionSpec, action: jax.Array) -> jax.Array:
     """An agent's action, [size], in the environment's own units."""
     chex.assert_shape(action, (spec.size,))
-    if spec.choices:
-        blocks = jnp.split(action, np.cumsum(spec.choices.counts)[:-1])
-        values = jnp.stack([block.argmax() for block in blocks]) + np.array(spec.choices.starts)
-    else:
-        low, high = np.array(spec.low), np.array(spec.high)
-        values = jnp.clip((high + low) / 2 + action * ((high - low) / 2), low, high)
-    dtype = jax.dtypes.canonicalize_dtype(spec.source_dtype)
-    return values.astype(dtype).reshape(spec.source_shape)
+    return spec.for_environment(action).astype(jax.dtypes.canonicalize_dtype(spec.source_dtype))
 
 
 def random_action(spec: ActionSpec, key: jax.Array, mask: jax.Array | None = None) -> jax.Array:
@@ -84,14 +53,8 @@ def random_action(spec: ActionSpec, key: jax.Array, mask: jax.Array | None = Non
         return Categoricals.from_logits(scores, spec.choices.counts).mode()
     if spec.choices:
         counts = np.array(spec.choices.counts)
-        return _one_hot(spec.choices, jax.random.randint(key, counts.shape, 0, counts))
+        return spec.choices.one_hot(jax.random.randint(key, counts.shape, 0, counts))
     return jax.random.uniform(key, (spec.size,), minval=-1, maxval=1)
-
-
-def _one_hot(choices: Choices, indices: jax.Array) -> jax.Array:
-    owners = np.repeat(np.arange(len(choices.counts)), choices.counts)
-    places = np.concatenate([np.arange(count) for count in choices.counts])
-    return (indices[owners] == places).astype(np.float32)
 
 
 # A JAX environment's state as plain arrays, which a loop can carry and a checkpoint can hold.
@@ -237,10 +200,9 @@ class JaxEnvironment:
         """Raises `UserError` for an outcome's `misfit`, unless that is 0."""
         if misfit:
             entry = self.spec.stored[misfit - 1]
-            expected = f"values within {entry.choices}"
-            if entry.kind == "image":
-                expected = f"pixels from 0 to {255 / entry.image_scale:g}"
-                expected += ", in 256 levels unless env.images names it" * (not self._config.images)
+            expected = entry.expected
+            if entry.kind == "image" and not self._config.images:
+                expected += ", in 256 levels unless env.images names it"
             raise UserError(f"{self._config.name}: observation {entry.key!r}: expected {expected}")
 
     @functools.cached_property
@@ -271,13 +233,16 @@ class JaxEnvironment:
         """The encoded observation, whether it is finite and fits, and an `Stepped`'s `misfit`."""
         entries = self.spec.stored
         values = [find_entry(entry, observation) for entry in entries]
-        encoded = {x.key: encode_entry(x, v) for x, v in zip(entries, values, strict=True)}
-        must_be_bytes = self._config.images is None
-        pairs = zip(entries, values, strict=True)
-        fits = jnp.stack([fits_entry(x, value, must_be_bytes) for x, value in pairs])
+        encoded = {x.key: x.for_agent(v) for x, v in zip(entries, values, strict=True)}
+        fits = jnp.array(list(map(self._fits, entries, values)))
         is_finite = all_finite(values)
         misfit = jnp.where(is_finite & ~fits.all(), 1 + fits.argmin(), 0)
         return encoded, is_finite & fits.all(), misfit
+
+    def _fits(self, entry: Entry, value: jax.Array) -> Array:
+        is_guessed_image = entry.kind == "image" and self._config.images is None
+        must_be_bytes = is_guessed_image and (value.dtype != np.uint8 or entry.image_scale != 1)
+        return entry.fits(value) & (entry.are_bytes(value) if must_be_bytes else True)
 
 
 def reset_key(seed: Array) -> jax.Array:

@@ -164,6 +164,7 @@ def _start_pulse(store: Any, process: int) -> None:
                     publish(count)
                     return
 
+    publish(0)  # Otherwise a host that dies at once would have no pulse to miss.
     thread = threading.Thread(target=beat, name="pulse", daemon=True)
     thread.start()
     # These run in reverse, and before JAX shuts its client down.

@@ -19,6 +19,7 @@ from jaxwm import files, redaction
 from jaxwm.aliases import Json, Settings
 from jaxwm.errors import UserError, unknown
 from jaxwm.reporting import metrics
+from jaxwm.runs.status import runs_in
 from jaxwm.settings import key_matches
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,6 @@ _IMAGE_KEYS = ("*.crop", "*.padding", "*.keep_edges")
 _TASK_KEYS = ("env.options.*", "env.task_vector")
 # These change what a return means, so they are shown even between configs of different names.
 _SCORING_KEYS = ("env.time_limit", "env.distraction.difficulty", "evaluation.max_steps")
-# A folder of runs may hold one for each seed.
-_MAX_DEPTH = 2
 
 
 @dataclasses.dataclass
@@ -111,21 +110,14 @@ def _runs(paths: Sequence[Path], left_out: dict[Path, str]) -> list[Path]:
     for path in paths:
         if not path.exists():
             raise UserError(f"{path} does not exist")
-        by_place |= {files.place_of(run): run for run in _runs_in(path, _MAX_DEPTH, left_out)}
+        if not (runs := runs_in(path)):
+            left_out[path] = "is not a run folder"
+        for run in runs:
+            if (run / metrics.FILE_NAME).is_file():
+                by_place[files.place_of(run)] = run
+            else:
+                left_out[run] = "has logged nothing"
     return list(by_place.values())
-
-
-def _runs_in(path: Path, depth: int, left_out: dict[Path, str]) -> list[Path]:
-    if (path / "config.json").is_file():
-        if (path / metrics.FILE_NAME).is_file():
-            return [path]
-        left_out[path] = "has logged nothing"
-        return []
-    inside = [child for child in files.children(path) if child.is_dir()] if depth else []
-    reasons: dict[Path, str] = {}
-    runs = [run for child in inside for run in _runs_in(child, depth - 1, reasons)]
-    left_out |= reasons if runs else {path: "is not a run folder"}
-    return runs
 
 
 def _curve(folder: Path, metric: str, names: set[str]) -> Curve:

@@ -37,8 +37,6 @@ from jaxwm.settings import (
 
 log = logging.getLogger(__name__)
 
-# How a preset with no variant runs: as in its paper on a CPU, and arranged for speed elsewhere.
-
 # One of these means nothing without the other: 100 updates every 1,000 steps, or 1 every 10.
 _UPDATE_RATE = frozenset({"schedule.every", "schedule.updates"})
 
@@ -101,7 +99,7 @@ Changes = Mapping[str, Any]  # New values, by dotted key.
 Context = Literal["offline", "policy", "random", "mismatched"]
 
 # A default may depend on another, as a decay does on a period that follows the action repeat.
-_DEFAULTS_DEPTH = 3
+_MAX_DEFAULTS_DEPTH = 10
 _BUDGETS = "steps", "updates"
 _IF_PLAYED = Needs("plays_policies", "evaluation.contexts lacks policy")
 # Makes a field that is not a setting.
@@ -216,6 +214,13 @@ class Source:
     code: Sources = dataclasses.field(default_factory=dict)  # The user's own files.
 
 
+class Derived(NamedTuple):
+    """The value that a default has given a key, and the one that this has replaced."""
+
+    value: object
+    base: object
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     """What a config file's `get_config` returns."""
@@ -254,12 +259,12 @@ class Config:
     warm_start: WarmStartConfig = WarmStartConfig()
     scaling: ScalingConfig = ScalingConfig()
 
-    # The rest are not settings. These serve `override`.
+    # The rest are not settings. `_resolve` explains the first five.
     _defaults: Callable[["Config"], Changes] | None = _hidden(default=None)
-    _chosen: frozenset[str] = _hidden(default=frozenset())  # Set by hand.
-    _pinned: frozenset[str] = _hidden(default=frozenset())  # Set in any way since `with_defaults`.
-    _displaced: tuple[tuple[str, object], ...] = _hidden(default=())  # What defaults have replaced.
-    _resolved: tuple[tuple[str, object], ...] = _hidden(default=())
+    _explicit: frozenset[str] = _hidden(default=frozenset())  # Set since `with_defaults`.
+    _chosen: frozenset[str] = _hidden(default=frozenset())  # Set by hand, and not by a preset.
+    _derived: Mapping[str, Derived] = _hidden(default_factory=dict)
+    _is_complete: bool = _hidden(default=False)
     source: Source = _hidden(default=Source())
     # See `migrations`.
     revision: int = _hidden(default=migrations.REVISION)
@@ -284,7 +289,7 @@ class Config:
         if not name:
             fast = settings.override(config, variants["accelerator"])
             arrangement = Arrangement.between(settings.flatten(config), settings.flatten(fast))
-        return dataclasses.replace(config, arrangement=arrangement)
+        return config._resolve({}, arrangement=arrangement)
 
     @property
     def is_for_accelerator(self) -> bool:
@@ -313,7 +318,8 @@ class Config:
         """A copy that stays as it is on a CPU, or on a GPU or TPU. A variant is the same on all."""
         if not self.arrangement.is_open:
             return self
-        return self._changed({}, dataclasses.replace(self.arrangement, choice=for_accelerator))
+        chosen = dataclasses.replace(self.arrangement, choice=for_accelerator)
+        return self._resolve({}, arrangement=chosen)
 
     def with_defaults(self, defaults: Callable[["Config"], Changes] = lambda _: {}) -> Self:
         """Applies `defaults(config)`, by dotted key, now and after every `override`.
@@ -321,16 +327,9 @@ class Config:
         A key that it leaves out for some task has its earlier value there. Atari and Crafter also
         get their published frames and action repeat.
         """
-        if self._resolved:
-            return self._unresolved().with_defaults(defaults).resolved()
-        current = settings.flatten(self)
-        arranged = self.arrangement.values(self.is_for_accelerator, self.env)
-        arrangement = self.arrangement.leaving(k for k, x in arranged.items() if current[k] != x)
-        config = dataclasses.replace(self, _defaults=defaults, arrangement=arrangement)
-        config = dataclasses.replace(
-            config, _chosen=frozenset(), _pinned=frozenset(), _displaced=()
-        )
-        return config._following(set())
+        base = self._resolve({}, _is_complete=False)
+        fresh = dataclasses.replace(base, _explicit=frozenset(), _chosen=frozenset(), _derived={})
+        return fresh._resolve({}, _defaults=defaults, _is_complete=self._is_complete)
 
     def with_agent(self, kind: type[AgentConfig]) -> Self:
         """A copy whose agent is of a subclass of this one's, with all the settings that it has."""
@@ -346,40 +345,54 @@ class Config:
 
     def preset(self, changes: Changes) -> Self:
         """Like `override`, but a key that turns out to do nothing is let pass."""
-        return self._changed(changes, self.arrangement.leaving(changes))
-
-    def _changed(self, changes: Changes, arrangement: Arrangement) -> Self:
-        if self._resolved:
-            return self._unresolved()._changed(changes, arrangement).resolved()
-        current = settings.flatten(self)
-        fixed = {key for key, value in self._usual().items() if current[key] != value}
-        config = dataclasses.replace(settings.override(self, changes), arrangement=arrangement)
-        if self._defaults:
-            config = dataclasses.replace(config, _pinned=self._pinned.union(changes))
-        return config._following(fixed | self._chosen | config._pinned | changes.keys())
+        return self._resolve(changes)
 
     def resolved(self) -> Self:
         """A copy with a value for each key that is left to the task, such as `env.camera`."""
-        config = self._unresolved()
-        current = settings.flatten(config)
-        env, agent = config.env, config.agent
+        return self._resolve({}, _is_complete=True)
+
+    def _resolve(self, changes: Changes, **fields: Any) -> Self:
+        """A copy with `changes`, and with other hidden `fields`.
+
+        A key has its explicit value, or else its default for the task and the devices, or else its
+        base value. Once the config is complete, one that is still none follows from the others.
+        """
+        current = settings.flatten(self)
+        derived = {key: x for key, x in self._derived.items() if key in current}
+        # A value that has been changed with `dataclasses.replace` is explicit too.
+        undone = {key: x.base for key, x in derived.items() if current[key] == x.value}
+        given = (derived.keys() - undone.keys()) | changes.keys()
+        base = dataclasses.replace(settings.override(self, undone | dict(changes)), **fields)
+        explicit, arrangement = base._explicit | given, base.arrangement.leaving(given)
+        config = base = dataclasses.replace(base, _explicit=explicit, arrangement=arrangement)
+        usual: Changes = {}
+        for _ in range(_MAX_DEFAULTS_DEPTH):
+            earlier, usual = usual, {k: x for k, x in config._usual().items() if k not in explicit}
+            if usual == earlier:
+                break
+            config = settings.override(base, usual)
+        if config._is_complete:
+            config = settings.override(config, config._in_place_of_none())
+        before, after = settings.flatten(base), settings.flatten(config)
+        keys = [key for key in before if key in usual or before[key] != after[key]]
+        return dataclasses.replace(config, _derived={k: Derived(after[k], before[k]) for k in keys})
+
+    def _usual(self) -> Changes:
+        """The defaults that follow from the devices and from the task."""
+        by_task = {**self._defaults(self), **game_defaults(self.env)} if self._defaults else {}
+        return {**self.arrangement.values(self.is_for_accelerator, self.env), **by_task}
+
+    def _in_place_of_none(self) -> Changes:
+        agent, current = self.agent, settings.flatten(self)
         usual = {
-            "env.camera": env.camera_id,
+            "env.camera": self.env.camera_id,
             "env.action_mask": not agent.takes_raw_inputs,
             "env.privileged_state": not agent.takes_raw_inputs,
-            "scaling.observations": config.is_scaled_by_default,
-            "scaling.rewards": config.is_scaled_by_default and agent.learns_from_rewards,
-            **agent.defaults_for(env),
+            "scaling.observations": self.is_scaled_by_default,
+            "scaling.rewards": self.is_scaled_by_default and agent.learns_from_rewards,
+            **agent.defaults_for(self.env),
         }
-        changes = {key: value for key, value in usual.items() if current[key] is None}
-        config = settings.override(config, changes)
-        return dataclasses.replace(config, _resolved=tuple(changes.items()))
-
-    def _unresolved(self) -> Self:
-        """Undoes `resolved`, so that those keys can follow another task."""
-        current = settings.flatten(self)
-        untouched = [key for key, value in self._resolved if current.get(key) == value]
-        return dataclasses.replace(settings.override(self, dict.fromkeys(untouched)), _resolved=())
+        return {key: value for key, value in usual.items() if current[key] is None}
 
     def checked(self) -> Self:
         """A resolved copy, once every type and range holds and no sections conflict."""
@@ -402,7 +415,7 @@ class Config:
         """A copy with the `stored` values of these keys, unless they were set by hand."""
         old = settings.flatten(stored)
         values = {key: old[key] for key in keys if key not in self._chosen}
-        return self._unresolved().preset(values).resolved()
+        return self.preset(values).resolved()
 
     def under_defaults_of(self, stored: "Config", spec: Spec, keys: Set[str]) -> Self:
         """A copy that keeps the `stored` value of each of `keys` whose default has changed."""
@@ -430,21 +443,6 @@ class Config:
         if parts := self.warm_start.parts:
             places["warm_start.parts"] = {k: files.place_of(str(x)) for k, x in parts.items()}
         return places
-
-    def _usual(self) -> Changes:
-        """The defaults that follow from the devices and from the task."""
-        by_task = {**self._defaults(self), **game_defaults(self.env)} if self._defaults else {}
-        return {**self.arrangement.values(self.is_for_accelerator, self.env), **by_task}
-
-    def _following(self, fixed: Set[str]) -> Self:
-        config = self
-        displaced = {key: value for key, value in self._displaced if key not in fixed}
-        for _ in range(_DEFAULTS_DEPTH):
-            current, usual = settings.flatten(config), config._usual()
-            free = {key: value for key, value in usual.items() if key not in fixed}
-            config = settings.override(config, displaced | free)
-            displaced = {key: displaced.get(key, current[key]) for key in free if key in current}
-        return dataclasses.replace(config, _displaced=tuple(displaced.items()))
 
     def __getstate__(self) -> dict[str, Any]:
         # Presets give their defaults as local functions, which plain pickle refuses.

@@ -1,15 +1,17 @@
 """Steps the training environments, one decision in each per tick, and fills the replay."""
 
+import abc
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxwm.agents.schedule import Phase
 from jaxwm.aliases import Array, Json, PyTree
 from jaxwm.data import rows
 from jaxwm.data.replay import Replay
@@ -23,6 +25,7 @@ from jaxwm.inference.actor import Actor, RandomActor, require_finite
 from jaxwm.parallel.hosts import Hosts
 from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import random_streams, weights
+from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
 
 log = logging.getLogger(__name__)
@@ -55,8 +58,60 @@ class Decision(NamedTuple):
     extras: dict[str, np.ndarray]  # [N, ...].
 
 
-class Collector:
-    """Collects steps. A host steps the environments of its pool, and keeps the counters of all.
+class Prompts(NamedTuple):
+    """What a collector may ask of the loop."""
+
+    policy: Callable[[], PyTree]
+    await_updates: Callable[[], None]
+    run_jobs: Callable[[], None] | None  # Given if updates overlap the environments' steps.
+
+
+class Collector(abc.ABC):
+    """Plays the training episodes, and puts their rows into the replay."""
+
+    counters: Any  # A dataclass with `ticks`, `env_steps` and `physics_errors`.
+
+    @abc.abstractmethod
+    def advance(
+        self, phase: Phase, position: int, loop: Prompts, stopwatch: Stopwatch
+    ) -> list[dict[str, float]]:
+        """Plays one tick or more, and returns rows of metrics of the episodes that have ended."""
+
+    @property
+    @abc.abstractmethod
+    def first_observation(self) -> Observation:
+        """What the first environment shows."""
+
+    @abc.abstractmethod
+    def arrays_by_env(self) -> dict[str, np.ndarray]:
+        """What a checkpoint keeps of each of this host's environments, [N, ...]."""
+
+    @abc.abstractmethod
+    def restore(self, counters: Json, arrays: Mapping[str, np.ndarray], source: Path) -> None:
+        """Takes up a saved state. `rebuild_episodes` must follow before the next tick."""
+
+    def other_arrays(self) -> dict[str, np.ndarray]:
+        """What else a checkpoint keeps."""
+        return {}
+
+    def rebuild_episodes(self) -> None:  # noqa: B027
+        """Brings each environment back to where it was saved, or else truncates its episode."""
+
+    def begin(self, phase: Phase, first_tick: int) -> None:  # noqa: B027
+        """Takes up a collecting phase, which has started at this tick of the run."""
+
+    @property
+    def fuses(self) -> bool:
+        """Whether it makes the present phase's job itself, inside the calls that collect."""
+        return False
+
+    def catch_up(self, phase: Phase, stopwatch: Stopwatch) -> Iterator[None]:
+        """Makes what is left of that job's due calls, and yields after each compiled one."""
+        return iter(())
+
+
+class HostCollector(Collector):
+    """A host steps the environments of its pool, and keeps the counters of all.
 
     Nothing changes until every environment has answered, so a fault leaves a state to save.
 
@@ -64,12 +119,15 @@ class Collector:
     until the tick is over, so that a run which stops in between resumes with the same.
     """
 
-    def __init__(self, pool: Pool, actor: Actor, replay: Replay, seed: int, hosts: Hosts) -> None:
+    def __init__(
+        self, config: Config, pool: Pool, actor: Actor, replay: Replay, hosts: Hosts
+    ) -> None:
         count = pool.config.count
+        self._random_ticks = config.schedule.random_steps / (count * config.env.action_repeat)
         self._pool = pool
         self._actor = actor
         self._replay = replay
-        self._seed = seed
+        self._seed = config.seed
         self._hosts = hosts
         self._held = hosts.held(count)
         self.counters = CollectorCounters([0] * count, [0] * count, [None] * count)
@@ -80,22 +138,22 @@ class Collector:
         # The replay cannot stand in for these: a long episode may have overwritten its own start.
         self._actions: list[list[np.ndarray]] = [[] for _ in range(count)]
 
-    def tick(
-        self,
-        policy: PyTree,
-        stopwatch: Stopwatch,
-        while_acting: Callable[[], None] = lambda: None,
-        while_stepping: Callable[[], None] | None = None,
-    ) -> list[EpisodeStats]:
-        """Acts with `policy`, or at random without one, and returns the episodes that ended."""
+    @property
+    def first_observation(self) -> Observation:
+        return self.observations[0]
+
+    def advance(
+        self, phase: Phase, position: int, loop: Prompts, stopwatch: Stopwatch
+    ) -> list[dict[str, float]]:
+        policy = None if self.counters.ticks < self._random_ticks else loop.policy()
         with stopwatch("env"):
             running = self._start_episodes()
         with stopwatch("env" if policy is None else "act"):
-            decision = self.decision or self._decide(policy, running, while_acting)
-        if while_stepping:
+            decision = self.decision or self._decide(policy, running, loop.await_updates)
+        if loop.run_jobs:
             self.decision = decision
         with stopwatch("env"):
-            results = self._from_all_hosts(self._step(decision, while_stepping))
+            results = self._from_all_hosts(self._step(decision, loop.run_jobs))
         counters = self.counters
         for index, (step, _, _) in results.items():
             self._count_if_failed(index, step)
@@ -111,13 +169,12 @@ class Collector:
                 counters.env_steps += step.simulator_steps
                 if step.is_last:
                     counters.failures_in_a_row[index] = 0
-                    ended.append(running[index])
+                    ended.append({f"train/{k}": x for k, x in running[index].values().items()})
             if isinstance(step, PhysicsFailure) or step.is_last:
                 counters.tallies[index] = None
         return ended
 
     def arrays_by_env(self) -> dict[str, np.ndarray]:
-        """What a checkpoint keeps of each of this host's environments, [N, ...]."""
         decision = weights.copied_arrays(_DECISION, self.decision)
         return weights.copied_arrays(_CARRY, self.carry) | decision
 
@@ -126,8 +183,6 @@ class Collector:
         return {f"{_ACTIONS}{i}": np.stack(x) for i, x in enumerate(self._actions) if x}
 
     def restore(self, counters: Json, arrays: Mapping[str, np.ndarray], source: Path) -> None:
-        """Takes up a saved state. `rebuild_episodes` must follow before the next tick."""
-
         def own_part(prefix: str, like: PyTree) -> PyTree:
             stored = weights.under(prefix, arrays)
             tree = weights.fill_arrays(like, weights.array_names(like), stored, source)
@@ -149,7 +204,6 @@ class Collector:
         self._actions = [list(actions.get(str(index), ())) for index in range(len(running))]
 
     def rebuild_episodes(self) -> None:
-        """Brings each environment back to where it was saved, or else truncates its episode."""
         running = self.counters.tallies
         cut = [i for i in self._pool.numbers if (x := running[i]) and not self._rebuild(i, x)]
         for index in itertools.chain(*self._hosts.gather(cut)):

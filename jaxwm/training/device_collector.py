@@ -27,6 +27,7 @@ from jaxwm.runs import random_streams, weights
 from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
 from jaxwm.training import memory
+from jaxwm.training.collector import Collector, Prompts
 from jaxwm.training.learner import Learner
 from jaxwm.training.rollouts import Learning, Rollout, RoundPlanner, Rounds, Tick, first_rows
 
@@ -122,8 +123,8 @@ class Counters:
     has_fused: bool | None = None  # Whether updates have drawn their batches inside the calls.
 
 
-class DeviceCollector:
-    """Collects steps. A host keeps its own environments on its devices, and their rows."""
+class DeviceCollector(Collector):
+    """A host keeps its own environments on its devices, and their rows."""
 
     def __init__(
         self, config: Config, pool: Pool, agent: Agent, learner: Learner, devices: Devices
@@ -145,7 +146,6 @@ class DeviceCollector:
         self._first_tick = 0
 
     def begin(self, phase: Phase, first_tick: int) -> None:
-        """Takes up a collecting phase, which has started at this tick of the run."""
         counters = self.counters
         may_fuse = memory.may_fuse(self._config, self._replay, self._devices, counters.has_fused)
         self._planner = RoundPlanner(
@@ -163,26 +163,24 @@ class DeviceCollector:
 
     @property
     def fuses(self) -> bool:
-        """Whether the present phase's job is made inside the same calls."""
         return self.planner.job is not None
 
     @property
     def first_observation(self) -> Observation:
-        """What the first environment shows."""
         return {key: np.asarray(x)[0] for key, x in self._copies.episodes.observation.items()}
 
     def catch_up(self, phase: Phase, stopwatch: Stopwatch) -> Iterator[None]:
-        """Makes what is left of the fused job's due calls, and yields after each compiled one."""
         while rounds := self.planner.backlog(self._tick, self._done(phase)):
             self._call(phase, rounds, None, stopwatch)
             yield
 
     def advance(
-        self, phase: Phase, position: int, policy: PyTree, stopwatch: Stopwatch
+        self, phase: Phase, position: int, loop: Prompts, stopwatch: Stopwatch
     ) -> list[dict[str, float]]:
-        """Plays up to the host's next task, and returns rows of metrics of the ended episodes."""
+        """Plays up to the host's next task."""
+        loop.await_updates()
         rounds = self.planner.next(self._tick, position, self._done(phase))
-        trajectory = self._call(phase, rounds, policy, stopwatch)
+        trajectory = self._call(phase, rounds, loop.policy(), stopwatch)
         with stopwatch("data"):
             trajectory = jax.tree.map(lambda x: x[: rounds.repeats * rounds.ticks], trajectory)
             return self._take_in(trajectory, rounds.is_random)
@@ -199,16 +197,10 @@ class DeviceCollector:
         return self._programs[name]
 
     def arrays_by_env(self) -> dict[str, np.ndarray]:
-        """What a checkpoint keeps of each of this host's environments, [N, ...]."""
         totals = weights.copied_arrays(_TOTALS, self._totals)
         return weights.copied_arrays(_COPIES, self._copies) | totals
 
-    def other_arrays(self) -> dict[str, np.ndarray]:
-        """No arrays: `arrays_by_env` holds the episodes whole."""
-        return {}
-
     def restore(self, counters: Json, arrays: Mapping[str, np.ndarray], source: Path) -> None:
-        """Takes up a saved state."""
         own = slice(self._numbers.start, self._numbers.stop)
         stored = {name: x[own] for name, x in weights.under(_COPIES, arrays).items()}
         if not stored:
@@ -225,9 +217,6 @@ class DeviceCollector:
             log.warning("The environment's state has other arrays now, so episodes start anew.")
             copies = copies._replace(resets=stored["resets"])
         self._copies = self._devices.keep(copies)
-
-    def rebuild_episodes(self) -> None:
-        """Does nothing, since a checkpoint holds the episodes under way."""
 
     @property
     def _tick(self) -> int:

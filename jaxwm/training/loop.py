@@ -18,7 +18,7 @@ from jaxwm.reporting.metrics import PHASE_MARK
 from jaxwm.runs import random_streams
 from jaxwm.runs.checkpoints import Saver
 from jaxwm.runs.status import Heartbeat
-from jaxwm.training.device_collector import DeviceCollector
+from jaxwm.training.collector import Prompts
 from jaxwm.training.reporter import NullReporter, Reporter
 from jaxwm.training.run import Run
 
@@ -157,7 +157,7 @@ class Loop:
     def _calls_due(self, phase: Phase) -> Iterator[None]:
         """Makes the compiled calls of the jobs that are due, and yields after each."""
         run = self._run
-        if phase.collects and isinstance(run.collector, DeviceCollector) and run.collector.fuses:
+        if phase.collects and run.collector.fuses:
             yield from run.collector.catch_up(phase, run.stopwatch)
             return
         position = run.scheduled_steps(phase) if phase.collects else run.position(phase)
@@ -194,24 +194,10 @@ class Loop:
 
     def _collect(self, phase: Phase, overlaps: bool) -> None:
         run = self._run
-        collector = run.collector
-        if isinstance(collector, DeviceCollector):
-            self._collect_on_devices(phase, collector)
-            return
-        is_random = run.scheduled_steps() < self._config.schedule.random_steps
-        policy = None if is_random else self._acting()
-        while_stepping = functools.partial(self._run_jobs, phase) if overlaps else None
-        for stats in collector.tick(policy, run.stopwatch, self._await_updates, while_stepping):
-            self._write({f"train/{name}": value for name, value in stats.values().items()})
-            self._reporter.progress.latest_return = stats.reward
-        self._reporter.show_live(run.pool, collector.observations[0])
-
-    def _collect_on_devices(self, phase: Phase, collector: DeviceCollector) -> None:
-        """All the ticks up to the next thing that the host must do."""
-        run = self._run
-        self._await_updates()
-        updates = run.learner.counters.updates
-        for row in collector.advance(phase, run.position(phase), self._acting(), run.stopwatch):
+        collector, updates = run.collector, run.learner.counters.updates
+        run_jobs = functools.partial(self._run_jobs, phase) if overlaps else None
+        prompts = Prompts(self._acting, self._await_updates, run_jobs)
+        for row in collector.advance(phase, run.position(phase), prompts, run.stopwatch):
             self._write(row)
             self._reporter.progress.latest_return = row["train/return"]
         if collector.fuses:

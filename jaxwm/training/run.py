@@ -30,7 +30,7 @@ from jaxwm.runs.checkpoints import Checkpoint, Checkpoints, Saver, Snapshot
 from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
 from jaxwm.training import memory
-from jaxwm.training.collector import Collector
+from jaxwm.training.collector import Collector, HostCollector
 from jaxwm.training.device_collector import DeviceCollector
 from jaxwm.training.learner import Learner, LearnerCounters
 
@@ -108,11 +108,11 @@ class Run:
                     "dataset.subsample, dataset.span and dataset.holdout"
                 )
         self.learner = Learner(self.agent, config, sources, devices)
-        self.collector: Collector | DeviceCollector
+        self.collector: Collector
         if pool.config.is_jax:
             self.collector = DeviceCollector(config, pool, self.agent, self.learner, devices)
         else:
-            self.collector = Collector(pool, self.actor, self.replay, config.seed, self.hosts)
+            self.collector = HostCollector(config, pool, self.actor, self.replay, self.hosts)
 
         self._files: list[chunks.File] = []  # Of the replay, as of the last save.
         self._starts: dict[str, Start] = {}  # Of the collecting phases that have begun.
@@ -161,8 +161,7 @@ class Run:
         if phase.collects:
             now = Start(self.collector.counters.ticks, self.env_steps)
             start = self._starts.setdefault(phase.name, now)
-            if isinstance(self.collector, DeviceCollector):
-                self.collector.begin(phase, start.ticks)
+            self.collector.begin(phase, start.ticks)
 
     def position(self, phase: Phase) -> int:
         """How far a phase has come, in its own unit."""
@@ -173,9 +172,9 @@ class Run:
         ends = [later.env_steps for later in self._starts.values() if later > start]
         return min(ends, default=self.env_steps) - start.env_steps
 
-    def scheduled_steps(self, phase: Phase | None = None) -> int:
-        """The steps of the run, or of a phase, if no episode had cut an action repeat short."""
-        ticks = self.collector.counters.ticks - (self._starts[phase.name].ticks if phase else 0)
+    def scheduled_steps(self, phase: Phase) -> int:
+        """The steps of a phase, if no episode had cut an action repeat short."""
+        ticks = self.collector.counters.ticks - self._starts[phase.name].ticks
         return ticks * self.config.env.count * self.config.env.action_repeat
 
     def has_finished(self, phase: Phase) -> bool:

@@ -66,10 +66,8 @@ def run_updates(
 
     def step(index: jax.Array, carry: tuple[Changes, Outcomes]) -> tuple[Changes, Outcomes]:
         before, outcomes = carry
-        after, metrics = update(changed(state, before), index.astype(count.dtype))
-        is_finite = all_finite((after, metrics))
-        kept = _choose(is_finite, after, before)
-        outcome = _outcome(job, metrics, is_finite)
+        result = update(changed(state, before), index.astype(count.dtype))
+        kept, outcome = _guarded(job, before, *result)
         return kept, jax.tree.map(lambda every, one: every.at[index].set(one), outcomes, outcome)
 
     zero = jnp.zeros_like(count)
@@ -91,9 +89,8 @@ def make_update(job: Job) -> Callable[[PyTree, PyTree, jax.Array], tuple[PyTree,
 
     def guarded(state: PyTree, batch: PyTree, key: jax.Array) -> tuple[PyTree, Outcomes]:
         before, _ = no_changes(update, state, batch, key)
-        after, metrics = update(state, batch, key)
-        is_finite = all_finite((after, metrics))
-        return changed(state, _choose(is_finite, after, before)), _outcome(job, metrics, is_finite)
+        kept, outcome = _guarded(job, before, *update(state, batch, key))
+        return changed(state, kept), outcome
 
     return guarded
 
@@ -103,11 +100,17 @@ def _batch_at(index: jax.Array, draw: Draw, batches: Rows) -> Rows:
     return batches.map(lambda x: x[index] if draw.kind == "windows" else x[index, : draw.size])
 
 
-def _choose(is_finite: jax.Array, after: Changes, before: Changes) -> Changes:
+def _guarded(
+    job: Job, before: Changes, after: Changes, metrics: Metrics
+) -> tuple[Changes, Outcomes]:
+    """The changes to keep, which are an update's own only if all is finite, and its outcome."""
+    is_finite = all_finite((after, metrics))
     # A GPU would ask the host which branch to take. A CPU would compile a kernel for every array.
     if is_for_cpu():
-        return jax.lax.cond(is_finite, lambda: after, lambda: before)
-    return jax.tree.map(functools.partial(jnp.where, is_finite), after, before)
+        kept = jax.lax.cond(is_finite, lambda: after, lambda: before)
+    else:
+        kept = jax.tree.map(functools.partial(jnp.where, is_finite), after, before)
+    return kept, _outcome(job, metrics, is_finite)
 
 
 def _outcome(job: Job, metrics: Metrics, is_finite: jax.Array) -> Outcomes:

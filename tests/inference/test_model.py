@@ -51,6 +51,8 @@ SETTINGS = {
         "schedule.batch_length": 8,
     },
     "tdmpc2": DECAY | {
+        "updates": 3000,
+        "agent.optimiser.decay_updates": 3000,
         "agent.model.hidden": 32,
         "agent.model.encoder": (32,),
         "agent.loss.reward": 3.0,

@@ -22,7 +22,7 @@ def test_observations_come_back_in_the_environments_own_form():
     encoded = units.read_observations(spec, batch, 3)
     np.testing.assert_equal(jax.device_get(units.own_observations(spec, encoded)), batch)
     for entry in spec.entries:
-        traced = units.agent_observation(entry, entry._find(samples[1]))
+        traced = jax.jit(entry.for_agent)(entry._find(samples[1]))
         np.testing.assert_array_equal(traced, entry.encode(samples[1]))
         np.testing.assert_array_equal(traced, encoded[entry.key][1])
 
@@ -41,5 +41,6 @@ def test_actions_come_back_in_the_environments_own_units(space):
     space.seed(0)
     actions = np.array([space.sample() for _ in range(6)])
     scaled = units.read_actions(spec, actions, ("T",))
-    np.testing.assert_allclose(units.own_actions(spec, scaled), actions, atol=1e-6)
+    np.testing.assert_allclose(jax.jit(spec.for_environment)(scaled), actions, atol=1e-6)
+    np.testing.assert_allclose(spec.decode(scaled), actions, atol=1e-6)
     np.testing.assert_allclose([spec.decode(x) for x in scaled], actions, atol=1e-6)

@@ -66,7 +66,7 @@ def test_conversions_equal_those_of_the_host(action):
     spec = read_spec(space := spaces.Dict(entries, seed=0), action, None)
     observation, scores = space.sample(), np.random.default_rng(0).normal(size=spec.action.size)
     for entry in spec.entries:
-        ours = environment.encode_entry(entry, environment.find_entry(entry, observation))
+        ours = entry.for_agent(environment.find_entry(entry, observation))
         np.testing.assert_array_equal(ours, entry.encode(observation), strict=True)
     np.testing.assert_allclose(
         environment.decode_action(spec.action, scores), spec.action.decode(scores), 1e-6

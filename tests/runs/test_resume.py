@@ -18,7 +18,7 @@ from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import run_folder
 from jaxwm.runs.checkpoints import Checkpoints
-from jaxwm.training.collector import Collector
+from jaxwm.training.collector import HostCollector, Prompts
 from tests import toys
 from tests.helpers import (
     QUIET,
@@ -226,8 +226,8 @@ class Flickering(toys.Flash):
 def test_frames_may_differ_on_resume_as_a_gpu_draws_them(offset, is_rebuilt, capsys):
     with Pool(EnvConfig(as_reference(Flickering), repeatable=True)) as pool:
         replay = Replay(layout(pool.spec), 10, 1)
-        running = Collector(pool, RandomActor(pool.spec), replay, 0, Devices().hosts)
-        running.tick(None, Stopwatch())
+        running = HostCollector(small(), pool, RandomActor(pool.spec), replay, Devices().hosts)
+        running.advance(None, 0, Prompts(None, lambda: None, None), Stopwatch())
         with mock.patch.object(Flickering, "offset", offset):
             running.rebuild_episodes()
     assert (running.counters.tallies[0] is not None) == is_rebuilt

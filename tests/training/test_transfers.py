@@ -21,7 +21,7 @@ from jaxwm.parallel.devices import Devices
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.training import memory
 from jaxwm.training.batches import Batches
-from jaxwm.training.collector import Collector
+from jaxwm.training.collector import HostCollector
 from jaxwm.training.learner import Learner
 from tests import helpers
 from tests.helpers import QUIET, assert_same_run, make_spec, random_rows, small, some_devices
@@ -52,7 +52,7 @@ def watching():
 
     Every compiled call and `device_put` is watched, and every way of reading a device's array.
     """
-    ticks, jit, put, tick = [collections.Counter()], jax.jit, jax.device_put, Collector.tick
+    ticks, jit, put, tick = [collections.Counter()], jax.jit, jax.device_put, HostCollector.advance
     array_type = type(jax.numpy.zeros(()))
 
     def note_uploads(arguments):
@@ -83,7 +83,7 @@ def watching():
     with (
         mock.patch.object(jax, "jit", watched_jit),
         mock.patch.object(jax, "device_put", watched_put),
-        mock.patch.object(Collector, "tick", watched_tick),
+        mock.patch.object(HostCollector, "advance", watched_tick),
         # On a CPU, NumPy reads an array's memory directly. All other readers ask for `_value`.
         mock.patch.object(np, "asarray", reading(np.asarray)),
         mock.patch.object(np, "array", reading(np.array)),
@@ -144,7 +144,7 @@ def test_without_a_copy_on_the_devices_batches_are_gathered_ahead_on_threads(tmp
 
 
 def test_training_goes_on_while_a_checkpoint_of_an_earlier_moment_is_written(tmp_path):
-    save, tick, has_moved_on = Checkpoints.save, Collector.tick, threading.Event()
+    save, tick, has_moved_on = Checkpoints.save, HostCollector.advance, threading.Event()
 
     def slow_save(checkpoints, step, *arguments):
         assert step != 50 or has_moved_on.wait(60)
@@ -158,7 +158,7 @@ def test_training_goes_on_while_a_checkpoint_of_an_earlier_moment_is_written(tmp
     config = small(steps=59, keep_checkpoints=9, replay__capacity=20)
     with (
         mock.patch.multiple(Checkpoints, save=slow_save),
-        mock.patch.object(Collector, "tick", noting),
+        mock.patch.object(HostCollector, "advance", noting),
     ):
         jaxwm.train(config, tmp_path / "held")
     (Checkpoints(tmp_path / "held").all()[0].path / "manifest.json").unlink()

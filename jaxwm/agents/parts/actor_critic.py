@@ -13,6 +13,8 @@ from jaxwm.agents.parts.preprocessing import Transitions
 from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState
 from jaxwm.aliases import Params
 from jaxwm.nn.heads import Features, NetworkConfig
+from jaxwm.nn.layers import Network
+from jaxwm.nn.losses import masked_mean
 from jaxwm.settings import FOR_IMAGES, Fraction, NonNegative, Period, Several, Updates
 
 # The new state, metrics, and the gradient of the critics' loss by `batch.obs`, for an encoder.
@@ -71,6 +73,7 @@ class ActorCritic(abc.ABC):
     """An off-policy algorithm over features: of observations, latent states or imagined steps."""
 
     config: ActorCriticConfig
+    critic: Network
     reports_gradients = False
 
     @abc.abstractmethod
@@ -86,6 +89,17 @@ class ActorCritic(abc.ABC):
         self, state: TrainState, batch: Transitions, target_obs: Features, key: jax.Array
     ) -> CriticUpdated:
         """One update. `target_obs` is `batch.next_obs`, or what a target encoder makes of it."""
+
+    def bellman_target(self, batch: Transitions, next_value: jax.Array) -> jax.Array:
+        """y = r + discount (1 - terminal) V(s'): [B]."""
+        future = self.config.discount * ~batch.is_terminal * next_value
+        return self.config.reward_scale * batch.reward + future
+
+    def critic_loss(self, critic: Params, obs: Features, batch: Transitions, y: jax.Array) -> Loss:
+        """sum_i (Q_i(s, a) - y)^2."""
+        q = self.critic(critic, obs, batch.action)
+        loss = masked_mean(((q - y) ** 2).sum(0), batch.weight)
+        return loss, {"loss/critic": loss, "critic/value": masked_mean(q[0], batch.weight)}
 
     def step_critic(
         self, state: TrainState, loss: Callable[..., Loss], batch: Transitions, target: jax.Array
