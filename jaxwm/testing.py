@@ -10,13 +10,14 @@ import numpy as np
 
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.aliases import PyTree
+from jaxwm.backend.platforms import jit
 from jaxwm.data.rows import Rows
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
 from jaxwm.evaluation.evaluate import evaluate
 from jaxwm.inference.actor import decide
 from jaxwm.inference.exporting import export
-from jaxwm.parallel.devices import Devices, jit
+from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.runs import run_folder, weights
 from jaxwm.runs.checkpoints import Checkpoints

@@ -13,7 +13,7 @@ import hypothesis
 import jax
 import pytest
 
-from jaxwm.parallel.devices import QUICK_OPTIONS
+from jaxwm.backend.platforms import QUICK_OPTIONS
 from jaxwm.parallel.process import run_cpu_calls_in_place
 from jaxwm.reporting.console import show_messages
 

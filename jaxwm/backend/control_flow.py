@@ -1,12 +1,14 @@
 """Branches, scans and maps, each in the form that suits the device."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 from jax.sharding import PartitionSpec
 
@@ -40,11 +42,6 @@ def divided(tree: PyTree) -> PyTree:
     if count == 1 or len(jax.tree.leaves(tree)[0]) % count:
         return tree
     return jax.lax.with_sharding_constraint(tree, PartitionSpec(AXIS))
-
-
-def after_reshape(tree: PyTree) -> PyTree:
-    """`tree` unchanged. A CPU does not vectorise arithmetic that is fused with a new layout."""
-    return jax.lax.optimization_barrier(tree) if is_for_cpu() else tree
 
 
 # A branch that suits the device, and still saves its work when several runs are batched.
@@ -126,15 +123,32 @@ Step = Callable[[Params, Carry, PyTree], tuple[Carry, PyTree]]
 
 # Compiling takes longer with every step that is written out.
 _MAX_UNROLLED_STEPS = 32
+_COSTLY = "costly"
+
+
+def costly(x: jax.Array) -> jax.Array:
+    """`x`, marked so that the backward pass of a loop on a CPU does not compute it again."""
+    return checkpoint_name(x, _COSTLY)
+
+
+def _keeping_products(step: Callable) -> Callable:
+    """`step`, whose backward pass repeats its cheap arithmetic. That costs less than storing it."""
+    policies = jax.checkpoint_policies
+    policy = policies.save_from_both_policies(
+        policies.dots_saveable, policies.save_only_these_names(_COSTLY)
+    )
+    return jax.checkpoint(step, prevent_cse=False, policy=policy)
 
 
 def unrolled_scan(
     step: Callable[[Carry, PyTree], tuple[Carry, PyTree]], start: Carry, inputs: PyTree
 ) -> tuple[Carry, PyTree]:
     """`jax.lax.scan`, with steps written out so that they share the kernels that stack them."""
+    if is_for_cpu():
+        return jax.lax.scan(_keeping_products(step), start, inputs)
     length = len(jax.tree.leaves(inputs)[0])
     blocks = ceil_div(length, _MAX_UNROLLED_STEPS)
-    unroll = 1 if is_for_cpu() else max(length // blocks, 1)
+    unroll = max(length // blocks, 1)
     return jax.lax.scan(step, start, inputs, unroll=unroll)
 
 
@@ -147,7 +161,7 @@ def recur(step: Step[Carry], params: Params, start: Carry, inputs: PyTree) -> Py
     gradient is then one product over all steps, which devices sum once and not at every step.
     """
     if is_for_cpu():
-        return jax.lax.scan(functools.partial(step, params), start, inputs)[1]
+        return unrolled_scan(functools.partial(step, params), start, inputs)[1]
     return _recur(step, params, start, inputs)
 
 
@@ -204,14 +218,10 @@ def count_slices(batch: int, time: int, frames_per_slice: int) -> int:
 
 
 def map_slices(function: Network, slices: int, params: Params, xs: PyTree) -> jax.Array:
-    """`function(params, xs)` from a tree of [B, T, ...] to [B, T, ...].
-
-    The backward pass computes each slice's activations again, which costs less than storing them.
-    """
+    """`function(params, xs)` from a tree of [B, T, ...] to [B, T, ...]."""
     if slices == 1:
         return function(params, xs)
-    one_slice = jax.checkpoint(functools.partial(function, params), prevent_cse=False)
-    ys = jax.lax.map(one_slice, _split(xs, slices))
+    ys = jax.lax.map(_keeping_products(functools.partial(function, params)), _split(xs, slices))
     return ys.swapaxes(0, 1).reshape(ys.shape[1], -1, *ys.shape[3:])
 
 
@@ -239,18 +249,24 @@ def sum_slices(
     return _sum(function, params, _split(xs, slices), _split(targets, slices))
 
 
+def map_members(function: Network, members: Params, inputs: PyTree) -> jax.Array:
+    """`function(member, its inputs)` for each of a small ensemble, [M, ...]."""
+    if not is_for_cpu():
+        return jax.vmap(function)(members, inputs)
+    count = len(jax.tree.leaves(members)[0])
+    own = (jax.tree.map(operator.itemgetter(i), (members, inputs)) for i in range(count))
+    return jnp.stack([function(*pair) for pair in own])
+
+
 def sum_members(function: Network, shared: PyTree, members: Params, constants: PyTree) -> jax.Array:
-    """The scalar `function(shared, members, constants)`, a sum over an ensemble of [M, ...].
+    """The sum of the scalar `function(shared, member, its constants)` over an ensemble, [M, ...].
 
     A CPU takes one member at a time, which spares it most of an update's fresh memory.
     """
-
-    def total(shared: PyTree, *sliced: PyTree) -> jax.Array:
-        return function(shared, *jax.tree.map(lambda x: x[0], sliced))
-
-    slices = len(jax.tree.leaves(members)[0]) if is_for_cpu() else 1
-    sliced = jax.tree.map(lambda x: x[None], (members, constants))
-    return sum_slices(total, slices, shared, *sliced)
+    constants = jax.lax.stop_gradient(constants)
+    if is_for_cpu():
+        return _sum(function, shared, members, constants)
+    return jax.vmap(function, (None, 0, 0))(shared, members, constants).sum()
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -9,10 +9,10 @@ from typing import Any
 from jaxwm import files
 from jaxwm.agents.base import Agent, Evaluation, Histograms, Report, Traces, Video
 from jaxwm.aliases import PyTree
+from jaxwm.backend.platforms import jit
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
 from jaxwm.evaluation.evaluator import Episode, Evaluator
-from jaxwm.parallel.devices import jit
 from jaxwm.reporting import figures, videos
 from jaxwm.reporting.console import optional
 from jaxwm.runs.config import Config, ReportConfig

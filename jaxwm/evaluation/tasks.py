@@ -15,6 +15,7 @@ import numpy as np
 from jaxwm import files, machine
 from jaxwm.agents.base import EMBEDDING, Agent, Report
 from jaxwm.aliases import Array, PyTree, Settings
+from jaxwm.backend.platforms import jit
 from jaxwm.data import rows
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.formats import native
@@ -29,7 +30,6 @@ from jaxwm.errors import UserError
 from jaxwm.evaluation.evaluator import SUCCESSES, Condition, Episode, Evaluator, columns
 from jaxwm.inference.actor import Actor, RandomActor
 from jaxwm.integers import round_up
-from jaxwm.parallel.devices import jit
 from jaxwm.reporting import figures
 from jaxwm.runs import random_streams, run_folder
 from jaxwm.runs.config import Config, Context

@@ -11,11 +11,12 @@ import numpy as np
 from jaxwm.agents.base import Agent, Decided
 from jaxwm.aliases import Array, PyTree
 from jaxwm.backend.arrays import Packed
+from jaxwm.backend.platforms import jit
 from jaxwm.data.rows import Layout, blank
 from jaxwm.envs.spec import Observation, Spec
 from jaxwm.errors import RunError
 from jaxwm.jax_envs.environment import JaxEnvironment, Physics, Stepped, random_action
-from jaxwm.parallel.devices import Devices, Program, jit, shapes_on
+from jaxwm.parallel.devices import Devices, Program, shapes_on
 from jaxwm.runs import random_streams as streams
 
 # Its name beside the agent's extras, none of which has a space in front.
@@ -94,6 +95,12 @@ class Actor:
         The carry stays on the devices. The rest comes in one transfer, after `meanwhile` has run.
         """
         inputs = program_inputs(carry, observations, seeds, decisions)
+        return self.act_on(policy, inputs, explore, meanwhile)
+
+    def act_on(
+        self, policy: PyTree, inputs: PyTree, explore: bool, meanwhile: Callable = lambda: None
+    ) -> tuple[np.ndarray, PyTree, dict[str, np.ndarray]]:
+        """`act`, for inputs that are stacked already, as by `program_inputs`."""
         packed, carry = self.programs[explore](policy, inputs)
         meanwhile()
         extras = packed.fetch()

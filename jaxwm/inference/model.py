@@ -14,10 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
+from jax.extend.core import jaxpr_as_fun
 
 from jaxwm import machine
 from jaxwm.agents.base import Agent, Outcome, Predictor
 from jaxwm.aliases import PyTree
+from jaxwm.backend.platforms import jit
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.dataset import Dataset
 from jaxwm.envs.config import episode_limit
@@ -26,7 +28,6 @@ from jaxwm.envs.spec import ActionSpec, Choices, Entry
 from jaxwm.errors import UserError
 from jaxwm.inference import units
 from jaxwm.integers import ceil_div
-from jaxwm.parallel.devices import jit
 from jaxwm.planning import cem
 from jaxwm.runs import run_folder
 from jaxwm.runs.weights import Weights, read_weights
@@ -102,6 +103,7 @@ class Model:
         self._observe = compiled(self._observed)
         self._roll_out = compiled(self._rolled_out)
         self._decode = compiled(self._decoded)
+        self._try_out = compiled(self._tried_out, static_argnames="decodes")
         self._features = compiled(predictor.features)
         #: The simulator steps that one of its steps stands for.
         self.action_repeat = weights.config.env.action_repeat
@@ -195,30 +197,25 @@ class Model:
             raise UserError("this model's actions are masked, so plan needs action_mask=")
         mask = self._spec.mask_in(units.read_mask(self._spec, None, action_mask, None))
 
-        def objective(sequences: jax.Array, _: jax.Array) -> jax.Array:
-            if mask is None or not mask.any():
-                return score(sequences)
-            is_masked = (sequences[:, 0] * (mask == 0)).any(-1)
-            return jnp.where(is_masked, -jnp.inf, score(sequences))
+        # The cost is traced anew for each plan, so it may read values that change between calls.
+        costs = cost and _traced_costs(cost)
+        inputs = self._weights, latent._arrays, None if mask is None or not mask.any() else mask
 
-        def score(sequences: jax.Array) -> jax.Array:
-            steps, _ = self._roll_out(self._weights, latent._arrays, sequences, None)
-            if not cost:
-                reached = jnp.cumprod(steps.continues[:, :-1], 1)
-                return steps.reward[:, 0] + jnp.sum(reached * steps.reward[:, 1:], 1)
-            observations = self._decode(self._weights, steps.latent)
-            return -_costs(cost, observations, action.for_environment(sequences))
+        def objective(sequences: jax.Array, _: object = None) -> jax.Array:
+            scores, rollouts = self._try_out(*inputs, sequences, decodes=bool(cost))
+            return costs(scores, *rollouts) if costs else scores
 
-        # The cost is not compiled in, so it may read values that change from call to call.
         space = cem.Categorical(action.choices.counts) if action.choices else cem.Continuous()
-        search = cem.CEMConfig(
-            horizon, iterations, candidates, max(int(_ELITE_SHARE * candidates), 1)
+        elites = max(int(_ELITE_SHARE * candidates), 1)
+        search = cem.CEMConfig(horizon, iterations, candidates, elites)
+        start, key = np.zeros((horizon, action.size), np.float32), _key(_seed(seed))
+        finalists = np.array(
+            cem.search(objective, space, start, key, search, cem.python_scan)[::-1]
         )
-        start = jnp.zeros((horizon, action.size))
-        best = cem.plan(objective, space, start, _key(_seed(seed)), search, cem.python_scan)
-        if jnp.isnan(best).any():
+        best = np.asarray(cem.winner(finalists, objective(finalists)))
+        if np.isnan(best).any():
             raise UserError("found no plan: every candidate's cost was infinite or NaN")
-        return action.decode(np.asarray(best))
+        return action.decode(best)
 
     def as_env(
         self,
@@ -266,6 +263,26 @@ class Model:
         by_step = jax.tree.map(lambda x: x.swapaxes(0, 1), latents)
         decoded = jax.lax.map(functools.partial(self._predictor.decode, weights), by_step)
         return units.own_observations(self._spec, {k: x.swapaxes(0, 1) for k, x in decoded.items()})
+
+    def _tried_out(
+        self, weights: PyTree, start: PyTree, mask: PyTree, sequences: jax.Array, decodes: bool
+    ) -> tuple[jax.Array, tuple]:
+        """The scores, [J], of `sequences`, [J, H, A], or if it `decodes` what their cost reads.
+
+        Either way, a sequence whose first action is masked scores minus infinity.
+        """
+        steps, _ = self._rolled_out(weights, start, sequences, None)
+        scores = jnp.zeros(len(sequences))
+        rollouts: tuple = ()
+        if decodes:
+            actions = self._spec.action.for_environment(sequences)
+            rollouts = self._decoded(weights, steps.latent), actions
+        else:
+            reached = jnp.cumprod(steps.continues[:, :-1], 1)
+            scores = steps.reward[:, 0] + jnp.sum(reached * steps.reward[:, 1:], 1)
+        if mask is not None:
+            scores = jnp.where((sequences[:, 0] * (mask == 0)).any(-1), -jnp.inf, scores)
+        return scores, rollouts
 
     def _latent(self, arrays: PyTree, is_batch: bool) -> LatentState:
         return LatentState(_fetched(self._features(arrays), is_batch), arrays, self._checksum)
@@ -323,10 +340,14 @@ def require_predictor(agent: Agent, weights: Weights) -> Predictor:
     return predictor
 
 
-def _costs(cost: Callable, observations: PyTree, actions: jax.Array) -> jax.Array:
-    """The user's cost of each of J rollouts, [J]."""
+def _traced_costs(cost: Callable) -> Callable[..., jax.Array]:
+    """A function that takes the user's cost of J rollouts off their scores, [J].
 
-    def checked(*rollout: PyTree) -> jax.Array:
+    It traces `cost` once for each J. Compiling it would take longer than a whole plan.
+    """
+    programs: dict[int, Callable] = {}
+
+    def lowered(score: jax.Array, *rollout: PyTree) -> jax.Array:
         value = cost(*rollout)
         if value is None:
             raise UserError("cost returned None; it must return one number")
@@ -334,15 +355,23 @@ def _costs(cost: Callable, observations: PyTree, actions: jax.Array) -> jax.Arra
             raise UserError(f"cost must return one number, not a {type(value).__name__}")
         if jnp.shape(value):
             raise UserError(f"cost must return one number, not {list(jnp.shape(value))}")
-        return jnp.asarray(value, jnp.float32)
+        return score - jnp.asarray(value, jnp.float32)
 
-    try:
-        return jax.vmap(checked)(observations, actions)
-    except jax.errors.JAXTypeError as error:
-        raise UserError(
-            "cost is traced by JAX, so it needs jax.numpy in place of NumPy, math or float(), and "
-            "jnp.where in place of if, min and max"
-        ) from error
+    def traced(*inputs: PyTree) -> Callable:
+        try:
+            return jaxpr_as_fun(jax.make_jaxpr(jax.vmap(lowered))(*inputs))
+        except jax.errors.JAXTypeError as error:
+            raise UserError(
+                "cost is traced by JAX, so it needs jax.numpy in place of NumPy, math or float(), "
+                "and jnp.where in place of if, min and max"
+            ) from error
+
+    def apply(scores: jax.Array, *rollouts: PyTree) -> jax.Array:
+        if len(scores) not in programs:
+            programs[len(scores)] = traced(scores, *rollouts)
+        return programs[len(scores)](scores, *jax.tree.leaves(rollouts))[0]
+
+    return apply
 
 
 def _size(tree: PyTree) -> int:

@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxwm.agents.base import EMBEDDING
 from jaxwm.aliases import PyTree
+from jaxwm.backend.platforms import jit
 from jaxwm.data.fitting import read_context
 from jaxwm.errors import UserError
 from jaxwm.inference import units
 from jaxwm.inference.actor import Actor, require_finite
-from jaxwm.parallel.devices import jit
 from jaxwm.runs.weights import Weights, read_weights
 
 _SEEDS = 2**32
@@ -54,7 +54,7 @@ class Policy:
         each (observation, action, reward, next observation, terminated). Without one it explores.
         """
         seeds = np.array(seed)
-        if seeds.ndim > 1 or not seeds.size or not all(0 <= x < _SEEDS for x in seeds.flat):
+        if seeds.ndim > 1 or not seeds.size or not ((seeds >= 0) & (seeds < _SEEDS)).all():
             raise UserError(f"seed must be from 0 to 2**32 - 1, or a list of such, not {seed}")
         own, decisions = (seeds, np.zeros_like(seeds)) if seeds.ndim else (seed, 0)
         state = PolicyState(own, decisions, self._actor.initial_carry(seeds.size))
@@ -101,12 +101,10 @@ class Policy:
             observation = units.with_clean_image(observation)
         batch = units.read_observations(self._spec, observation, count)
         batch |= units.read_mask(self._spec, observation, action_mask, count)
-        given = {} if state.embedding is None else {EMBEDDING: state.embedding}
-        observations = [{k: x[i] for k, x in batch.items()} | given for i in range(count or 1)]
-        counters = (np.ravel(x).tolist() for x in (state.seed, state.decisions))
-        actions, carry, _ = self._actor.act(
-            self._weights, carry, observations, *counters, explore=stochastic
-        )
+        if state.embedding is not None:
+            batch[EMBEDDING] = np.tile(state.embedding, (count or 1, 1))
+        counters = np.array([state.seed, state.decisions], np.uint32).reshape(2, -1).T
+        actions, carry, _ = self._actor.act_on(self._weights, (carry, batch, counters), stochastic)
         require_finite(actions)
         state = state._replace(decisions=state.decisions + 1, carry=carry)
         return self._spec.action.decode(actions if count else actions[0]), state

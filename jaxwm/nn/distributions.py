@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxwm.backend.layers import reshaped, unfused
+
 _INSIDE = 0.999
 # Leaves no probability, and unlike minus infinity gives no NaN in an entropy.
 _MASKED = -1e9
@@ -116,12 +118,13 @@ class OneHots(NamedTuple):
     @property
     def mean(self) -> jax.Array:
         """The probabilities."""
-        return jnp.exp(self.log_probabilities).reshape(*self.log_probabilities.shape[:-2], -1)
+        return reshaped(jnp.exp(self.log_probabilities), *self.log_probabilities.shape[:-2], -1)
 
     def sample(self, noise: jax.Array) -> jax.Array:
         """The sample for standard normal `noise`. It has the gradient of the mean."""
-        scores = self.log_probabilities + self._gumbel(noise).reshape(self.log_probabilities.shape)
-        chosen = jax.nn.one_hot(scores.argmax(-1), scores.shape[-1]).reshape(noise.shape)
+        gumbel = reshaped(self._gumbel(noise), *self.log_probabilities.shape)
+        scores = self.log_probabilities + gumbel
+        chosen = reshaped(jax.nn.one_hot(scores.argmax(-1), scores.shape[-1]), *noise.shape)
         return chosen + (self.mean - jax.lax.stop_gradient(self.mean))
 
     def _gumbel(self, noise: jax.Array) -> jax.Array:
@@ -153,7 +156,7 @@ def with_uniform(logits: jax.Array, share: float) -> jax.Array:
     """The log-probabilities, [..., C], of a softmax that is mixed with a uniform `share`."""
     if not share:
         return jax.nn.log_softmax(logits)
-    return jnp.log((1 - share) * jax.nn.softmax(logits) + share / logits.shape[-1])
+    return jnp.log((1 - share) * unfused(jax.nn.softmax(logits)) + share / logits.shape[-1])
 
 
 def as_gumbel(noise: jax.Array) -> jax.Array:

@@ -12,9 +12,9 @@ import optax
 from jax.nn.initializers import orthogonal
 
 from jaxwm.aliases import Array, Params
-from jaxwm.backend.convolution import Form, choose_form, pad, pad_to_cover
+from jaxwm.backend.convolution import Form, convolve, pad_to_cover
 from jaxwm.envs.spec import Spec
-from jaxwm.nn.layers import MLP, Activation, Dense, Network, Precision, Style
+from jaxwm.nn.layers import MLP, Activation, Dense, LayerNorm, Network, Precision, Style
 from jaxwm.nn.losses import masked_mean
 from jaxwm.settings import Layers
 
@@ -68,21 +68,20 @@ class Trunk(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
-        form = choose_form(self.convolution, is_dense=2 * len(self.strides) < len(self.channels))
         inputs = images.shape[3]
-        x = form.enter(images.astype(self.precision))
+        x = images.astype(self.precision)
         layers = itertools.zip_longest(self.channels, self.strides, fillvalue=1)
         # A centre tap starts blind to the border, and to every pixel that a stride steps over.
         start = orthogonal(math.sqrt(2)) if self.keeps_edges else centre_tap
         for layer, (width, stride) in enumerate(layers):
-            x = pad(x, 1) if layer < self.padded else x
+            x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))) if layer < self.padded else x
             if min(x.shape[1:3]) >= 3:
                 x = pad_to_cover(x, 3, stride) if self.keeps_edges else x
                 kernel = self.param(f"kernel{layer}", start, (3, 3, inputs, width))
                 bias = self.param(f"bias{layer}", nn.initializers.zeros, (width,))
-                x = nn.relu(form.convolve(x, kernel, bias, stride))
+                x = nn.relu(convolve(self.convolution, x, kernel, bias, stride))
                 inputs = width
-        return form.leave(x)
+        return x
 
 
 class Join(nn.Module):
@@ -99,7 +98,7 @@ class Join(nn.Module):
         for index, maps in enumerate(features.maps):
             projection = Dense(_PROJECTION, orthogonal(), self.precision, name=f"projection{index}")
             x = projection(maps.reshape(len(maps), -1))
-            parts.append(jnp.tanh(nn.LayerNorm(name=f"norm{index}")(x)))
+            parts.append(jnp.tanh(LayerNorm(name=f"norm{index}")(x)))
         joined = jnp.concatenate(parts if action is None else [*parts, action], -1)
         if action is None or features.absorbing is None:
             return joined

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from jaxwm.aliases import Params, PyTree
-from jaxwm.backend import arrays
+from jaxwm.backend import layers
 from jaxwm.nn.distributions import Gaussian
 
 Activation = Literal["relu", "elu", "silu", "tanh"]
@@ -50,7 +50,19 @@ class Dense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
         bias = self.param("bias", self.bias_init, (self.size,)) if self.use_bias else None
-        return arrays.mixed_affine(x.astype(self.precision), kernel, bias)
+        return layers.affine(x.astype(self.precision), kernel, bias)
+
+
+class LayerNorm(nn.Module):
+    """Flax's layer and parameters, in the form that suits the device. The result is float32."""
+
+    epsilon: float = 1e-6
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        return layers.normalised(x, scale, bias, self.epsilon)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +88,7 @@ class Style:
         for index, width in enumerate(widths):
             x = self.dense(width, f"hidden{index}")(x)
             if self.layer_norm:
-                x = nn.LayerNorm(name=f"norm{index}")(x)
+                x = LayerNorm(name=f"norm{index}")(x)
             x = self.activate(x)
         return x
 
@@ -137,7 +149,7 @@ class GaussianEnsemble(nn.Module):
         initialiser = nn.initializers.truncated_normal(1 / math.sqrt(inputs))
         kernel = self.param(f"{name}_kernel", initialiser, (members, inputs, size))
         bias = self.param(f"{name}_bias", nn.initializers.zeros, (members, 1, size))
-        return jax.vmap(arrays.mixed_affine)(x, kernel, bias[:, 0])
+        return jax.vmap(layers.affine)(x, kernel, bias[:, 0])
 
 
 def ensemble_members(params: Params, indices: jax.Array) -> Params:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxwm.backend.convolution import Form, choose_form, pad_to_cover
+from jaxwm.backend.convolution import Form, convolve, pad_to_cover, transpose
 from jaxwm.nn.layers import MLP, Style, glorot
 from jaxwm.settings import FOR_IMAGES, Layers, Needs, Width
 
@@ -163,16 +163,16 @@ class ImageEncoder(nn.Module):
         if self.config.images == "dense":
             network = MLP(self.config.hidden, self.config.embedding, self.style, name="dense")
             return network(images.reshape(*batch, -1))
-        form = choose_form(self.config.convolution)
-        x = form.enter(images.reshape(-1, height, width, channels).astype(self.style.precision))
+        form = self.config.convolution
+        x = images.reshape(-1, height, width, channels).astype(self.style.precision)
         layer = 0
         while min(x.shape[1:3]) >= 4:
             x = x if self.config.keep_edges is False else pad_to_cover(x, 4, 2)
             shape = (4, 4, channels, self.config.channels(layer))
             channels = shape[3]
-            x = self.style.activate(form.convolve(x, *_weights(self, layer, shape, channels)))
+            x = self.style.activate(convolve(form, x, *_weights(self, layer, shape, channels)))
             layer += 1
-        x = form.leave(x).reshape(*batch, -1)
+        x = x.reshape(*batch, -1)
         if x.shape[-1] != self.config.embedding:
             x = self.style.dense(self.config.embedding, "out")(x)
         return x
@@ -190,7 +190,7 @@ class ImageDecoder(nn.Module):
         if self.config.images == "dense":
             network = MLP(self.config.hidden, math.prod(self.shape), self.style, name="dense")
             return network(features).reshape(*features.shape[:-1], *self.shape)
-        form = choose_form(self.config.convolution)
+        form = self.config.convolution
         # Working back from the image, a kernel of 6 reaches an even side and one of 5 an odd side.
         grid = self.shape[:2]
         kernels = []
@@ -201,13 +201,13 @@ class ImageDecoder(nn.Module):
         width = max(self.config.embedding // math.prod(grid), self.config.depth)
 
         x = self.style.dense(math.prod(grid) * width, "in")(features)
-        x = form.enter(x.reshape(-1, *grid, width))
+        x = x.reshape(-1, *grid, width)
         for layer, (kernel, size) in enumerate(zip(kernels[::-1], channels[::-1], strict=True)):
             # The paper's first layer is linear, but a lone one would leave the whole decoder so.
             x = self.style.activate(x) if layer or len(kernels) == 1 else x
-            x = form.transpose(x, *_weights(self, layer, (*kernel, size, width), size))
+            x = transpose(form, x, *_weights(self, layer, (*kernel, size, width), size))
             width = size
-        return form.leave(x).reshape(*features.shape[:-1], *self.shape).astype(jnp.float32)
+        return x.reshape(*features.shape[:-1], *self.shape).astype(jnp.float32)
 
 
 class Encoder(nn.Module):

@@ -1,6 +1,6 @@
 """Where arrays live and programs run: state is replicated, and batches are sharded."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxwm.aliases import PyTree
 from jaxwm.backend.control_flow import AXIS
+from jaxwm.backend.platforms import Options, jit
 from jaxwm.data.replay import BatchIndices
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
@@ -16,11 +17,6 @@ from jaxwm.parallel.hosts import Hosts, equal_shares
 
 # A function of pytrees, before or after it is compiled.
 Program = Callable[..., PyTree]
-Options = Mapping[str, int | bool]
-
-QUICK_OPTIONS: dict[str, int | bool] = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):  # These still have an older, quicker code generator.
-    QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 class Devices:
@@ -127,7 +123,7 @@ class Devices:
 
     def compile_init(self, init: Program) -> Program:
         """Compiles `init(key)`, which runs once."""
-        return jit(init, quick=True)
+        return jit(init, quick=True, platform=self.platform)
 
     def compile_update(self, update: Program, quick: bool, name: str) -> jax.stages.Wrapped:
         """Compiles `update(state, ...)`, which uses up that state. Its results are replicated."""
@@ -161,7 +157,7 @@ class Devices:
         """Lets the other runs of this process go on, while this one would only wait."""
 
     def _jit(self, function: Program, quick: bool, **options: Any) -> jax.stages.Wrapped:
-        return jit(function, quick, self.compiler_options, **options)
+        return jit(function, quick, self.compiler_options, self.platform, **options)
 
 
 def shapes_on(sharding: NamedSharding, tree: PyTree) -> PyTree:
@@ -190,11 +186,3 @@ def _under(mesh: Mesh, function: Program) -> Program:
 def _valid_first(batches: Rows) -> Rows:
     order = jnp.argsort(~batches.valid[:, :, -1], axis=1, stable=True)
     return batches.map(lambda x: jax.vmap(lambda rows, order: rows[order])(x, order))
-
-
-def jit(
-    function: Program, quick: bool, compiler_options: Options | None = None, **options: Any
-) -> jax.stages.Wrapped:
-    """`jax.jit`. If `quick`, it compiles several times sooner, to a slower program."""
-    for_xla = {**(QUICK_OPTIONS if quick else {}), **(compiler_options or {})}
-    return jax.jit(function, compiler_options=for_xla or None, **options)

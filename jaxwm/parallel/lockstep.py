@@ -20,8 +20,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxwm.aliases import Array, PyTree
 from jaxwm.backend.control_flow import AXIS
+from jaxwm.backend.platforms import jit
 from jaxwm.data.rows import Rows
-from jaxwm.parallel.devices import Devices, Options, Program, from_shards, jit
+from jaxwm.parallel.devices import Devices, Options, Program, from_shards
 
 _RUNS = "runs"
 _BATCHES = PartitionSpec(None, AXIS)
@@ -129,6 +130,7 @@ class Lockstep:
                 batched,
                 quick,
                 compiler_options,
+                self.mesh.devices.flat[0].platform,
                 donate_argnums=(0,) if donates else (),
                 out_shardings=self._by_run,
             )

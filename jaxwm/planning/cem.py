@@ -5,8 +5,9 @@ The defaults are PlaNet's planner. Warm starts, correlated noise and kept elites
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import chex
 import jax
@@ -91,9 +92,13 @@ class Categorical:
         return jnp.concatenate([jax.nn.one_hot(b.argmax(-1), b.shape[-1]) for b in blocks], -1)
 
 
+Space = Continuous | Categorical
+Objective = Callable[[jax.Array, jax.Array], jax.Array]
+
+
 def plan(
-    objective: Callable[[jax.Array, jax.Array], jax.Array],
-    space: Continuous | Categorical,
+    objective: Objective,
+    space: Space,
     previous: jax.Array,
     key: jax.Array,
     config: CEMConfig,
@@ -112,16 +117,24 @@ def plan(
         scan: runs the rounds. `python_scan` calls `objective` with real arrays, and not traced.
     """
     mean, best = search(objective, space, previous, key, config, scan)
-    # The elites may lie on both sides of what is forbidden, so their mean has to be scored too.
     # The objective gets as many sequences as in a round, and needs no second program.
     finalists = jnp.broadcast_to(best, (config.candidates, *best.shape)).at[1:].set(mean)
-    scores = _ranked(objective(finalists, jax.random.fold_in(key, config.iterations)))[:2]
+    return winner(finalists, objective(finalists, jax.random.fold_in(key, config.iterations)))
+
+
+@jax.jit
+def winner(finalists: jax.Array, scores: jax.Array) -> jax.Array:
+    """The better of the first two `finalists`, [J, H, A], or NaN if both are forbidden.
+
+    The elites may lie on both sides of what is forbidden, so their mean has to be scored too.
+    """
+    scores = _ranked(scores[:2])
     return jnp.where(scores.max() > -jnp.inf, finalists[scores.argmax()], jnp.nan)
 
 
 def search(
-    objective: Callable[[jax.Array, jax.Array], jax.Array],
-    space: Continuous | Categorical,
+    objective: Objective,
+    space: Space,
     previous: jax.Array,
     key: jax.Array,
     config: CEMConfig,
@@ -130,35 +143,66 @@ def search(
     """The rounds of `plan`. Returns the last elites' mean and the best candidate, each [H, A]."""
     chex.assert_shape(previous, (config.horizon, None))
 
-    def draw(distribution: PyTree, key: jax.Array, count: int) -> jax.Array:
-        noise = coloured_noise(key, (count, *previous.shape), config.noise_colour)
-        return space.sample(distribution, noise)
+    def improve(state: Search, key: jax.Array) -> tuple[Search, None]:
+        candidates, objective_key = _propose(space, config, state, key)
+        return _refit(space, config, state, candidates, objective(candidates, objective_key)), None
 
-    def improve(state: PyTree, key: jax.Array) -> tuple[PyTree, None]:
-        distribution, kept, best, record = state
-        draw_key, objective_key = jax.random.split(key)
-        fresh = draw(distribution, draw_key, config.candidates - config.kept_elites)
-        candidates = spread(jnp.concatenate([kept, fresh]))
-        scores = objective(candidates, objective_key)
-        chex.assert_shape(scores, (config.candidates,))
-        scores, places = jax.lax.top_k(_ranked(scores), config.elites)
-        elites = candidates[places]
-        best = jnp.where(scores[0] >= record, elites[0], best)
-        record = jnp.maximum(scores[0], record).astype(record.dtype)
-        return (space.fit(elites), elites[: config.kept_elites], best, record), None
+    state, _ = scan(improve, *_start(space, config, previous, key))
+    return space.mode(state.distribution), state.best
 
+
+class Search(NamedTuple):
+    """What one round leaves for the next."""
+
+    distribution: PyTree
+    kept: jax.Array  # [kept elites, H, A].
+    best: jax.Array  # [H, A].
+    record: jax.Array  # Its score.
+
+
+# Under `python_scan`, each of these is one call in place of dozens.
+_compiled = functools.partial(jax.jit, static_argnums=(0, 1))
+
+
+@_compiled
+def _start(
+    space: Space, config: CEMConfig, previous: jax.Array, key: jax.Array
+) -> tuple[Search, jax.Array]:
+    """The state before the first round, and each round's key."""
     guess = jnp.zeros_like(previous)
     if config.warm_start:
         guess = guess.at[:-1].set(previous[1:])
     first_key, rounds_key = jax.random.split(key)
     distribution = space.start(guess)
-    kept = draw(distribution, first_key, config.kept_elites)
+    noise = coloured_noise(first_key, (config.kept_elites, *guess.shape), config.noise_colour)
+    kept = space.sample(distribution, noise)
     if config.warm_start:
         kept = kept.at[:1].set(space.mode(distribution))
     keys = jax.random.split(rounds_key, config.iterations)
-    start = distribution, kept, guess, jnp.float32(-jnp.inf)
-    (distribution, _, best, _), _ = scan(improve, start, keys)
-    return space.mode(distribution), best
+    return Search(distribution, kept, guess, jnp.float32(-jnp.inf)), keys
+
+
+@_compiled
+def _propose(
+    space: Space, config: CEMConfig, state: Search, key: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A round's candidates, [J, H, A], and the key for their objective."""
+    draw_key, objective_key = jax.random.split(key)
+    shape = config.candidates - config.kept_elites, *state.best.shape
+    fresh = space.sample(state.distribution, coloured_noise(draw_key, shape, config.noise_colour))
+    return spread(jnp.concatenate([state.kept, fresh])), objective_key
+
+
+@_compiled
+def _refit(
+    space: Space, config: CEMConfig, state: Search, candidates: jax.Array, scores: jax.Array
+) -> Search:
+    chex.assert_shape(scores, (config.candidates,))
+    scores, places = jax.lax.top_k(_ranked(scores), config.elites)
+    elites = candidates[places]
+    best = jnp.where(scores[0] >= state.record, elites[0], state.best)
+    record = jnp.maximum(scores[0], state.record).astype(state.record.dtype)
+    return Search(space.fit(elites), elites[: config.kept_elites], best, record)
 
 
 def _ranked(scores: jax.Array) -> jax.Array:

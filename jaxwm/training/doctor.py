@@ -5,6 +5,7 @@ import logging
 import shutil
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
@@ -21,7 +22,7 @@ from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.runs import provenance, run_folder
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.runs.config import Config
-from jaxwm.training import introduction, memory
+from jaxwm.training import forecast, memory
 from jaxwm.training.run import Run
 from jaxwm.training.train import train
 
@@ -57,9 +58,10 @@ def dry_run(config: Config) -> dict[str, str]:
             own_dataset = str(folder / run_folder.DATASET) if config.dataset.collect else None
             run = Run(config, pool, Devices(), config.dataset.path or own_dataset)
             run.learner.initialise()
-            pace = introduction.measure_pace(run)
+            with ThreadPoolExecutor(1) as thread:
+                pace = forecast.Forecast(run, thread).pace()
             if pool.config.is_jax:
-                pace = dataclasses.replace(pace, env=introduction.seconds_to_step(run))
+                pace = dataclasses.replace(pace, env=forecast.seconds_to_step(run))
             process_bytes = memory.peak()
             device_memory = _device_memory(run)
     finally:
@@ -68,7 +70,7 @@ def dry_run(config: Config) -> dict[str, str]:
     if config.steps and not pool.config.is_jax:
         pace = dataclasses.replace(pace, env=series(rows, "time/env")[1].min() / _TICKS_PER_ROUND)
     lengths = series(rows, "train/length")[1]
-    episode_steps = lengths.mean() if len(lengths) else introduction.episode_steps(config)
+    episode_steps = lengths.mean() if len(lengths) else forecast.episode_steps(config)
     capacity = run.replay.ring_size * pool.count
     per_row = run.replay.row_bytes
     total_rows = config.steps / config.env.action_repeat + config.steps / episode_steps

@@ -19,6 +19,7 @@ from jaxwm.runs import random_streams
 from jaxwm.runs.checkpoints import Saver
 from jaxwm.runs.status import Heartbeat
 from jaxwm.training.collector import Prompts
+from jaxwm.training.forecast import Forecast
 from jaxwm.training.reporter import NullReporter, Reporter
 from jaxwm.training.run import Run
 
@@ -96,7 +97,9 @@ class Loop:
         saver: Saver,
         stop: StopRequest,
         heartbeat: Heartbeat,
+        forecast: Forecast | None = None,
     ) -> None:
+        self._forecast = forecast
         self._heartbeat = heartbeat
         self._run = run
         self._config = run.config
@@ -115,7 +118,7 @@ class Loop:
                         self._finish_phase(phase)
         except (Interrupted, UserError):
             # An empty checkpoint would only tie the folder to a mistake.
-            if run.env_steps or run.learner.counters.done:
+            if run.has_begun:
                 self._save()
                 self._saver.wait()
                 log.info("Saved at step %d. The same command resumes.", run.step)
@@ -293,6 +296,8 @@ class Loop:
 
     def _acting(self) -> PyTree:
         run = self._run
+        if self._forecast:
+            self._forecast.tell(waits=True)  # Or the decision would be compiled twice.
         if self._policy is None:
             self._policy = run.devices.for_acting(run.agent.policy(run.learner.state))
         return self._policy
@@ -311,5 +316,7 @@ class Loop:
         run = self._run
         self._reporter.progress.show(activity, run.position(phase), run.learner.counters.updates)
         self._heartbeat.beat(run.step)
+        if self._forecast:
+            self._forecast.tell(waits=False)
         self._saver.raise_if_failed()
         run.hosts.check_in(self._stop.check)

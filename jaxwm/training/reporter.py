@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxwm import redaction, settings
 from jaxwm.agents.base import Report
+from jaxwm.backend.platforms import jit
 from jaxwm.data.draws import Draw
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
@@ -19,7 +20,6 @@ from jaxwm.evaluation import diagnoses
 from jaxwm.evaluation.diagnoses import Diagnosis, Evidence, diagnose
 from jaxwm.evaluation.evaluator import Episode, Evaluator
 from jaxwm.evaluation.reports import Reports, write_episode_video, write_pictures
-from jaxwm.parallel.devices import jit
 from jaxwm.reporting import figures, metrics, videos
 from jaxwm.reporting.console import ProgressBar, optional
 from jaxwm.reporting.dashboards import (

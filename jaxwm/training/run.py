@@ -137,6 +137,11 @@ class Run:
         return self.env_steps if self.config.steps else self.learner.counters.updates
 
     @property
+    def has_begun(self) -> bool:
+        """Whether it has taken a step or made an update."""
+        return bool(self.env_steps or self.learner.counters.done)
+
+    @property
     def is_finished(self) -> bool:
         """Whether every phase has finished."""
         return all(map(self.has_finished, self.phases))

@@ -30,6 +30,7 @@ from jaxwm.runs.config import Config
 from jaxwm.runs.status import Heartbeat
 from jaxwm.training import dataset_maker, memory
 from jaxwm.training.dataset_maker import TaskCollection
+from jaxwm.training.forecast import start_forecast
 from jaxwm.training.introduction import introduce
 from jaxwm.training.loop import BY_CALLBACK, Callback, Loop, StopRequest, asks_to_stop
 from jaxwm.training.reporter import NullReporter, Reporter
@@ -152,6 +153,7 @@ def train_on(
             return
         evaluator = stack.enter_context(_evaluator(run)) if hosts.is_leader else None
         introduce(run, folder)
+        forecast = start_forecast(run, stack.enter_context(ThreadPoolExecutor(1, "compiling")))
         importing.result()
 
         claim_folder(run.step)
@@ -163,7 +165,7 @@ def train_on(
             reporter = stack.enter_context(Reporter(folder, run, evaluator, take_over()))
         stop.callback = callback  # Only now, so that it sees no row of a behaviour policy's run.
         with Saver(checkpoints, hosts, config.keep_checkpoints) as saver:
-            Loop(run, reporter, saver, stop, heartbeat).finish()
+            Loop(run, reporter, saver, stop, heartbeat, forecast).finish()
         heartbeat.diagnoses = [str(diagnosis) for diagnosis in reporter.diagnoses]
     if not run.learner.counters.done:
         log.warning("The run has ended without a single update.")

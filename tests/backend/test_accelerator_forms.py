@@ -8,7 +8,7 @@ import pytest
 
 import jaxwm
 from benchmarks.speed import hlo
-from jaxwm.backend import arrays, control_flow
+from jaxwm.backend import arrays, control_flow, layers
 from jaxwm.backend.platforms import is_for_cpu
 from jaxwm.parallel.devices import Devices
 from jaxwm.parallel.lockstep import Lockstep
@@ -85,7 +85,7 @@ def test_a_bfloat16_layers_gradient_is_summed_in_float32():
     x = jnp.ones((1001, 2), jnp.bfloat16)  # In bfloat16, 1001 is 1000.
 
     def total(kernel, bias):
-        y = arrays.mixed_affine(x, kernel, bias)
+        y = layers.affine(x, kernel, bias)
         assert y.dtype == jnp.bfloat16
         return y.astype(jnp.float32).sum()
 
@@ -98,9 +98,7 @@ def test_its_gradients_match_float32_to_second_order():
 
     def penalty(kernel, bias, dtype):
         def score(x):
-            return jnp.tanh(
-                arrays.mixed_affine(x.astype(dtype), kernel, bias).astype(jnp.float32)
-            ).sum()
+            return jnp.tanh(layers.affine(x.astype(dtype), kernel, bias).astype(jnp.float32)).sum()
 
         return (jax.grad(score)(x) ** 2).sum()
 
@@ -115,7 +113,7 @@ def scaled(frames, kernel, bias):
 
 def frame_gradient(kernel, frames):
     def total(kernel):
-        y = arrays.mixed_on_frames(scaled, frames.astype(jnp.bfloat16), kernel, jnp.zeros(()))
+        y = layers.mixed_on_frames(scaled, frames.astype(jnp.bfloat16), kernel, jnp.zeros(()))
         return y.astype(jnp.float32).sum()
 
     return jax.grad(total)(kernel)

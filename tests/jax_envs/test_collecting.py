@@ -17,7 +17,7 @@ from jaxwm.main import main
 from jaxwm.parallel.lockstep import Lockstep
 from jaxwm.runs import random_streams
 from jaxwm.runs.random_streams import Purpose
-from jaxwm.training import doctor, introduction, memory
+from jaxwm.training import doctor, forecast, memory
 from jaxwm.training.learner import Learner
 from jaxwm.training.rollouts import episode_seed
 from tests.helpers import (
@@ -245,7 +245,7 @@ def test_a_reset_that_fails_is_counted_and_spoils_no_score(tmp_path):
 def test_the_doctor_and_the_check_of_agents_take_a_jax_environment():
     config = walk({"env.time_limit": 1000, "schedule.random_steps": 20})
     jaxwm.testing.check_agent(config)
-    with mock.patch.object(introduction, "_timed", return_value=0.125):
+    with mock.patch.object(forecast, "_timed", return_value=0.125):
         assert doctor.dry_run(config)["one decision"] == "0.125 s to act, 0.125 s to simulate"
 
 

@@ -13,7 +13,7 @@ from jaxwm.envs.pool import Pool
 from jaxwm.envs.rendering import Renderer
 from jaxwm.evaluation import evaluator
 from jaxwm.parallel.devices import Devices
-from jaxwm.training import introduction
+from jaxwm.training import forecast, introduction
 from jaxwm.training.run import Run
 from tests.helpers import make_spec, small
 
@@ -84,7 +84,7 @@ def test_the_quadruped_gets_the_camera_of_pixel_benchmarks_unless_one_is_set():
 
 @pytest.mark.parametrize(("source", "advice"), [("rad", "rad:cpu is"), ("rad:cpu", "lower steps")])
 def test_only_a_run_that_is_not_the_cpu_variant_is_advised_to_be(source, advice):
-    assert advice in introduction.advice_for_a_long_run(jaxwm.load_config(source))
+    assert advice in forecast.advice_for_a_long_run(jaxwm.load_config(source))
 
 
 def test_an_agent_that_no_other_process_could_load_gives_a_warning(tmp_path, capsys):

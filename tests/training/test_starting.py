@@ -12,7 +12,7 @@ from jaxwm.evaluation import evaluate
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.runs.weights import read_weights
 from jaxwm.training import memory
-from jaxwm.training.introduction import Pace
+from jaxwm.training.forecast import Pace
 from tests.helpers import FIXTURES, QUIET, make_spec, small, stored_replay
 
 pytestmark = pytest.mark.usefixtures("without_pages")

@@ -16,7 +16,7 @@ from jaxwm.backend import control_flow
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
 from jaxwm.nn.distributions import Gaussian, OneHots
-from jaxwm.nn.layers import MLP, NORM_EPSILON, Network, Style, standardise
+from jaxwm.nn.layers import MLP, NORM_EPSILON, LayerNorm, Network, Style, standardise
 from jaxwm.nn.losses import info_nce, masked_mean
 from jaxwm.nn.observation import CoderConfig, ImageDecoder
 from jaxwm.nn.rssm import RSSM, Latent
@@ -38,7 +38,7 @@ class NormedCell(nn.Module):
         belief = latent.belief
         x = self.style.hidden_layers(jnp.concatenate([latent.state, action], -1), self.hidden)
         gates = self.style.dense(3 * belief.shape[-1], "gates", use_bias=False)
-        normed = nn.LayerNorm(NORM_EPSILON, name="norm")(gates(jnp.concatenate([x, belief], -1)))
+        normed = LayerNorm(NORM_EPSILON, name="norm")(gates(jnp.concatenate([x, belief], -1)))
         reset, candidate, update = jnp.split(normed, 3, -1)
         share = nn.sigmoid(update - 1)
         return share * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - share) * belief
@@ -64,7 +64,7 @@ class StateHead(nn.Module):
     def __call__(self, x: jax.Array) -> Gaussian | OneHots:
         size = self.size if self.classes else 2 * self.size
         output = MLP(self.hidden, size, self.style, name="network")(x)
-        output = nn.LayerNorm(NORM_EPSILON, name="norm")(output)
+        output = LayerNorm(NORM_EPSILON, name="norm")(output)
         if self.classes:
             return OneHots(nn.log_softmax(output.reshape(*x.shape[:-1], -1, self.classes)))
         mean, log_std = jnp.split(output, 2, -1)

@@ -11,7 +11,7 @@ from jaxwm.agents.base import Arrays
 from jaxwm.agents.parts.preprocessing import CropConfig, Preprocessor
 from jaxwm.aliases import Params
 from jaxwm.backend import control_flow
-from jaxwm.backend.convolution import Form, choose_form, count_camera_slices, pad
+from jaxwm.backend.convolution import Form, convolve, count_camera_slices
 from jaxwm.data.rows import Rows
 from jaxwm.envs.spec import CLEAN_IMAGE, Spec
 from jaxwm.errors import UserError
@@ -61,15 +61,14 @@ class Gate(nn.Module):
 
     @nn.compact
     def __call__(self, frames: jax.Array) -> jax.Array:
-        form = choose_form(self.config.convolution, is_dense=True)
-        x = form.enter(frames.astype(self.style.precision))
+        x = frames.astype(self.style.precision)
         inputs = frames.shape[3]
         for layer, width in enumerate(self.config.gate_channels):
             kernel = self.param(f"kernel{layer}", centre_tap, (5, 5, inputs, width))
             bias = self.param(f"bias{layer}", nn.initializers.zeros, (width,))
-            x = nn.elu(form.convolve(pad(x, 2), kernel, bias, 1))
+            x = nn.elu(convolve(self.config.convolution, x, kernel, bias, 1, padding=2))
             inputs = width
-        logits = self.style.dense(1, "out")(form.leave(x)).astype(jnp.float32)
+        logits = self.style.dense(1, "out")(x).astype(jnp.float32)
         return nn.sigmoid(nn.elu(logits) if self.config.gate == "bounded" else logits)
 
 

@@ -56,6 +56,7 @@ class Imagination(NamedTuple):
     features: jax.Array  # [H, N, F], of the states in which the actions were chosen.
     actions: jax.Array  # [H, N, A], before they are clipped.
     last_features: jax.Array  # [N, F].
+    policy: Gaussian | Categoricals  # [H, N, A], from which the actions were drawn.
 
     def at_each_state(self, head: Callable[[jax.Array], jax.Array]) -> jax.Array:
         """`head(features)`, [H + 1, N]. Joining the features first would copy them all."""
@@ -144,12 +145,13 @@ class Behaviour:
         def step(latent: Latent, noise: PyTree) -> tuple[Latent, PyTree]:
             action_noise, state_noise = noise
             features = latent.features
-            action = self.policy(params, stop_gradient(features)).sample(action_noise)
+            policy = self.policy(params, stop_gradient(features))
+            action = policy.sample(action_noise)
             latent, _ = self._model.rssm.imagine(rssm, latent, action, state_noise)
-            return latent, (features, action)
+            return latent, (features, action, policy)
 
-        last, (features, actions) = unrolled_scan(step, start, noise)
-        return Imagination(features, actions, last.features)
+        last, (features, actions, policy) = unrolled_scan(step, start, noise)
+        return Imagination(features, actions, last.features, policy)
 
     def actor_critic(
         self,
@@ -176,10 +178,10 @@ class Behaviour:
         return_range += config.range_rate * (seen - return_range)
         scale = jnp.maximum(return_range[1] - return_range[0], 1)
 
-        policy = self.policy(params, features)
         if self._through_model:
-            gain = differentiable - values[:-1]
+            policy, gain = rollout.policy, differentiable - values[:-1]
         else:
+            policy = self.policy(params, features)  # The rollout's own has no gradient.
             gain = policy.log_probability(rollout.actions) * (returns - values[:-1])
         entropy = policy.entropy()
         objective = gain / scale + config.entropy * entropy

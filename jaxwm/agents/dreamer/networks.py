@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn.initializers import Initializer
 
-from jaxwm.backend import arrays
-from jaxwm.backend.control_flow import after_reshape
-from jaxwm.backend.convolution import Form, Images, Matmul, Native, choose_form, pad
+from jaxwm.backend import layers
+from jaxwm.backend.convolution import Form, convolve, is_native
+from jaxwm.backend.layers import reshaped, unfused
 from jaxwm.integers import ceil_div
 from jaxwm.nn.distributions import GumbelOneHots, symlog, with_uniform
 from jaxwm.nn.layers import Dense, Precision
@@ -35,25 +35,18 @@ def fan_in_normal(scale: float = 1.0, inputs: int | None = None) -> Initializer:
     return start  # type: ignore[return-value]
 
 
-def activate(x: jax.Array, name: str, scaled_axes: int = 1, axis: int = -1) -> jax.Array:
-    """RMSNorm over `axis`, with a scale that belongs to the calling module, and SiLU."""
-    return nn.silu(_RMSNorm(scaled_axes, axis, name=name)(x))
+def activate(x: jax.Array, name: str, scaled_axes: int = 1) -> jax.Array:
+    """RMSNorm over the last axis, with a scale that belongs to the calling module, and SiLU."""
+    return nn.silu(_RMSNorm(scaled_axes, name=name)(x))
 
 
 class _RMSNorm(nn.Module):
-    """Flax's own applies the scale before it divides, which XLA cannot fuse into one kernel."""
-
-    scaled_axes: int  # How many have a scale, up to and including `axis`.
-    axis: int
+    scaled_axes: int  # How many of the last axes have a scale.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        end = self.axis % x.ndim + 1
-        scale = self.param("scale", nn.initializers.ones, x.shape[end - self.scaled_axes : end])
-        scale = scale.reshape(scale.shape + (1,) * (x.ndim - end))
-        wide = x.astype(jnp.float32)
-        mean_square = jnp.mean(wide**2, self.axis, keepdims=True)
-        return (wide * jax.lax.rsqrt(mean_square + _NORM_EPSILON) * scale).astype(x.dtype)
+        scale = self.param("scale", nn.initializers.ones, x.shape[-self.scaled_axes :])
+        return layers.normalised(x, scale, None, _NORM_EPSILON).astype(x.dtype)
 
 
 class BlockDense(nn.Module):
@@ -66,7 +59,8 @@ class BlockDense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (*x.shape[-2:], self.size))
         bias = self.param("bias", nn.initializers.zeros, (len(kernel), self.size))
-        return jax.vmap(arrays.mixed_affine, (-2, 0, 0), -2)(x, kernel, bias)
+        blocks = jax.vmap(layers.affine)(jnp.moveaxis(unfused(x), -2, 0), kernel, bias)
+        return unfused(jnp.moveaxis(unfused(blocks), 0, -2))
 
 
 class RMSNetwork(nn.Module):
@@ -107,19 +101,20 @@ class BlockCell(nn.Module):
             Dense(self.hidden, fan_in_normal(), self.precision, name=name)(source)
             for name, source in sources.items()
         ]
-        shared = activate(jnp.stack(inputs, -2), "input_norm", scaled_axes=2).reshape(*batch, -1)
+        shared = activate(jnp.stack(unfused(inputs), -2), "input_norm", scaled_axes=2)
+        shared = reshaped(shared, *batch, -1)
 
         # Each block reads its own part of the belief, and all of `shared`.
-        own = latent.belief.reshape(*batch, self.blocks, block)
+        own = reshaped(latent.belief, *batch, self.blocks, block)
         start = fan_in_normal(inputs=size + self.blocks * shared.shape[-1])
-        x = BlockDense(block, start, name="own")(own.astype(self.precision)).reshape(*batch, size)
+        x = BlockDense(block, start, name="own")(own.astype(self.precision))
+        x = reshaped(x, *batch, size)
         x += Dense(size, start, self.precision, use_bias=False, name="shared")(shared)
-        x = activate(x, "norm").reshape(own.shape)
+        x = reshaped(activate(x, "norm"), *own.shape)
 
         gates = BlockDense(3 * block, name="gates")(x).astype(jnp.float32)
         # The belief stays flat: XLA's GPU compiler stalls on reshapes that are chained over steps.
-        parts = [part.reshape(*batch, size) for part in jnp.split(gates, 3, -1)]
-        reset, candidate, update = after_reshape(parts)
+        reset, candidate, update = (reshaped(x, *batch, size) for x in jnp.split(gates, 3, -1))
         share = nn.sigmoid(update - 1)
         return share * jnp.tanh(nn.sigmoid(reset) * candidate) + (1 - share) * latent.belief
 
@@ -137,7 +132,7 @@ class CategoricalHead(nn.Module):
     def __call__(self, x: jax.Array) -> GumbelOneHots:
         size = self.count * self.classes
         logits = RMSNetwork(self.hidden, size, self.precision, name="network")(x)
-        logits = logits.reshape(*x.shape[:-1], self.count, self.classes)
+        logits = reshaped(logits, *x.shape[:-1], self.count, self.classes)
         return GumbelOneHots(with_uniform(logits, self.uniform))
 
 
@@ -166,40 +161,36 @@ class CategoricalPosterior(nn.Module):
 
 # 5x5 convolutions with zero padding, joined to the pooling or upsampling beside them.
 #
-# Images are in the layout of the given form, and kernels [5, 5, C, D].
+# Images are [N, H, W, C], and kernels [5, 5, C, D].
 
 KERNEL = (5, 5)
 # [2, 5]: for each of two neighbouring outputs, the place of each tap among the inputs of both.
 _TAPS = np.arange(2)[:, None] + np.arange(5)
 
 
-def convolve_and_pool(
-    x: Images, kernel: jax.Array, bias: jax.Array, form: Native | Matmul
-) -> Images:
+def convolve_and_pool(x: jax.Array, kernel: jax.Array, bias: jax.Array, form: Form) -> jax.Array:
     """Convolves, and takes the maximum of each 2x2 square, which halves the sides."""
-    _, height, width, _ = x.shape
-    if isinstance(form, Native):
-        y = form.convolve(pad(x, 2), kernel, bias, stride=1)
-        return y.reshape(len(y), height // 2, 2, width // 2, 2, -1).max((2, 4))
+    count, height, width, _ = x.shape
+    if is_native(form):
+        y = convolve(form, x, kernel, bias, stride=1, padding=2)
+        return y.reshape(count, height // 2, 2, width // 2, 2, -1).max((2, 4))
     # One step of stride 2 gives a whole square, and copies a third as many pixels.
-    squares = form.convolve(pad(x, 2), *_for_squares(kernel, bias, _TAPS), stride=2)
-    return squares.reshape(4, -1, *squares.shape[1:]).max(0)
+    squares = convolve(form, x, *_for_squares(kernel, bias, _TAPS), stride=2, padding=2)
+    a, b, c, d = jnp.split(squares, 4, -1)
+    return jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
 
 
 def upsample_and_convolve(
-    x: Images, kernel: jax.Array, bias: jax.Array, form: Native | Matmul
-) -> Images:
+    x: jax.Array, kernel: jax.Array, bias: jax.Array, form: Form
+) -> jax.Array:
     """Repeats each pixel 2x2 times, which doubles the sides, and convolves.
 
     Taps that would read copies of one pixel are added up first, which leaves 9 of 25.
     """
-    _, height, width, _ = x.shape
-    squares = form.convolve(pad(x, 1), *_for_squares(kernel, bias, _TAPS // 2), stride=1)
-    if isinstance(form, Native):
-        y = squares.reshape(len(x), height, width, 2, 2, -1).swapaxes(2, 3)
-    else:
-        y = squares.reshape(2, 2, -1, *squares.shape[1:]).transpose(2, 3, 0, 4, 1, 5)
-    return y.reshape(len(y), 2 * height, 2 * width, -1)
+    count, height, width, _ = x.shape
+    squares = convolve(form, x, *_for_squares(kernel, bias, _TAPS // 2), stride=1, padding=1)
+    y = squares.reshape(count, height, width, 2, -1).swapaxes(2, 3)
+    return y.reshape(count, 2 * height, 2 * width, -1)
 
 
 def _for_squares(
@@ -265,13 +256,11 @@ class ImageEncoder(nn.Module):
         x = images.reshape(-1, *shape).astype(self.coding.precision) / 255 - 0.5
         below, right = (-side % 2 ** len(stages) for side in shape[:2])
         x = jnp.pad(x, ((0, 0), (0, below), (0, right), (0, 0)))
-        form = choose_form(self.coding.convolution)
-        x = form.enter(x)
         for stage, channels in enumerate(stages):
-            weights = _weights(self, stage, x.shape[form.channel_axis], channels)
-            x = convolve_and_pool(x, *weights, form)
-            x = activate(x, f"norm{stage}", axis=form.channel_axis)
-        return form.leave(x).reshape(*images.shape[:-3], -1)
+            weights = _weights(self, stage, x.shape[-1], channels)
+            x = convolve_and_pool(x, *weights, self.coding.convolution)
+            x = activate(x, f"norm{stage}")
+        return x.reshape(*images.shape[:-3], -1)
 
 
 class ImageDecoder(nn.Module):
@@ -293,13 +282,11 @@ class ImageDecoder(nn.Module):
         x = x.reshape(-1, *grid) + spread(hidden(latent.state)).reshape(-1, *grid)
 
         stages = [self.shape[2], *coding.channels(self.shape)[:-1]]
-        form = choose_form(coding.convolution)
-        x = form.enter(x)
         for stage, channels in reversed(list(enumerate(stages))):
-            x = activate(x, f"norm{stage}", axis=form.channel_axis)
-            weights = _weights(self, stage, x.shape[form.channel_axis], channels)
-            x = upsample_and_convolve(x, *weights, form)
-        x = form.leave(x)[:, : self.shape[0], : self.shape[1]].astype(jnp.float32)
+            x = activate(x, f"norm{stage}")
+            weights = _weights(self, stage, x.shape[-1], channels)
+            x = upsample_and_convolve(x, *weights, coding.convolution)
+        x = x[:, : self.shape[0], : self.shape[1]].astype(jnp.float32)
         return nn.sigmoid(x).reshape(*latent.belief.shape[:-1], *self.shape)
 
 

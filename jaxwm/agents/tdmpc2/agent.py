@@ -284,15 +284,13 @@ class TDMPC2(Agent):
     ) -> jax.Array:
         """The Q functions' mean cross-entropy at `latents`, [B, T, L], for `target`, [B, T]."""
 
-        def total(shared: PyTree, members: Params, keep: jax.Array | None) -> jax.Array:
+        def loss(shared: PyTree, member: Params, keep: jax.Array | None) -> jax.Array:
             latents, action, target, valid = shared
-            logits = self.model.q_logits(members, latents, action, keep)
-            errors = self.model.bins.cross_entropy(logits, target)
-            # The members are summed last. XLA's GPU compiler fails on one sum over them and bins.
-            return jax.vmap(self._decayed_mean, (0, None))(errors, valid).sum()
+            logits = self.model.logits(member, latents, action, keep)
+            return self._decayed_mean(self.model.bins.cross_entropy(logits, target), valid)
 
         shared = latents, rows.action, target, rows.valid.astype(jnp.float32)
-        return control_flow.sum_members(total, shared, members, keep) / self.model.sizes.q_count
+        return control_flow.sum_members(loss, shared, members, keep) / self.model.sizes.q_count
 
     def update_model(
         self, state: TrainState, sequences: Sequences, noise: UpdateNoise

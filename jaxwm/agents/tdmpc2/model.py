@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxwm.aliases import Params
-from jaxwm.backend.convolution import Form, choose_form, map_frames, pad_to_cover
+from jaxwm.backend.control_flow import map_members
+from jaxwm.backend.convolution import Form, convolve, map_frames, pad_to_cover
+from jaxwm.backend.layers import reshaped
 from jaxwm.errors import UserError
 from jaxwm.nn.distributions import Gaussian, TwoHot
 from jaxwm.nn.heads import Features
-from jaxwm.nn.layers import NORM_EPSILON, Dense, Network, Precision
+from jaxwm.nn.layers import NORM_EPSILON, Dense, LayerNorm, Network, Precision
 from jaxwm.settings import FOR_IMAGES, FOR_VECTORS, Layers, Range, Width
 
 _KERNEL_INIT = nn.initializers.normal(0.02)
@@ -110,12 +112,12 @@ def _mish_gates(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def simnorm(x: jax.Array) -> jax.Array:
     """A softmax over each run of 8 entries of [..., L], in float32."""
-    runs = x.astype(jnp.float32).reshape(*x.shape[:-1], x.shape[-1] // _SIMPLEX, _SIMPLEX)
-    return nn.softmax(runs).reshape(x.shape)
+    runs = reshaped(x.astype(jnp.float32), *x.shape[:-1], x.shape[-1] // _SIMPLEX, _SIMPLEX)
+    return reshaped(nn.softmax(runs), *x.shape)
 
 
 def _normalised(x: jax.Array, name: str) -> jax.Array:
-    return nn.LayerNorm(NORM_EPSILON, name=name)(x)
+    return LayerNorm(NORM_EPSILON, name=name)(x)
 
 
 class LatentEncoder(nn.Module):
@@ -146,8 +148,7 @@ class LatentEncoder(nn.Module):
 
         A later one is also left out if it would leave fewer features than the latent has.
         """
-        form = choose_form(self.config.convolution)
-        x = form.enter((stack / 255 - 0.5).astype(self.precision))
+        x = (stack / 255 - 0.5).astype(self.precision)
         inputs, outputs = stack.shape[-1], self.config.channels
         is_first = True
         for layer, (side, stride) in enumerate(_CONVOLUTIONS):
@@ -161,10 +162,10 @@ class LatentEncoder(nn.Module):
             shape = (side, side, inputs, outputs)
             kernel = self.param(f"{name}_kernel{layer}", _CONVOLUTION_INIT, shape)
             bias = self.param(f"{name}_bias{layer}", nn.initializers.zeros, (outputs,))
-            x = form.convolve(x, kernel, bias, stride)
+            x = convolve(self.config.convolution, x, kernel, bias, stride)
             inputs, is_first = outputs, False
         # Channels first, so that SimNorm compares places and not channels.
-        return form.leave(x).transpose(0, 3, 1, 2).reshape(len(stack), -1)
+        return x.transpose(0, 3, 1, 2).reshape(len(stack), -1)
 
 
 class Head(nn.Module):
@@ -246,12 +247,6 @@ class LatentModel:
         low, high = _LOG_STD_RANGE
         return Gaussian(mean, jnp.exp(low + (high - low) * (jnp.tanh(spread) + 1) / 2))
 
-    def q_logits(
-        self, members: Params, latent: jax.Array, action: jax.Array, keep: jax.Array | None = None
-    ) -> jax.Array:
-        """Each of K members' logits, [K, ..., bins]. `keep` is [K, ..., hidden]."""
-        return jax.vmap(self.logits, (0, None, None, 0))(members, latent, action, keep)
-
     def draw_pair(self, key: jax.Array) -> jax.Array:
         """The numbers of two different Q functions, [2]."""
         count = self.sizes.q_count
@@ -269,4 +264,8 @@ class LatentModel:
         """The values, [2, ...], that a `pair` of the members gives. The others are not run."""
         if self.sizes.q_count > 2:
             members = jax.tree.map(lambda x: x[pair], members)
-        return self.bins.decode(self.q_logits(members, latent, action, keep))
+
+        def value(member: Params, keep: jax.Array | None) -> jax.Array:
+            return self.bins.decode(self.logits(member, latent, action, keep))
+
+        return map_members(value, members, keep)

@@ -14,7 +14,6 @@ from jaxwm.agents.dreamer.agent import LaPropConfig
 from jaxwm.agents.dreamer.model import SIZES
 from jaxwm.agents.dreamer.networks import BlockDense
 from jaxwm.agents.parts.train_state import TrainState
-from jaxwm.backend.convolution import choose_form
 from jaxwm.envs.spaces import read_spec
 from jaxwm.nn.losses import barlow_twins
 from jaxwm.training import doctor
@@ -127,8 +126,7 @@ def test_the_joined_convolutions_equal_their_plain_definitions(form):
         return np.einsum("nhwcab,abcd->nhwd", windows, kernel) + bias
 
     def apply(layer):
-        chosen = choose_form(form)
-        return jax.jit(lambda x: chosen.leave(layer(chosen.enter(x), kernel, bias, chosen)))(x)
+        return jax.jit(lambda x: layer(x, kernel, bias, form))(x)
 
     pooled = apply(networks.convolve_and_pool)
     np.testing.assert_allclose(pooled, same(x).reshape(2, 2, 2, 3, 2, 2).max((2, 4)), atol=1e-4)
@@ -136,7 +134,7 @@ def test_the_joined_convolutions_equal_their_plain_definitions(form):
     np.testing.assert_allclose(grown, same(x.repeat(2, 1).repeat(2, 2)), atol=1e-4)
 
 
-def test_the_coders_give_the_same_values_in_either_layout():
+def test_the_coders_give_the_same_values_in_either_form():
     rng = np.random.default_rng(0)
     frames = {"image": rng.integers(256, size=(2, 16, 18, 3), dtype=np.uint8)}
     spec = make_spec((16, 18, 3))
