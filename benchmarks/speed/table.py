@@ -73,7 +73,6 @@ def main() -> None:
         **{name: functools.partial(against_torch, name) for name in WORK},
         "rendering": rendering.measure,
         "waiting": lambda _: whole_runs.waiting(),
-        "starting": whole_runs.starting,
         "learning": lambda _: whole_runs.learning(),
     }
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])

@@ -1,18 +1,15 @@
-"""Times whole runs of PlaNet, for `table.py`: waiting for data, starting, and learning."""
+"""Times whole runs of PlaNet, for `table.py`: waiting for data, and learning."""
 
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from typing import Any
-from unittest import mock
 
 import jaxwm
 from jaxwm.reporting.metrics import read_metrics
-from jaxwm.training.batches import Batches
 
 QUIET = {"evaluation.episodes": 1, "report.episodes": 0, "report.page": False}
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -34,17 +31,6 @@ def waiting() -> dict[str, float]:
             rows = read_metrics(jaxwm.train(jaxwm.load_config(source, overrides | QUIET), folder))
         data, update = (sum(row.get(f"time/{x}", 0) for row in rows) for x in ("data", "update"))
         result[f"waiting_{name}"] = round(data / (data + update), 4)
-    return result
-
-
-def starting(repeats: int) -> dict[str, float]:
-    """Seconds from launching a new run to its first update, with an empty cache and then again."""
-    result = {}
-    for name in RUNS:
-        with tempfile.TemporaryDirectory() as cache:
-            first, *later = (_launch(name, cache) for _ in range(1 + repeats))
-        result[f"first_start_{name}"] = round(first, 1)
-        result[f"second_start_{name}"] = round(statistics.median(later), 1)
     return result
 
 
@@ -71,26 +57,3 @@ def _until_return(target: float, seed: int) -> float:
                     run.kill()
                     return time.time() - start
     raise RuntimeError(f"seed {seed} ended without a return of {target}")
-
-
-def _launch(name: str, cache: str) -> float:
-    start, environment = time.time(), os.environ | {"XDG_CACHE_HOME": cache}
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", __name__, name, folder]
-        output = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
-    return float(output.split()[-1]) - start
-
-
-def _stop_at_first_update(name: str, folder: str) -> None:
-    """Prints the time at which the random episodes are in and the update is ready to be called."""
-
-    def fetch(*_: Any) -> None:
-        print(time.time())
-        sys.exit()
-
-    with mock.patch.object(Batches, "of", fetch):
-        jaxwm.train(jaxwm.load_config(*RUNS[name]), folder)
-
-
-if __name__ == "__main__":
-    _stop_at_first_update(*sys.argv[1:])

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from jax.extend.core import jaxpr_as_fun
 
 from jaxwm import machine
 from jaxwm.agents.base import Agent, Outcome, Predictor
@@ -26,7 +25,7 @@ from jaxwm.envs.config import episode_limit
 from jaxwm.envs.spaces import read_spec
 from jaxwm.envs.spec import ActionSpec, Choices, Entry
 from jaxwm.errors import UserError
-from jaxwm.inference import units
+from jaxwm.inference import costs, units
 from jaxwm.integers import ceil_div
 from jaxwm.planning import cem
 from jaxwm.runs import run_folder
@@ -197,13 +196,16 @@ class Model:
             raise UserError("this model's actions are masked, so plan needs action_mask=")
         mask = self._spec.mask_in(units.read_mask(self._spec, None, action_mask, None))
 
-        # The cost is traced anew for each plan, so it may read values that change between calls.
-        costs = cost and _traced_costs(cost)
         inputs = self._weights, latent._arrays, None if mask is None or not mask.any() else mask
+        penalised = None
 
         def objective(sequences: jax.Array, _: object = None) -> jax.Array:
+            nonlocal penalised
             scores, rollouts = self._try_out(*inputs, sequences, decodes=bool(cost))
-            return costs(scores, *rollouts) if costs else scores
+            if not cost:
+                return scores
+            penalised = penalised or costs.penalised_by(cost, *rollouts)
+            return penalised(scores, *rollouts)
 
         space = cem.Categorical(action.choices.counts) if action.choices else cem.Continuous()
         elites = max(int(_ELITE_SHARE * candidates), 1)
@@ -338,40 +340,6 @@ def require_predictor(agent: Agent, weights: Weights) -> Predictor:
             "TD-MPC2, CoRe and MBPO do"
         )
     return predictor
-
-
-def _traced_costs(cost: Callable) -> Callable[..., jax.Array]:
-    """A function that takes the user's cost of J rollouts off their scores, [J].
-
-    It traces `cost` once for each J. Compiling it would take longer than a whole plan.
-    """
-    programs: dict[int, Callable] = {}
-
-    def lowered(score: jax.Array, *rollout: PyTree) -> jax.Array:
-        value = cost(*rollout)
-        if value is None:
-            raise UserError("cost returned None; it must return one number")
-        if not isinstance(value, jax.Array | np.ndarray | np.number | int | float):
-            raise UserError(f"cost must return one number, not a {type(value).__name__}")
-        if jnp.shape(value):
-            raise UserError(f"cost must return one number, not {list(jnp.shape(value))}")
-        return score - jnp.asarray(value, jnp.float32)
-
-    def traced(*inputs: PyTree) -> Callable:
-        try:
-            return jaxpr_as_fun(jax.make_jaxpr(jax.vmap(lowered))(*inputs))
-        except jax.errors.JAXTypeError as error:
-            raise UserError(
-                "cost is traced by JAX, so it needs jax.numpy in place of NumPy, math or float(), "
-                "and jnp.where in place of if, min and max"
-            ) from error
-
-    def apply(scores: jax.Array, *rollouts: PyTree) -> jax.Array:
-        if len(scores) not in programs:
-            programs[len(scores)] = traced(scores, *rollouts)
-        return programs[len(scores)](scores, *jax.tree.leaves(rollouts))[0]
-
-    return apply
 
 
 def _size(tree: PyTree) -> int:
