@@ -296,4 +296,10 @@ def _padded(x: jax.Array, pixels: int) -> jax.Array:
 def pad_to_cover(x: jax.Array, kernel: int, stride: int) -> jax.Array:
     """Adds zeros below and to the right, so that a convolution reads the last pixels."""
     below, right = ((kernel - side) % stride for side in x.shape[1:3])
-    return jnp.pad(x, ((0, 0), (0, below), (0, right), (0, 0)))
+    if not (is_for_cpu() and (below or right)):
+        return jnp.pad(x, ((0, 0), (0, below), (0, right), (0, 0)))
+    # A CPU vectorises along the last axis, and three channels are too few for that.
+    count, height, _, channels = x.shape
+    rows = layers.reshaped(x, count, height, -1)
+    rows = jnp.pad(rows, ((0, 0), (0, below), (0, right * channels)))
+    return layers.reshaped(rows, count, height + below, -1, channels)

@@ -5,6 +5,7 @@ slowly than it multiplies by a vector. So there, reshapes are kept out of arithm
 matrix products.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -17,6 +18,9 @@ from jaxwm.backend.control_flow import AXIS, device_count
 from jaxwm.backend.platforms import is_for_cpu
 
 Layer = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+# A CPU's product with no more columns than this is up to twice as fast if it is transposed.
+_NARROW = 32
 
 
 def unfused(tree: PyTree) -> PyTree:
@@ -48,13 +52,22 @@ def _affine_forward(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> 
 
 def _affine_backward(inputs: tuple, grad: jax.Array) -> tuple:
     x, kernel, bias = inputs
-    grad, rows = unfused(grad), tuple(range(x.ndim - 1))
-    pair = x, grad
-    if is_for_cpu():  # With more axes, XLA would copy `x` to transpose it.
-        pair, rows = (reshaped(y, math.prod(x.shape[:-1]), y.shape[-1]) for y in pair), (0,)
-    kernel_grad = jnp.tensordot(*pair, (rows, rows), preferred_element_type=kernel.dtype)
+    grad = unfused(grad)
+    x_grad = unfused(jnp.inner(grad, kernel.astype(x.dtype)))
     bias_grad = None if bias is None else _sum_rows(grad, bias)
-    return unfused(jnp.inner(grad, kernel.astype(x.dtype))), kernel_grad, bias_grad
+    return x_grad, _kernel_gradient(x, grad, kernel), bias_grad
+
+
+def _kernel_gradient(x: jax.Array, grad: jax.Array, kernel: jax.Array) -> jax.Array:
+    product = functools.partial(jnp.tensordot, preferred_element_type=kernel.dtype)
+    if not is_for_cpu():
+        return product(x, grad, (tuple(range(x.ndim - 1)),) * 2)
+    # With more axes, XLA would copy `x` to transpose it.
+    x, grad = (reshaped(y, math.prod(x.shape[:-1]), y.shape[-1]) for y in (x, grad))
+    inputs, outputs = kernel.shape
+    if outputs < inputs and outputs <= _NARROW:
+        return unfused(product(grad, x, (0, 0))).T
+    return product(x, grad, (0, 0))
 
 
 _affine = jax.custom_vjp(lambda *inputs: _affine_forward(*inputs)[0])

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxwm.backend.convolution import Form, convolve, pad_to_cover, transpose
+from jaxwm.backend.layers import unfused
 from jaxwm.nn.layers import MLP, Style, glorot
 from jaxwm.settings import FOR_IMAGES, Layers, Needs, Width
 
@@ -54,7 +55,7 @@ def crop(images: jax.Array, size: tuple[int, ...], key: jax.Array | None) -> jax
     shape = (*images.shape[1:-3], *size, images.shape[-1])
     zeros = (0,) * (images.ndim - 4)
     crop_each = jax.vmap(lambda x, offset: jax.lax.dynamic_slice(x, (*zeros, *offset, 0), shape))
-    return crop_each(images, offsets)
+    return unfused(crop_each(images, offsets))
 
 
 def stack_each(frames: jax.Array, is_first: jax.Array, count: int) -> jax.Array:
