@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ def read(kind: str, folder: Path) -> Selection:
 
 def read_raw(folder: Path) -> None:
     """The floor: reads every array of every file with the library that wrote it, unchecked."""
-    for path in folder.rglob("*.*"):
+    for path in filter(Path.is_file, folder.rglob("*")):
         if path.suffix == ".hdf5":
             with h5py.File(path) as file:
                 file.visititems(lambda _, x: _drop(x[()]) if isinstance(x, h5py.Dataset) else None)
@@ -128,7 +129,8 @@ def _minari(folder: Path, episodes: Episodes) -> None:
         buffer(observations=seen, actions=did, rewards=got, **ends)
         for seen, did, got in zip(*episodes, strict=True)
     ]
-    with mock.patch.dict(os.environ, MINARI_DATASETS_PATH=str(folder)):
+    home = mock.patch.dict(os.environ, MINARI_DATASETS_PATH=str(folder))
+    with home, warnings.catch_warnings(action="ignore"):  # It asks for an author and the like.
         minari.create_dataset_from_buffers(
             "noise-v0", buffers, observation_space=STATES, action_space=ACTIONS
         )

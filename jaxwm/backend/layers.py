@@ -41,8 +41,13 @@ def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array
     """
     if x.dtype == kernel.dtype and not is_for_cpu():
         return _affine_forward(x, kernel, bias)[0]
-    # Under `vmap`, a custom rule cannot take NumPy's arrays.
-    return _affine(*jax.tree.map(jnp.asarray, (x, kernel, bias)))
+    return _affine(x, kernel, bias)
+
+
+def affine_each(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """`affine` for each of M layers: [M, ..., I], [M, I, O] and [M, O] to [M, ..., O]."""
+    # Under `vmap`, a custom derivative cannot take NumPy's arrays.
+    return jax.vmap(affine)(*map(jnp.asarray, (x, kernel, bias)))
 
 
 def _affine_forward(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> tuple:
@@ -106,7 +111,7 @@ def mixed_on_frames(layer: Layer, x: jax.Array, kernel: jax.Array, bias: jax.Arr
 
 def normalised(x: jax.Array, scale: jax.Array, bias: jax.Array | None, epsilon: float) -> jax.Array:
     """LayerNorm over the last axis, or without a `bias` RMSNorm, in float32."""
-    inputs = x.astype(jnp.float32), *jax.tree.map(jnp.asarray, (scale, bias)), epsilon
+    inputs = x.astype(jnp.float32), scale, bias, epsilon
     return _norm(*inputs) if is_for_cpu() else _norm_forward(*inputs)[0]
 
 

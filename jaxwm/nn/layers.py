@@ -149,7 +149,7 @@ class GaussianEnsemble(nn.Module):
         initialiser = nn.initializers.truncated_normal(1 / math.sqrt(inputs))
         kernel = self.param(f"{name}_kernel", initialiser, (members, inputs, size))
         bias = self.param(f"{name}_bias", nn.initializers.zeros, (members, 1, size))
-        return jax.vmap(layers.affine)(x, kernel, bias[:, 0])
+        return layers.affine_each(x, kernel, bias[:, 0])
 
 
 def ensemble_members(params: Params, indices: jax.Array) -> Params:

@@ -59,7 +59,7 @@ class BlockDense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (*x.shape[-2:], self.size))
         bias = self.param("bias", nn.initializers.zeros, (len(kernel), self.size))
-        blocks = jax.vmap(layers.affine)(jnp.moveaxis(unfused(x), -2, 0), kernel, bias)
+        blocks = layers.affine_each(jnp.moveaxis(unfused(x), -2, 0), kernel, bias)
         return unfused(jnp.moveaxis(unfused(blocks), 0, -2))
 
 
