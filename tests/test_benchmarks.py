@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import accelerator, compiled
 from benchmarks.accelerator import Part
-from benchmarks.speed import arithmetic, busy, jax_envs, jax_pendulum
+from benchmarks.speed import arithmetic, busy, datasets, jax_envs, jax_pendulum
 
 PROGRAM = """
 %sum (a: f32[], b: f32[]) -> f32[] {
@@ -174,3 +174,13 @@ def test_a_return_is_reached_by_ten_episodes_and_not_by_a_lucky_one():
     assert jax_envs.first_reaching(rows, 475) is None
     rows += [{"train/return": 500, "train/episodes": 9}, {"train/return": 500}]
     assert jax_envs.first_reaching(rows, 475) is rows[-2]
+
+
+@pytest.mark.parametrize("kind", datasets.WRITERS)
+def test_each_made_up_dataset_is_read_whole(kind, tmp_path):
+    if kind == "minari":
+        pytest.importorskip("minari")
+    datasets.write(kind, tmp_path, 2000)
+    datasets.read_raw(tmp_path)
+    # Without next observations, each episode's last step has no outcome.
+    assert datasets.read(kind, tmp_path).sizes == (1998 if kind == "baselines" else 2000, 0)

@@ -176,7 +176,7 @@ def _imitation(folder: Path, episodes: Episodes) -> None:
 
 
 def _robomimic(folder: Path, episodes: Episodes) -> None:
-    table = {}
+    table: dict[str, np.ndarray] = {}
     for number, (seen, did, got) in enumerate(zip(*episodes, strict=True)):
         own = {"obs/object": seen[:-1], "next_obs/object": seen[1:], "actions": did}
         own |= {"rewards": got, "dones": np.zeros(LENGTH, int)}

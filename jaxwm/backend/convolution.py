@@ -127,7 +127,10 @@ _FEW_CHANNELS = 16
 
 
 def _plain(
-    x: jax.Array, kernel: jax.Array, stride: int = 1, padding: Sequence[Size] = ((0, 0), (0, 0))
+    x: jax.Array,
+    kernel: jax.Array,
+    stride: int = 1,
+    padding: Sequence[tuple[int, int]] = ((0, 0), (0, 0)),
 ) -> jax.Array:
     @sequential_vmap  # A batch of kernels would make a grouped convolution.
     def call(x: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -46,6 +46,8 @@ def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array
 
 def affine_each(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
     """`affine` for each of M layers: [M, ..., I], [M, I, O] and [M, O] to [M, ..., O]."""
+    if x.dtype == kernel.dtype:  # A CPU's own form would make slow batches of transposed products.
+        return jax.vmap(lambda x, kernel, bias: x @ kernel + bias)(x, kernel, bias)
     # Under `vmap`, a custom derivative cannot take NumPy's arrays.
     return jax.vmap(affine)(*map(jnp.asarray, (x, kernel, bias)))
 

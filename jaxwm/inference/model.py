@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 from jaxwm import machine
 from jaxwm.agents.base import Agent, Outcome, Predictor
-from jaxwm.aliases import PyTree
+from jaxwm.aliases import Array, PyTree
 from jaxwm.backend.platforms import jit
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.dataset import Dataset
@@ -199,7 +199,7 @@ class Model:
         inputs = self._weights, latent._arrays, None if mask is None or not mask.any() else mask
         penalised = None
 
-        def objective(sequences: jax.Array, _: object = None) -> jax.Array:
+        def objective(sequences: Array, _: object = None) -> jax.Array:
             nonlocal penalised
             scores, rollouts = self._try_out(*inputs, sequences, decodes=bool(cost))
             if not cost:
@@ -210,7 +210,8 @@ class Model:
         space = cem.Categorical(action.choices.counts) if action.choices else cem.Continuous()
         elites = max(int(_ELITE_SHARE * candidates), 1)
         search = cem.CEMConfig(horizon, iterations, candidates, elites)
-        start, key = np.zeros((horizon, action.size), np.float32), _key(_seed(seed))
+        start: Array = np.zeros((horizon, action.size), np.float32)
+        key = _key(_seed(seed))
         finalists = np.array(
             cem.search(objective, space, start, key, search, cem.python_scan)[::-1]
         )

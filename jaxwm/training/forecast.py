@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxwm import machine
 from jaxwm.agents.schedule import UPDATE, Job, Phase
-from jaxwm.aliases import PyTree
+from jaxwm.aliases import Json, PyTree
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows, blank
 from jaxwm.envs.config import episode_limit
@@ -150,7 +150,8 @@ class _Decision:
 
     def refuse_if_huge(self) -> None:
         """Checks its memory, unless there is room for every array that it ever reads or writes."""
-        if self.lowered.cost_analysis()["bytes accessed"] > machine.room_now():
+        costs: Json = self.lowered.cost_analysis()
+        if costs["bytes accessed"] > machine.room_now():
             memory.require_room_for_program(self.lowered.compile(), "a decision")
 
     def seconds(self) -> float:
