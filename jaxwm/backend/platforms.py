@@ -17,7 +17,10 @@ _CPU_OPTIONS: dict[str, int | str] = {
     # Higher levels take a fifth longer to compile, and their kernels are no faster.
     "xla_backend_optimization_level": 1,
 }
-if jax.__version_info__ < (0, 12):  # Their YNNPACK convolves at a third of Eigen's speed.
+if jax.__version_info__ < (0, 12):
+    # These fail on a barrier in a tiny loop that they have made one kernel of.
+    _CPU_OPTIONS["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
+    # Their YNNPACK convolves at a third of Eigen's speed.
     _CPU_OPTIONS["xla_cpu_experimental_ynn_fusion_type"] = (
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     )

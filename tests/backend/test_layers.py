@@ -56,3 +56,10 @@ def test_a_barrier_lasts_until_kernels_are_fused():
     """It does only while XLA has a pass of the name that `jit` turns off."""
     program = jit(lambda x: layers.unfused(jnp.tanh(x)).T + 1, quick=False)
     assert "opt-barrier" in program.lower(jnp.ones((4, 4))).compile().as_text()
+
+
+def test_a_tiny_loop_may_hold_a_barrier():
+    def counted(x):
+        return jax.lax.fori_loop(0, 5, lambda _, x: layers.unfused(x) + 1, x)
+
+    assert jit(counted, quick=False)(jnp.zeros(2)).tolist() == [5, 5]

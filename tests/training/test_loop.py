@@ -129,6 +129,7 @@ def test_hash_seeds_and_slow_workers_change_nothing(tmp_path):
 def test_handles_processes_and_disk_level_off(tmp_path, monkeypatch):
     """Twenty-five evaluations, and five times the replay's capacity."""
     process, samples, prune = psutil.Process(), [], Checkpoints.prune
+    earlier = set(process.children())  # Such as the service that a test of W&B has started.
 
     def measure(self, keep):
         prune(self, keep)
@@ -144,7 +145,7 @@ def test_handles_processes_and_disk_level_off(tmp_path, monkeypatch):
     jaxwm.train(config.override({"env.workers": True}), tmp_path)
     assert (np.array(samples[-1]) <= np.add(np.max(samples[:5], 0), [2, 0, 2])).all(), samples
     assert len(list(tmp_path.glob("videos/*"))) <= config.report.keep
-    assert not process.children()
+    assert set(process.children()) <= earlier
 
 
 def test_random_actions_are_not_timed_as_the_agents(tmp_path):
