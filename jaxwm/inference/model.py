@@ -211,7 +211,7 @@ class Model:
         elites = max(int(_ELITE_SHARE * candidates), 1)
         search = cem.CEMConfig(horizon, iterations, candidates, elites)
         start: Array = np.zeros((horizon, action.size), np.float32)
-        key = _key(_seed(seed))
+        key = _compiled_key(_seed(seed))
         finalists = np.array(
             cem.search(objective, space, start, key, search, cem.python_scan)[::-1]
         )
@@ -361,6 +361,9 @@ def _seed(seed: int | None) -> np.ndarray | None:
 
 def _key(seed: PyTree) -> PyTree:
     return None if seed is None else jax.random.key(seed)
+
+
+_compiled_key = jax.jit(_key)  # One call in place of several.
 
 
 def _fetched(tree: PyTree, is_batch: bool) -> PyTree:

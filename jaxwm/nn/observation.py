@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxwm.aliases import Params
 from jaxwm.backend.convolution import Form, convolve, pad_to_cover, transpose
 from jaxwm.backend.layers import unfused
 from jaxwm.nn.layers import MLP, Style, glorot
@@ -18,6 +19,7 @@ from jaxwm.settings import FOR_IMAGES, Layers, Needs, Width
 # Sharpening magnifies a decoder's errors by up to 1 / (2 sqrt(this)), most of all those that
 # alternate from pixel to pixel. With less, they show as a coloured checkerboard.
 _RIDGE = 3e-2
+_FOLDED = "folded"
 
 
 def preprocess(pixels: jax.Array, bits: int, noise: jax.Array | float) -> jax.Array:
@@ -201,14 +203,38 @@ class ImageDecoder(nn.Module):
         channels = [self.shape[2], *(self.config.channels(i) for i in range(len(kernels) - 1))]
         width = max(self.config.embedding // math.prod(grid), self.config.depth)
 
-        x = self.style.dense(math.prod(grid) * width, "in")(features)
+        layers = list(enumerate(zip(kernels[::-1], channels[::-1], strict=True)))
+        first = "in"
+        if self.has_variable("params", _FOLDED):
+            first, (_, (grid, width)) = _FOLDED, layers.pop(0)
+
+        x = self.style.dense(math.prod(grid) * width, first)(features)
         x = x.reshape(-1, *grid, width)
-        for layer, (kernel, size) in enumerate(zip(kernels[::-1], channels[::-1], strict=True)):
+        for layer, (kernel, size) in layers:
             # The paper's first layer is linear, but a lone one would leave the whole decoder so.
             x = self.style.activate(x) if layer or len(kernels) == 1 else x
             x = transpose(form, x, *_weights(self, layer, (*kernel, size, width), size))
             width = size
         return x.reshape(*features.shape[:-1], *self.shape).astype(jnp.float32)
+
+
+def folded(params: Params) -> Params:
+    """An `ImageDecoder`'s parameters for the same function, with its two linear layers as one.
+
+    That pays for a large batch, if the first layer widens its input into a map of one pixel. Any
+    other parameters are returned as they are.
+    """
+    if "kernel1" not in params:
+        return params
+    *grid, _, width = params["kernel0"].shape
+    inputs, outputs = params["in"]["kernel"].shape
+    if not inputs < outputs == width:
+        return params
+    second = params["kernel0"].reshape(-1, width)
+    both = {name: jnp.inner(x, second) for name, x in params["in"].items()}
+    both["bias"] += jnp.tile(params["bias0"], math.prod(grid))
+    later = {name: x for name, x in params.items() if name not in ("in", "kernel0", "bias0")}
+    return later | {_FOLDED: both}
 
 
 class Encoder(nn.Module):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 
 import jax
@@ -65,34 +65,41 @@ def episode_steps(config: Config) -> int:
 class Forecast:
     """Times a run's programs on blank rows, and drops their results.
 
-    The jobs are timed at once. The decisions compile on the one `thread`, while the run goes on.
+    They compile on the one `thread`, while the run takes its random steps and makes its first
+    updates. The run must wait for a program that it needs, or that would be compiled twice.
     """
 
     def __init__(self, run: Run, thread: Executor) -> None:
         self._run = run
         self._is_told = False
-        jobs = [(phase, job) for phase in run.phases for job in phase.jobs]
-        programs = [_Job(run, *pair) for pair in jobs]
-        compiling = thread.map(jax.stages.Lowered.compile, [x.lowered for x in programs])
+        self._jobs = [_Job(run, phase, job) for phase in run.phases for job in phase.jobs]
+        self._compiling_jobs = thread.submit(_compile, self._jobs)
         # Tracing these takes only Python's time, and compiling none of it.
         self._decisions = [_Decision(run, run.config.evaluation.envs, explore=False)]
         if run.config.steps:
             self._decisions.append(_Decision(run, run.pool.count, explore=True))
-        each = [x.seconds(compiled) for x, compiled in zip(programs, list(compiling), strict=True)]
-        # A job that stops early usually does so long before its limit.
-        calls = [job.due(x.length) * (_EARLY_SHARE if job.stops_early else 1) for x, job in jobs]
-        updates = [x for (_, job), x in zip(jobs, each, strict=True) if job.name == UPDATE]
-        self._of_jobs = max(updates, default=0), float(np.dot(calls, each))
-        for decision in self._decisions:
-            decision.refuse_if_huge()
-        self._compiling = thread.submit(lambda: [x.lowered.compile() for x in self._decisions])
+        for program in (*self._jobs, *self._decisions):
+            # Usually there is room for every array that it ever reads or writes.
+            costs: Json = program.lowered.cost_analysis()
+            if costs["bytes accessed"] > machine.room_now():
+                self.await_jobs()
+                memory.require_room_for_program(program.lowered.compile(), program.name)
+        self._compiling = thread.submit(_compile, self._decisions)
+
+    def await_jobs(self) -> None:
+        """Returns once every job is compiled."""
+        self._compiling_jobs.result()
 
     def pace(self) -> Pace:
-        """Waits for the decisions' programs, and times them."""
+        """Waits for all the programs, and times them."""
+        self.await_jobs()
         self._compiling.result()
+        each = {job: job.seconds() for job in self._jobs}
+        update = max((x for job, x in each.items() if job.is_update), default=0)
+        jobs = sum(job.calls * x for job, x in each.items())
         seconds = [decision.seconds() for decision in self._decisions]
         multiple = self._run.tasks.episodes_played(self._run.agent)
-        return Pace(*self._of_jobs, seconds[-1], seconds[0], evaluation_multiple=multiple)
+        return Pace(update, jobs, seconds[-1], seconds[0], evaluation_multiple=multiple)
 
     def tell(self, waits: bool) -> None:
         """Logs how long the run will take, once: if all is compiled, or else if it `waits`."""
@@ -139,6 +146,8 @@ def seconds_to_step(run: Run) -> float:
 class _Decision:
     """A decision in `count` environments."""
 
+    name = "a decision"
+
     def __init__(self, run: Run, count: int, explore: bool) -> None:
         self._run = run
         self._explore = explore
@@ -147,12 +156,6 @@ class _Decision:
         # With the very arguments of the call, so that it finds this program compiled.
         inputs = program_inputs(*self._arguments)
         self.lowered = run.actor.programs[explore].lower(self._policy(), inputs)
-
-    def refuse_if_huge(self) -> None:
-        """Checks its memory, unless there is room for every array that it ever reads or writes."""
-        costs: Json = self.lowered.cost_analysis()
-        if costs["bytes accessed"] > machine.room_now():
-            memory.require_room_for_program(self.lowered.compile(), "a decision")
 
     def seconds(self) -> float:
         act, policy = self._run.actor.act, self._policy()
@@ -173,16 +176,19 @@ class _Job:
             return run.devices.join(rows._replace(valid=~rows.valid))
 
         self._run = run
-        self._name = job.name
+        self.name = f"the job {job.name!r}"
+        self.is_update = job.name == UPDATE
+        # A job that stops early usually does so long before its limit.
+        self.calls = job.due(phase.length) * (_EARLY_SHARE if job.stops_early else 1)
         per_call = run.learner.per_call(phase, job)
         self._count = min(per_call, _MAX_TIMED_UPDATES) if run.devices.is_cpu else per_call
         batches = each_draw(zeros, job.draws, run.learner.batches.shapes(job, per_call))
         self._inputs = batches, np.array([0, 0, self._count], np.uint32)
         self.lowered = run.learner.program(phase, job).lower(run.learner.state, *self._inputs)
 
-    def seconds(self, compiled: jax.stages.Compiled) -> float:
+    def seconds(self) -> float:
         """For each of the job's updates."""
-        memory.require_room_for_program(compiled, f"the job {self._name!r}")
+        compiled = self.lowered.compile()
         # The call uses up its state.
         state = self._run.devices.replicate(jax.tree.map(np.array, self._run.learner.state))
 
@@ -192,6 +198,11 @@ class _Job:
             return outcomes
 
         return _timed(call) / self._count
+
+
+def _compile(programs: Sequence[_Job | _Decision]) -> None:
+    for program in programs:
+        program.lowered.compile()
 
 
 def _timed(call: Callable[[], PyTree]) -> float:

@@ -165,6 +165,8 @@ class Loop:
             return
         position = run.scheduled_steps(phase) if phase.collects else run.position(phase)
         for job in phase.jobs:
+            if self._forecast and job.due(position):
+                self._forecast.await_jobs()
             yield from run.learner.catch_up(phase, job, job.due(position), run.stopwatch)
 
     def _note_round(self, phase: Phase, earlier_updates: int) -> None:

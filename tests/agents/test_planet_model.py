@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 import jaxwm
 from jaxwm.agents.planet.model import WorldModel, WorldModelConfig
-from jaxwm.nn.layers import Style
-from jaxwm.nn.observation import CoderConfig, Decoder, Encoder
+from jaxwm.nn.layers import Network, Style
+from jaxwm.nn.observation import CoderConfig, Decoder, Encoder, ImageDecoder, folded
 from tests.helpers import make_spec
 
 KEY = jax.random.key(0, impl="rbg")
@@ -56,6 +56,20 @@ def test_a_marked_corner_is_reconstructed_in_its_place(shape):
 
     rows, columns = np.nonzero(np.asarray(fit()) > 0.5)
     assert len(rows) > 32 and rows.max() < 10 and columns.min() >= shape[1] - 10
+
+
+@pytest.mark.parametrize(
+    ("shape", "folds"),
+    [((32, 32, 3), True), ((29, 32, 1), True), ((32, 64, 1), False), ((6, 6, 1), False)],
+)
+def test_a_folded_decoder_draws_the_same_images(shape, folds):
+    decoder, rng = Network(ImageDecoder(shape, CODER, Style())), np.random.default_rng(0)
+    features = rng.normal(size=(3, 4)).astype(np.float32)
+    shapes = jax.eval_shape(decoder.init, KEY, features)
+    params = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), shapes)
+    assert ("in" not in folded(params)) == folds
+    draw = jax.jit(decoder)
+    np.testing.assert_allclose(draw(folded(params), features), draw(params, features), atol=1e-5)
 
 
 def test_a_decoder_of_one_convolution_is_not_linear():

@@ -23,6 +23,7 @@ from jaxwm.nn.observation import (
     dither,
     enlarge,
     fitted,
+    folded,
     postprocess,
     preprocess,
     shrink,
@@ -194,7 +195,8 @@ class WorldModel:
 
         slices = self._slices(observation)
         targets = observation, weights
-        return control_flow.sum_slices(error, slices, params["decoder"], features, targets)
+        decoder = {name: folded(x) for name, x in params["decoder"].items()}
+        return control_flow.sum_slices(error, slices, decoder, features, targets)
 
     def _slices(self, observation: Arrays) -> int:
         frames = [observation[name] for name in self.image_keys]
