@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxwm.data.rows import Rows
     from jaxwm.envs.spec import Spec
     from jaxwm.evaluation.evaluate import evaluate
+    from jaxwm.inference.controller import Controller
     from jaxwm.inference.model import Model, load_model
     from jaxwm.inference.policy import Policy, load_policy
     from jaxwm.reporting.metrics import read_metrics
@@ -25,6 +26,7 @@ __all__ = [
     "Agent",
     "AgentConfig",
     "Config",
+    "Controller",
     "Interrupted",
     "Model",
     "Policy",
@@ -45,6 +47,7 @@ _HOMES = {
     "Agent": "agents.base",
     "AgentConfig": "agents.base",
     "Config": "runs.config",
+    "Controller": "inference.controller",
     "Model": "inference.model",
     "Policy": "inference.policy",
     "Rows": "data.rows",

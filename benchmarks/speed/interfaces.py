@@ -169,8 +169,12 @@ def _model(bench: Bench) -> tuple[Any, Any]:
 
 def _rollouts(model: Any, latent: Any, count: int, length: int) -> Call:
     """The compiled rollouts and their decoding alone, with no checks or conversions."""
-    inputs = model._weights, latent._arrays, None, np.zeros((count, length, 1), np.float32)
-    return lambda: model._try_out(*inputs, decodes=True)[0].block_until_ready()
+    from jaxwm.inference.planner import Problem, Search, Situation
+
+    search = Search.create(model._rollouts, Problem(length, count, 1), True, False)
+    situation = Situation(model._weights, latent._arrays, None, None, None)
+    inputs = search, situation, np.zeros((count, length, 1), np.float32), False
+    return lambda: model._try_out(*inputs).scores.block_until_ready()
 
 
 def observe(bench: Bench, count: int) -> Sides:

@@ -91,6 +91,8 @@ class Predictor(abc.ABC):
     lacks_rewards: str | None = None
     #: Whether `step` is trained to give the very `features` that `observe` then would.
     predicts_features = False
+    #: Whether it has `half_widths`, and whether it has `doubt`.
+    has_intervals = has_doubt = False
 
     @abc.abstractmethod
     def weights(self, state: PyTree) -> PyTree:
@@ -120,6 +122,26 @@ class Predictor(abc.ABC):
     def decode(self, weights: PyTree, latent: PyTree) -> dict[str, jax.Array]:
         """The observations, [N, ...], as the replay would hold them."""
         raise NotImplementedError(self.lacks_observations)
+
+    def half_widths(self, weights: PyTree, latent: PyTree) -> dict[str, jax.Array]:
+        """How far the real observations lie from the decoded ones, in 9 cases of 10, at most."""
+        raise NotImplementedError
+
+    def doubt(self, weights: PyTree, latent: PyTree, action: jax.Array) -> jax.Array:
+        """[N]: the variance among its members of what follows `action`, in standardised units."""
+        raise NotImplementedError
+
+    def before(self, latent: PyTree, action: jax.Array) -> PyTree:
+        """`latent`, once the next `action` is known, for readings that respond to it at once."""
+        return latent
+
+    def as_linear(self, weights: PyTree) -> PyTree:
+        """The weights of the linear model that it has learnt beside its own, or None."""
+        return None
+
+    def describe(self, weights: PyTree) -> str | None:
+        """A sentence on what it has made of the data, if it has made a choice."""
+        return None
 
 
 def normal_or_zeros(key: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
@@ -192,6 +214,10 @@ class Agent:
     ) -> Decided:
         """Decides in N environments at once, each with its own key, [N]."""
 
+    def start_from(self, state: PyTree, rows: Rows) -> PyTree:
+        """With no environment: a fresh state, prepared on the host from the training `rows`."""
+        return state
+
     def policy(self, state: PyTree) -> PyTree:
         """Selects, without computing, the part of the state that acting needs."""
         return state
@@ -250,6 +276,10 @@ class AgentConfig(abc.ABC):
     adapts: ClassVar[bool] = False
     # Whether it takes an environment's `clean_image` as a target, and not as a further camera.
     reads_clean_image: ClassVar[bool] = False
+    # Why it cannot act, if it learns only a model.
+    lacks_policy: ClassVar[str | None] = None
+    # The keys that `defaults_for_data` sets. A stored run keeps their values.
+    data_keys: ClassVar[tuple[str, ...]] = ()
     # The keys that `jaxwm evaluate` may change, always and with --stochastic.
     acting_keys: ClassVar[tuple[str, ...]] = ("agent",)
     exploring_keys: ClassVar[tuple[str, ...]] = ("agent.exploration",)
@@ -265,6 +295,10 @@ class AgentConfig(abc.ABC):
 
     def defaults_for(self, env: EnvConfig) -> Settings:
         """By config key, the values for those of its keys that are left at none."""
+        return {}
+
+    def defaults_for_data(self, rows: Rows, chosen: Settings) -> Settings:
+        """The `data_keys` that suit the training `rows`, [N, ...], and the `chosen` values."""
         return {}
 
     def describe_image(self, shape: tuple[int, ...]) -> str:

@@ -74,6 +74,9 @@ class ScaledAgent(Agent):
     def update(self, state: TrainState, batch: PyTree, key: jax.Array) -> Updated:
         return self._run(self.agent.update, True, False, state, batch, key)
 
+    def start_from(self, state: TrainState, rows: Rows) -> TrainState:
+        return self.agent.start_from(state, rows)
+
     def phases(self, budget: Budget) -> list[Phase]:
         return [
             dataclasses.replace(phase, jobs=[self._scaled_job(job) for job in phase.jobs])
@@ -177,6 +180,7 @@ class ScaledPredictor(Predictor):
         self.lacks_observations = predictor.lacks_observations
         self.lacks_rewards = predictor.lacks_rewards
         self.predicts_features = predictor.predicts_features
+        self.has_doubt = predictor.has_doubt
 
     def weights(self, state: TrainState) -> PyTree:
         return self._predictor.weights(state._replace(scales=Scales())), state.scales
@@ -194,6 +198,9 @@ class ScaledPredictor(Predictor):
 
     def features(self, latent: PyTree) -> jax.Array:
         return self._predictor.features(latent)
+
+    def doubt(self, weights: PyTree, latent: PyTree, action: jax.Array) -> jax.Array:
+        return self._predictor.doubt(_unpacked(weights)[0], latent, action)
 
     def decode(self, weights: PyTree, latent: PyTree) -> Arrays:
         weights, scales = _unpacked(weights)

@@ -88,6 +88,11 @@ class Phase:
     builds_on: str | None = None  # Another, whose training would make that one worthless.
     evaluates_at_end: bool = True  # False if a later phase evaluates the same policy.
 
+    @property
+    def learns_from_holdout(self) -> bool:
+        """Whether it trains on the held-out rows too, so that no score on them would be fair."""
+        return any(draw.source == "all" for job in self.jobs for draw in job.listed_draws)
+
     def is_covered_by(self, loaded: Collection[str]) -> bool:
         """Whether a warm start that has brought these components can skip it."""
         return self.provides in loaded and self.builds_on in (None, *loaded)

@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import csv
 import functools
 import re
 import typing
@@ -98,6 +99,24 @@ def _names(text: str) -> list[str]:
     return list(filter(None, names))
 
 
+def _columns(text: str) -> list[str]:
+    """Names that commas divide. One that holds a comma goes in double quotes."""
+    names = [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
+    if not any(names):
+        raise argparse.ArgumentTypeError(f"expected names of columns, as in A,B, not {text!r}")
+    return list(filter(None, names))
+
+
+def _add_columns(parser: argparse.ArgumentParser) -> None:
+    """The options that say what a log's columns are."""
+    add = functools.partial(parser.add_argument, type=_columns, action="extend", default=[])
+    add("--inputs", metavar="U,V", help="the columns that are set, by name or by number from 1")
+    add("--outputs", metavar="Y,Z", help="the columns to predict")
+    add("--disturbances", metavar="W,X", help="columns that are measured, but cannot be set")
+    add("--time", metavar="T", help="the clock, DATE,TIME or `rows` (default: a column like Time)")
+    parser.add_argument("--episode", metavar="E", help="the column that tells runs apart")
+
+
 def _renaming(text: str) -> tuple[str, str]:
     # The last sign divides it, since the name of a line may hold settings.
     old, _, new = text.rpartition("=")
@@ -152,6 +171,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--hosts", type=_count, metavar="N", help="the number of processes in that cluster")
     add("--host-index", type=int, metavar="I", help="this process's index in it, from 0")
 
+    fit = command("fit", "Learn a simulator from a table of measurements.", any_key)
+    add = fit.add_argument
+    add("log", nargs="+", metavar="LOG", help="a table, several, a folder or a LeRobot dataset")
+    _add_columns(fit)
+    test_help = "score on this, and not on the last fifth of LOG"
+    add("--test", nargs="+", action="extend", default=[], metavar="LOG", help=test_help)
+    add("--workdir", type=as_path, help="default: runs/sysid-default-<log>-seed<seed>")
+    add("--config", action=_Once, default="sysid", help="another world model, such as planet:cpu")
+
     summary = "Train every config on every task with every seed, skipping what is finished."
     add = command("sweep", summary, any_key).add_argument
     axis = functools.partial(add, action=_Once)
@@ -169,6 +197,8 @@ def _parser() -> argparse.ArgumentParser:
     env_keys = "--config.env.KEY=VALUE changes the environment, and --config.seed=N the episodes."
     add = command("evaluate", "Score a run or an export.", env_keys).add_argument
     add("run", type=as_path, metavar="RUN")
+    on_data = "score the world model's predictions of this data, in place of the policy"
+    add("--dataset", nargs="+", action="extend", default=[], metavar="LOG", help=on_data)
     add("--episodes", type=_count, metavar="N", help="default: the run's evaluation.episodes")
     add("--step", metavar="S", help=step_help)
     add("--stochastic", action="store_true", help="explore as in training")
@@ -218,6 +248,7 @@ def _parser() -> argparse.ArgumentParser:
     info.set_defaults(handler=commands.dataset_info)
     add = info.add_argument
     add("path", type=as_path, metavar="PATH")
+    _add_columns(info)
     add("--skip-faulty", action="store_true", help="count faulty episodes and go on")
     add("--allow-pickle", action="store_true", help="read a pickle, which can run any code")
     length = functools.partial(_count, limit=10**18)

@@ -12,12 +12,15 @@ import sys
 import textwrap
 import typing
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import jaxwm
 from jaxwm import files, settings
 from jaxwm.errors import UserError
-from jaxwm.reporting.console import show_messages
+from jaxwm.reporting.console import aligned, error_table, show_messages
+
+# The options that name a log's columns, each as its key under `dataset` does.
+_COLUMNS = ("inputs", "outputs", "disturbances", "time", "episode")
 
 
 def train(options: Namespace) -> None:
@@ -33,6 +36,29 @@ def train(options: Namespace) -> None:
         jaxwm.train_seeds(config, options.seeds, options.workdir)
     else:
         jaxwm.train(config, options.workdir)
+
+
+def fit(options: Namespace) -> None:
+    """Trains or resumes a run that learns from a log alone."""
+    first, *others = options.log
+    given = {name: getattr(options, name) for name in (*_COLUMNS, "test")}
+    given |= {"path": first, "more_paths": others}
+    keys = {"env.name": "none"} | {f"dataset.{name}": x for name, x in given.items() if x}
+    for key in keys.keys() & options.overrides.keys():
+        raise UserError(f"jaxwm fit sets {key} itself")
+    with _keys_as_flags(*_COLUMNS, "test"):
+        jaxwm.train(jaxwm.load_config(options.config, keys | options.overrides), options.workdir)
+
+
+@contextlib.contextmanager
+def _keys_as_flags(*names: str) -> Iterator[None]:
+    """The readers name config keys, and a command has flags in their place."""
+    try:
+        yield
+    except UserError as error:
+        key = rf"dataset\.({'|'.join(names)})\b(=true)?"
+        message = re.sub(key, lambda match: "--" + match[1].replace("_", "-"), str(error))
+        raise UserError(message) from error
 
 
 def _join_hosts(options: Namespace) -> None:
@@ -107,10 +133,15 @@ def evaluate(options: Namespace) -> None:
         "record",
         "out",
         "trust",
+        "dataset",
     )
     with _output_to_stderr() if options.json else contextlib.nullcontext():
         result = score(Request(**{field: getattr(options, field) for field in fields}))
-    _print(result, options.json)
+    if "rmse" in result and not options.json:
+        _print({name: x for name, x in result.items() if not isinstance(x, dict | list)})
+        print(f"\n{aligned(error_table(result))}")
+    else:
+        _print(result, options.json)
 
 
 def export(options: Namespace) -> None:
@@ -121,8 +152,7 @@ def export(options: Namespace) -> None:
     process.use_cpu()
     show_messages()
     what = options.step, options.overrides, options.model, options.format, options.trust
-    step = exporting.export(options.run, options.out, *what)
-    parts = "policy and the model" if options.model else "policy"
+    parts, step = exporting.export(options.run, options.out, *what)
     print(f"Exported the {parts} of step {step} to {options.out}")
 
 
@@ -144,7 +174,7 @@ def status(options: Namespace) -> None:
     for own in statuses:
         remark = own.error or "; ".join(text.partition(":")[0] for text in own.diagnoses)
         rows_of_text.append((own.run, own.state, f"{own.step:,}/{own.budget:,}", remark))
-    _print_table(rows_of_text)
+    print(aligned(rows_of_text))
 
 
 def plot(options: Namespace) -> None:
@@ -160,7 +190,7 @@ def plot(options: Namespace) -> None:
     header = "task", "config", "until", "mean and 95% interval", "seeds"
     texts = scores.spelt(plotted.scores, " +- ")
     rows = [(*x[:2], f"{x.until:,.0f}", text, str(x.runs)) for x, text in texts.items()]
-    _print_table([header, *rows])
+    print(aligned([header, *rows]))
     print(f"Wrote {options.out} and {plotted.table}")
 
 
@@ -170,15 +200,10 @@ def dataset_info(options: Namespace) -> None:
     from jaxwm.data.dataset import Dataset
 
     names = ("skip_faulty", "allow_pickle", "episode_length", "terminals_are_timeouts")
-    reading = DatasetConfig(**{name: getattr(options, name) for name in names})
-    try:
-        dataset = Dataset(options.path, reading)
+    with _keys_as_flags(*names, *_COLUMNS):
+        given = {name: getattr(options, name) for name in (*names, *_COLUMNS)}
+        dataset = Dataset(options.path, settings.checked(DatasetConfig(**given)))
         summary = dataset.summary()
-    except UserError as error:
-        # The readers name config keys, and this command has flags in their place.
-        key = rf"dataset\.({'|'.join(names)})(=true)?"
-        message = re.sub(key, lambda match: "--" + match[1].replace("_", "-"), str(error))
-        raise UserError(message) from error
     for fault in dataset.faults:
         print(f"skipped: {fault}", file=sys.stderr)
     _print(summary, options.json)
@@ -264,12 +289,6 @@ def _print(values: Mapping[str, object], as_json: bool = False) -> None:
     width = max(map(len, values))
     for name, value in values.items():
         print(f"{name:<{width}}  {text(value)}", flush=True)
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 # Describes config keys. A key's meaning is the comment above its dataclass field.

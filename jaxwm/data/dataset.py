@@ -1,22 +1,24 @@
 """A dataset in any format that jaxwm reads, compared with the task and converted piece by piece."""
 
+import dataclasses
 import json
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from jaxwm import files, redaction
 from jaxwm.aliases import Json
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.fitting import fit, observed, with_entries_of
-from jaxwm.data.formats import detection
+from jaxwm.data.formats import detection, logs
 from jaxwm.data.recording import Contents, Recording, only, some_of, without_terminals
 from jaxwm.data.rows import TASK, Rows
 from jaxwm.envs import plugins, tasks
 from jaxwm.envs.config import EnvConfig
-from jaxwm.envs.spaces import read_action
+from jaxwm.envs.spaces import read_action, read_spec
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.integers import ceil_div
@@ -232,9 +234,13 @@ class Dataset:
         #: How many of the last tasks are not trained on.
         self.held_out = config.held_out_tasks or self._contents.held_out or len(self.tasks) // 2
         self._refuse_unused_keys()
+        self._horizon = horizon
+        self._needs_rewards = needs_rewards
+        self._start_counting()
+
+    def _start_counting(self) -> None:
         self.faults: list[str] = []
         self._left_out: set[str] = set()
-        self._needs_rewards = needs_rewards
         self._has_rewards = True
         self._empty_episodes = 0
         self._layouts: set[frozenset[tuple[str, tuple[int, ...]]]] = set()
@@ -258,8 +264,10 @@ class Dataset:
             )
         if contents.spec:
             spec.require_same(contents.spec.arranged_as(spec), f"the dataset {self.path}")
+        self._require_same_rate(spec)
+        env = env if env and env.exists else None
         agreement = env and Agreement(self.path, contents, config, env, spec)
-        is_scaled = config.actions == "scaled" if config.actions else contents.has_scaled_actions
+        is_scaled = self._has_scaled_actions
         for recording in self._recordings(None if contents.spec else spec):
             # An episode whose only step was dropped has nothing to learn from.
             rows = only(recording.rows, ~(recording.rows.is_first & recording.rows.is_last))
@@ -278,6 +286,51 @@ class Dataset:
         if agreement:
             agreement.finish()
 
+    @property
+    def has_rewards(self) -> bool:
+        """Whether all that has been read has rewards."""
+        return self._has_rewards
+
+    def own_spec(self) -> Spec:
+        """For a run with no environment: the spec that the data shows. `blocks` may follow."""
+        contents = self._contents
+        if contents.spec:
+            return contents.spec
+        lows, highs, observed = [], [], {}
+        for recording in self._recordings():
+            rows = recording.rows
+            taken = rows.action.reshape(len(rows.action), -1)[~rows.is_first]
+            lows += [taken.min(0)] if len(taken) else []
+            highs += [taken.max(0)] if len(taken) else []
+            observed = {key: _space_of(x) for key, x in rows.observation.items()}
+        low, high = np.min(lows, 0), np.max(highs, 0)
+        if self._has_scaled_actions and low.dtype.kind == "f":
+            low, high = np.full_like(low, -1), np.full_like(high, 1)
+        action = contents.action_space
+        if action is None or (isinstance(action, spaces.Box) and not action.is_bounded()):
+            action = spaces.Box(low, high, dtype=low.dtype.type)
+        spec = read_spec(spaces.Dict(observed), action, None, EnvConfig(observation="state"))
+        entries = spec.entries
+        if len(entries) == 1:  # A lone array is given and returned bare.
+            entries = (dataclasses.replace(entries[0], path=()),)
+        of_data = {"columns": contents.columns, "has_rewards": self._has_rewards}
+        if not isinstance(contents.parts, list):  # Those can be read only once.
+            self._contents = detection.read(self.path, self._config, self._horizon)
+        self._start_counting()
+        return dataclasses.replace(spec, entries=entries, **of_data)  # type: ignore[arg-type]
+
+    @property
+    def _has_scaled_actions(self) -> bool:
+        units = self._config.actions
+        return units == "scaled" if units else self._contents.has_scaled_actions
+
+    def _require_same_rate(self, spec: Spec) -> None:
+        own, theirs = (x.columns and x.columns.period for x in (self._contents, spec))
+        if own and theirs and abs(own / theirs - 1) > logs.RATE_TOLERANCE:
+            raise UserError(
+                f"{self.path} has a row every {own:.4g}, and the model's step is {theirs:.4g}"
+            )
+
     def summary(self) -> dict[str, Json]:
         """Counts and returns as the file has them, so with the steps that cannot be used."""
         jumps = sum(_count_jumps(recording.rows) for recording in self._recordings())
@@ -289,6 +342,7 @@ class Dataset:
         }
         uneven = frozenset.union(*self._layouts) - frozenset.intersection(*self._layouts)
         notes = {
+            "period": self._contents.columns and self._contents.columns.period,
             "empty_episodes": self._empty_episodes,
             "assumed_time_limit": self._contents.assumed_limit,
             "uneven_keys": some_of(sorted({key for key, _ in uneven})),
@@ -301,6 +355,7 @@ class Dataset:
             "episodes": len(returns),
             "steps": self._counts["usable_steps"] + self._counts["dropped_rows"],
             **self._counts,
+            **self._contents.counts,
             "truncated": len(returns) - self._counts["terminated"],
             "skipped": len(self.faults),
             "suspicious_jumps": jumps,
@@ -312,6 +367,8 @@ class Dataset:
     def describe(self) -> str:
         """One line about what has been read."""
         returns = np.concatenate(self._returns)
+        if columns := self._contents.columns:
+            return self._describe_log(columns.period, len(returns))
         rewards = f"of mean return {returns.mean():.5g}" if self._has_rewards else "without rewards"
         line = (
             f"{self.path} ({self._contents.format}), {self._counts['usable_steps']:,} steps in "
@@ -325,6 +382,16 @@ class Dataset:
         for kind, names in self._unread().items():
             line += f"; {kind} left out: {', '.join(names)}"
         return line
+
+    def _describe_log(self, period: float | None, stretches: int) -> str:
+        counts = self._contents.counts
+        clock = f"one every {period:.4g}" if period else "with no clock"
+        unread = "".join(f"; left out: {', '.join(x)}" for x in self._unread().values())
+        return (
+            f"{self.path} ({self._contents.format}), {counts['rows']:,} rows, {clock}, in "
+            f"{stretches:,} stretches; {counts['gaps']:,} gaps, {counts['blank_cells']:,} blank "
+            f"cells and {counts['dropped_rows']:,} rows dropped{unread}"
+        )
 
     def _unread(self) -> dict[str, list[str]]:
         unread = {"keys": sorted(self._left_out), "files": self._contents.strays}
@@ -406,10 +473,19 @@ class Dataset:
             unused.append("action_repeat")
         if self._contents.spec:
             unused += ["actions", "clip_actions"]
+        if not self._contents.columns:
+            unused += ["time", "episode"]
         for key in unused:
             if getattr(self._config, key):
                 cause = f"{self.path} has the format {self._contents.format}"
                 raise UserError(f"dataset.{key} would do nothing: {cause}")
+
+
+def _space_of(values: np.ndarray) -> spaces.Space:
+    """The space of observations, [N, ...]. Bytes with three axes or two are frames."""
+    if values.dtype == np.uint8 and values.ndim > 2:
+        return spaces.Box(0, 255, values.shape[1:], np.uint8)
+    return spaces.Box(-np.inf, np.inf, values.shape[1:])
 
 
 def _count_jumps(rows: Rows) -> int:

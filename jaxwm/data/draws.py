@@ -69,15 +69,18 @@ class Draw:
     - `rollout`: each environment's newest steps, in order and one environment after another. The
       newest of each is marked `is_last`.
     - `tasks`: see `of_tasks`.
+    - `tiles`: windows of a dataset, evenly spaced from a random place, so that every row is as
+      likely as any other. One may run on from the last row to the first. The source `all` has the
+      held-out rows too.
 
     Each step has a fixed place in [0, 1), spread evenly over time, and `share` keeps a range of
     places. Two ranges therefore split even a growing replay once and for all.
     """
 
-    kind: Literal["windows", "steps", "survey", "rollout", "tasks"]
+    kind: Literal["windows", "steps", "survey", "rollout", "tasks", "tiles"]
     size: int
     length: int = 2
-    source: Literal["replay", "dataset", "holdout"] = "replay"
+    source: Literal["replay", "dataset", "holdout", "all"] = "replay"
     share: tuple[float, float] = (0, 1)
     per_task: tuple[int, int] = (0, 0)  # Steps and episodes.
     fresh_first: bool = False
@@ -156,6 +159,12 @@ class Sources:
             return BatchIndices.stack(batches).map(
                 lambda x: x.reshape(len(rngs), *self.shape(draw))
             )
+        if draw.kind == "tiles":
+            usable = self._chosen(draw)
+            starts = np.arange(draw.size) * len(usable) // draw.size
+            offsets = np.array([rng.integers(len(usable)) for rng in rngs])
+            places = np.add.outer(np.add.outer(offsets, starts), np.arange(draw.length))
+            return BatchIndices.of(usable[places % len(usable)])
         if draw.kind in ("windows", "steps") and draw.source != "replay":
             numbers = np.array([rng.choice(self._chosen(draw), draw.size) for rng in rngs])
             return self.store(draw).ending_at(np.zeros_like(numbers), numbers, draw.length)
@@ -242,6 +251,8 @@ class Sources:
 
     def _choose(self, draw: Draw) -> np.ndarray:
         """The rows of the dataset at which a draw's windows may end."""
+        if draw.kind == "tiles":
+            return np.flatnonzero(~self._selection.is_held_out | (draw.source == "all"))
         if draw.kind == "windows":
             return self._selection.window_ends(draw.length, held_out=draw.source == "holdout")
         numbers = self._selection.steps(held_out=draw.source == "holdout")

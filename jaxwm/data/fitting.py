@@ -45,12 +45,13 @@ def fit(
         raise _misfit(recording, error) from error
     try:
         taken = rows.action[~rows.is_first].reshape(-1, rows.action[0].size)
-        scaled = scaled_actions(taken, spec.action, has_scaled_actions, clip_actions)
+        may_exceed = clip_actions or bool(spec.columns)
+        scaled = scaled_actions(taken, spec.action, has_scaled_actions, may_exceed)
     except UserError as error:
         raise UserError(f"{recording.source}: {recording.action_key!r} {error}") from error
     action = np.zeros((len(rows.action), spec.action.size), np.float32)
-    action[~rows.is_first] = np.clip(scaled, -1, 1)
-    clipped = int((np.abs(scaled) > 1 + _ACTION_TOLERANCE).any(1).sum())
+    action[~rows.is_first] = scaled if spec.columns else np.clip(scaled, -1, 1)
+    clipped = int((np.abs(scaled - action[~rows.is_first]) > _ACTION_TOLERANCE).any(1).sum())
     reward = rows.reward.astype(np.float32)
     return rows._replace(observation=observation, action=action, reward=reward, extras={}), clipped
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from jaxwm.aliases import Json, PyTree
 from jaxwm.data.rows import Rows
 from jaxwm.data.stored import Stored
-from jaxwm.envs.spec import Spec
+from jaxwm.envs.spec import Columns, Spec
 from jaxwm.errors import UserError
 
 T = TypeVar("T")
@@ -72,6 +72,9 @@ class Contents(NamedTuple):
     # For a file that marks no time limit: the length of the episodes that seem to have reached one,
     # or 0 if none does.
     assumed_limit: int | None = None
+    # Of a log: its names, and the counts of what could not be used.
+    columns: Columns | None = None
+    counts: Mapping[str, int] = {}
 
 
 def parts_of(paths: Iterable[Path], parts: Callable[[Path], Iterator[Part]]) -> Iterator[Part]:

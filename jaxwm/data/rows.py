@@ -16,6 +16,8 @@ _OBSERVATION = "observation/"
 _EXTRAS = "extras/"
 # The extra that holds the number of a row's task, in a dataset of several.
 TASK = "task"
+# The extra that holds a row's number in its dataset, in a run with no environment.
+PLACE = "place"
 # The extra that is 1 in rows which have their `env.info_targets`, each under `info/<key>`.
 HAS_INFO = "has_info"
 

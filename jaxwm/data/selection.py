@@ -1,14 +1,15 @@
 """A dataset that is held apart from the replay, and its steps and tasks that an agent may use."""
 
+import dataclasses
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.recording import Task
 from jaxwm.data.replay import BatchIndices, Replay
-from jaxwm.data.rows import TASK, Layout, Rows
+from jaxwm.data.rows import PLACE, TASK, Layout, Rows
 from jaxwm.errors import UserError
 
 
@@ -86,6 +87,54 @@ def _copies(block: Rows, config: DatasetConfig, rng: np.random.Generator) -> np.
     is_picked = step % config.subsample == rng.integers(config.subsample, size=len(starts))[episode]
     copies = np.where(block.is_terminal, 1, np.where(is_picked, config.subsample, 0))
     return np.where((low <= step) & (step < high), copies, 0).astype(np.int32)
+
+
+# The data of a run with no environment, whose last rows are held out.
+
+# The cut moves to the start of an episode, if that changes the held-out rows by at most this share.
+_CUT_SLACK = 0.25
+
+
+class TailSplit(Selection):
+    """A dataset whose rows from `cut` on are held out. `layout` has the extra `PLACE`."""
+
+    def __init__(
+        self,
+        blocks: Iterable[Rows],
+        layout: Layout,
+        config: DatasetConfig,
+        rng: np.random.Generator,
+    ) -> None:
+        super().__init__(_numbered(blocks), layout, dataclasses.replace(config, holdout=0), rng)
+        count = len(self.is_held_out)
+        #: The rows of each episode.
+        self.lengths = np.diff(self._starts, append=count)
+        held = round(config.holdout * count)
+        nearest = int(self._starts[np.abs(self._starts - (count - held)).argmin()])
+        is_near = abs(count - held - nearest) <= _CUT_SLACK * held
+        self.cut = nearest if is_near else count - held
+        self.is_held_out[self.cut :] = True
+        self.training, self.holdout = self.steps(held_out=False), self.steps(held_out=True)
+        self.sizes = tuple(len(np.unique(part)) for part in (self.training, self.holdout))
+        if not len(self.training):
+            raise UserError(f"of the {count:,} rows, dataset.holdout leaves no step to train on")
+
+    def training_rows(self, most: int | None = None) -> Rows:
+        """The rows before the cut, [N, ...], or the first `most` of them."""
+        return self.rows.read(0, 0, min(self.cut, most or self.cut))._replace(extras={})
+
+    def held_out_rows(self, context: int) -> Rows:
+        """The rows from the cut on, after up to `context` rows of the episode that it divides."""
+        start = max(self._starts[self._starts <= self.cut][-1], self.cut - context)
+        rows = self.rows.read(0, start, len(self.is_held_out))._replace(extras={})
+        rows.is_first[:1] = True
+        return rows
+
+
+def _numbered(blocks: Iterable[Rows]) -> Iterator[Rows]:
+    count = 0
+    for block in blocks:
+        yield block._replace(extras={PLACE: np.arange(count, count := count + len(block.reward))})
 
 
 # The logs of several tasks, split into those for training and those held out.

@@ -110,6 +110,7 @@ _EPISODES, _LEAST_STEPS = 400, 20_000
 # However long episodes are, it has this many.
 _LEAST_EPISODES = 20
 
+NO_ENV = "none"
 DOT = "jaxwm.envs.dot:Dot"
 
 Rendering = Literal["standard", "fast"]
@@ -120,7 +121,8 @@ class EnvConfig:
     """The `env` section of a config."""
 
     # The environment: dmc/<domain>-<task>, gym/<id>, atari/<game>, crafter/reward, meta/<family>,
-    # playground/<task> or package.module:factory. From Python, also the factory itself.
+    # playground/<task> or package.module:factory. From Python, also the factory itself. With
+    # `none`, a world model learns from a dataset alone.
     name: Annotated[str, Convert(as_reference)] = "dmc/cheetah-run"
     # What a built-in task shows the agent. A factory's environment is taken as it comes.
     observation: Literal["pixels", "state"] = "pixels"
@@ -184,7 +186,12 @@ class EnvConfig:
     def family(self) -> str:
         """The kind of environment that `name` gives: its prefix, such as "dmc", or "factory"."""
         prefix = self.name.partition("/")[0]
-        return prefix if prefix in _PREFIXES else "factory"
+        return prefix if prefix in _PREFIXES or not self.exists else "factory"
+
+    @property
+    def exists(self) -> bool:
+        """Whether there is an environment at all."""
+        return self.name != NO_ENV
 
     @property
     def task(self) -> str:
@@ -233,7 +240,7 @@ class EnvConfig:
     @property
     def renders_observations(self) -> bool:
         """Whether jaxwm draws the frames that the agent sees."""
-        return self.family != "factory" and self.observation == "pixels"
+        return self.family not in ("factory", NO_ENV) and self.observation == "pixels"
 
     @property
     def has_margin(self) -> bool:

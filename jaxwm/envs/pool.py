@@ -55,13 +55,15 @@ class Pool:
         self._workers: dict[int, Worker] = {}
         self._cleanup = contextlib.ExitStack()
         with self._cleanup:
-            first = self.numbers[:1]
+            # With no environment, the numbers only name streams, and the owner gives the spec.
+            numbers = self.numbers if config.exists else range(0)
+            first = numbers[:1]
             if config.family == "factory" and not config.is_jax and first:
                 self._open(first)
                 self._note_if_jax(first[0])
             if not self.config.is_jax:
                 before_workers()
-            self._open(first if self.config.is_jax else self.numbers)
+            self._open(first if self.config.is_jax else numbers)
             if config.may_have_own_limit and first:
                 limit = self._ask(first[0], "time_limit")
                 self.config = dataclasses.replace(self.config, episode_steps=limit)

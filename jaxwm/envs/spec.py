@@ -246,6 +246,16 @@ class ActionSpec:
 
 
 @dataclasses.dataclass(frozen=True)
+class Columns:
+    """The names of a log's columns. An action holds its inputs, and then its disturbances."""
+
+    outputs: tuple[str, ...]
+    inputs: tuple[str, ...]
+    disturbances: tuple[str, ...] = ()
+    period: float | None = None  # The time between two rows, if it has a clock.
+
+
+@dataclasses.dataclass(frozen=True)
 class Spec:
     """What an agent observes, sorted by key, and how it acts."""
 
@@ -259,6 +269,15 @@ class Spec:
     mask: Entry | None = None
     # The vectors that critics may read, and no policy.
     privileged: tuple[Entry, ...] = ()
+    # For a spec that is a log's. The action's bounds are then only the range that was logged.
+    columns: Columns | None = dataclasses.field(default=None, compare=False)
+    # False if it is that of a dataset with no rewards.
+    has_rewards: bool = dataclasses.field(default=True, compare=False)
+
+    @property
+    def disturbances(self) -> int:
+        """How many of an action's last entries are measured, and cannot be chosen."""
+        return len(self.columns.disturbances) if self.columns else 0
 
     @property
     def for_acting(self) -> tuple[Entry, ...]:
@@ -362,4 +381,7 @@ class Spec:
         mask = build(Entry, content["mask"]) if content.get("mask") else None
         privileged = tuple(build(Entry, entry) for entry in content.get("privileged", ()))
         order, left_out = (tuple(content.get(name, ())) for name in ("own_order", "left_out"))
-        return cls(entries, build(ActionSpec, content["action"]), order, left_out, mask, privileged)
+        columns = build(Columns, content["columns"]) if content.get("columns") else None
+        of_data = columns, content.get("has_rewards", True)
+        action = build(ActionSpec, content["action"])
+        return cls(entries, action, order, left_out, mask, privileged, *of_data)

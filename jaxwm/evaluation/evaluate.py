@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -31,6 +31,7 @@ from jaxwm.evaluation.evaluator import (
     video_size,
     warn_of_generated_clips,
 )
+from jaxwm.evaluation.predictions import score_on_data
 from jaxwm.evaluation.reports import Reports, write_episode_video, write_pictures
 from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference.actor import Actor
@@ -68,6 +69,7 @@ class Request:
     record: Path | None = None
     out: Path | None = None
     trust: bool = False
+    dataset: Sequence[str] = ()
 
 
 def evaluate(
@@ -78,6 +80,7 @@ def evaluate(
     stochastic: bool = False,
     overrides: Mapping[str, object] | None = None,
     trust: bool = False,
+    dataset: str | os.PathLike[str] | None = None,
 ) -> dict[str, Json]:
     """Scores a run folder or an export, and returns what `jaxwm evaluate --json` prints.
 
@@ -88,11 +91,13 @@ def evaluate(
         stochastic: explores as in training.
         overrides: changes to the environment or to how the agent acts, by dotted key.
         trust: imports and calls the code that somebody else's folder names.
+        dataset: scores the world model's predictions of this data, in place of the policy.
     """
     changes = dict(overrides or {})
     if episodes is not None:
         changes["evaluation.episodes"] = episodes
-    return score(Request(files.as_path(path), changes, None, step, stochastic, trust=trust))
+    request = Request(files.as_path(path), changes, None, step, stochastic, trust=trust)
+    return score(dataclasses.replace(request, dataset=[os.fspath(dataset)] if dataset else []))
 
 
 def score(request: Request) -> dict[str, Json]:
@@ -101,6 +106,10 @@ def score(request: Request) -> dict[str, Json]:
         files.require_empty(folder)
     with prepared(), contextlib.ExitStack() as stack:
         weights = read_weights(request.run, request.step, request.trust)
+        if request.dataset or not weights.config.env.exists:
+            return _score_predictions(weights, request)
+        if run_folder.CONTROLLER in weights.description:
+            raise UserError(f"{weights.path} is a controller, which has a cost and no return")
         config = _overridden(weights.config, request)
         _require_usable(weights, config, request.overrides)
         config.require_effective(weights.spec)
@@ -109,6 +118,19 @@ def score(request: Request) -> dict[str, Json]:
         out = out or stack.enter_context(_folder_for_results(weights))
         result = _score(weights, config, dataclasses.replace(request, record=record), out)
     return result | {"folder": str(request.out)} if request.out and "folder" in result else result
+
+
+def _score_predictions(weights: Weights, request: Request) -> dict[str, Json]:
+    for name in ("episodes", "stochastic", "video", "record"):
+        if getattr(request, name):
+            raise UserError(f"--{name} would do nothing where predictions are scored")
+    place = files.staged(request.out) if request.out else _folder_for_results(weights)
+    with place as out, files.on_disk(out, writes=True) as pictures:
+        result = score_on_data(weights, request.dataset, request.overrides, pictures)
+        with optional(f"Writing the result to {out}"):
+            files.write_json(out / "result.json", result)
+            result["folder"] = str(request.out or out)
+    return result
 
 
 @contextlib.contextmanager

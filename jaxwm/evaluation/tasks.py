@@ -21,7 +21,7 @@ from jaxwm.data.dataset import Dataset
 from jaxwm.data.formats import native
 from jaxwm.data.recording import Task
 from jaxwm.data.rows import Rows
-from jaxwm.data.selection import Selection, TaskLogs
+from jaxwm.data.selection import Selection, TailSplit, TaskLogs
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import Environment
 from jaxwm.envs.families import FAMILIES
@@ -41,10 +41,23 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# An agent prepares itself on at most this much of a dataset.
+_MAX_COPIED_BYTES = 2**29
+
 
 def open_dataset(path: str, config: Config) -> Dataset:
     """The dataset at `path`, under the config's settings."""
-    return Dataset(path, config.dataset, config.env.horizon, config.agent.needs_recorded_rewards)
+    needs_rewards = config.agent.needs_recorded_rewards and config.env.exists
+    return Dataset(path, config.dataset, config.env.horizon, needs_rewards)
+
+
+def read_rows(paths: Sequence[str], config: Config, spec: Spec) -> tuple[Rows, bool]:
+    """All rows of other data, read as the config's own is, and whether they have rewards."""
+    reading = dataclasses.replace(config.dataset, more_paths=tuple(paths[1:]))
+    if reading.more_paths and not reading.outputs:
+        raise UserError(f"only logs come in several paths; name one of {', '.join(paths)}")
+    dataset = Dataset(paths[0], reading, config.env.horizon)
+    return rows.concatenate(list(dataset_blocks(dataset, config, spec))), dataset.has_rewards
 
 
 def dataset_blocks(dataset: Dataset, config: Config, spec: Spec, runs: int = 1) -> Iterator[Rows]:
@@ -66,6 +79,8 @@ def dataset_blocks(dataset: Dataset, config: Config, spec: Spec, runs: int = 1) 
 
 def tasks_of(config: Config) -> "SingleTask":
     """The object that suits the config's agent."""
+    if not config.env.exists:
+        return NoTask(config)
     return MultiTask(config) if config.agent.adapts else SingleTask(config)
 
 
@@ -81,10 +96,18 @@ class SingleTask:
 
     def read(self, path: str, spec: Spec, runs: int = 1) -> Selection:
         """Reads the dataset of an agent that keeps it apart from the replay."""
-        blocks = dataset_blocks(open_dataset(path, self.config), self.config, spec, runs)
+        blocks = self.blocks(path, spec, runs)
         selection = Selection(blocks, rows.layout(spec), self.config.dataset, self._rng)
         log.info("Using %d of its steps, and holding out %d.", *selection.sizes)
         return selection
+
+    def blocks(self, path: str, spec: Spec, runs: int = 1) -> Iterable[Rows]:
+        """Reads the dataset of an agent that puts it into the replay."""
+        return dataset_blocks(open_dataset(path, self.config), self.config, spec, runs)
+
+    def prepare(self, agent: Agent, state: PyTree) -> PyTree:
+        """The state from which a new run learns, given a fresh one."""
+        return state
 
     def save(self, folder: Path) -> None:
         """Writes into a run folder which tasks it trains on."""
@@ -99,6 +122,41 @@ class SingleTask:
     def episodes_played(self, agent: Agent) -> int:
         """The episodes that an evaluation plays for each of `evaluation.episodes`."""
         return 1
+
+
+class NoTask(SingleTask):
+    """There is no environment. The dataset gives the spec, and the rows that are predicted."""
+
+    @functools.cached_property
+    def _dataset(self) -> Dataset:
+        return open_dataset(str(self.config.dataset.path), self.config)
+
+    def own_spec(self) -> Spec:
+        """The spec that the dataset shows."""
+        return self._dataset.own_spec()
+
+    def read(self, path: str, spec: Spec, runs: int = 1) -> TailSplit:
+        if not hasattr(self, "split"):
+            blocks = dataset_blocks(self._dataset, self.config, spec, runs)
+            layout = rows.layout(spec, {rows.PLACE: jax.ShapeDtypeStruct((), np.int32)})
+            self.split = TailSplit(blocks, layout, self.config.dataset, self._rng)
+            del self._dataset
+        return self.split
+
+    def blocks(self, path: str, spec: Spec, runs: int = 1) -> Iterable[Rows]:
+        return [self.read(path, spec, runs).training_rows()]
+
+    def prepare(self, agent: Agent, state: PyTree) -> PyTree:
+        return agent.start_from(state, self.split.training_rows(self._most_rows))
+
+    def suited_config(self, spec: Spec, runs: int = 1) -> Config:
+        """The config with the defaults that its agent takes from the data."""
+        split = self.read("", spec, runs)
+        return self.config.suiting(split.training_rows(self._most_rows))
+
+    @property
+    def _most_rows(self) -> int:
+        return _MAX_COPIED_BYTES // self.split.rows.row_bytes
 
 
 class MultiTask(SingleTask):

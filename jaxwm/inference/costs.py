@@ -23,44 +23,64 @@ _MAX_PROGRAMS = 64
 
 @dataclasses.dataclass(frozen=True)
 class _Trace:
-    """A cost's operations. Two are equal if only the values of their constants differ."""
+    """A function's operations. Two are equal if only the values of their constants differ."""
 
     structure: Hashable
     jaxpr: core.Jaxpr = dataclasses.field(compare=False)
 
 
-def penalised_by(cost: Callable, *rollouts: PyTree) -> Callable[..., jax.Array]:
-    """A function from scores, [J], and such `rollouts`, [J, ...], to those less their cost."""
+class _Program:
+    """The one object for all equal traces, so that `jax.jit` can compare them by identity."""
 
-    def checked(*rollout: PyTree) -> jax.Array:
-        value = cost(*rollout)
+    def __init__(self, trace: _Trace) -> None:
+        self.jaxpr = trace.jaxpr
+
+
+_program_of = functools.lru_cache(_MAX_PROGRAMS)(_Program)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A user's function as an argument for a compiled call. Its numbers are the leaves."""
+
+    constants: list
+    program: _Program = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *arguments: PyTree) -> jax.Array:
+        leaves = *self.constants, *jax.tree.leaves(arguments)
+        return jax.core.eval_jaxpr(self.program.jaxpr, [], *leaves)[0]
+
+
+def traced(name: str, function: Callable, *arguments: PyTree) -> Traced:
+    """Traces the "cost", which gives one number, or the "constraint", on `arguments`' shapes."""
+    wanted = "one number" if name == "cost" else "numbers that are at most 0 where it holds"
+
+    def checked(*given: PyTree) -> jax.Array:
+        value = function(*given)
         if value is None:
-            raise UserError("cost returned None; it must return one number")
-        if not isinstance(value, jax.Array | np.ndarray | np.number | int | float):
-            raise UserError(f"cost must return one number, not a {type(value).__name__}")
+            raise UserError(f"{name} returned None; it must return {wanted}")
+        parts = value if name != "cost" and isinstance(value, tuple | list) else [value]
+        for part in parts:
+            if not isinstance(part, jax.Array | np.ndarray | np.number | int | float):
+                raise UserError(f"{name} must return {wanted}, not a {type(part).__name__}")
+            if name != "cost" and jnp.result_type(part) == np.bool_:
+                raise UserError(f"{name} must return {wanted}, such as x - limit, not x <= limit")
+        if name != "cost":
+            return jnp.concatenate([jnp.ravel(x) for x in parts], dtype=jnp.float32)
         if jnp.shape(value):
             raise UserError(f"cost must return one number, not {list(jnp.shape(value))}")
         return jnp.asarray(value, jnp.float32)
 
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rollouts)
     try:
-        traced = jax.make_jaxpr(checked)(*one)
+        closed = jax.make_jaxpr(checked)(*arguments)
     except jax.errors.JAXTypeError as error:
         raise UserError(
-            "cost is traced by JAX, so it needs jax.numpy in place of NumPy, math or float(), and "
-            "jnp.where in place of if, min and max"
+            f"{name} is traced by JAX, so it needs jax.numpy in place of NumPy, math or float(), "
+            "and jnp.where in place of if, min and max"
         ) from error
-    jaxpr, constants = _with_constants_as_inputs(traced)
-    return functools.partial(_compiled(_Trace(_structure(jaxpr), jaxpr)), constants)
-
-
-@functools.lru_cache(_MAX_PROGRAMS)
-def _compiled(trace: _Trace) -> Callable[..., jax.Array]:
-    def penalised(constants: list, scores: jax.Array, *rollouts: PyTree) -> jax.Array:
-        cost = functools.partial(jax.core.eval_jaxpr, trace.jaxpr, [], *constants)
-        return scores - jax.vmap(cost)(*jax.tree.leaves(rollouts))[0]
-
-    return jax.jit(penalised)
+    jaxpr, constants = _with_constants_as_inputs(closed)
+    return Traced(constants, _program_of(_Trace(_structure(jaxpr), jaxpr)))
 
 
 def _with_constants_as_inputs(traced: core.ClosedJaxpr) -> tuple[core.Jaxpr, list]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jaxwm.data.fitting import read_context
 from jaxwm.errors import UserError
 from jaxwm.inference import units
 from jaxwm.inference.actor import Actor, require_finite
+from jaxwm.inference.controller import load_controller
+from jaxwm.runs.run_folder import CONTROLLER
 from jaxwm.runs.weights import Weights, read_weights
 
 _SEEDS = 2**32
@@ -126,6 +128,9 @@ def load_policy(
 ) -> Policy:
     """Loads a run folder or an export. `step` picks a checkpoint, by number or as "best".
 
-    With `trust`, it imports the code that somebody else's folder names.
+    With `trust`, it imports the code that somebody else's folder names. The export of a
+    `Controller` gives that controller.
     """
-    return Policy(read_weights(path, step, trust))
+    weights = read_weights(path, step, trust)
+    is_controller = CONTROLLER in weights.description
+    return cast(Policy, load_controller(weights)) if is_controller else Policy(weights)

@@ -116,6 +116,18 @@ def plan(
         config: the size and manner of the search.
         scan: runs the rounds. `python_scan` calls `objective` with real arrays, and not traced.
     """
+    return scored_plan(objective, space, previous, key, config, scan)[0]
+
+
+def scored_plan(
+    objective: Objective,
+    space: Space,
+    previous: jax.Array,
+    key: jax.Array,
+    config: CEMConfig,
+    scan: Callable = jax.lax.scan,
+) -> tuple[jax.Array, jax.Array]:
+    """`plan`, and its score."""
     mean, best = search(objective, space, previous, key, config, scan)
     # The objective gets as many sequences as in a round, and needs no second program.
     finalists = jnp.broadcast_to(best, (config.candidates, *best.shape)).at[1:].set(mean)
@@ -123,13 +135,13 @@ def plan(
 
 
 @jax.jit
-def winner(finalists: jax.Array, scores: jax.Array) -> jax.Array:
-    """The better of the first two `finalists`, [J, H, A], or NaN if both are forbidden.
+def winner(finalists: jax.Array, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The better of the first two `finalists`, [J, H, A], and its score. NaN if both are forbidden.
 
     The elites may lie on both sides of what is forbidden, so their mean has to be scored too.
     """
     scores = _ranked(scores[:2])
-    return jnp.where(scores.max() > -jnp.inf, finalists[scores.argmax()], jnp.nan)
+    return jnp.where(scores.max() > -jnp.inf, finalists[scores.argmax()], jnp.nan), scores.max()
 
 
 def search(

@@ -85,6 +85,31 @@ def spelt_alike(*values: float) -> list[str]:
     return [f"{value:.{decimals}f}" for value in values]
 
 
+def error_table(by_column: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
+    """A header, and a row for each predicted column, from each figure's values by column."""
+    titles = {
+        "rmse": "RMSE",
+        "linear_rmse": "linear model",
+        "unchanged_rmse": "nothing changes",
+        "coverage": "within the 90% interval",
+    }
+    shown = [name for name in titles if by_column.get(name)]
+    table = [["column", *(titles[name] for name in shown)]]
+    for column in by_column["rmse"]:
+        values = ((name, by_column[name].get(column)) for name in shown)
+        texts = (
+            "" if x is None else f"{x:.0%}" if k == "coverage" else f"{x:.3g}" for k, x in values
+        )
+        table.append([column if column.isprintable() else ascii(column), *texts])
+    return table
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of cells as lines of text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def duration(seconds: float) -> str:
     """A length of time in words, such as "40 s", "12 min", "3.5 h" or "9.1 days"."""
     if seconds < 120:

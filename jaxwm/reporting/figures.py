@@ -15,11 +15,11 @@ from jaxwm.reporting.metrics import PHASE_MARK, History
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # A good prediction would otherwise hide the real line.
 _LINES = {"real": "-", "predicted": "--"}
+_KINDS = "-", "--", ":"
+_MAX_FREE_RUN_ROWS = 2000
 _LEGEND_COLUMNS = 4
 _LEGEND_ROW_INCHES = 0.2
 _RETURN_TITLES = {
@@ -32,16 +32,16 @@ _RETURN_TITLES = {
 
 
 def panels(
-    titles: Sequence[str], x_label: str, x_is_count: bool = True
+    titles: Sequence[str], x_label: str, x_is_count: bool = True, across: int = 3
 ) -> tuple[Figure, list[Axes]]:
     """A figure with one pair of axes per title. A count is labelled as in 10k."""
     # Importing takes up to a second, which a run spends while it compiles.
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    columns = min(3, len(titles))
+    columns = min(across, len(titles))
     rows = ceil_div(len(titles), columns)
-    width = 4.2 * columns
+    width = 12.6 / across * columns
     height = 2.9 * rows
     figure = Figure(figsize=(width, height))
     # Fixed margins, in inches: an automatic layout takes longer than the drawing.
@@ -106,6 +106,41 @@ def traces(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]], first: int = 0) -
     for axis, pair in zip(axes, pairs.values(), strict=True):
         for values, label in zip(pair, ("real", "predicted"), strict=True):
             axis.plot(first + np.arange(len(values)), values, _LINES[label], label=label)
+    _legend_below(figure, axes[0])
+    return figure
+
+
+def free_run(
+    columns: Sequence[str],
+    real: np.ndarray,
+    predicted: Mapping[str, np.ndarray],
+    interval: tuple[np.ndarray, np.ndarray] | None,
+) -> Figure:
+    """The first rows of a free run, [T, C], in a wide panel for each of the first `columns`."""
+    figure, axes = panels(columns, "rows since the last reading", across=1)
+    for i, axis in enumerate(axes):
+        steps = 1 + np.arange(min(len(real), _MAX_FREE_RUN_ROWS))
+        axis.plot(steps, real[: len(steps), i], color="black", linewidth=1, label="real")
+        for number, (label, values) in enumerate(predicted.items()):
+            axis.plot(steps, values[: len(steps), i], _KINDS[number], linewidth=1.2, label=label)
+        if interval:
+            low, high = (x[: len(steps), i] for x in interval)
+            axis.fill_between(steps[: len(low)], low, high, alpha=0.2, label="90% interval")
+    _legend_below(figure, axes[0])
+    return figure
+
+
+def horizons(columns: Sequence[str], errors: Mapping[str, np.ndarray]) -> Figure:
+    """Each model's error, [H, C], by the rows that it looks ahead."""
+    figure, axes = panels(columns, "rows ahead")
+    for i, axis in enumerate(axes):
+        for number, (label, values) in enumerate(errors.items()):
+            axis.plot(1 + np.arange(len(values)), values[:, i], _KINDS[number], label=label)
+        shown = np.concatenate([values[:, i] for values in errors.values()])
+        if np.nanmin(shown) > 0 and np.nanmax(shown) > 20 * np.nanmedian(shown[: len(values)]):
+            axis.set_yscale("log")
+        else:
+            axis.set_ylim(bottom=0)
     _legend_below(figure, axes[0])
     return figure
 
@@ -191,6 +226,8 @@ def _principal(x: np.ndarray) -> np.ndarray:
 OWN_PREFIX = "agent-"
 # By a regular expression for a file's stem, in the order of the report.
 CAPTIONS = {
+    "free_run": "Held-out rows, predicted from the inputs alone",
+    "horizons": "The error (RMSE) by horizon, from many starts",
     "episode-[0-9]{3,}": "Evaluation episodes",
     "paths": "Paths in held-out tasks, to the green goal",
     "embeddings": "Embeddings of logged contexts, coloured by task",

@@ -1,11 +1,12 @@
 """`report.html`: a run's result, latest pictures and curves, on a page that needs no other file."""
 
 import base64
+import collections
 import datetime
 import html
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from PIL import Image
 from jaxwm import files
 from jaxwm.aliases import Settings
 from jaxwm.reporting import figures
-from jaxwm.reporting.console import duration, spelt, spelt_alike
+from jaxwm.reporting.console import duration, error_table, spelt, spelt_alike
 from jaxwm.reporting.metrics import PHASE_MARK, History
 
 if TYPE_CHECKING:
@@ -54,6 +55,9 @@ video { height: 22rem; object-position: left; image-rendering: pixelated }
 @media (max-width: 56rem) { figure, video { width: 100% } video { height: auto; max-height: 70vh } }
 .wide { overflow-x: auto } .wide img { min-width: 44rem }
 td { padding: 0 1.5rem 0 0; font: 13px monospace; vertical-align: top }
+.errors th, .errors td { padding: .1rem 1.5rem .1rem 0; text-align: left; font: inherit;
+  overflow-wrap: normal }
+.errors th { color: #555 } .errors td:nth-child(2) { font-weight: bold }
 """
 
 
@@ -63,13 +67,17 @@ def write_page(
     settings: Settings,
     newest_pictures: Path | None,
     diagnoses: Iterable[tuple[str, str, str]] = (),
+    notes: Iterable[str] = (),
 ) -> None:
     """Writes the page of a run that is under way in `folder`.
 
     Each of the `diagnoses` is a title, a finding and advice.
     """
-    title = html.escape(f"{settings['name']} on {settings['env.name']}, seed {settings['seed']}")
+    task = settings["env.name"]
+    task = Path(settings["dataset.path"]).name if task == "none" else task
+    title = html.escape(f"{settings['name']} on {task}, seed {settings['seed']}")
     parts = [f"<h1>{title}</h1>", _state("running", None), _result(history)]
+    parts += (f"<p>{html.escape(note)}</p>" for note in notes)
     for diagnosis in diagnoses:
         name, finding, advice = map(html.escape, diagnosis)
         parts.append(f'<p class="diagnosis"><b>{name}</b>: {finding}. {advice}.</p>')
@@ -124,6 +132,8 @@ def _state(state: str, cause: str | None) -> str:
 
 def _result(history: History) -> str:
     latest = history.latest
+    if "eval/relative_error" in latest:
+        return _errors(latest)
     if "eval/return" not in latest:
         return "<p>The curves and videos come with the first evaluation.</p>"
     mean, std = spelt_alike(latest["eval/return"], latest.get("eval/return_std", 0))
@@ -137,6 +147,22 @@ def _result(history: History) -> str:
         f'<p class="result">Evaluation return <b>{mean}</b>{spread}{success} '
         f"after {latest['env_steps']:,} simulator steps, {latest['updates']:,} updates and "
         f"{duration(latest['seconds'])}.{random}</p>"
+    )
+
+
+def _errors(latest: Mapping[str, float]) -> str:
+    by_column: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    for name, value in latest.items():
+        if parts := re.fullmatch(r"eval/(\w+)/(.*)", name, re.DOTALL):
+            by_column[parts[1]][parts[2]] = value
+    table = "".join(
+        "<tr>" + "".join(f"<{'td' if number else 'th'}>{html.escape(cell)}" for cell in row)
+        for number, row in enumerate(error_table(by_column))
+    )
+    return (
+        f"<p>Errors over {latest['eval/rows']:,} held-out rows, in each column's own units. The "
+        f"model reads the first rows, and then only the inputs.</p>"
+        f'<table class="errors">{table}</table>'
     )
 
 

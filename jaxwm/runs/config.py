@@ -16,6 +16,7 @@ from jaxwm.agents.schedule import Budget, ScheduleConfig
 from jaxwm.aliases import Json, Settings
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.replay import ReplayConfig
+from jaxwm.data.rows import Rows
 from jaxwm.envs.config import EnvConfig, game_defaults
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
@@ -102,6 +103,15 @@ Context = Literal["offline", "policy", "random", "mismatched"]
 _MAX_DEFAULTS_DEPTH = 10
 _BUDGETS = "steps", "updates"
 _IF_PLAYED = Needs("plays_policies", "evaluation.contexts lacks policy")
+_WITHOUT_ENV = Needs("run.env.exists", "the run is scored in its environment", one_of=(False,))
+# With no environment: the budget of a preset that has none for a dataset, and the held-out share.
+_UPDATES_WITHOUT_ENV = 3000
+_HOLDOUT = 0.2
+# The keys of `env`, `evaluation` and `report` that then still matter.
+_KEPT_WITHOUT_ENV = (
+    "env.name", "env.action_repeat", "evaluation.context", "report.keep", "report.profile",
+    "report.page", "report.tensorboard", "report.wandb_project",
+)  # fmt: skip
 # Makes a field that is not a setting.
 _hidden = functools.partial(dataclasses.field, compare=False, repr=False)
 
@@ -120,6 +130,9 @@ class EvaluationConfig:
     contexts: Annotated[tuple[Context, ...], FOR_META_RL] = ("offline",)
     # Run folders or exports, or patterns for them, that gather `policy` contexts.
     policies: Annotated[tuple[str, ...], FOR_META_RL, _IF_PLAYED] = ()
+    # Where predictions on data are scored: the rows that a model reads before it runs free. By
+    # default 50, or a quarter of a short episode.
+    context: Annotated[Batch | None, _WITHOUT_ENV] = None
 
     @property
     def plays_policies(self) -> bool:
@@ -380,7 +393,18 @@ class Config:
     def _usual(self) -> Changes:
         """The defaults that follow from the devices and from the task."""
         by_task = {**self._defaults(self), **game_defaults(self.env)} if self._defaults else {}
-        return {**self.arrangement.values(self.is_for_accelerator, self.env), **by_task}
+        usual = {**self.arrangement.values(self.is_for_accelerator, self.env), **by_task}
+        if self.env.exists:
+            return usual
+        return usual | {
+            "steps": 0,
+            "updates": self.updates or _UPDATES_WITHOUT_ENV,
+            "env.observation": "state",
+            "env.count": 1,
+            "env.action_repeat": 1,
+            "dataset.collect": None,
+            "dataset.holdout": 0.0 if self.dataset.test else _HOLDOUT,
+        }
 
     def _in_place_of_none(self) -> Changes:
         agent, current = self.agent, settings.flatten(self)
@@ -417,6 +441,15 @@ class Config:
         values = {key: old[key] for key in keys if key not in self._chosen}
         return self.preset(values).resolved()
 
+    def suiting(self, rows: Rows) -> Self:
+        """A copy with the defaults that its agent takes from the training `rows`, [N, ...]."""
+        values = settings.flatten(self)
+        by_hand = {k: values[k] for k in self._chosen & values.keys() if values[k] is not None}
+        usual = self.agent.defaults_for_data(
+            rows, by_hand | {"dataset.holdout": self.dataset.holdout}
+        )
+        return self.preset({key: x for key, x in usual.items() if key not in by_hand}).checked()
+
     def under_defaults_of(self, stored: "Config", spec: Spec, keys: Set[str]) -> Self:
         """A copy that keeps the `stored` value of each of `keys` whose default has changed."""
         old = settings.flatten(stored)
@@ -439,7 +472,13 @@ class Config:
         paths = settings.marked_keys(self, PATH)
         if os.path.isfile(self.dataset.behaviour.rpartition(":")[0] or self.dataset.behaviour):
             paths["dataset.behaviour"] = self.dataset.behaviour  # A file, and not a preset.
-        places: Settings = {key: files.place_of(path) for key, path in paths.items() if path}
+        places: Settings = {
+            key: list(map(files.place_of, path))
+            if isinstance(path, tuple)
+            else files.place_of(path)
+            for key, path in paths.items()
+            if path
+        }
         if parts := self.warm_start.parts:
             places["warm_start.parts"] = {k: files.place_of(str(x)) for k, x in parts.items()}
         return places
@@ -459,12 +498,25 @@ class Config:
             raise UserError("env.distraction.paired would show this agent the clean frame")
         if not (self.steps or self.updates):
             raise UserError("steps and updates are both 0, so there is nothing to do")
+        if not self.env.exists:
+            self._check_without_env()
         if self.agent.adapts and self.dataset.holdout:
             raise UserError("meta-RL holds out whole tasks, so dataset.holdout must be 0")
         if self.updates and not self.dataset.is_given:
             raise UserError(
                 f"updates is {self.updates}, which needs data: set dataset.path, or dataset.collect"
             )
+
+    def _check_without_env(self) -> None:
+        if self.steps or self.dataset.collect or self.env.count > 1:
+            raise UserError("env.name is none, so nothing can collect; set only `updates`")
+        if bool(self.dataset.test) == bool(self.dataset.holdout):
+            raise UserError("predictions are scored on either dataset.test or dataset.holdout")
+
+    @property
+    def can_hold_out(self) -> bool:
+        """Whether `dataset.holdout` takes effect."""
+        return self.agent.keeps_dataset or not self.env.exists
 
     @property
     def has_replay(self) -> bool:
@@ -512,6 +564,9 @@ class Config:
         values = settings.flatten(self)
         for name, reason in self.agent.unused(spec).items():
             unused |= dict.fromkeys(settings.matching_keys(values, [name]), reason)
+        if not self.env.exists:
+            keys = settings.matching_keys(values, ["env", "evaluation", "report"])
+            unused |= dict.fromkeys(keys.keys() - _KEPT_WITHOUT_ENV, "there is no environment")
         if self.env.is_jax:
             on_host = ["env.timeout", "schedule.overlap", *["env.workers"] * bool(self.env.workers)]
             unused |= dict.fromkeys(on_host, "a JAX environment runs on the devices")

@@ -66,9 +66,10 @@ def settle(
         raise UserError(f"{folder} holds a run of another agent; choose another --workdir")
     config = config.arranged(stored.config.is_for_accelerator).checked()
     config = _with_physics(config, stored.config.env.options.get("impl"))
-    # The run has taken these from its environment, and from the sources of its warm start.
+    # The run has taken these from its environment, its data and the sources of its warm start.
     taken = SCALING_KEYS if config.warm_start.sources() else ()
-    config = config.with_values_of(stored.config, ["env.episode_steps", "env.images", *taken])
+    own = ["env.episode_steps", "env.images", *config.agent.data_keys]
+    config = config.with_values_of(stored.config, [*own, *taken])
     config = config.continuing(stored.config, stored.spec)
     # Before its first checkpoint, only the data that a run has collected ties it down.
     prefixes = ("",) if has_checkpoint else ("env.", "dataset.", "seed")

@@ -51,7 +51,8 @@ def default_folder(config: Config, parent: Path | None = None) -> Path:
     A name that a folder cannot spell gets a hash, so that it shares that folder with no other.
     """
     identity = config.name, config.env.name
-    spelt = _UNSAFE.sub("-", f"{config.name or 'run'}-{config.env.name}")
+    task = config.env.name if config.env.exists else Path(config.dataset.path or "").stem
+    spelt = _UNSAFE.sub("-", f"{config.name or 'run'}-{task}")
     digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
     start = spelt.encode()[: _MAX_NAME_BYTES - 50].decode(errors="ignore")
     parent = parent or Path("runs")
@@ -126,6 +127,8 @@ def require_shared(folder: Path) -> None:
 # may come from anybody, and so gets nothing beyond jaxwm's own code until the user trusts it.
 
 SIGNATURE = "made_by"
+# The section of a controller's export. It has the hash of the compiled cost.
+CONTROLLER = "controller"
 _IMPORT_PATH = re.compile(r"[^\s:/]+:[^\s:/]+")
 _EXAMPLES = Path(__file__).parents[2] / "examples"
 # Between a status file's own time and the moment at which the file system got it.
@@ -135,6 +138,7 @@ _WRITING_SECONDS = 2
 def signature(description: Mapping[str, Json]) -> str | None:
     """This user's signature of all that can name code. None if there is nowhere to keep a key."""
     named = [description.get(section) for section in ("agent_class", "agent", "env", "dataset")]
+    named += [description[CONTROLLER]] if CONTROLLER in description else []
     text = json.dumps(named, sort_keys=True)
     with contextlib.suppress(OSError):
         return hmac.new(_signing_key(), text.encode(), "sha256").hexdigest()

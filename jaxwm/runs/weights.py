@@ -118,8 +118,19 @@ class Weights:
         names = array_names(state)
         return fill_arrays(select(state), select(names), self.arrays, self.path)
 
+    @property
+    def lacks_policy(self) -> str | None:
+        """Why they cannot act, if they cannot."""
+        of_data = None if self.spec.has_rewards else "its dataset had no rewards"
+        return self.config.agent.lacks_policy or of_data
+
     def policy(self, agent: Agent) -> PyTree:
         """The part that acts, on the default device."""
+        if self.lacks_policy:
+            raise UserError(
+                f"{self.path} has no policy, since {self.lacks_policy}. Give it a cost, with "
+                "jaxwm.load_model(RUN).controller(cost)"
+            )
         return jax.device_put(self.restore(agent, agent.policy))
 
 

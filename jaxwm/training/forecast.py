@@ -75,10 +75,13 @@ class Forecast:
         self._jobs = [_Job(run, phase, job) for phase in run.phases for job in phase.jobs]
         self._compiling_jobs = thread.submit(_compile, self._jobs)
         # Tracing these takes only Python's time, and compiling none of it.
-        self._decisions = [_Decision(run, run.config.evaluation.envs, explore=False)]
+        self._decisions: list[_Decision] = []
+        if run.config.env.exists:
+            self._decisions.append(_Decision(run, run.config.evaluation.envs, explore=False))
         if run.config.steps:
             self._decisions.append(_Decision(run, run.pool.count, explore=True))
-        for program in (*self._jobs, *self._decisions):
+        programs: list[_Job | _Decision] = [*self._jobs, *self._decisions]
+        for program in programs:
             # Usually there is room for every array that it ever reads or writes.
             costs: Json = program.lowered.cost_analysis()
             if costs["bytes accessed"] > machine.room_now():
@@ -97,7 +100,7 @@ class Forecast:
         each = {job: job.seconds() for job in self._jobs}
         update = max((x for job, x in each.items() if job.is_update), default=0)
         jobs = sum(job.calls * x for job, x in each.items())
-        seconds = [decision.seconds() for decision in self._decisions]
+        seconds = [decision.seconds() for decision in self._decisions] or [0.0]
         multiple = self._run.tasks.episodes_played(self._run.agent)
         return Pace(update, jobs, seconds[-1], seconds[0], evaluation_multiple=multiple)
 
@@ -108,10 +111,12 @@ class Forecast:
         self._is_told = True
         config, pace = self._run.config, self.pace()
         seconds = pace.total(config, episode_steps(config))
-        log.info(
-            "On this CPU an update takes %.3g s and a decision %.3g s: about %s, plus simulation.",
-            *(pace.update, pace.act, console.duration(seconds)),
-        )
+        total = console.duration(seconds)
+        said = f"On this CPU an update takes {pace.update:.3g} s"
+        if config.env.exists:
+            log.info("%s and a decision %.3g s: about %s, plus simulation.", said, pace.act, total)
+        else:
+            log.info("%s: about %s in all.", said, total)
         if seconds > _LONG_RUN_SECONDS:
             log.info("%s", advice_for_a_long_run(config))
 

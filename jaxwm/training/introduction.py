@@ -24,7 +24,7 @@ def introduce(run: Run, folder: Path) -> None:
     log.info("Run folder: %s", folder)
     if note := config.arrangement.note(settings.flatten(config)):
         log.info("%s", note)
-    _describe_environment(run)
+    _describe_environment(run) if config.env.exists else _describe_data(run)
     _describe_agent(run)
     provenance.warn_if_unloadable(config)
     if reason := why_it_cannot_learn(run):
@@ -89,10 +89,29 @@ def _describe_environment(run: Run) -> None:
         log.info("  observation %r: left out, since it is text", key)
 
 
+def _describe_data(run: Run) -> None:
+    config, spec = run.config, run.pool.spec
+    if columns := spec.columns:
+        log.info("  outputs: %s", ", ".join(map(repr, columns.outputs)))
+        names = columns.inputs + columns.disturbances
+        for name, low, high in zip(names, spec.action.low, spec.action.high, strict=True):
+            role = "input" if name in columns.inputs else "disturbance"
+            log.info("  %s %r: from %.6g to %.6g", role, name, low, high)
+            if low == high:
+                log.warning("%r never changes, so the model will take no other value of it.", name)
+    else:
+        for name, description in spec.describe(config.agent.describe_image).items():
+            log.info("  %s: %s", name, description)
+    if keys := config.agent.data_keys:
+        values = settings.flatten(config)
+        log.info("For this data: %s", ", ".join(f"{key}={values[key]}" for key in keys))
+
+
 def _describe_agent(run: Run) -> None:
     size = sum(leaf.size for leaf in jax.tree.leaves(run.agent.policy(run.learner.state)))
     kind = type(run.config.agent).__name__.removesuffix("Config")
-    log.info("Agent: %s, acting with %s parameters", kind, f"{size:,}")
+    verb = "with" if run.config.agent.lacks_policy else "acting with"
+    log.info("Agent: %s, %s %s parameters", kind, verb, f"{size:,}")
     if run.learner.batches.are_on_devices:
         size_of_copy = describe_bytes(run.learner.batches.copy_bytes)
         log.info("Batches are gathered on the devices, from a copy of %s on each.", size_of_copy)

@@ -184,7 +184,7 @@ class Learner:
         self._config = config
         self._devices = devices
         self._init = devices.compile_init(agent.init)
-        self._programs: dict[str, jax.stages.Wrapped] = {}
+        self._programs: dict[tuple, jax.stages.Wrapped] = {}
         self._queued: collections.deque[Array] = collections.deque()  # A result of each call.
 
     @property
@@ -234,11 +234,14 @@ class Learner:
         # A CPU gains nothing from a loop of fixed length, and so compiles one program for all.
         is_full = count in (None, capacity) and not self._devices.is_cpu
         name = _name(phase, job) + ("/full" if is_full else "")
-        if name not in self._programs:
+        # Phases that do the same with other rows share one program.
+        shapes = tuple((draw.kind, draw.size) for draw in job.listed_draws)
+        key = job.name, job.function, job.stops_early, shapes, capacity, is_full
+        if key not in self._programs:
             function = functools.partial(run_updates, job, capacity, is_full=is_full)
             is_quick = self._config.quick_compile
-            self._programs[name] = self._devices.compile_update(function, is_quick, name)
-        return self._programs[name]
+            self._programs[key] = self._devices.compile_update(function, is_quick, name)
+        return self._programs[key]
 
     def lower(self, phase: Phase, job: Job, state: PyTree) -> jax.stages.Lowered:
         """A job's program for a `state` of these shapes, to be inspected and not run."""

@@ -3,7 +3,6 @@
 import functools
 import logging
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -11,9 +10,6 @@ from typing import Any, Self
 from jaxwm.agents.schedule import Phase
 from jaxwm.aliases import PyTree
 from jaxwm.errors import Interrupted, UserError
-from jaxwm.evaluation.evaluator import summarise
-from jaxwm.evaluation.reports import metrics_of
-from jaxwm.reporting.console import spelt
 from jaxwm.reporting.metrics import PHASE_MARK
 from jaxwm.runs import random_streams
 from jaxwm.runs.checkpoints import Saver
@@ -224,7 +220,8 @@ class Loop:
             milestones.logged = position
         is_best = False
         if phase.evaluates and is_due(milestones.evaluated, config.eval_every):
-            if position < phase.length or phase.evaluates_at_end:
+            is_wanted = position < phase.length or phase.evaluates_at_end
+            if is_wanted and not phase.learns_from_holdout:
                 is_best = self._run.note_evaluation(self._evaluate(phase))
             milestones.evaluated = position
         if phase.length == 1 and not phase.evaluates:
@@ -251,7 +248,7 @@ class Loop:
 
     @random_streams.global_generators_preserved()
     def _evaluate(self, phase: Phase) -> float:
-        """Evaluates, and returns the mean return. Other hosts wait for the leader's."""
+        """Evaluates, and returns the score. Other hosts wait for the leader's."""
         run = self._run
         reporter = self._reporter
         self._await_updates()
@@ -259,27 +256,15 @@ class Loop:
             while (score := run.hosts.gather(None)[0]) is None:
                 run.hosts.check_in(self._stop.check)
             return score
-        evaluator = reporter.evaluator
-        count = self._config.evaluation.episodes
-        scores = run.agent.scores_episodes
         with run.stopwatch("eval"):
-            evaluator.physics_errors = 0
-            evaluator.on_decision = functools.partial(self._check, phase, "evaluating")
-            recorded = sys.maxsize if scores else reporter.reports.shown
-            ended = evaluator.run(self._acting(), count, recorded, self._config.report.videos)
-            episodes = sorted(ended, key=lambda episode: episode.number)
-            row = summarise([episode.stats for episode in episodes], self._config.env)
-            row |= evaluator.further_scores(self._acting(), count, episodes)
-            report = reporter.reports.of(run.devices.one_copy(run.learner.state), episodes, scores)
-            row |= reporter.examine(episodes)
-        run.hosts.gather(mean := row["eval/return"])
-        self._write(row | metrics_of(report) | {"eval/physics_errors": evaluator.physics_errors})
-        log.info(
-            "Step %d: evaluation return %s over %d episodes.", run.step, spelt(mean), len(episodes)
-        )
+            check = functools.partial(self._check, phase, "evaluating")
+            result = reporter.evaluate(self._acting, check)
+        run.hosts.gather(result.score)
+        self._write(result.row)
+        log.info("Step %d: %s", run.step, result.summary)
         with run.stopwatch("report"):
-            reporter.show_evaluation(run.step, episodes, report)
-        return mean
+            reporter.show_evaluation(run.step, result)
+        return result.score
 
     def _save(self) -> None:
         """Copies the run to the host. A thread writes it."""

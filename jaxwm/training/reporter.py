@@ -1,27 +1,29 @@
 """Everything that a run shows: metrics, dashboards, the progress bar, pictures and the page."""
 
+import abc
 import contextlib
 import functools
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from jaxwm import redaction, settings
-from jaxwm.agents.base import Report
+from jaxwm.aliases import PyTree
 from jaxwm.backend.platforms import jit
 from jaxwm.data.draws import Draw
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Observation
 from jaxwm.evaluation import diagnoses
 from jaxwm.evaluation.diagnoses import Diagnosis, Evidence, diagnose
-from jaxwm.evaluation.evaluator import Episode, Evaluator
-from jaxwm.evaluation.reports import Reports, write_episode_video, write_pictures
+from jaxwm.evaluation.evaluator import Episode, Evaluator, summarise
+from jaxwm.evaluation.reports import Reports, metrics_of, write_episode_video, write_pictures
 from jaxwm.reporting import figures, metrics, videos
-from jaxwm.reporting.console import ProgressBar, optional
+from jaxwm.reporting.console import ProgressBar, optional, spelt
 from jaxwm.reporting.dashboards import (
     WANDB_ID,
     WINDOW_SIZE,
@@ -43,6 +45,15 @@ from jaxwm.training.run import Run
 _SECONDS_PER_UPLOAD = 60
 
 
+class Result(NamedTuple):
+    """What an evaluation has found."""
+
+    score: float  # The higher the better.
+    row: dict[str, float]
+    summary: str  # For the console.
+    draw: Callable[[Path], None]  # Writes its pictures into a folder.
+
+
 class NullReporter:
     """A reporter that does nothing, for the hosts that do not lead."""
 
@@ -62,19 +73,18 @@ class NullReporter:
     def show_live(self, pool: Pool, observation: Observation) -> None:
         """Shows the first camera that the agent sees, or without one a rendered frame."""
 
+    def conclude(self) -> None:
+        """Says what is left to say, once the budget is spent."""
 
-class Reporter(NullReporter):
+
+class Reporter(NullReporter, abc.ABC):
     """The leader's reporter. It forgets whatever was reported after the run's checkpoint."""
 
-    def __init__(
-        self, folder: Path, run: Run, evaluator: Evaluator, require_newest: Callable[[], None]
-    ) -> None:
+    def __init__(self, folder: Path, run: Run, require_newest: Callable[[], None]) -> None:
         super().__init__()
         config = run.config
         report = config.report
-        self.evaluator = evaluator
-        self.reports = Reports(run.agent, evaluator, config, run.windows, run.example_batch)
-        self._examiner = Examiner(run, evaluator) if report.diagnose else None
+        self._run = run
         self._folder = folder
         self._config = config
         self._shown_settings = redaction.redacted(settings.flatten(config))
@@ -146,28 +156,21 @@ class Reporter(NullReporter):
                 frame = images[0] if images else pool.call("render", {0: WINDOW_SIZE})[0]
                 self._live = live if live.show(videos.as_rgb(frame[None])[0]) else None
 
-    def examine(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Brings `diagnoses` up to date with an evaluation, and returns further metrics of it."""
-        if not self._examiner:
-            return {}
-        further, self.diagnoses = self._examiner.examine(episodes, self._history.latest)
-        return further
+    @abc.abstractmethod
+    def evaluate(self, policy: Callable[[], PyTree], check: Callable[[], None]) -> Result:
+        """Scores the present weights. It calls `check` wherever the run may stop."""
 
-    def show_evaluation(self, step: int, episodes: Sequence[Episode], of_agent: Report) -> None:
+    def show_evaluation(self, step: int, result: Result) -> None:
         """Writes the pictures of an evaluation, and then the page."""
         local = self._outbox.local
         report = self._config.report
         folder = figures.picture_folder(local, step)
         with optional("The pictures"):
             folder.mkdir(parents=True, exist_ok=True)
-            for episode in episodes[: report.videos]:
-                write_episode_video(folder, episode, report)
-            write_pictures(folder, of_agent)
+            result.draw(folder)
             for path in sorted(folder.glob("*.*")):
                 self._dashboards.show(path, step)
-        if report.page:
-            with optional("report.html"):
-                write_page(local, self._history, self._shown_settings, folder, self.diagnoses)
+        self._write_page(folder)
         self._try_to_upload()
         with optional("Removing old pictures"):
             for old in [x for x in figures.picture_steps(self._folder) if x <= step][
@@ -176,11 +179,59 @@ class Reporter(NullReporter):
                 figures.remove_pictures(self._folder, old)
                 figures.remove_pictures(local, old)
 
+    def _notes(self) -> list[str]:
+        """Sentences for the page, below its result."""
+        return []
+
+    def _write_page(self, pictures: Path) -> None:
+        if self._config.report.page:
+            with optional("report.html"):
+                shown = self._history, self._shown_settings, pictures, self.diagnoses, self._notes()
+                write_page(self._outbox.local, *shown)
+
     def _try_to_upload(self) -> None:
         self._uploaded = time.monotonic()
         with optional(f"Copying reports to {self._folder}"):
             self._require_newest()
             self._outbox.send()
+
+
+class EpisodeReporter(Reporter):
+    """The reporter of a run that is scored in an environment."""
+
+    def __init__(
+        self, folder: Path, run: Run, require_newest: Callable[[], None], evaluator: Evaluator
+    ) -> None:
+        super().__init__(folder, run, require_newest)
+        self._evaluator = evaluator
+        self._reports = Reports(run.agent, evaluator, run.config, run.windows, run.example_batch)
+        self._examiner = Examiner(run, evaluator) if run.config.report.diagnose else None
+
+    def evaluate(self, policy: Callable[[], PyTree], check: Callable[[], None]) -> Result:
+        run, evaluator, config = self._run, self._evaluator, self._config
+        count, scores = config.evaluation.episodes, run.agent.scores_episodes
+        evaluator.physics_errors = 0
+        evaluator.on_decision = check
+        recorded = sys.maxsize if scores else self._reports.shown
+        ended = evaluator.run(policy(), count, recorded, config.report.videos)
+        episodes = sorted(ended, key=lambda episode: episode.number)
+        row = summarise([episode.stats for episode in episodes], config.env)
+        row |= evaluator.further_scores(policy(), count, episodes)
+        report = self._reports.of(run.devices.one_copy(run.learner.state), episodes, scores)
+        if self._examiner:
+            further, self.diagnoses = self._examiner.examine(episodes, self._history.latest)
+            row |= further
+        row |= metrics_of(report) | {"eval/physics_errors": evaluator.physics_errors}
+
+        def draw(folder: Path) -> None:
+            for episode in episodes[: config.report.videos]:
+                write_episode_video(folder, episode, config.report)
+            write_pictures(folder, report)
+
+        mean = row["eval/return"]
+        return Result(
+            mean, row, f"evaluation return {spelt(mean)} over {len(episodes)} episodes.", draw
+        )
 
 
 # Measures what a diagnosis needs: random actions' return, the rewards, the model's error.

@@ -20,8 +20,7 @@ from jaxwm.data.replay import Replay
 from jaxwm.data.selection import Selection
 from jaxwm.envs.pool import Pool
 from jaxwm.errors import UserError
-from jaxwm.evaluation import tasks
-from jaxwm.evaluation.tasks import tasks_of
+from jaxwm.evaluation.tasks import SingleTask, tasks_of
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.timing import Stopwatch
@@ -71,7 +70,14 @@ class Scores:
 class Run:
     """A run's state. Call `start` or `resume` before anything else."""
 
-    def __init__(self, config: Config, pool: Pool, devices: Devices, dataset: str | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        pool: Pool,
+        devices: Devices,
+        dataset: str | None,
+        tasks: SingleTask | None = None,
+    ) -> None:
         self.config = config = config.knowing(pool.config)
         self.pool = pool
         self.devices = devices
@@ -84,11 +90,14 @@ class Run:
         self.agent = config.build_agent(pool.spec)
         self.actor = Actor(self.agent, config.quick_compile, devices)
 
-        self.tasks = tasks_of(config)
+        self.tasks = tasks or tasks_of(config)
         self.selection: Selection | None = None
-        if config.agent.keeps_dataset and dataset:
-            self.selection = self.tasks.read(dataset, pool.spec, devices.runs)
-            self.hosts.require_same(self.selection.checksum, f"the contents of {dataset}")
+        self._checksum: int | None = None
+        if config.can_hold_out and dataset:
+            selection = self.tasks.read(dataset, pool.spec, devices.runs)
+            self.selection = selection if config.agent.keeps_dataset else None
+            self._checksum = selection.checksum
+            self.hosts.require_same(self._checksum, f"the contents of {dataset}")
         sizes = self.selection.sizes if self.selection else ()
         self._declared = base.phases(self.agent, config.budget(*sizes))
         self._loaded: list[str] = []  # The components that a warm start has brought.
@@ -201,7 +210,7 @@ class Run:
             self._fill_replay()
             self.learner.sources.fresh.cursors[:] = self.replay.written
         self.learner.initialise()
-        fresh = jax.device_get(self.learner.state)
+        fresh = self.tasks.prepare(self.agent, jax.device_get(self.learner.state))
         state, self._loaded = resuming.warm_start(fresh, self.config, self.pool.spec)
         if self.config.warm_start.sources():
             checksums = [zlib.crc32(leaf.tobytes()) for leaf in jax.tree.leaves(state)]
@@ -238,7 +247,7 @@ class Run:
             "loaded": self._loaded,
             "untrained": [x.provides for x in unfinished if x.provides],
             "ring_size": self.replay.ring_size,
-            "dataset_checksum": self.selection and self.selection.checksum,
+            "dataset_checksum": self._checksum,
             "dataset_readers": _READERS_REVISION,
             "scores": dataclasses.asdict(self.scores),
             "milestones": {name: dataclasses.asdict(x) for name, x in self.milestones.items()},
@@ -274,7 +283,7 @@ class Run:
     def _restore(
         self, manifest: Mapping[str, Json], arrays: dict[str, np.ndarray], checkpoint: Checkpoint
     ) -> None:
-        if self.selection and self.selection.checksum != manifest["dataset_checksum"]:
+        if self._checksum not in (None, manifest["dataset_checksum"]):
             change = f"{self.dataset} has changed since this run began"
             if manifest.get("dataset_readers") == _READERS_REVISION:
                 raise UserError(f"{change}; restore it, or choose another --workdir")
@@ -331,8 +340,7 @@ class Run:
     def _fill_replay(self) -> None:
         sizes = np.zeros(self.config.env.count, np.int64)
         shards = sizes.reshape(-1, len(self._held))
-        dataset = tasks.open_dataset(str(self.dataset), self.config)
-        for block in tasks.dataset_blocks(dataset, self.config, self.pool.spec, self.devices.runs):
+        for block in self.tasks.blocks(str(self.dataset), self.pool.spec, self.devices.runs):
             for part in rows.split_episodes(block, len(sizes)):
                 emptiest = shards.sum(1).argmin()
                 stream = int(emptiest * len(self._held) + shards[emptiest].argmin())

@@ -19,6 +19,7 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import Interrupted, UserError
 from jaxwm.evaluation import evaluator
 from jaxwm.evaluation.evaluator import Evaluator, evaluator_class, video_size
+from jaxwm.evaluation.tasks import NoTask, tasks_of
 from jaxwm.parallel import process
 from jaxwm.parallel.devices import Devices
 from jaxwm.parallel.hosts import Hosts
@@ -33,7 +34,8 @@ from jaxwm.training.dataset_maker import TaskCollection
 from jaxwm.training.forecast import start_forecast
 from jaxwm.training.introduction import introduce
 from jaxwm.training.loop import BY_CALLBACK, Callback, Loop, StopRequest, asks_to_stop
-from jaxwm.training.reporter import NullReporter, Reporter
+from jaxwm.training.prediction_reporter import HeldOut, PredictionReporter
+from jaxwm.training.reporter import EpisodeReporter, NullReporter
 from jaxwm.training.run import Run
 from jaxwm.training.train_together import train_together
 
@@ -110,9 +112,17 @@ def train_on(
         _require_agreement(hosts, config, checkpoints)
         pool = stack.enter_context(_training_pool(config, devices))
         config = config.knowing(pool.config)
+        tasks = tasks_of(config)
+        if isinstance(tasks, NoTask):
+            if not config.dataset.path:
+                raise UserError("env.name is none, so the run needs data: set dataset.path")
+            pool.spec = stored_spec or tasks.own_spec()
+            config = config if stored_spec else tasks.suited_config(pool.spec, devices.runs)
         if stored_spec:
             pool.spec.require_same(stored_spec, f"the run in {folder}")
         agent = config.build_agent(pool.spec)
+        if not (config.env.exists or agent.predictor()):
+            raise UserError("env.name is none, and only a world model can learn without one")
         config.require_effective(pool.spec)
         # Refusals must come before the run spends time on collecting a dataset.
         layout = rows.layout(pool.spec)
@@ -137,7 +147,7 @@ def train_on(
             dataset = _own_dataset(devices, stop, config, pool.spec, folder, claim_folder)
         imports = stack.enter_context(ThreadPoolExecutor(1, "imports"))
         importing = imports.submit(_import_for_later)
-        run = Run(config, pool, devices, dataset)
+        run = Run(config, pool, devices, dataset, tasks)
         if checkpoints.all():
             run.resume(checkpoints)
         else:
@@ -161,11 +171,14 @@ def train_on(
             run.tasks.save(folder)
         run.collector.rebuild_episodes()
         reporter = NullReporter()
-        if evaluator:
-            reporter = stack.enter_context(Reporter(folder, run, evaluator, take_over()))
+        if isinstance(evaluator, Evaluator):
+            reporter = stack.enter_context(EpisodeReporter(folder, run, take_over(), evaluator))
+        elif evaluator:
+            reporter = stack.enter_context(PredictionReporter(folder, run, take_over(), evaluator))
         stop.callback = callback  # Only now, so that it sees no row of a behaviour policy's run.
         with Saver(checkpoints, hosts, config.keep_checkpoints) as saver:
             Loop(run, reporter, saver, stop, heartbeat, forecast).finish()
+        reporter.conclude()
         heartbeat.diagnoses = [str(diagnosis) for diagnosis in reporter.diagnoses]
     if not run.learner.counters.done:
         log.warning("The run has ended without a single update.")
@@ -210,6 +223,9 @@ def _training_pool(config: Config, devices: Devices) -> Iterator[Pool]:
         env = dataclasses.replace(env, workers=True)
     require_room = functools.partial(memory.require_room_for_workers, config, devices)
     with Pool(env, WINDOW_SIZE if draws_live else None, hosts.own(env.count), require_room) as pool:
+        if not env.exists:
+            yield pool
+            return
         leaders, known = hosts.gather((pool.spec if pool.count else None, pool.config))[0]
         assert leaders
         pool.config = dataclasses.replace(pool.config, episode_steps=known.episode_steps)
@@ -222,8 +238,11 @@ def _training_pool(config: Config, devices: Devices) -> Iterator[Pool]:
 
 
 @contextlib.contextmanager
-def _evaluator(run: Run) -> Iterator[Evaluator]:
+def _evaluator(run: Run) -> Iterator[Evaluator | HeldOut]:
     config = run.config
+    if isinstance(run.tasks, NoTask):
+        yield HeldOut(run, run.tasks.split)
+        return
     size = video_size(config.env, run.pool.spec) if config.report.videos else None
     with Pool(config.evaluation_env, size) as pool:
         pool.while_waiting = run.devices.give_way

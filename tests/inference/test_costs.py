@@ -6,6 +6,7 @@ import pytest
 from jaxwm.inference import costs
 
 ROLLOUTS = np.array([[1, 2, 3], [0, -1, 5]], np.float32)
+EACH = jax.jit(lambda cost, rollouts: jax.vmap(cost)(rollouts))
 
 
 def summed_in_a_loop(x, goal):
@@ -29,15 +30,15 @@ COSTS = {
 
 
 def scores(cost):
-    return costs.penalised_by(cost, ROLLOUTS)(np.zeros(2, np.float32), ROLLOUTS)
+    return -EACH(costs.traced("cost", cost, ROLLOUTS[0]), ROLLOUTS)
 
 
 @pytest.mark.parametrize(("cost", "shares_program"), COSTS.values(), ids=COSTS)
 def test_a_cost_sees_its_goal_change_and_is_compiled_again_only_if_it_must(cost, shares_program):
-    costs._compiled.cache_clear()
+    EACH.clear_cache()
     for goal, expected in (0.5, [-4.5, -6.5]), (2.0, [-2, -8]):
         np.testing.assert_allclose(scores(lambda x, goal=goal: cost(x, goal)), expected)
-    assert not shares_program or costs._compiled.cache_info().misses == 1
+    assert not shares_program or EACH._cache_size() == 1
 
 
 def test_a_change_of_index_power_or_order_is_another_cost():

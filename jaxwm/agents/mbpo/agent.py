@@ -57,6 +57,8 @@ from jaxwm.settings import FOR_COLLECTING, Needs, NonNegative
 class EnsemblePredictor(Predictor):
     """MBPO's model. A latent is an observation. Without a key, a step is the elites' mean."""
 
+    has_doubt = True
+
     def __init__(
         self,
         dynamics: Dynamics,
@@ -85,6 +87,10 @@ class EnsemblePredictor(Predictor):
             change = self._dynamics.sample(weights, inputs, key)
         latent += change[:, :-1]
         return Outcome(latent, change[:, -1], 1.0 - self._terminates(weights, latent))
+
+    def doubt(self, weights: TrainState, latent: jax.Array, action: jax.Array) -> jax.Array:
+        changes = self._dynamics.predict(weights, jnp.c_[latent, action], weights.findings["model"])
+        return changes.mean[..., :-1].var(0).mean(-1)
 
     def features(self, latent: jax.Array) -> jax.Array:
         return latent

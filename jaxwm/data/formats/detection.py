@@ -11,7 +11,7 @@ from pathlib import Path
 from jaxwm import files
 from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.formats import demonstrations, dreamer, flat, native
+from jaxwm.data.formats import demonstrations, dreamer, flat, logs, native, tables
 from jaxwm.data.recording import Contents
 from jaxwm.errors import UserError
 
@@ -41,6 +41,10 @@ _READERS: dict[str, dict[str, _Reader]] = {
 
 def read(path: Path, config: DatasetConfig, horizon: int | None) -> Contents:
     """Opens a file, a folder or a glob pattern. `horizon` is that of a family of tasks."""
+    if files.is_local(path) and logs.is_lerobot(path):
+        return logs.read_lerobot(path, config)
+    if config.value_columns:
+        return _read_log(path, config)
     if (path / native.HEADER).is_file():
         return native.read_dataset(path)
     if run := native.find_run(path):
@@ -65,6 +69,28 @@ def read(path: Path, config: DatasetConfig, horizon: int | None) -> Contents:
     else:
         contents = reader(paths, config)
     return contents._replace(strays=[*contents.strays, *recording.strays(found, paths)])
+
+
+def _read_log(path: Path, config: DatasetConfig) -> Contents:
+    if not (config.outputs and (config.inputs or config.disturbances)):
+        raise UserError(f"a log needs both dataset.inputs and dataset.outputs, for {path}")
+    paths, strays = [], []
+    for own in (path, *map(files.as_path, config.more_paths)):
+        if not files.is_local(own):
+            raise UserError(f"{own} is in a bucket; copy tables to a local disk")
+        found = _entries(own)
+        used = [x for x in found if found == [own] or _is_table(x)]
+        if not used:
+            raise UserError(f"{own} holds no table, such as a .csv, .xlsx or .parquet file")
+        paths += used
+        strays += recording.strays(found, used)
+    contents = logs.read(path, list({x.resolve(): x for x in paths}.values()), config)
+    return contents._replace(strays=[*contents.strays, *strays])
+
+
+def _is_table(path: Path) -> bool:
+    # Excel keeps a lock file beside a workbook that is open.
+    return path.suffix.lower() in tables.SUFFIXES and not path.name.startswith("~$")
 
 
 def _entries(path: Path) -> list[Path]:
@@ -113,6 +139,11 @@ def _choose(path: Path, found: list[Path], config: DatasetConfig) -> tuple[_Read
         return flat.read_json, texts
     for file, held in keys.items():
         raise recording.unknown_format(file, held)
+    if any(map(_is_table, candidates)):
+        raise UserError(
+            f"{path} has an unknown format. If it is a log, name its columns in dataset.inputs and "
+            "dataset.outputs, as `jaxwm fit` does. docs/datasets.md lists the other formats"
+        )
     raise recording.unknown_format(path, [] if is_named else [x.name for x in found])
 
 

@@ -1,0 +1,24 @@
+"""A small simulator from a log, with no environment. `jaxwm fit` trains it.
+
+Its sizes and its budget follow from the log. The one variant is `debug`.
+"""
+
+from typing import Any
+
+from jaxwm import Config
+from jaxwm.agents.sysid import SysIDConfig
+
+USUAL = {
+    "env.name": "none",
+    "eval_every": 1_000_000,  # So only the finished model is scored.
+    "checkpoint_every": 200,
+    "log_every": 20,
+    "schedule.updates_per_call": 1,
+}
+
+VARIANTS: dict[str, dict[str, Any]] = {"debug": {"quick_compile": True, "agent.members": 2}}
+
+
+def get_config(variant: str = "") -> Config:
+    """A variant lists only what it changes."""
+    return Config(SysIDConfig()).preset(USUAL).variant(variant, VARIANTS).with_defaults()
