@@ -37,7 +37,7 @@ _KEPT_SHARE = 0.3
 _NOISE_COLOUR = 1.0
 
 # From the shapes of tried candidates and a setpoint, to a pytree that scores such candidates.
-MakeJudge = Callable[[Tried, PyTree], Callable[..., jax.Array]]
+MakeJudge = Callable[[Tried, PyTree], PyTree]
 
 
 class ControllerState(NamedTuple):

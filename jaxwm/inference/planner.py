@@ -139,7 +139,9 @@ class Search(NamedTuple):
     def space(self) -> cem.Space:
         """The kind of action."""
         choices = self.controls.choices
-        return cem.Categorical(choices.counts) if choices else cem.Continuous()
+        if choices:
+            return cem.Categorical(choices.counts)
+        return cem.Refining() if self.config.warm_start else cem.Continuous()
 
     def whole_actions(self, chosen: jax.Array, forecast: PyTree) -> jax.Array:
         """The model's actions, [..., H, A], for the search's own, [..., H, U]."""

@@ -72,6 +72,19 @@ class Continuous:
 
 
 @dataclasses.dataclass(frozen=True)
+class Refining(Continuous):
+    """For a warm start: some candidates stay very near the mean, and others stray far."""
+
+    def start(self, guess: jax.Array) -> PyTree:
+        # A plan that has been moved on lacks its last action, so the one before is held.
+        return super().start(jnp.concatenate([guess[:-1], guess[-2:][:1]]))
+
+    def sample(self, distribution: PyTree, noise: jax.Array) -> jax.Array:
+        scales = np.geomspace(0.1, 2, len(noise), dtype=np.float32)
+        return super().sample(distribution, scales[:, None, None] * noise)
+
+
+@dataclasses.dataclass(frozen=True)
 class Categorical:
     """Searches one-hot blocks of the given sizes with unnormalised probabilities, [H, A]."""
 

@@ -19,7 +19,14 @@ from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
 from jaxwm.agents.sysid import linear, optimiser, sizes
 from jaxwm.agents.sysid.linear import Series, Structure
 from jaxwm.agents.sysid.model import Constants, Runs, StateSpace, product
-from jaxwm.agents.sysid.predictor import OCTAVES, Ensemble, Simulator, SysIDPredictor, octave
+from jaxwm.agents.sysid.predictor import (
+    OCTAVES,
+    Ensemble,
+    Intervals,
+    Simulator,
+    SysIDPredictor,
+    octave,
+)
 from jaxwm.aliases import Array, Params, PyTree, Settings
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import PLACE, Rows
@@ -125,7 +132,10 @@ class SysID(Agent):
     def init(self, key: jax.Array) -> State:
         size, count = self.model.size, self.config.members
         members = self.model.unflatten(jnp.zeros((count, size)))
-        ensemble = Ensemble(members, jnp.ones((OCTAVES, self.model.outputs)))
+        ensemble = Ensemble(
+            members,
+            Intervals(jnp.ones((OCTAVES, self.model.outputs)), jnp.ones(self.model.outputs)),
+        )
         return State(
             Simulator(self.model.blank_constants(), ensemble, ensemble, jnp.array(True)),
             fits=jnp.zeros((2, count, size)),
@@ -232,10 +242,11 @@ class SysID(Agent):
         is_own = folds == jnp.arange(self.config.members)[:, None, None]
         errors = jnp.sum(each, 1, where=is_own[..., None]).reshape(2, folds.size, -1)
         horizons = jnp.where(runs.restarts, -1, runs.horizon).ravel()
-        half_widths, usual = jax.vmap(_intervals, (0, None))(errors, horizons)
+        spreads = each.std(1).reshape(errors.shape)
+        intervals, usual = jax.vmap(_intervals, (0, 0, None))(errors, spreads, horizons)
 
         is_linear = ~(usual[_NETWORK] < _NEEDED_GAIN * usual[_LINEAR])
-        both = Ensemble(members, half_widths)
+        both = Ensemble(members, intervals)
         kinds = jnp.where(is_linear, _LINEAR, _NETWORK), _LINEAR
         chosen, plain = (jax.tree.map(operator.itemgetter(kind), both) for kind in kinds)
         simulator = Simulator(state.simulator.constants, chosen, plain, is_linear)
@@ -278,8 +289,15 @@ def _error_sizes(errors: jax.Array, horizons: jax.Array) -> tuple[jax.Array, jax
     return jnp.maximum(by_octave, _LEAST_SHARE * overall), jnp.exp(jnp.log(overall).mean())
 
 
-def _intervals(errors: jax.Array, horizons: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Half widths, [OCTAVES, P], that cover 90% of `errors`, [N, P], and the errors' size."""
+def _intervals(
+    errors: jax.Array, spreads: jax.Array, horizons: jax.Array
+) -> tuple[Intervals, jax.Array]:
+    """Those that cover 90% of `errors`, where members differ by `spreads`, and the errors' size.
+
+    Both arrays are [N, P].
+    """
     units, usual = _error_sizes(errors, horizons)
-    scores = jnp.where(horizons[:, None] < 0, jnp.nan, jnp.abs(errors) / units[octave(horizons)])
-    return units * jnp.nan_to_num(jnp.nanquantile(scores, _COVERAGE, 0), nan=1), usual
+    plain = Intervals(units, jnp.ones(errors.shape[1]))
+    scores = jnp.abs(errors) / plain.half_widths(horizons, spreads)
+    factor = jnp.nanquantile(jnp.where(horizons[:, None] < 0, jnp.nan, scores), _COVERAGE, 0)
+    return Intervals(units, jnp.nan_to_num(factor, nan=1)), usual

@@ -16,11 +16,22 @@ OCTAVES = 16
 NORMAL_90 = 1.645
 
 
+class Intervals(NamedTuple):
+    """How far off a prediction may be, in standardised units."""
+
+    errors: jax.Array  # [OCTAVES, P], the root mean square on rows that a member has left out.
+    factor: jax.Array  # [P], with which 90% of those rows are covered.
+
+    def half_widths(self, horizon: jax.Array, spread: jax.Array) -> jax.Array:
+        """[N, P], where members have this deviation, [N, P]. It grows beyond the log's range."""
+        return self.factor * jnp.hypot(self.errors[octave(horizon)], spread)
+
+
 class Ensemble(NamedTuple):
     """K members, and how far off their mean may be."""
 
     members: Params  # [K, ...].
-    half_widths: jax.Array  # [OCTAVES, P], standardised.
+    intervals: Intervals
 
 
 class Simulator(NamedTuple):
@@ -76,7 +87,7 @@ class SysIDPredictor(Predictor):
         count, size = reading.shape
         if latent is None:
             past = product(with_one(reading), constants.backcast).reshape(count, model.memory, -1)
-            outputs, inputs = past[..., :size].at[:, -1].set(reading), past[..., size:]
+            outputs, inputs = _pushed(jnp.roll(past[..., :size], 1, 1), reading), past[..., size:]
             action = inputs[:, -1] * constants.input_std + constants.input_mean
         else:
             outputs = _pushed(latent.outputs, reading)
@@ -110,9 +121,8 @@ class SysIDPredictor(Predictor):
         return self._vectors.split(reading * constants.output_std + constants.output_mean)
 
     def half_widths(self, weights: Simulator, latent: Belief) -> Arrays:
-        # The errors within the log say little about a run that leaves it, where members disagree.
-        spread = NORMAL_90 * self._readings(weights, latent).std(0)
-        widths = jnp.hypot(weights.chosen.half_widths[octave(latent.horizon)], spread)
+        spread = self._readings(weights, latent).std(0)
+        widths = weights.chosen.intervals.half_widths(latent.horizon, spread)
         return self._vectors.split(widths * weights.constants.output_std)
 
     def doubt(self, weights: Simulator, latent: Belief, action: jax.Array) -> jax.Array:
@@ -139,8 +149,9 @@ class SysIDPredictor(Predictor):
         )
 
     def _reading(self, weights: Simulator, latent: Belief) -> jax.Array:
-        error = latent.error * weights.chosen.half_widths[octave(latent.horizon)]
-        return _trimmed_mean(self._readings(weights, latent)) + error
+        readings = self._readings(weights, latent)
+        widths = weights.chosen.intervals.half_widths(latent.horizon, readings.std(0))
+        return _trimmed_mean(readings) + latent.error * widths
 
 
 def _pushed(rows: jax.Array, newest: jax.Array) -> jax.Array:
