@@ -78,7 +78,7 @@ class Workload(NamedTuple):
 
 PIXELS = {"env.name": "dmc/cheetah-run", "env.observation": "pixels"}
 WORKLOADS = {
-    **{name: Workload(name) for name in preset_names()},
+    **{name: Workload(name) for name in preset_names() if name != "sysid"},  # Sized by its log.
     **{f"{name}_pixels": Workload(name, PIXELS) for name in ("dreamer", "tdmpc2", "sac")},
     "ensemble": Workload("mbpo", job="fit"),
 }

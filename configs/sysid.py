@@ -1,6 +1,7 @@
 """A small simulator from a log, with no environment. `jaxwm fit` trains it.
 
-Its sizes and its budget follow from the log. The one variant is `debug`.
+Its sizes and its budget follow from the log. So `cpu` and `paper` change nothing, `accelerator`
+only asks for a GPU or TPU, and `debug` is quicker.
 """
 
 from typing import Any
@@ -16,7 +17,11 @@ USUAL = {
     "schedule.updates_per_call": 1,
 }
 
-VARIANTS: dict[str, dict[str, Any]] = {"debug": {"quick_compile": True, "agent.members": 2}}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "accelerator": {"device": "accelerator"},
+    "cpu": {},
+    "debug": {"quick_compile": True, "agent.members": 2},
+}
 
 
 def get_config(variant: str = "") -> Config:

@@ -12,6 +12,7 @@ from typing import Any
 
 import jaxwm
 from jaxwm import extend, testing
+from jaxwm.inference.controller import ControllerState
 from jaxwm.inference.model import Future, LatentState
 
 COMMAND = "python -m docs.make_api"
@@ -24,11 +25,12 @@ METHODS = {
     "AgentConfig": "build",
     "Budget": "off_policy_phases",
     "Config": "override preset variant with_defaults with_agent",
+    "Controller": "initial_state act export",
     "Dreamer": HOOKS,
-    "Future": "observations rewards",
+    "Future": "observations intervals rewards",
     "Gaussian": "sample mode log_probability entropy kl",
     "Latent": "features",
-    "Model": "observe imagine decode plan as_env",
+    "Model": "observe imagine decode plan controller as_env",
     "Network": "init",
     "PlaNet": HOOKS,
     "Policy": "initial_state act",
@@ -57,7 +59,8 @@ def page() -> str:
         for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
             parts += _entry(f"{module.__name__}.{name}", getattr(module, name))
     parts.append("## What a model returns")
-    parts += [part for kind in (LatentState, Future) for part in _entry(kind.__name__, kind)]
+    kinds = LatentState, Future, ControllerState
+    parts += [part for kind in kinds for part in _entry(kind.__name__, kind)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

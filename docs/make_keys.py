@@ -43,6 +43,7 @@ BASES = {
     "mbpo": "sac",
     "ptgood": "mbpo",
     "offline_meta": "sac",
+    "sysid": None,
 }
 
 INTRODUCTION = f"""\

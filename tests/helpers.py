@@ -23,10 +23,13 @@ from jaxwm.parallel.devices import Devices
 from jaxwm.reporting.metrics import read_metrics
 from jaxwm.runs import run_folder
 from jaxwm.runs.checkpoints import Checkpoints
+from jaxwm.runs.config_files import preset_names
 from jaxwm.training.batches import Batches
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures"
+# The presets that act in an environment. tests/cli/test_fit.py holds sysid to the same promises.
+ACTING_PRESETS = [name for name in preset_names() if name != "sysid"]
 QUIET = {"report.episodes": 0, "report.tensorboard": False}
 Q_AGENT = ROOT / "examples/custom_agent.py"
 # A run of the example agent, which compiles in a moment: for tests of the loop.

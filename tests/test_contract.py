@@ -34,7 +34,6 @@ from jaxwm.reporting.metrics import read_metrics, series
 from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import random_streams, run_folder
 from jaxwm.runs.checkpoints import Checkpoints
-from jaxwm.runs.config_files import preset_names
 from jaxwm.training.run import Run
 from jaxwm.training.updates import each_draw, run_updates
 from tests import helpers
@@ -107,7 +106,9 @@ class Unbroken:
             yield run
 
 
-@pytest.fixture(scope="module", params=[case(name) for name in (*preset_names(), "example")])
+@pytest.fixture(
+    scope="module", params=[case(name) for name in (*helpers.ACTING_PRESETS, "example")]
+)
 def run(request, tmp_path_factory):
     """One run to the end, with every picture, counting traces and the places where it may stop."""
     name = request.param

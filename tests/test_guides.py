@@ -10,7 +10,7 @@ import pytest
 from jaxwm.main import main
 from tests.helpers import ROOT
 
-PAGES = "tutorial.md", "model.md", "studies.md", "extending.md"
+PAGES = "tutorial.md", "model.md", "studies.md", "extending.md", "log-to-controller.md"
 SMALLER = {
     r"(planet|sac)([:-])cpu": r"\1\2debug",
     r"--workdir": "--config.env.time_limit=10 --config.evaluation.episodes=1 --workdir",
@@ -42,7 +42,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path
-    sys.modules.pop("room", None)
+    for name in "room", "boiler":
+        sys.modules.pop(name, None)
 
 
 @pytest.mark.slow
@@ -58,3 +59,13 @@ def test_the_tutorial_and_the_guides_that_go_on_from_it(folder):
 def test_the_guide_to_extending(folder, capsys):
     follow(PAGES[3])
     assert re.search(r"agent.slowness=0.1 +.*belief's squared change", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_pages")
+def test_the_tutorial_from_a_log_to_a_controller(folder):
+    names = follow(
+        PAGES[4], {"--workdir": "--config.updates=80 --config.agent.members=2 --workdir"}
+    )
+    assert names["readings"][0] == pytest.approx(23, abs=0.3) and names["state"].is_feasible
+    assert 53 < names["readings"][1] < 58 and (folder / "thermostat/cost.jaxexport").exists()

@@ -41,7 +41,7 @@ def test_the_first_release_has_a_run_of_each_of_its_agent_classes():
 
 def test_every_shipped_agent_class_has_a_stored_run():
     classes = {type(jaxwm.load_config(f"{name}:debug").agent) for name in preset_names()}
-    stored = FIXTURES.glob("release-*/agents/*/export")
+    stored = [*FIXTURES.glob("release-*/agents/*/export"), *FIXTURES.glob("fit-*/run")]
     assert classes < {type(read_weights(path).config.agent) for path in stored}
 
 

@@ -282,6 +282,41 @@ def read(kind: str, bench: Bench, steps: int) -> Sides:
     return ours, functools.partial(seconds, lambda: datasets.read_raw(bench.scratch))
 
 
+def read_table(suffix: str, bench: Bench, rows: int) -> Sides:
+    """A log of a timestamp and six numbers, as `jaxwm fit` reads it."""
+    import duckdb
+
+    from jaxwm.data.config import DatasetConfig
+    from jaxwm.data.dataset import Dataset
+
+    path = str(bench.scratch / f"log.{suffix}")
+    numbers = ", ".join(f"round(100 * random(), 4) AS {name}" for name in "abcxyz")
+    clock = "TIMESTAMP '2025-01-01' + to_seconds(i) AS time"
+    duckdb.sql(f"COPY (SELECT {clock}, {numbers} FROM range({rows}) AS t(i)) TO '{path}'")
+
+    def ours() -> None:
+        dataset = Dataset(path, DatasetConfig(inputs=tuple("abc"), outputs=tuple("xyz")))
+        list(dataset.blocks(dataset.own_spec()))
+
+    floor = duckdb.sql(f"FROM '{path}'").fetchnumpy
+    return functools.partial(seconds, ours), functools.partial(seconds, floor)
+
+
+def control(bench: Bench, size: tuple[int, int]) -> Sides:
+    """A controller's decision: candidates by rounds, over 10 steps, with a changing setpoint."""
+    (model, latent), (candidates, rounds) = _model(bench), size
+    rng, one_round = np.random.default_rng(0), _repeated(_rollouts(model, latent, candidates, 10))
+    controller = model.controller(
+        lambda seen, _, goal: ((seen[:, 0] - goal) ** 2).sum(),
+        10,
+        candidates=candidates,
+        iterations=rounds,
+    )
+    state = controller.initial_state()
+    ours = _repeated(lambda: controller.act(np.zeros(3), state, setpoint=rng.random()))
+    return ours, lambda: (rounds + 1) * one_round()
+
+
 def resume(bench: Bench, steps: int) -> Sides:
     """Opens a finished run whose replay holds this many steps of noise, with 17 readings each."""
     datasets.write("npz", bench.scratch, steps)
@@ -312,6 +347,7 @@ CASES = {
     "observe": Case(observe, (1, 1024, 10_240), _COMPILED),
     "imagine": Case(imagine, ((1, 10), (1000, 50), (10_000, 50)), _COMPILED),
     "plan": Case(plan, ((64, 3), (500, 8), (5000, 8)), "its rollouts"),
+    "control": Case(control, ((128, 4), (1280, 4)), "its rollouts"),
     "as_env": Case(as_env, (100, 1000), _COMPILED),
     "evaluate": Case(evaluate, (10, 100), "Stable-Baselines3"),
     "export": Case(export, ("sac", "planet"), "its imports"),
@@ -324,6 +360,12 @@ CASES = {
             "its raw arrays",
         )
         for kind in datasets.WRITERS
+    },
+    **{
+        f"read_{suffix}": Case(
+            functools.partial(read_table, suffix), (100_000, 1_000_000), "DuckDB"
+        )
+        for suffix in ("csv", "parquet")
     },
     **{
         f"start_{name}": Case(functools.partial(start, name), ("empty", "filled"), "", is_slow=True)

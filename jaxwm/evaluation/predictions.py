@@ -38,8 +38,11 @@ def score_on_data(
     for key in overrides:
         if not key_matches(key, _FREE_KEYS) or key in _FIXED_KEYS:
             raise UserError(f"{key} cannot be changed where predictions are scored")
-    if weights.config.dataset.allow_pickle and not weights.is_trusted:
-        run_folder.refuse_untrusted(weights.path, ["dataset.allow_pickle"])
+    if not weights.is_trusted:
+        env, unpickles = weights.config.env, weights.config.dataset.allow_pickle
+        imports = env.family == "gym" and ":" in env.name  # To compare the data with the task.
+        named = [env.name] * imports + ["dataset.allow_pickle"] * unpickles
+        run_folder.refuse_untrusted(weights.path, named)
     model, own = rollouts.restored(weights)
     config = weights.config.override(overrides).checked()
     if not (paths := paths or config.dataset.test):
@@ -64,7 +67,7 @@ def _training_rows(weights: Weights) -> Rows | None:
     config = weights.config
     if not weights.is_trusted and config.dataset.path:
         return None  # A stranger's folder chooses no file to read.
-    places = weights.description.get("places", {})
+    places = weights.description.get("places", {}) if weights.is_trusted else {}
     found = {key: places[key] for key in ("dataset.path", "dataset.more_paths") if key in places}
     usual = weights.path if config.steps else weights.path / run_folder.DATASET
     blocks, count = [], 0

@@ -220,6 +220,8 @@ class Controller:
 
         key = decision_keys(counters[None])[0]
         plan, score = cem.scored_plan(objective, search.space, previous, key, search.config)
+        # Without a constraint, even the worst cost is feasible.
+        score = score if self._purpose.has_constraint else jnp.where(score > -jnp.inf, 0, score)
         return Memory(latent, search.whole_actions(plan, forecast)[:1], plan), score
 
     def _read_setpoint(self, setpoint: Any, earlier: np.ndarray | None) -> np.ndarray | None:

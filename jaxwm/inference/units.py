@@ -87,6 +87,9 @@ def read_whole_actions(
     spec: Spec, actions: Any, disturbances: Any, *layouts: tuple[int | str, ...]
 ) -> np.ndarray:
     """`read_actions` with any disturbances, which come apart or as the actions' last entries."""
+    is_lone_column = spec.columns and len(spec.columns.inputs) == 1 and layouts != ((),)
+    if is_lone_column and np.ndim(actions) == 1:
+        actions = np.asarray(actions)[:, None]
     if disturbances is None:
         if spec.disturbances and np.shape(actions)[-1:] != spec.action.source_shape:
             raise _lacks_disturbances(spec)

@@ -502,7 +502,7 @@ class Config:
             self._check_without_env()
         if self.agent.adapts and self.dataset.holdout:
             raise UserError("meta-RL holds out whole tasks, so dataset.holdout must be 0")
-        if self.updates and not self.dataset.is_given:
+        if self.updates and self.env.exists and not self.dataset.is_given:
             raise UserError(
                 f"updates is {self.updates}, which needs data: set dataset.path, or dataset.collect"
             )

@@ -43,6 +43,8 @@ def machine() -> dict[str, str]:
 
 def dry_run(config: Config) -> dict[str, str]:
     """Trains at full size for a few rounds in a scratch folder, and projects the whole run."""
+    if not config.env.exists:
+        raise UserError("a dry run needs an environment; start the run, which says what it costs")
     config = config.arranged(not Devices().is_cpu).checked()
     logger = logging.getLogger("jaxwm")
     level = logger.level

@@ -6,7 +6,6 @@ import pytest
 
 import jaxwm
 from jaxwm.inference import exporting
-from jaxwm.runs.config_files import preset_names
 from jaxwm.runs.weights import read_weights
 from tests import helpers
 from tests.helpers import QUIET, make_spec, random_rows
@@ -16,7 +15,7 @@ CART = QUIET | {"env.name": "tests.toys:Cart"}
 DATA = {"dataset.path": "data"}
 
 
-@pytest.mark.parametrize("preset", preset_names())
+@pytest.mark.parametrize("preset", helpers.ACTING_PRESETS)
 def test_only_a_published_preset_on_its_own_benchmark_is_not_scaled(preset):
     def is_scaled(variant, **changes):
         return jaxwm.load_config(preset + variant, DATA | changes).scaling.observations

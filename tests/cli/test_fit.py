@@ -103,7 +103,7 @@ def test_evaluate_gives_the_errors_of_the_models_own_free_run(run, model, tmp_pa
     latent = model.observe(room[0])
     for t in range(4):
         latent = model.observe(room[t + 1], latent, heater[t], disturbances=outside[t])
-    future = model.imagine(latent, heater[4:-1], disturbances=outside[4:-1])
+    future = model.imagine(latent, heater[4:-1, 0], disturbances=outside[4:-1, 0])
     low, high = future.intervals
     expected = {
         "rmse": np.sqrt(np.mean((future.observations - room[5:]) ** 2)),
@@ -259,7 +259,7 @@ def controlled(controller, steps, setpoints=(), room=15.0):
 def test_a_controller_follows_its_setpoints_up_to_its_constraint(controller):
     rooms, _, is_feasible = controlled(controller, 30, {10: 14, 20: 30})
     np.testing.assert_allclose(rooms[[9, 19]], [18, 14], atol=0.25)
-    assert 21.4 < rooms[-1] and rooms.max() <= 22 and is_feasible.all()
+    assert rooms[-1] > 21.4 and rooms.max() <= 22 and is_feasible.all()
     assert controller._decide._cache_size() == 1
 
 
@@ -344,3 +344,17 @@ def test_a_model_is_scored_on_the_frames_vectors_and_rewards_of_a_recording(tmp_
     assert result["linear_rmse"].keys() == result["rmse"].keys() - {"camera"}
     with pytest.raises(UserError, match="only a world model"):
         jaxwm.train(jaxwm.load_config("sac:debug", settings), tmp_path / "other")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quiet")
+@pytest.mark.parametrize("stored", sorted(helpers.FIXTURES.glob("fit-*")), ids=lambda x: x.name)
+def test_a_stored_fit_resumes_and_its_controller_acts_as_it_did(
+    stored, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
+    steps = controlled(jaxwm.load_policy("controller", trust=True), 3)
+    np.testing.assert_allclose(steps, np.load("steps.npy"), atol=0.02)
+    assert main([*json.loads((stored / "command.json").read_text()), "--workdir=run"]) == 0
+    assert "Resuming at step" in capsys.readouterr().out
+    assert jaxwm.read_metrics("run")[-1]["updates"] == 80

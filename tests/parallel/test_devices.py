@@ -19,9 +19,8 @@ from jaxwm.data.replay import Replay
 from jaxwm.envs.spaces import read_spec
 from jaxwm.inference.actor import Actor
 from jaxwm.parallel.devices import Devices
-from jaxwm.runs.config_files import preset_names
 from jaxwm.training.learner import Learner
-from tests.helpers import make_spec, random_rows, some_devices
+from tests.helpers import ACTING_PRESETS, make_spec, random_rows, some_devices
 
 PIXELS = {"env.observation": "pixels", "agent.inputs.convolution": "native"}
 
@@ -59,7 +58,7 @@ def test_an_update_on_eight_devices_divides_its_work_and_never_gathers_images():
 
 
 def lower_published_configs(count):
-    for name in preset_names():
+    for name in ACTING_PRESETS:
         config = jaxwm.load_config(name, {} if name == "planet" else {"dataset.collect": "random"})
         config = jaxwm.load_config(name) if name == "ppo" else config
         side = config.env.image_size

@@ -14,7 +14,7 @@ from jaxwm.runs import resuming, run_folder
 from jaxwm.runs.config_files import preset_names
 from jaxwm.runs.weights import read_weights
 from jaxwm.training import dataset_maker
-from tests.helpers import QUIET, flags, make_spec
+from tests.helpers import ACTING_PRESETS, QUIET, flags, make_spec
 
 pytestmark = pytest.mark.usefixtures("without_pages")
 
@@ -37,7 +37,7 @@ def values(config):
 
 
 @pytest.mark.parametrize("task", [{}, {"env.name": "dmc/cartpole-swingup"}], ids=["own", "other"])
-@pytest.mark.parametrize("preset", preset_names())
+@pytest.mark.parametrize("preset", ACTING_PRESETS)
 def test_the_plain_preset_is_one_variant_on_a_cpu_and_another_elsewhere(preset, task):
     plain, paper, fast = (
         jaxwm.load_config(preset + x, task | {"dataset.path": "data"})

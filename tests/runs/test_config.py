@@ -6,7 +6,7 @@ import jaxwm
 from jaxwm import UserError, settings
 from jaxwm.agents.schedule import Job
 from jaxwm.runs.config_files import preset_names
-from tests.helpers import ROOT
+from tests.helpers import ACTING_PRESETS, ROOT
 
 
 def test_planet_defaults_to_the_papers_settings():
@@ -94,7 +94,7 @@ def test_every_key_is_documented(preset):
         assert is_shared or f"| `{key}` |" in text
 
 
-@pytest.mark.parametrize("preset", preset_names())
+@pytest.mark.parametrize("preset", ACTING_PRESETS)
 def test_the_accelerator_variant_is_the_published_one_in_bfloat16(preset):
     data = {"dataset.path": "data"}
     published, fast = (jaxwm.load_config(f"{preset}{x}", data) for x in ("", ":accelerator"))
