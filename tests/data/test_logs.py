@@ -84,6 +84,7 @@ FORMS = {
     "months first": timed(lambda t: f"{t:%m/%d/%Y %I:%M:%S %p}"),
     "german dates": timed(lambda t: f"{t:%d.%m.%Y %H:%M:%S}"),
     "a clock past midnight": timed(lambda t: f"{t:%T}"),
+    "a clock of 12 hours": timed(lambda t: f"{t:%I:%M:%S %p}"),
     "date and time apart": timed(lambda t: f"{t:%F,%T}").replace("Time", "Date,Time"),
 }
 

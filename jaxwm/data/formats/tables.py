@@ -81,20 +81,24 @@ class Table:
         (example,) = self._row(f"first({text}) FILTER ({text} != '')")
         if example is None or _NUMBER.fullmatch(example):
             return self.numbers(places[0])[:, 0]
-        readings = [f"({text})::TIMESTAMPTZ", f"({text})::TIME", f"({text})::INTERVAL"]
-        if re.match(r"\d{4}-", example):
-            readings = readings[:1]
-        elif not re.match(r"\d+:", example):
-            readings = [f"strptime({text}, {[day + x for x in _CLOCKS]})" for day in _DATES]
+        if is_clock := bool(re.match(r"\d+:", example)):
+            readings = [f"try_cast({text} AS INTERVAL)", f"try_strptime({text}, '%I:%M:%S %p')"]
+        elif re.match(r"\d{4}-", example):
+            readings = [f"try_cast({text} AS TIMESTAMPTZ)"]
+        else:
+            readings = [f"try_strptime({text}, {[day + x for x in _CLOCKS]})" for day in _DATES]
+        # Only those that can read the first rows are tried on all.
+        head = dataclasses.replace(self, cells=self.cells.limit(10))
+        readings = [x for x in readings if head._row(f"count({x})")[0]] or readings[:1]
         options = []
         is_blank = self._fetch(f"coalesce({text}, '') = ''") == 1
         for reading in readings:
-            seconds = self._fetch(f"epoch(try({reading}))")
+            seconds = self._fetch(f"epoch({reading})")
             options.append((np.isnan(seconds) & ~is_blank, seconds))
         # Where days and months could be either way round, the wrong way has leaps of a month.
         is_faulty, seconds = min(options, key=lambda x: (x[0].sum(), _travel(x[1])))
         self._refuse_any(places[0], is_faulty, "is no time; write it as in 2025-12-31 23:59:00")
-        if re.match(r"\d+:", example):  # A clock passes midnight.
+        if is_clock:  # It passes midnight.
             seconds[~is_blank] = np.unwrap(seconds[~is_blank], period=_DAY)
         return seconds
 
@@ -110,29 +114,33 @@ class Table:
         """A column of text as numbers, [N]."""
         text = f"lower(trim(c{place}))"
         plain = self._fetch(f"try_cast(c{place} AS DOUBLE)")
-        is_blank = self._fetch(f"coalesce({text}, '') IN {_BLANK_WORDS}") == 1
+        is_blank = np.isnan(plain)
+        if is_blank.any():
+            is_blank = self._fetch(f"coalesce({text}, '') IN {_BLANK_WORDS}") == 1
         may_be_grouped = self.separator != "," and self._has_dots_and_commas(place)
         if not (may_be_grouped or (np.isnan(plain) & ~is_blank).any()):
             return plain
         # Digits may be in groups of three, which the other mark or a space divides.
         mark, other = (",", ".") if self._has_decimal_comma(place) else (".", ",")
-        grouped = rf"[-+]?\d{{1,3}}([{other} \x{{a0}}\x{{202f}}]\d{{3}})+([{mark}]\d*)?"
+        divider = rf"[{other} \x{{a0}}\x{{202f}}]"
+        grouped = rf"[-+]?\d{{1,3}}({divider}\d{{3}})+([{mark}]\d*)?"
         digits = (
-            f"CASE WHEN regexp_full_match({text}, '{grouped}') "
+            f"CASE WHEN NOT regexp_matches(c{place}, '{divider}') THEN c{place} "
+            f"WHEN regexp_full_match({text}, '{grouped}') "
             rf"THEN regexp_replace({text}, '[^-\d{mark}]', '', 'g') "
             f"WHEN NOT contains({text}, '{other}') THEN {text} END"
         )
         switches = " ".join(f"WHEN '{word}' THEN {value}" for word, value in _SWITCHES.items())
         number = f"try_cast(replace({digits}, ',', '.') AS DOUBLE)"
-        values = self._fetch(f"CASE {text} {switches} ELSE {number} END")
+        values = self._fetch(f"coalesce({number}, CASE {text} {switches} END)")
         self._refuse_any(place, np.isnan(values) & ~is_blank, "is not a number")
         return values
 
     def _has_dots_and_commas(self, place: int) -> bool:
         """Whether it has dots where others have commas, so that 1.200 may be a whole number."""
         commas = self._any_cell(r"[-+]?\d[\d.]*,\d+")
-        (dots,) = self._row(f"bool_or(contains(c{place}, '.'))")
-        return commas and dots and not self._any_cell(_decimal("."), [place])
+        has_dots = commas and self._row(f"bool_or(contains(c{place}, '.'))")[0]
+        return has_dots and not self._any_cell(_decimal("."), [place])
 
     def _has_decimal_comma(self, place: int) -> bool:
         for places in ([place], range(len(self.header))):
@@ -202,9 +210,10 @@ def _texts(path: Path) -> dict[str, str]:
             raise UserError(f"{path} is not a table of text, a workbook or a Parquet file")
         return {str(path): re.sub(r"\r+\n?", "\n", str(text).rstrip("\0"))}
     texts = {}
-    with python_calamine.load_workbook(path, load_merged_cells=False) as book:  # type: ignore[call-arg]
+    with python_calamine.CalamineWorkbook.from_path(path) as book:
         for name in book.sheet_names:
-            rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+            rows = sheet.to_python(skip_empty_area=False)
             csv.writer(buffer := io.StringIO(), "excel-tab", lineterminator="\n").writerows(rows)
             texts[f"{path}, sheet {name!r}"] = buffer.getvalue()
     return texts
