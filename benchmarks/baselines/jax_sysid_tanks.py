@@ -24,7 +24,7 @@ def _step(x: Any, u: Any, params: list) -> Any:
     return _layer(jax.numpy.hstack([x, u, 1]), *params[:3])
 
 
-def _read(x: Any, _: Any, params: list) -> Any:
+def _read(x: Any, u: Any, params: list) -> Any:
     return _layer(jax.numpy.hstack([x, 1]), *params[3:])
 
 

@@ -1,11 +1,12 @@
 """A world model and a cost as a policy: model predictive control, in one compiled call."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -237,7 +238,9 @@ class Controller:
     def _write(self, judge: Callable, out: Path) -> None:
         shapes, structure = jax.tree.flatten((self._like, self._setpoint))
         flat = jax.jit(lambda *leaves: judge(*jax.tree.unflatten(structure, leaves)))
-        cost = bytes(jax.export.export(flat, platforms=("cpu", "cuda", "tpu"))(*shapes).serialize())
+        with _without_source_paths():
+            exported = jax.export.export(flat, platforms=("cpu", "cuda", "tpu"))(*shapes)
+        cost = bytes(exported.serialize())
         limits = self._problem.limits and (self._search.controls.low, self._search.controls.high)
         section = {
             "problem": dataclasses.asdict(dataclasses.replace(self._problem, limits=limits)),
@@ -274,6 +277,18 @@ class Controller:
 
         given = {name: x for name, x in further.items() if x is not None}
         export_files.write_stablehlo(source, decide, self._blank, out, given)
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """JAX would note in an export which of the user's files each operation came from."""
+    option = "jax_traceback_in_locations_limit"
+    usual = jax.config.values[option]
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, usual)
 
 
 def purpose_of(cost: Callable | None, constraint: Callable | None, margin: float | None) -> Purpose:

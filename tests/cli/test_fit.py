@@ -285,7 +285,10 @@ def test_a_controller_is_told_the_action_that_was_taken(controller):
 
 
 def test_an_exported_controller_acts_alike_and_needs_trust(controller, tmp_path):
+    jax.config.update("jax_traceback_in_locations_limit", 10)  # As outside the tests.
     controller.export(out := tmp_path / "thermostat")
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    assert b".py" not in (out / "cost.jaxexport").read_bytes()
     expected = controlled(controller, 4, {2: 14})
     np.testing.assert_allclose(controlled(jaxwm.load_policy(out), 4, {2: 14}), expected, atol=1e-4)
     (out / "cost.jaxexport").write_bytes(b"other")
