@@ -53,8 +53,9 @@ _CHECK_NUMBERS, _ROWS_PER_CHECK_PERIOD = 2**16, 4000
 _COVERAGE = 0.9
 # No error counts as less than this, in deviations of its column, or than this share of the usual.
 _ROUNDING, _LEAST_SHARE = 1e-4, 0.01
-# Networks must cut the error to this share, since they extrapolate worse.
-_NEEDED_GAIN = 0.9
+# Networks must cut the typical error to this share, since they extrapolate worse. Their root mean
+# square error may be a little higher, since averaging the members lowers it.
+_NEEDED_GAIN, _ALLOWED_LOSS = 0.9, 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,7 @@ class SysIDConfig(AgentConfig):
     # Models that are averaged. Each leaves out another part of the rows.
     members: Annotated[int, Range(2, 20)] = 5
     # Draws the networks towards the linear model, as strongly as this many rows would.
-    decay: NonNegative = 8.0
+    decay: NonNegative = 15.0
     # The first updates, which leave out `dataset.holdout`. The others learn from all rows.
     trial_updates: Annotated[Updates | None, Needs("run.dataset.holdout")] = None
 
@@ -245,12 +246,16 @@ class SysID(Agent):
         spreads = each.std(1).reshape(errors.shape)
         intervals, usual = jax.vmap(_intervals, (0, 0, None))(errors, spreads, horizons)
 
-        is_linear = ~(usual[_NETWORK] < _NEEDED_GAIN * usual[_LINEAR])
+        # The mean square alone would turn on one rare event, which a single member has not seen.
+        roots = jnp.sqrt(jnp.abs(errors) + _ROUNDING).mean(1, where=horizons[:, None] >= 0)
+        typical = jnp.exp(2 * jnp.log(roots).mean(1))
+        is_better = typical[_NETWORK] < _NEEDED_GAIN * typical[_LINEAR]
+        is_linear = ~(is_better & (usual[_NETWORK] < _ALLOWED_LOSS * usual[_LINEAR]))
         both = Ensemble(members, intervals)
         kinds = jnp.where(is_linear, _LINEAR, _NETWORK), _LINEAR
         chosen, plain = (jax.tree.map(operator.itemgetter(kind), both) for kind in kinds)
         simulator = Simulator(state.simulator.constants, chosen, plain, is_linear)
-        metrics = {"model/linear_error": usual[_LINEAR], "model/network_error": usual[_NETWORK]}
+        metrics = {"model/linear_error": typical[_LINEAR], "model/network_error": typical[_NETWORK]}
         return state._replace(simulator=simulator), metrics
 
     def _runs(self, state: State, batch: Rows, longest: jax.Array) -> tuple[Runs, jax.Array]:
