@@ -50,6 +50,15 @@ def test_the_closed_form_finds_the_poles_and_predicts():
     assert np.std(predicted[0] - series.outputs[30:]) < 0.02
 
 
+def test_a_glitch_is_removed_and_the_response_to_a_pulse_is_kept():
+    outputs, inputs = np.sin(np.arange(500.0) / 9)[:, None], np.zeros((500, 1))
+    inputs[100] = 5
+    outputs[101] += 9
+    faulty = outputs + 9 * (np.arange(500) == 300)[:, None]
+    series, _ = Series(faulty, inputs, np.arange(500) == 0).without_glitches()
+    np.testing.assert_allclose(series.outputs, outputs, atol=0.1)
+
+
 def test_too_few_rows_are_refused():
     with pytest.raises(UserError, match="needs 40 rows"):
         linear.choose_structure(logged([0, 1], rows=30))

@@ -5,6 +5,7 @@ kinds, and set the intervals.
 """
 
 import dataclasses
+import logging
 import operator
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from jaxwm.agents.base import Agent, AgentConfig, Arrays, Decided, Metrics
 from jaxwm.agents.parts.preprocessing import Preprocessor
 from jaxwm.agents.schedule import UPDATE, Budget, Job, Phase
-from jaxwm.agents.sysid import linear, optimiser, sizes
+from jaxwm.agents.sysid import glitches, linear, optimiser, sizes
 from jaxwm.agents.sysid.linear import Series, Structure
 from jaxwm.agents.sysid.model import Constants, Runs, StateSpace, product
 from jaxwm.agents.sysid.predictor import (
@@ -34,6 +35,8 @@ from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.integers import ceil_div
 from jaxwm.settings import Needs, NonNegative, Range, Updates
+
+log = logging.getLogger(__name__)
 
 _LINEAR, _NETWORK = 0, 1
 # The linear model's updates: at the start, and again when the held-out rows join.
@@ -107,7 +110,9 @@ class SysIDConfig(AgentConfig):
     def defaults_for_data(self, rows: Rows, chosen: Settings) -> Settings:
         if any(x.ndim > 2 for x in rows.observation.values()):
             return {}
-        return sizes.suiting(Series.standardised(rows)[0], self.structure, chosen)
+        return sizes.suiting(
+            Series.standardised(rows)[0].without_glitches()[0], self.structure, chosen
+        )
 
 
 class State(NamedTuple):
@@ -147,9 +152,12 @@ class SysID(Agent):
         )
 
     def start_from(self, state: State, rows: Rows) -> State:
-        series, moments = Series.standardised(rows)
+        raw, moments = Series.standardised(rows)
+        series, limits = raw.without_glitches()
+        if count := np.count_nonzero(raw.outputs != series.outputs):
+            log.info("%d lone readings are far from both neighbours, and are not learnt.", count)
         found = linear.fit(series, self.config.structure)
-        constants = Constants._make([*moments, found.summary, found.rate, found.backcast])
+        constants = Constants._make([*moments, limits, found.summary, found.rate, found.backcast])
         start = np.stack([self.model.around(found, noise) for noise in np.asarray(state.start)])
         ensemble = state.simulator.linear._replace(members=self.model.unflatten(start))
         constants = jax.tree.map(np.float32, constants)
@@ -263,6 +271,7 @@ class SysID(Agent):
         constants, members = state.simulator.constants, self.config.members
         outputs = constants.outputs(self.vectors.vector(batch.observation, batch_rank=2))
         inputs = constants.inputs(batch.action)
+        outputs = glitches.removed(outputs, inputs, batch.is_first, constants.glitch_limits)
         runs = self.model.runs(constants, outputs, inputs, batch.is_first, longest)
         block = jnp.clip(state.rows // (_BLOCKS * members), *_BLOCK_ROWS)
         return runs, batch.extras[PLACE].T // jnp.minimum(block, state.rows // members) % members

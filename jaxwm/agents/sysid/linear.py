@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxwm.agents.sysid import glitches
 from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
 
 # A regression has at most this many rows, and this many numbers.
 _MAX_ROWS, _MAX_NUMBERS = 20_000, 2_000_000
 _MAX_PAST = 16
-_ROWS_PER_COEFFICIENT = 12
+_ROWS_PER_COEFFICIENT = 6
 _MAX_DELAY = 100
 _MAX_ORDER = 12
 _TRIAL_RUNS, _TRIAL_STEPS = 256, 128
@@ -40,6 +41,11 @@ class Series(NamedTuple):
         moments = [f(x, 0) for x in (outputs, taken) for f in (np.mean, _deviation)]
         inputs = (rows.action - moments[2]) / moments[3]
         return cls((outputs - moments[0]) / moments[1], inputs, rows.is_first), tuple(moments)
+
+    def without_glitches(self) -> tuple["Series", np.ndarray]:
+        """The series as a model should learn it, and the limits, [P + M], that found them."""
+        limits = glitches.limits(self.outputs, self.inputs)
+        return self._replace(outputs=glitches.removed(*self, limits)), limits
 
     @property
     def lengths(self) -> np.ndarray:
@@ -116,7 +122,7 @@ def choose_structure(
     most = min(max(_MAX_ORDER, 3 * outputs), past * outputs)
     # Each further state has to cut the error by a share, which is larger in a short log. So does a
     # delay, which smooth inputs can feign.
-    price = 1 + max(5 / np.sqrt(rows), 0.04)
+    price = 1 + max(5 / np.sqrt(rows), 0.04) / np.sqrt(outputs)
     costs = {}
     for own in sorted(delays):
         summary = _summary(series, Structure(1, past, own, feedthrough))

@@ -32,6 +32,7 @@ class Constants(NamedTuple):
     output_std: jax.Array  # [P].
     input_mean: jax.Array  # [M].
     input_std: jax.Array  # [M].
+    glitch_limits: jax.Array  # [P + M].
     summary: jax.Array
     rate: jax.Array
     backcast: jax.Array
@@ -129,7 +130,7 @@ class StateSpace:
         moments = [f(size) for size in (self.outputs, self.inputs) for f in (jnp.zeros, jnp.ones)]
         summary = jnp.zeros((past * columns + 1, 3 * states))
         backcast = jnp.zeros((self.outputs + 1, self.memory * columns))
-        return Constants._make([*moments, summary, jnp.ones(states), backcast])
+        return Constants._make([*moments, jnp.ones(columns), summary, jnp.ones(states), backcast])
 
     def summarise(self, constants: Constants, outputs: jax.Array, inputs: jax.Array) -> jax.Array:
         """The encoder's [..., F], from the last `past` outputs and the first `past` inputs.
