@@ -39,7 +39,7 @@ def test_a_command_is_accepted(words):
     if config.env.family == "playground":
         require_playground()
     is_users_own = config.env.name.startswith("my_module") or config.env.distraction.clips
-    if options.overrides and not is_users_own:
+    if options.overrides and config.env.exists and not is_users_own:
         with Pool(config.preset({"env.count": 1, "env.workers": False}).env) as pool:
             config.agent.build(pool.spec)
             config.require_effective(pool.spec)

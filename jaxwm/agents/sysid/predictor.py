@@ -24,7 +24,7 @@ class Intervals(NamedTuple):
 
     def half_widths(self, horizon: jax.Array, spread: jax.Array) -> jax.Array:
         """[N, P], where members have this deviation, [N, P]. It grows beyond the log's range."""
-        return self.factor * jnp.hypot(self.errors[octave(horizon)], spread)
+        return self.factor * jnp.sqrt(self.errors[octave(horizon)] ** 2 + spread**2)
 
 
 class Ensemble(NamedTuple):
