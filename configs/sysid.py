@@ -1,7 +1,7 @@
 """A small simulator from a log, with no environment. `jaxwm fit` trains it.
 
 Its sizes and its budget follow from the log. So `cpu` and `paper` change nothing, `accelerator`
-only asks for a GPU or TPU, and `debug` is quicker.
+only asks for a GPU or TPU, and `debug` compiles sooner.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ USUAL = {
 VARIANTS: dict[str, dict[str, Any]] = {
     "accelerator": {"device": "accelerator"},
     "cpu": {},
-    "debug": {"quick_compile": True, "agent.members": 2},
+    "debug": {"quick_compile": True},
 }
 
 

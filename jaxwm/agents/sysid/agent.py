@@ -48,8 +48,8 @@ _MEMORY_SHARE, _MEMORY_RANGE = 40, (0.5, 0.98)
 # Neighbouring rows have much the same derivatives, so this many for each parameter are enough.
 _CURVATURE_ROWS = 4
 _INSTABILITY_WEIGHT = 0.05
-# Each member leaves out about three blocks. One that is short says little about new rows.
-_BLOCKS, _BLOCK_ROWS = 3, (40, 1000)
+# The members leave out about this many blocks in all. One that is short says little about new rows.
+_BLOCKS, _BLOCK_ROWS = 15, (40, 1000)
 # Each window of a check is cut into runs of this share of its length.
 _CHECK_RUNS = 1, 1, 1, 1, 1 / 4, 1 / 16, 1 / 64, 1 / 256
 _CHECK_NUMBERS, _ROWS_PER_CHECK_PERIOD = 2**16, 4000
@@ -76,7 +76,7 @@ class SysIDConfig(AgentConfig):
     # Units in the network of the dynamics. That of the outputs has half as many.
     hidden: Annotated[int, Range(2, 256)] | None = None
     # Models that are averaged. Each leaves out another part of the rows.
-    members: Annotated[int, Range(2, 20)] = 5
+    members: Annotated[int, Range(2, 20)] | None = None
     # Draws the networks towards the linear model, as strongly as this many rows would.
     decay: NonNegative = 15.0
     # The first updates, which leave out `dataset.holdout`. The others learn from all rows.
@@ -87,14 +87,14 @@ class SysIDConfig(AgentConfig):
     lacks_policy: ClassVar[str] = "it has learnt only a simulator"
     acting_keys: ClassVar[tuple[str, ...]] = ()
     data_keys: ClassVar[tuple[str, ...]] = (
-        *(f"agent.{name}" for name in (*Structure._fields, "hidden", "trial_updates")),
+        *(f"agent.{name}" for name in (*Structure._fields, "hidden", "members", "trial_updates")),
         *("schedule.batch_size", "schedule.batch_length", "updates"),
     )
 
     def build(self, spec: Spec) -> "SysID":
         if spec.images:
             raise UserError("sysid learns from numbers; for frames, use PlaNet or Dreamer")
-        if None in (*self.structure, self.hidden):
+        if None in (*self.structure, self.hidden, self.members):
             raise UserError("sysid learns from a dataset alone, so env.name must be none")
         return SysID(self, spec)
 
@@ -131,12 +131,13 @@ class SysID(Agent):
 
     def __init__(self, config: SysIDConfig, spec: Spec) -> None:
         self.config = config
+        self.members = config.members or 0
         self.vectors = Preprocessor(spec, 1)
         outputs = sum(entry.shape[0] for entry in spec.entries)
         self.model = StateSpace(config.structure, spec.action.size, outputs, config.hidden or 0)
 
     def init(self, key: jax.Array) -> State:
-        size, count = self.model.size, self.config.members
+        size, count = self.model.size, self.members
         members = self.model.unflatten(jnp.zeros((count, size)))
         ensemble = Ensemble(
             members,
@@ -235,7 +236,7 @@ class SysID(Agent):
 
         anchors = jnp.where(is_linear, state.start, state.fits[_LINEAR])
         own = state.fits[kind], anchors, jax.tree.map(lambda x: x[kind], state.optimisers)
-        flat, search, errors = jax.vmap(improve)(jnp.arange(self.config.members), *own)
+        flat, search, errors = jax.vmap(improve)(jnp.arange(self.members), *own)
         fits = jnp.where(is_early, flat, state.fits.at[kind].set(flat))
         optimisers = jax.tree.map(lambda x, new: x.at[kind].set(new), state.optimisers, search)
         state = state._replace(fits=fits, optimisers=optimisers, updates=count + 1)
@@ -248,7 +249,7 @@ class SysID(Agent):
         rate = state.simulator.constants.rate
         members = self.model.unflatten(state.fits)
         each = jax.vmap(jax.vmap(lambda own: self.model.errors(own, rate, runs)))(members)
-        is_own = folds == jnp.arange(self.config.members)[:, None, None]
+        is_own = folds == jnp.arange(self.members)[:, None, None]
         errors = jnp.sum(each, 1, where=is_own[..., None]).reshape(2, folds.size, -1)
         horizons = jnp.where(runs.restarts, -1, runs.horizon).ravel()
         spreads = each.std(1).reshape(errors.shape)
@@ -268,12 +269,12 @@ class SysID(Agent):
 
     def _runs(self, state: State, batch: Rows, longest: jax.Array) -> tuple[Runs, jax.Array]:
         """A batch as free runs, and the member, [T, B], that leaves out each row."""
-        constants, members = state.simulator.constants, self.config.members
+        constants, members = state.simulator.constants, self.members
         outputs = constants.outputs(self.vectors.vector(batch.observation, batch_rank=2))
         inputs = constants.inputs(batch.action)
         outputs = glitches.removed(outputs, inputs, batch.is_first, constants.glitch_limits)
         runs = self.model.runs(constants, outputs, inputs, batch.is_first, longest)
-        block = jnp.clip(state.rows // (_BLOCKS * members), *_BLOCK_ROWS)
+        block = jnp.clip(state.rows // (max(_BLOCKS // members, 1) * members), *_BLOCK_ROWS)
         return runs, batch.extras[PLACE].T // jnp.minimum(block, state.rows // members) % members
 
     def act(

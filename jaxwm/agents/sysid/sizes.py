@@ -42,6 +42,8 @@ def suiting(series: Series, structure: Structure, chosen: Settings) -> Settings:
     return {
         **{f"agent.{name}": x for name, x in structure._asdict().items()},
         "agent.hidden": hidden,
+        # A short log can spare fewer rows, and its members differ more.
+        "agent.members": 10 if count < _SHORT_LOG else 5,
         "agent.trial_updates": max(updates // 2, 1) if chosen["dataset.holdout"] else 0,
         "schedule.batch_size": max(round(batch_rows / length), _MIN_RUNS),
         "schedule.batch_length": length,
