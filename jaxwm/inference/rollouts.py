@@ -20,6 +20,8 @@ _BYTES_PER_ACTION = 24
 _STEP_COPIES = 3
 _STATE_COPIES = 16
 _UNCHECKED_BYTES = 64 * 2**20
+# More states than this, and any frames, are decoded a step at a time, which bounds the memory.
+_DECODED_AT_ONCE = 8192
 
 
 class Rollouts:
@@ -74,10 +76,10 @@ class Rollouts:
         """The observations of `latents`, both [N, T, ...], or the half `widths` around them."""
         function = self.predictor.half_widths if widths else self.predictor.decode
         each = functools.partial(function, weights)
-        if self.spec.images:  # A step at a time bounds the memory.
+        leading = jax.tree.leaves(latents)[0].shape[:2]
+        if self.spec.images or math.prod(leading) > _DECODED_AT_ONCE:
             by_step = jax.lax.map(each, jax.tree.map(lambda x: x.swapaxes(0, 1), latents))
             return {key: x.swapaxes(0, 1) for key, x in by_step.items()}
-        leading = jax.tree.leaves(latents)[0].shape[:2]
         flat = each(jax.tree.map(lambda x: x.reshape(math.prod(leading), *x.shape[2:]), latents))
         return {key: x.reshape(*leading, *x.shape[1:]) for key, x in flat.items()}
 
