@@ -185,6 +185,7 @@ def test_q_looks_past_the_horizon_and_the_prior_alone_can_be_exported(tmp_path):
         "schedule.batch_size": 32,
         "agent.first_updates": 600,
         "agent.optimiser.decay_updates": 1100,
+        "evaluation.episodes": 40,  # Of a few, one fall would decide.
     }
     config = jaxwm.load_config("tdmpc2:debug", TOY | changes)
     rows = read_metrics(jaxwm.train(config, tmp_path / "run"))

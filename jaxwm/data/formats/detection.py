@@ -139,12 +139,11 @@ def _choose(path: Path, found: list[Path], config: DatasetConfig) -> tuple[_Read
         return flat.read_json, texts
     for file, held in keys.items():
         raise recording.unknown_format(file, held)
+    unknown = recording.unknown_format(path, [] if is_named else [x.name for x in found])
     if any(map(_is_table, candidates)):
-        raise UserError(
-            f"{path} has an unknown format. If it is a log, name its columns in dataset.inputs and "
-            "dataset.outputs, as `jaxwm fit` does. docs/datasets.md lists the other formats"
-        )
-    raise recording.unknown_format(path, [] if is_named else [x.name for x in found])
+        advice = "If it is a log, name its columns in dataset.inputs and dataset.outputs"
+        raise UserError(f"{unknown}. {advice}")
+    raise unknown
 
 
 def _kind(path: Path) -> str | None:
