@@ -346,3 +346,42 @@ class Wind(Echo):
 
 def limited(steps):
     return gymnasium.wrappers.TimeLimit(Echo(length=10**9), steps)
+
+
+class Slider(gymnasium.Env):
+    """A goal environment: a point on a line is to come within 0.1 of a goal, in 10 steps."""
+
+    observation_space = spaces.Dict(
+        dict.fromkeys(("observation", "achieved_goal", "desired_goal"), spaces.Box(-9, 9, (1,)))
+    )
+
+    def __init__(self, is_discrete=False, ends_at_goal=False, action_cost=0.0, takes_batches=True):
+        self.action_space = spaces.Discrete(3) if is_discrete else spaces.Box(-1, 1, (1,))
+        self.ends_at_goal, self.action_cost = ends_at_goal, action_cost
+        self.axis = -1 if takes_batches else None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.place = 0, np.zeros(1, np.float32)
+        self.goal = self.np_random.choice([-1.5, -1, 1, 1.5], 1).astype(np.float32)
+        return self._observe(), {}
+
+    def step(self, action):
+        push = action - 1 if isinstance(self.action_space, spaces.Discrete) else action[0]
+        self.t, self.place = self.t + 1, self.place + np.float32(0.5 * push)
+        reward = self.compute_reward(self.place, self.goal, {})
+        ends, info = self.ends_at_goal and reward == 0, {"is_success": reward == 0}
+        return self._observe(), reward - self.action_cost * push**2, ends, self.t == 10, info
+
+    def compute_reward(self, achieved, goal, info):
+        return -(np.linalg.norm(achieved - goal, axis=self.axis) > 0.1).astype(float)
+
+    def _observe(self):
+        return {"observation": self.place, "achieved_goal": self.place, "desired_goal": self.goal}
+
+
+class EndingSlider(Slider):
+    """It says for which goals an episode would have ended."""
+
+    def compute_terminated(self, achieved, goal, info):
+        return self.ends_at_goal and bool(np.linalg.norm(achieved - goal) <= 0.1)

@@ -276,6 +276,8 @@ class AgentConfig(abc.ABC):
     adapts: ClassVar[bool] = False
     # Whether it takes an environment's `clean_image` as a target, and not as a further camera.
     reads_clean_image: ClassVar[bool] = False
+    # Whether its draws take the budget's `hindsight`.
+    takes_hindsight: ClassVar[bool] = False
     # Why it cannot act, if it learns only a model.
     lacks_policy: ClassVar[str | None] = None
     # The keys that `defaults_for_data` sets. A stored run keeps their values.

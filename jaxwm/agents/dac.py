@@ -31,6 +31,7 @@ class DACConfig(SACConfig, TD3Config):
     discriminator: DiscriminatorConfig = DiscriminatorConfig(reward="logit", batch_size=100)
 
     keeps_dataset = True
+    takes_hindsight = False
     needs_recorded_rewards = False
 
     @property

@@ -32,6 +32,7 @@ class DQNConfig(OffPolicyConfig):
     # Updates over which the probability of a random action falls.
     exploration_updates: Period = 10_000
 
+    takes_hindsight = True
     exploring_keys = ("agent.exploration", "agent.exploration_updates")
 
     def build(self, spec: Spec) -> "DQNAgent":

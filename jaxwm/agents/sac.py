@@ -68,6 +68,8 @@ class SoftConfig(ActorCriticConfig):
 class SACConfig(SoftConfig, OffPolicyConfig):
     """SAC on observations."""
 
+    takes_hindsight = True
+
     def build(self, spec: Spec) -> OffPolicy:
         return OffPolicy(self, spec, SAC(self, continuous_size(spec, "SAC")))
 

@@ -114,6 +114,8 @@ class Budget:
     # Of one that holds several tasks: those for training, and the most decisions in an episode.
     tasks: int = 0
     longest_episode: int = 0
+    # The share of a batch that gets other goals, where the environment can judge them.
+    hindsight: float = 0.0
 
     def on_rollouts(self, name: str, function: Update, steps: int, length: int) -> Job:
         """A job that gets each decision once, in rollouts of `steps` rounded up to whole ticks."""

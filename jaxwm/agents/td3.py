@@ -45,6 +45,7 @@ class TD3Config(OffPolicyConfig):
     saturation_penalty: NonNegative = 0.0
     noise: NoiseConfig = NoiseConfig()
 
+    takes_hindsight = True
     exploring_keys = ("agent.noise.exploration", "agent.noise.random_action")
 
     def build(self, spec: Spec) -> OffPolicy:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jaxwm.data.hindsight import Hindsight, Judge
 from jaxwm.data.replay import BatchIndices, Replay
 from jaxwm.data.rows import Rows
 from jaxwm.data.selection import Selection, TaskLogs
@@ -75,6 +76,9 @@ class Draw:
 
     Each step has a fixed place in [0, 1), spread evenly over time, and `share` keeps a range of
     places. Two ranges therefore split even a growing replay once and for all.
+
+    Of `windows` or `steps` from the replay, the share `hindsight` gets a goal that was reached in
+    the episode of its row `goal_from`, there or later.
     """
 
     kind: Literal["windows", "steps", "survey", "rollout", "tasks", "tiles"]
@@ -84,6 +88,8 @@ class Draw:
     share: tuple[float, float] = (0, 1)
     per_task: tuple[int, int] = (0, 0)  # Steps and episodes.
     fresh_first: bool = False
+    hindsight: float = 0.0
+    goal_from: int = -1
 
     @classmethod
     def of_tasks(cls, size: int, steps: int, episodes: int, longest: int) -> "Draw":
@@ -108,10 +114,13 @@ class Draw:
 class Sources:
     """A run's replay, and the dataset if its agent keeps that apart."""
 
-    def __init__(self, replay: Replay, dataset: Selection | None = None) -> None:
+    def __init__(
+        self, replay: Replay, dataset: Selection | None = None, judge: Judge | None = None
+    ) -> None:
         self.replay = replay
         self.dataset = dataset
         self.fresh = FreshQueue(replay)
+        self._hindsight = judge and Hindsight(replay, judge)
         self._streams = range(len(replay.written))
         self._chosen = functools.cache(self._choose)
 
@@ -141,12 +150,25 @@ class Sources:
 
     def draw(self, draw: Draw, rngs: Sequence[np.random.Generator]) -> Rows:
         """One batch per generator, [len(rngs), *shape(draw), ...]. Padding is not valid."""
-        return self.store(draw).gather(self.pick(draw, rngs))
+        indices = self.pick(draw, rngs)
+        return self.store(draw).gather(indices, replaced=self.relabelled(draw, indices))
+
+    def relabelled(self, draw: Draw, indices: BatchIndices) -> dict[str, np.ndarray]:
+        """The arrays of a batch that are not as stored, since it has other goals."""
+        return self._hindsight.relabelled(indices) if self._hindsight and draw.hindsight else {}
 
     def pick(
         self, draw: Draw, rngs: Sequence[np.random.Generator], fresh: Windows | None = None
     ) -> BatchIndices:
         """Where the rows of `draw` are in its store, [len(rngs), *shape(draw)], `fresh` first."""
+        indices = self._pick_rows(draw, rngs, fresh)
+        if not (self._hindsight and draw.hindsight):
+            return indices
+        return self._hindsight.with_goals(indices, draw.hindsight, draw.goal_from, rngs)
+
+    def _pick_rows(
+        self, draw: Draw, rngs: Sequence[np.random.Generator], fresh: Windows | None
+    ) -> BatchIndices:
         if draw.kind == "windows" and draw.source == "replay":
             indices = self.replay.sample(rngs, draw.size, draw.length)
             if fresh:

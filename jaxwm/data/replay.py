@@ -9,10 +9,16 @@ import numpy as np
 from jaxwm.aliases import Array
 from jaxwm.data.rows import Layout, Rows, row_bytes
 from jaxwm.integers import round_up
-from jaxwm.settings import RESUMABLE, Count, Needs
+from jaxwm.settings import RESUMABLE, Count, Fraction, Needs
 
 # The slot of a row that is all zeros.
 PADDING = -1
+
+_IF_RELABELLED = Needs("agent.takes_hindsight", "this agent does not relabel its goals")
+_FOR_GOALS = Needs(
+    "spec.judges_goals",
+    "it needs achieved_goal, desired_goal, a method compute_reward, and no action repeat",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +31,9 @@ class ReplayConfig:
     # indices. By default it does on an accelerator, if they fit in half of a device's memory.
     # The copy has room for the rows that the budget will bring, and grows if there are more.
     on_device: Annotated[bool | None, RESUMABLE] = None
+    # In a goal environment, the share of a batch whose goal is replaced by one that its episode
+    # went on to reach. SAC, TD3, DDPG, DQN and TD-MPC2 take it.
+    hindsight: Annotated[Fraction, _IF_RELABELLED, _FOR_GOALS] = 0.8
 
 
 class BatchIndices(NamedTuple):
@@ -33,11 +42,14 @@ class BatchIndices(NamedTuple):
     slots: Array  # Indices into the replay's arrays, or `PADDING`.
     valid: Array  # Becomes the rows' `valid`.
     is_cut: Array  # Marks a row `is_last`, although its episode goes on.
+    goals: Array  # The slots whose achieved goals replace the rows' own goals, or `PADDING`.
 
     @classmethod
     def of(cls, slots: np.ndarray) -> "BatchIndices":
         """The picks that give the rows at `slots` as they are stored."""
-        return cls(slots, slots != PADDING, np.zeros(slots.shape, bool))
+        return cls(
+            slots, slots != PADDING, np.zeros(slots.shape, bool), np.full_like(slots, PADDING)
+        )
 
     @classmethod
     def stack(cls, parts: Sequence["BatchIndices"]) -> "BatchIndices":
@@ -54,8 +66,7 @@ class BatchIndices(NamedTuple):
         if not missing:
             return self
         widths = [(0, missing if i == axis else 0) for i in range(self.slots.ndim)]
-        slots = np.pad(self.slots, widths, constant_values=PADDING)
-        return BatchIndices(slots, np.pad(self.valid, widths), np.pad(self.is_cut, widths))
+        return self.map(lambda x: np.pad(x, widths, constant_values=PADDING * (x.dtype != bool)))
 
     def divisible(self, parts: int) -> "BatchIndices":
         """Pads batches, [K, B, T], until `parts` divides B."""
@@ -175,11 +186,22 @@ class Replay:
         window = np.maximum(numbers[..., None] + np.arange(1 - length, 1), 0)
         return BatchIndices.of(self._slots(streams[..., None], window))
 
-    def gather(self, indices: BatchIndices, first_row_only: Collection[str] = ()) -> Rows:
+    def rows_at(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The stream and the number of the row in each of `slots`."""
+        streams, places = np.divmod(slots, self.ring_size)
+        newest = self.written[streams] - 1
+        return streams, newest - (newest - places) % self.ring_size
+
+    def gather(
+        self,
+        indices: BatchIndices,
+        first_row_only: Collection[str] = (),
+        replaced: Mapping[str, np.ndarray] | None = None,
+    ) -> Rows:
         """A copy of the picked rows. Of the arrays `first_row_only`, a window has just one row."""
         whole = [name for name in self._arrays if name not in first_row_only]
         arrays = self.take(indices.slots, whole) | self.take(indices.slots[..., :1], first_row_only)
-        return indices.marked(arrays)
+        return indices.marked(arrays | dict(replaced or {}))
 
     def take(self, slots: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
         """A copy of the named arrays at `slots`."""

@@ -94,6 +94,11 @@ def layout(spec: Spec, extras: Mapping[str, Any] | None = None) -> Layout:
     }
 
 
+def observation_name(key: str) -> str:
+    """The name under which an entry of the observation is stored."""
+    return _OBSERVATION + key
+
+
 def extra_names(extras: Iterable[str]) -> tuple[str, ...]:
     """The names under which these extras are stored."""
     return tuple(_EXTRAS + name for name in extras)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxwm.envs import simulators
 from jaxwm.envs.config import EnvConfig
+from jaxwm.envs.goals import GoalJudge, GoalSteps, Verdicts, is_goal_environment
 from jaxwm.envs.rendering import advice_for
 from jaxwm.envs.simulators import GymSimulator, make_simulator
 from jaxwm.envs.spaces import mask_entry, read_spec
@@ -71,7 +72,9 @@ class Environment:
             if config.distraction.paired:
                 space = gymnasium.spaces.Dict({"image": space, CLEAN_IMAGE: space})
             spec = read_spec(space, self._simulator.action_space, config.action_limit, config)
-            self._spec = self._with_own_mask(spec)
+            # What a held action earns on its way is not stored, and so cannot be judged again.
+            judges = config.action_repeat == 1 and is_goal_environment(self._simulator, spec)
+            self._spec = self._with_own_mask(dataclasses.replace(spec, judges_goals=judges))
             if self._spec.mask and config.action_repeat > 1:
                 raise UserError("a held action could become masked, so env.action_repeat must be 1")
         self._step_limit = self.compiled().step_limit if self.is_jax() else config.step_limit
@@ -138,6 +141,16 @@ class Environment:
     def step(self, action: np.ndarray) -> Step | PhysicsFailure:
         """Holds an agent's action, [size], for the action repeat or until the episode ends."""
         return self._guarded("step", lambda: self._repeat(action))
+
+    def judge_goals(self, steps: GoalSteps) -> Verdicts:
+        """For hindsight: the rewards and endings of steps, had they had other goals."""
+        try:
+            return GoalJudge(cast(GymSimulator, self._simulator), self._spec)(steps)
+        except Exception as error:
+            raise UserError(
+                f"{self._error('compute_reward', error)}. Hindsight calls it with an empty info; "
+                "replay.hindsight=0 does without"
+            ) from error
 
     def render(self, size: int) -> np.ndarray:
         """Draws the scene as uint8 [size, size, 3], at most `video_size` wide."""

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, Self
 from jaxwm.envs import rendering
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import Environment
+from jaxwm.envs.goals import GoalSteps, Verdicts
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, summarise
 
@@ -53,6 +54,7 @@ class Pool:
         self._video_size = video_size
         self._local: dict[int, Environment] = {}
         self._workers: dict[int, Worker] = {}
+        self._spare: Pool | None = None
         self._cleanup = contextlib.ExitStack()
         with self._cleanup:
             # With no environment, the numbers only name streams, and the owner gives the spec.
@@ -122,6 +124,15 @@ class Pool:
             return {i: getattr(self._local[i], method)(value) for i, value in arguments.items()}
         self.while_waiting()
         return {index: self._workers[index].receive() for index in arguments}
+
+    def judge_goals(self, steps: GoalSteps) -> Verdicts:
+        """`Environment.judge_goals`. Workers may be in a step, so a further copy is asked."""
+        if self._local:
+            return self._local[self.numbers[0]].judge_goals(steps)
+        if not self._spare:
+            config = dataclasses.replace(self.config, count=1, workers=True)
+            self._spare = self._cleanup.enter_context(Pool(config))
+        return self._spare.call("judge_goals", {0: steps})[0]
 
     def __enter__(self) -> Self:
         return self

@@ -23,6 +23,9 @@ CLEAN_IMAGE = "clean_image"
 # The keys of the discrete actions that are allowed, and of what only critics see.
 ACTION_MASK = "action_mask"
 PRIVILEGED_STATE = "privileged_state"
+# The keys of a goal environment's observation, as Gymnasium-Robotics names them.
+ACHIEVED_GOAL = "achieved_goal"
+DESIRED_GOAL = "desired_goal"
 
 # Of a byte's level. It allows for float32's rounding.
 _LEVEL_TOLERANCE = 1e-3
@@ -273,6 +276,8 @@ class Spec:
     columns: Columns | None = dataclasses.field(default=None, compare=False)
     # False if it is that of a dataset with no rewards.
     has_rewards: bool = dataclasses.field(default=True, compare=False)
+    # Whether the environment can say what a step would have earned for another goal.
+    judges_goals: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def disturbances(self) -> int:
@@ -382,6 +387,6 @@ class Spec:
         privileged = tuple(build(Entry, entry) for entry in content.get("privileged", ()))
         order, left_out = (tuple(content.get(name, ())) for name in ("own_order", "left_out"))
         columns = build(Columns, content["columns"]) if content.get("columns") else None
-        of_data = columns, content.get("has_rewards", True)
+        of_data = columns, content.get("has_rewards", True), content.get("judges_goals", False)
         action = build(ActionSpec, content["action"])
         return cls(entries, action, order, left_out, mask, privileged, *of_data)

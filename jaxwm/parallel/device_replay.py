@@ -51,10 +51,11 @@ class DeviceReplay:
             out_shardings=(devices.on_this_host, devices.over_this_host),
         )
 
-    def gather(self, indices: BatchIndices) -> Rows:
+    def gather(self, indices: BatchIndices, replaced: Arrays | None = None) -> Rows:
         """The rows of `indices`, [K, B, T], divided among the devices along B. It does not wait.
 
         A tick's new rows travel with its picks, since each call and each transfer costs the host.
+        So do any arrays of the batch that the host has `replaced`.
         """
         self._arrays = self._arrays or self.allocate()
         slots, earlier = self._replay.slots_since(self._sent)
@@ -63,11 +64,16 @@ class DeviceReplay:
         while len(slots) > most:
             self._arrays, _ = self.program(self._arrays, self.upload(slots[:most], earlier[:most]))
             slots, earlier = slots[most:], earlier[most:]
-        self._arrays, batch = self.program(self._arrays, self.upload(slots, earlier, indices))
+        upload = self.upload(slots, earlier, indices, replaced)
+        self._arrays, batch = self.program(self._arrays, upload)
         return batch
 
     def upload(
-        self, slots: np.ndarray, earlier: np.ndarray, indices: BatchIndices | None = None
+        self,
+        slots: np.ndarray,
+        earlier: np.ndarray,
+        indices: BatchIndices | None = None,
+        replaced: Arrays | None = None,
     ) -> Upload:
         """New rows at `slots`, the flags of the `earlier` rows before them, and any `indices`."""
         parts: dict[str, Arrays] = {}
@@ -78,7 +84,9 @@ class DeviceReplay:
             parts["places"] = {"slots": slots, "earlier": earlier, "was_last": was_last}
         if indices is not None:
             parts["picks"] = indices._asdict() | {"slots": indices.slots.astype(np.int32)}
-            parts["first_rows"] = self._replay.take(indices.slots[..., :1], self._on_host)
+            del parts["picks"]["goals"]
+            first_rows = self._replay.take(indices.slots[..., :1], self._on_host)
+            parts["from_host"] = first_rows | (replaced or {})
         return Upload.of(parts)
 
     def _write_and_gather(self, arrays: Arrays, upload: Upload) -> tuple[Arrays, Rows | None]:
@@ -87,14 +95,14 @@ class DeviceReplay:
             arrays = self._write(arrays, parts["rows"], **parts["places"])
         if "picks" not in parts:
             return arrays, None
-        indices, picked = BatchIndices(**parts["picks"]), parts.get("first_rows", {})
+        indices, picked = BatchIndices(**parts["picks"], goals=None), {}
         slots = self._own_slots(indices.slots)
         for name, (shape, _) in self._layout.items():
             flat = (
                 arrays[name].at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
             )
             picked[name] = flat.reshape(*slots.shape, *shape)
-        return arrays, indices.marked(picked)
+        return arrays, indices.marked(picked | parts.get("from_host", {}))
 
     def _write(
         self, arrays: Arrays, rows: Arrays, slots: Array, earlier: Array, was_last: Array
@@ -158,8 +166,8 @@ class RingBuffer(NamedTuple):
     @staticmethod
     def can_give(draw: Draw) -> bool:
         """Whether `sample` knows this kind of draw."""
-        is_uniform = draw.kind in ("windows", "steps") and not (draw.is_partial or draw.fresh_first)
-        return is_uniform and draw.source == "replay"
+        needs_host = draw.is_partial or draw.fresh_first or draw.hindsight
+        return draw.kind in ("windows", "steps") and draw.source == "replay" and not needs_host
 
     @property
     def size(self) -> int:

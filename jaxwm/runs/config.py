@@ -556,7 +556,10 @@ class Config:
     def budget(self, *sizes: int) -> Budget:
         """What the agent may base its phases on, given the sizes of a dataset that it keeps."""
         common = self.schedule, self.steps, self.updates, self.env.count, self.env.action_repeat
-        return Budget(*common, self.dataset.is_given, *sizes)
+        budget = Budget(*common, self.dataset.is_given, *sizes)
+        return dataclasses.replace(
+            budget, hindsight=self.replay.hindsight * self.agent.takes_hindsight
+        )
 
     def unused(self, spec: Spec) -> dict[str, str]:
         """The keys that would do nothing in this environment, and why."""

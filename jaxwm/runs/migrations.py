@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from jaxwm.aliases import Json, Settings
 from jaxwm.settings import key_matches
 
-REVISION = 3
+REVISION = 4
 
 # By revision, the keys, sections or patterns whose defaults it changed: for all agents, or for
 # one config class.
@@ -66,6 +66,7 @@ _CHANGED = {
         "PTGOODConfig:agent.model.refit_period",
         "PTGOODConfig:agent.imagination.period",
     ),
+    4: ("replay.hindsight",),
 }
 
 # New keys whose default is not what jaxwm did before it had them, with the values that are.
@@ -86,6 +87,7 @@ WHEN_ABSENT = {
     "agent.samples_tasks": False,
     "agent.relabel.share": 0.0,
     "agent.relabel.least_change": None,
+    "replay.hindsight": 0.0,
 }
 
 

@@ -135,9 +135,10 @@ class Batches:
         """This host's part of the batches of one draw."""
         indices = self._pick(draw, seed, updates, fresh).padded(capacity)
         store = self._sources.store(draw)
+        relabelled = self._sources.relabelled(draw, indices)
         if self._has_copy:
-            return self.copy_of(store).gather(indices)
-        return store.gather(indices, self._starts(store))
+            return self.copy_of(store).gather(indices, relabelled)
+        return store.gather(indices, self._starts(store), relabelled)
 
     def _pick(self, draw: Draw, seed: int, updates: range, fresh: Windows | None) -> BatchIndices:
         hosts = self._devices.hosts

@@ -85,6 +85,11 @@ def _describe_environment(run: Run) -> None:
     warn_of_generated_clips(env)
     for name, description in spec.describe(run.config.agent.describe_image).items():
         log.info("  %s: %s", name, description)
+    draws = (draw for phase in run.phases for job in phase.jobs for draw in job.listed_draws)
+    if share := max((draw.hindsight for draw in draws), default=0):
+        log.info(
+            "  With hindsight, %.0f%% of each batch gets a goal that was reached.", 100 * share
+        )
     for key in spec.left_out:
         log.info("  observation %r: left out, since it is text", key)
 

@@ -107,7 +107,7 @@ class Run:
         layout = rows.layout(pool.spec, extras)
         ring_size = memory.replay_capacity(config, self.phases, layout, devices) // config.env.count
         self.replay = Replay(layout, ring_size * len(held), len(held), held.start)
-        sources = Sources(self.replay, self.selection)
+        sources = Sources(self.replay, self.selection, pool.judge_goals)
         memory.require_room_for_batches(self.phases, sources, devices.runs)
         draws = (draw for phase in self.phases for job in phase.jobs for draw in job.listed_draws)
         for draw in draws:

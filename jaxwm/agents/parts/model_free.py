@@ -239,7 +239,8 @@ class OffPolicy(ModelFree):
 
     def draws(self, budget: Budget) -> Draw | Mapping[str, Draw]:
         """The batch that `update` is given."""
-        return Draw("steps", budget.schedule.batch_size, self.inputs.length)
+        hindsight = budget.hindsight * self.spec.judges_goals
+        return Draw("steps", budget.schedule.batch_size, self.inputs.length, hindsight=hindsight)
 
     def for_critics(self, obs: Features) -> Features:
         """Features of real observations, in the form that the critics read."""

@@ -99,6 +99,7 @@ class TDMPC2Settings(PrecisionConfig, AgentConfig):
     planner: Annotated[mppi.MPPIConfig, _IF_PLANNING] = mppi.MPPIConfig()
 
     takes_raw_inputs: ClassVar[bool] = False
+    takes_hindsight: ClassVar[bool] = True
     benchmarks: ClassVar[tuple[str, ...]] = ("dmc/*",)
     acting_keys: ClassVar[tuple[str, ...]] = (
         "agent.plans",
@@ -207,7 +208,9 @@ class TDMPC2(Agent):
         schedule = budget.schedule
         if schedule.batch_length < 2:
             raise UserError("schedule.batch_length must be at least 2, to hold a step")
-        draw = Draw("windows", schedule.batch_size, self.inputs.frames - 1 + schedule.batch_length)
+        frames, hindsight = self.inputs.frames, budget.hindsight * self.spec.judges_goals
+        length = frames - 1 + schedule.batch_length
+        draw = Draw("windows", schedule.batch_size, length, hindsight=hindsight, goal_from=frames)
         return budget.off_policy_phases(self.update, draw, burst=self.config.first_updates)
 
     def update(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
