@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results/accelerator.json"
 
 TESTS = (
-    "tests/training/test_ledger.py",
+    "tests/training/test_metric_accumulator.py",
     "tests/backend/test_accelerator_forms.py",
     "tests/test_contract.py::test_a_stopped_and_resumed_run_equals_the_unbroken_one[planet]",
     "tests/test_contract.py::"
@@ -85,6 +85,7 @@ PARTS = {
     ),
     "tdmpc2_bfloat16": _race("bfloat16", "--agent", "tdmpc2", "--compile"),
     "dreamer_bfloat16": _speed("dreamer", "--precision", "bfloat16"),
+    "lewm_bfloat16": _speed("lewm", "--precision", "bfloat16"),
     "seeds": _race("bfloat16", "--seeds", "8"),
     "jax_cartpole": _speed("jax_envs", "loop"),
     "playground_walker": _speed("jax_envs", "walker", modules=["mujoco_playground"]),

@@ -63,7 +63,7 @@ MAX_DEVICES = 8
 STATE_SIZE, ACTION_SIZE = 17, 6
 
 
-WITH_DATASET = ("bc", "cql", "dac", "gail", "iql", "offline_meta", "ptgood")
+WITH_DATASET = ("bc", "cql", "dac", "gail", "iql", "lewm", "offline_meta", "ptgood")
 # What they are told of it: its steps, those held out, its tasks and the decisions in an episode.
 DATASET_SIZES = 100_000, 1000, 20, 200
 
@@ -174,18 +174,19 @@ def measure(workload: Workload, devices: Devices) -> dict[str, Any]:
         "aliased_bytes": update.memory_analysis().alias_size_in_bytes,
     }
     if workload.job == UPDATE:
-        result |= measure_plan(Actor(agent, devices=devices), agent.policy(state), layout, devices)
+        actor, has_goal = Actor(agent, devices=devices), config.agent.takes_goals
+        result |= measure_plan(actor, agent.policy(state), layout, has_goal, devices)
     return result
 
 
 def measure_plan(
-    actor: Actor, policy: Any, layout: rows.Layout, devices: Devices
+    actor: Actor, policy: Any, layout: rows.Layout, has_goal: bool, devices: Devices
 ) -> dict[str, Any]:
     """One environment's decision while it collects."""
-    acting, seconds = compile_timed(actor.lower(policy, layout, 1, explore=True))
+    acting, seconds = compile_timed(actor.lower(policy, layout, 1, True, has_goal))
     counts: dict[str, Any] = count([acting]) | {"compile_seconds": seconds}
     if devices.count == 1:
-        inputs = actor.agent.initial_carry(1), rows.blank(layout, 1).observation
+        inputs = actor.agent.initial_carry(1), rows.blank_observation(layout, has_goal, 1)
         act = functools.partial(actor.agent.act, explore=True)
         needed = needed_by(act, policy, *inputs, jax.random.split(jax.random.key(0), 1))
         counts |= count_arithmetic(acting, needed)

@@ -33,16 +33,27 @@ CPU = {
     "evaluation.envs": 5,
     "replay.capacity": 200_000,
     "schedule.batch_size": 128,
-    "agent.target_rate": 0.02,
+    "agent.refines_prior": True,
+    "agent.exploration": 0.2,
+    "agent.recency": 3.0,
+    "agent.trace": 1.0,
+    "agent.target_noise": 0.2,
+    "agent.encoder_rate": 1.0,
     "agent.model.size": "small",
+    "agent.model.simnorm": False,
     "agent.model.channels": 16,
     "agent.model.dropout": 0.0,
+    "agent.model.bins": 65,
+    "agent.model.linear_bins": True,
+    "agent.loss.consistency": 1.0,  # These latents vary far more than SimNorm's.
     "agent.optimiser.learning_rate": 1e-3,
-    "agent.prior.optimiser.learning_rate": 1e-3,
-    "agent.planner.iterations": 3,
-    "agent.planner.candidates": 64,
-    "agent.planner.proposals": 8,
+    "agent.prior.saturation_penalty": 1e-3,
+    "agent.prior.steps": 1,
+    "agent.planner.iterations": 2,
+    "agent.planner.candidates": 32,
+    "agent.planner.proposals": 4,
     "agent.planner.elites": 8,
+    "agent.planner.std_range": (0.05, 0.3),
 }
 
 DEBUG = {
@@ -94,15 +105,14 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     defaults |= {
         "schedule.random_steps": random_decisions * env.action_repeat,
         "agent.first_updates": config.schedule.random_steps // env.action_repeat,
-        "schedule.every": env.action_repeat * (2 if variant == "cpu" else 1),
+        "schedule.every": env.action_repeat,
     }
     if variant == "cpu":
         steps = budget_for(env, 100_000)
         defaults |= {"steps": steps, "eval_every": steps // 4}
         defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
-        # dm_control pays at most 1 a step, so half of the paper's bins hold all its values.
-        defaults["agent.model.bins"] = 51 if env.is_control_suite else 101
-        defaults["agent.model.bin_limit"] = 6.0 if env.is_control_suite else 10.0
+        # Scaled rewards keep the values within a narrow range. Others need the paper's.
+        defaults["agent.model.bin_limit"] = 10.0 if config.scaling.rewards is False else 5.0
         # Such a step is quicker than a message to a worker process.
         is_quick = env.family != "factory" and not env.renders_observations
         defaults["env.workers"] = False if is_quick and not config.schedule.overlap else None

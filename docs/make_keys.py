@@ -44,6 +44,7 @@ BASES = {
     "ptgood": "mbpo",
     "offline_meta": "sac",
     "sysid": None,
+    "lewm": None,
 }
 
 INTRODUCTION = f"""\

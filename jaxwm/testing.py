@@ -13,6 +13,7 @@ from jaxwm.aliases import PyTree
 from jaxwm.backend.platforms import jit
 from jaxwm.data.rows import Rows
 from jaxwm.envs.pool import Pool
+from jaxwm.envs.spec import as_goal
 from jaxwm.errors import UserError
 from jaxwm.evaluation.evaluate import evaluate
 from jaxwm.inference.actor import decide
@@ -111,7 +112,8 @@ def _check_acting(run: Run) -> None:
     rows = store.read(0, int(store.written[0]) - 2, int(store.written[0]))
     policy = run.agent.policy(jax.device_get(run.learner.state))
     counters = np.array([[1, 0], [2, 0]], np.uint32)
-    inputs = jax.device_get(run.agent.initial_carry(2)), rows.observation, counters
+    goals = as_goal(rows.map(lambda x: x[::-1]).observation) if run.config.agent.takes_goals else {}
+    inputs = jax.device_get(run.agent.initial_carry(2)), rows.observation | goals, counters
     act = jit(functools.partial(decide, run.agent, explore=True), quick=True)
     both = np.asarray(act(policy, inputs)[0])
     shape = 2, run.pool.spec.action.size

@@ -10,7 +10,7 @@ import jaxwm
 from jaxwm import files
 from tests.cli.test_fit import COLUMNS, controlled, tracking, write_log
 from tests.helpers import FIXTURES, flags
-from tests.make_release_fixture import train_most_of
+from tests.make_release_fixture import strip_this_machine, train_most_of
 
 SIZES = {"updates": 80, "agent.states": 1, "agent.past": 2, "agent.members": 2, "agent.hidden": 2}
 BRIEF = {"report.page": False, "report.tensorboard": False, "keep_checkpoints": 1}
@@ -26,11 +26,4 @@ if __name__ == "__main__":
         np.save("steps.npy", controlled(controller, 3))
     (folder / "command.json").write_text(json.dumps(command, indent=2) + "\n")
     shutil.rmtree(folder / "run/videos")
-    for path in [*folder.rglob(".lock"), *folder.rglob(".status.json")]:
-        path.unlink()
-    for marker in folder.rglob("commit_success.txt"):
-        marker.write_text("")  # Orbax puts the folder's absolute path in it.
-    for path in folder / "run/config.json", folder / "controller/policy.json":
-        content = json.loads(path.read_text())
-        local = "places", "made_by"  # These are of one machine.
-        path.write_text(json.dumps({k: x for k, x in content.items() if k not in local}, indent=2))
+    strip_this_machine(folder)

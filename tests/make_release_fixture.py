@@ -90,10 +90,19 @@ def store_agent(command, folder):
     assert main(["export", str(folder / "run"), str(folder / "export")]) == 0
     record_actions(folder / "export", folder / "actions.npz")
     (folder / "command.json").write_text(json.dumps(command, indent=2) + "\n")
-    for lock in folder.rglob(".lock"):
-        lock.unlink()
+    strip_this_machine(folder)
+
+
+def strip_this_machine(folder):
+    """Removes locks, paths and signatures from the runs and exports in a folder."""
+    for path in [*folder.rglob(".lock"), *folder.rglob(".status.json")]:
+        path.unlink()
     for marker in folder.rglob("commit_success.txt"):
         marker.write_text("")  # Orbax puts the folder's absolute path in it.
+    for path in [*folder.rglob("config.json"), *folder.rglob("policy.json")]:
+        content = json.loads(path.read_text())
+        kept = {key: x for key, x in content.items() if key not in ("places", "made_by")}
+        path.write_text(json.dumps(kept, indent=2))
 
 
 if __name__ == "__main__":

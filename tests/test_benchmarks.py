@@ -184,3 +184,7 @@ def test_each_made_up_dataset_is_read_whole(kind, tmp_path):
     datasets.read_raw(tmp_path)
     # Without next observations, each episode's last step has no outcome.
     assert datasets.read(kind, tmp_path).sizes == (1998 if kind == "baselines" else 2000, 0)
+
+
+def test_the_tests_that_a_gpu_runs_exist():
+    assert all((accelerator.ROOT / x.partition("::")[0]).exists() for x in accelerator.TESTS)

@@ -20,11 +20,11 @@ from jaxwm import settings
 from jaxwm.agents.schedule import UPDATE
 from jaxwm.backend import convolution
 from jaxwm.data.dataset import Dataset
-from jaxwm.data.rows import blank, split_episodes
+from jaxwm.data.rows import blank_observation, layout, split_episodes
 from jaxwm.envs import environment
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.simulators import make_simulator
-from jaxwm.envs.spec import Entry
+from jaxwm.envs.spec import GOAL_PREFIX, Entry
 from jaxwm.evaluation import evaluate
 from jaxwm.evaluation.tasks import tasks_of
 from jaxwm.inference import exporting
@@ -35,9 +35,9 @@ from jaxwm.reporting.timing import Stopwatch
 from jaxwm.runs import random_streams, run_folder
 from jaxwm.runs.checkpoints import Checkpoints
 from jaxwm.training.run import Run
-from jaxwm.training.updates import each_draw, run_updates
+from jaxwm.training.updates import run_updates
 from tests import helpers
-from tests.helpers import QUIET, assert_same_run, outcome, random_rows, stopping_at
+from tests.helpers import QUIET, assert_same_run, outcome, stopping_at
 
 # Between them, these reach pixels, discrete actions, several environments and both DAC learners.
 CHANGES = {
@@ -69,7 +69,7 @@ CHANGES = {
 # Windows with a carry, steps, rollouts, phases that stop early, a dataset alone, and tasks.
 KINDS = ("planet", "sac", "ppo", "ptgood", "bc", "offline_meta", "example")
 # Resuming, devices and seeds are also checked for each world model. PTGOOD's is MBPO's.
-MODELS = ("dreamer", "tdmpc2", "core")
+MODELS = ("dreamer", "tdmpc2", "core", "lewm")
 # These only set switches of another preset's agent, whose own tests cover them.
 SWITCHED = ("ddpg", "curl", "pixel_sac", "rsac", "rad")
 # The others are left to .ci/run.
@@ -196,6 +196,8 @@ def test_other_units_give_the_same_actions(run, tmp_path, monkeypatch):
     for name in weights:
         np.testing.assert_allclose(ours["arrays"][name], theirs["arrays"][name], atol=1e-5)
     assert weights
+    if run.config.agent.takes_goals:  # Its return counts the goals that it reaches.
+        return
     # What is reported stays in the units that the environment has.
     for name in (
         "eval/return",
@@ -239,6 +241,17 @@ def test_an_export_acts_as_the_built_in_evaluation(run, tmp_path, monkeypatch):
     loaded = jaxwm.load_policy((tmp_path / "export").rename(tmp_path / "moved"))
     env, seed = run.config.evaluation_env, result["seeds"][0]
     context = None
+    if run.config.agent.takes_goals:
+        with Pool(env) as pool:
+            goal = pool.call("reset", {0: seed})[0].observation[GOAL_PREFIX + "image"]
+        recorded, state = (
+            next(Dataset(tmp_path / "data").blocks(run.spec)),
+            loaded.initial_state(seed),
+        )
+        for seen, expected in zip(recorded.observation["image"], recorded.action[1:], strict=False):
+            action, state = loaded.act(seen, state, goal=goal)
+            np.testing.assert_equal(action, expected)
+        return
     if run.config.agent.adapts:
         task, context = first_context(run)
     with contextlib.closing(make_simulator(env, env.image_size)) as simulator:
@@ -306,10 +319,9 @@ def main_job(resumed):
 
 def lowered_update(run, updates, platform):
     with run.resumed() as resumed:
-        job, sources = main_job(resumed), resumed.learner.sources
-    batches = each_draw(
-        lambda x: blank(sources.store(x).layout, updates, *sources.shape(x)), job.draws
-    )
+        job = main_job(resumed)
+    shapes = resumed.learner.batches.shapes(job, updates)
+    batches = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     update = jax.jit(functools.partial(run_updates, job, updates))
     state = jax.device_get(resumed.learner.state)
     return jax.export.export(update, platforms=[platform])(state, batches, np.zeros(3, np.uint32))
@@ -318,7 +330,8 @@ def lowered_update(run, updates, platform):
 def lowered_act(config, spec, platform):
     agent = config.build_agent(spec)
     weights = agent.policy(jax.eval_shape(agent.init, jax.random.key(0)))
-    inputs = agent.initial_carry(3), random_rows(spec, 3).observation, np.zeros((3, 2), np.uint32)
+    observation = blank_observation(layout(spec), config.agent.takes_goals, 3)
+    inputs = agent.initial_carry(3), observation, np.zeros((3, 2), np.uint32)
     export = jax.export.export(Actor(agent).programs[True], platforms=[platform])
     return export(weights, inputs)
 

@@ -20,6 +20,7 @@ from jaxwm.runs.config_files import preset_names
 from jaxwm.runs.weights import STATE, read_weights, under
 from jaxwm.training.loop import Loop
 from tests.helpers import FIXTURES, QUIET, ROOT, SMALL, flags, run_command, stored_replay
+from tests.make_goal_fixture import actions_of
 
 RELEASES = sorted(FIXTURES.glob("release-*"))
 MODELS = "planet", "core", "mbpo", "ptgood", "dreamer", "plan2explore", "tdmpc2"
@@ -41,7 +42,7 @@ def test_the_first_release_has_a_run_of_each_of_its_agent_classes():
 
 def test_every_shipped_agent_class_has_a_stored_run():
     classes = {type(jaxwm.load_config(f"{name}:debug").agent) for name in preset_names()}
-    stored = [*FIXTURES.glob("release-*/agents/*/export"), *FIXTURES.glob("fit-*/run")]
+    stored = [*FIXTURES.glob("release-*/agents/*/export"), *FIXTURES.glob("*-[0-9]/run")]
     assert classes < {type(read_weights(path).config.agent) for path in stored}
 
 
@@ -97,6 +98,15 @@ def test_the_command_that_made_a_run_resumes_all_of_it(agent, tmp_path, monkeypa
         # A small ring has since overwritten its oldest rows.
         assert not len(before.reward) or (after.action == before.action[-1]).all(-1).any()
         assert len(after.reward) >= len(before.reward)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", sorted(FIXTURES.glob("goals-*")), ids=lambda x: x.name)
+def test_a_stored_run_that_takes_goals_acts_as_it_did_and_resumes(stored, tmp_path, capsys):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    np.testing.assert_allclose(actions_of(run), np.load(stored / "actions.npy"), atol=1e-3)
+    assert main([*json.loads((stored / "command.json").read_text()), f"--workdir={run}"]) == 0
+    assert "Resuming at step" in capsys.readouterr().out and read_metrics(run)[-1]["updates"] == 40
 
 
 def test_a_dataset_that_is_now_read_otherwise_does_not_end_an_old_run(tmp_path, capsys):

@@ -38,6 +38,7 @@ class Benchmark(NamedTuple):
     is_as_on_gpu: bool = False  # Takes a GPU's forms of scans and convolutions, on any device.
 
 
+OFTEN = {"eval_every": 10_000}
 CARTPOLE = {"env.name": "dmc/cartpole-swingup"}
 CROPPED_CARTPOLE = CARTPOLE | {"agent.view.crop": 8 / 9}
 EASY = {"env.distraction.difficulty": "easy"}
@@ -134,8 +135,11 @@ BENCHMARKS = {
         for task in ("cartpole-swingup", *PLANET_TASKS, "quadruped-walk")
         if task != "walker-walk"
     },
-    "tdmpc2-walker-walk": Benchmark("tdmpc2:cpu", {"eval_every": 10_000}),
-    "tdmpc2-hopper": Benchmark("tdmpc2:cpu", {"env.name": "gym/Hopper-v5"}, seeds=(0,)),
+    "tdmpc2-walker-walk": Benchmark("tdmpc2:cpu", OFTEN),
+    **{
+        f"tdmpc2-{task.lower()}": Benchmark("tdmpc2:cpu", {"env.name": f"gym/{task}-v5"} | OFTEN)
+        for task in ("Hopper", "Walker2d", "HalfCheetah")
+    },
     "tdmpc2-finger-spin-pixels": Benchmark(
         "tdmpc2:cpu",
         {"env.name": "dmc/finger-spin", "env.observation": "pixels", "steps": 50_000},

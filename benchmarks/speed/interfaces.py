@@ -51,7 +51,7 @@ BRIEF = {
 }
 AGENTS = (
     "planet", "tdmpc2", "dreamer", "plan2explore", "core", "mbpo", "ptgood", "offline_meta", "sac",
-    "td3", "dqn", "ppo", "cql", "iql", "bc", "dac", "gail",
+    "td3", "dqn", "ppo", "cql", "iql", "bc", "dac", "gail", "lewm",
 )  # fmt: skip
 COLUMNS = "case", "size", "seconds", "beside", "its_seconds", "ratio", "peak_mib"
 _SB3 = "import numpy, timeit, stable_baselines3 as sb3"
@@ -298,8 +298,8 @@ def read_table(suffix: str, bench: Bench, rows: int) -> Sides:
         dataset = Dataset(path, DatasetConfig(inputs=tuple("abc"), outputs=tuple("xyz")))
         list(dataset.blocks(dataset.own_spec()))
 
-    floor = duckdb.sql(f"FROM '{path}'").fetchnumpy
-    return functools.partial(seconds, ours), functools.partial(seconds, floor)
+    table: Any = duckdb.sql(f"FROM '{path}'")
+    return functools.partial(seconds, ours), functools.partial(seconds, table.fetchnumpy)
 
 
 def control(bench: Bench, size: tuple[int, int]) -> Sides:

@@ -93,6 +93,8 @@ class Predictor(abc.ABC):
     predicts_features = False
     #: Whether it has `half_widths`, and whether it has `doubt`.
     has_intervals = has_doubt = False
+    #: The decisions in one `step`, whose action has all of theirs, joined.
+    block = 1
 
     @abc.abstractmethod
     def weights(self, state: PyTree) -> PyTree:
@@ -130,6 +132,21 @@ class Predictor(abc.ABC):
     def doubt(self, weights: PyTree, latent: PyTree, action: jax.Array) -> jax.Array:
         """[N]: the variance among its members of what follows `action`, in standardised units."""
         raise NotImplementedError
+
+    def distance_to(self, weights: PyTree, goal: "Arrays") -> Callable[[PyTree], jax.Array]:
+        """The function that says how far each of N latents is from an observation, [1, ...].
+
+        A recurrent latent also holds the way that led to it, so predicted vectors compare better.
+        """
+        if not self.lacks_observations and all(x.ndim == 2 for x in goal.values()):
+
+            def between_vectors(latent: PyTree) -> jax.Array:
+                gaps = [x - goal[key] for key, x in self.decode(weights, latent).items()]
+                return jnp.sum(jnp.concatenate(gaps, -1) ** 2, -1)
+
+            return between_vectors
+        target = self.features(self.observe(weights, goal, None, None, None))
+        return lambda latent: jnp.sum((self.features(latent) - target) ** 2, -1)
 
     def before(self, latent: PyTree, action: jax.Array) -> PyTree:
         """`latent`, once the next `action` is known, for readings that respond to it at once."""
@@ -276,6 +293,8 @@ class AgentConfig(abc.ABC):
     adapts: ClassVar[bool] = False
     # Whether it takes an environment's `clean_image` as a target, and not as a further camera.
     reads_clean_image: ClassVar[bool] = False
+    # Whether `act` finds a goal beside each observation, and is scored on reaching it.
+    takes_goals: ClassVar[bool] = False
     # Whether its draws take the budget's `hindsight`.
     takes_hindsight: ClassVar[bool] = False
     # Why it cannot act, if it learns only a model.

@@ -181,6 +181,7 @@ class ScaledPredictor(Predictor):
         self.lacks_rewards = predictor.lacks_rewards
         self.predicts_features = predictor.predicts_features
         self.has_doubt = predictor.has_doubt
+        self.block = predictor.block
 
     def weights(self, state: TrainState) -> PyTree:
         return self._predictor.weights(state._replace(scales=Scales())), state.scales
@@ -198,6 +199,10 @@ class ScaledPredictor(Predictor):
 
     def features(self, latent: PyTree) -> jax.Array:
         return self._predictor.features(latent)
+
+    def distance_to(self, weights: PyTree, goal: Arrays) -> Callable[[PyTree], jax.Array]:
+        weights, scales = _unpacked(weights)
+        return self._predictor.distance_to(weights, scales.apply(goal))
 
     def doubt(self, weights: PyTree, latent: PyTree, action: jax.Array) -> jax.Array:
         return self._predictor.doubt(_unpacked(weights)[0], latent, action)

@@ -134,8 +134,10 @@ class Budget:
         schedule = self.schedule
         timing = schedule.every, schedule.updates, schedule.random_steps
         job = Job(UPDATE, update, draws, *timing, burst=burst)
+        # No part of a dataset is more recent than another.
+        even = dataclasses.replace(draws, recency=1) if isinstance(draws, Draw) else draws
         return [
-            Phase("offline", [Job(UPDATE, update, draws)], self.updates),
+            Phase("offline", [Job(UPDATE, update, even)], self.updates),
             Phase("online", [*online, job], self.steps, collects=True),
         ]
 

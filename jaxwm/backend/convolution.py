@@ -255,7 +255,13 @@ _patches.defvjp(lambda x, *geometry: (_patches(x, *geometry), x[:0]), _patches_b
 
 # The pixels that each kind of network takes at once on a CPU: the fastest with a 32 MB cache.
 # Slices set the order of sums, so a change here changes the rounding of every gradient.
-PIXELS_PER_SLICE = {"planet": 100 * 64 * 64, "dreamer": 2**16, "tdmpc2": 2**15, "core": 2**17}
+PIXELS_PER_SLICE = {
+    "planet": 100 * 64 * 64,
+    "dreamer": 2**16,
+    "tdmpc2": 2**15,
+    "core": 2**17,
+    "lewm": 2**17,
+}
 
 
 def count_slices(form: Form, network: str, batch: int, time: int, pixels: int) -> int:

@@ -21,6 +21,8 @@ Layer = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 # A CPU's product with no more columns than this is up to twice as fast if it is transposed.
 _NARROW = 32
+# One that reads rows this long across is up to twice as fast on a transposed copy.
+_WIDE = 1024
 
 
 def unfused(tree: PyTree) -> PyTree:
@@ -75,6 +77,8 @@ def _kernel_gradient(x: jax.Array, grad: jax.Array, kernel: jax.Array) -> jax.Ar
     inputs, outputs = kernel.shape
     if outputs < inputs and outputs <= _NARROW:
         return unfused(product(grad, x, (0, 0))).T
+    if inputs >= _WIDE and len(x) <= inputs:
+        return product(unfused(x.T), grad, (1, 0))
     return product(x, grad, (0, 0))
 
 

@@ -211,7 +211,7 @@ def dataset_info(options: Namespace) -> None:
 
 def dataset_collect(options: Namespace) -> None:
     """Records a dataset, after training a behaviour policy if its quality needs one."""
-    from jaxwm.data.config import DatasetConfig
+    from jaxwm.data.config import UNTRAINED, DatasetConfig
     from jaxwm.data.dataset import Dataset
     from jaxwm.runs import run_folder
     from jaxwm.training import dataset_maker
@@ -226,8 +226,8 @@ def dataset_collect(options: Namespace) -> None:
         raise UserError("--held-out needs --tasks")
     if options.tasks == 1:
         raise UserError("--tasks must be at least 2; for one, set --config.env.task_vector")
-    if options.workdir and options.quality == "random":
-        raise UserError("--workdir would do nothing: random actions need no training")
+    if options.workdir and options.quality in UNTRAINED:
+        raise UserError(f"--workdir would do nothing: {options.quality} actions need no training")
     config = jaxwm.load_config(options.config or "sac:cpu", options.overrides)
     dataset_maker.require_effective(options.overrides, options.quality)
     if config.agent.adapts:

@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 from jaxwm.errors import UserError
 from jaxwm.settings import FOR_META_RL, PATH, RESUMABLE, Batch, Count, Fraction, Needs, Range
 
-Quality = Literal["random", "medium", "medium-replay", "replay", "expert"]
+Quality = Literal["random", "scripted", "medium", "medium-replay", "replay", "expert"]
+#: The qualities for which no policy is trained.
+UNTRAINED = ("random", "scripted")
 
 _FOR_FILES = Needs("path")
 _FOR_SELECTING = Needs("agent.keeps_dataset", "this agent puts the whole dataset in its replay")
@@ -40,6 +42,9 @@ class DatasetConfig:
     episode: Annotated[str | None, _FOR_FILES] = None
     # For a run with no environment: the data on which its predictions are scored.
     test: Annotated[tuple[str, ...], PATH, _WITHOUT_ENV] = ()
+    # Shrinks larger frames to this side as they are read. It also makes the readers of LeRobot's
+    # and stable-worldmodel's files take the cameras, and nothing else, for the observation.
+    image_size: Annotated[Annotated[int, Range(8, 1024)] | None, _FOR_FILES] = None
     # Leaves out faulty episodes and counts them, instead of refusing the dataset.
     skip_faulty: Annotated[bool, _FOR_FILES] = False
     # Reads pickled datasets. They can run any code, so allow only those that you trust.
@@ -65,12 +70,13 @@ class DatasetConfig:
     # The share of the episodes that BC validates on and never trains on. With no environment, the
     # share of the last rows on which predictions are scored: by default 0.2, or 0 beside a test.
     holdout: Annotated[Fraction, _FOR_HOLDING_OUT] = 0.0
-    # Without `dataset.path`, the run first collects a dataset of this quality.
+    # Without `dataset.path`, the run first collects a dataset of this quality. `scripted` takes
+    # the actions of the environment's method `scripted_action`.
     collect: Annotated[Quality | None, Needs("has_one_source", "dataset.path is set")] = None
     # Episodes in the dataset that `dataset.collect` makes.
     episodes: Annotated[Batch, _FOR_MAKING, _FOR_NEW_EPISODES] = 10
     # The config that is trained as the behaviour policy for `dataset.collect`.
-    behaviour: Annotated[str, _FOR_MAKING, Needs("collect", none_of=("random",))] = "sac:cpu"
+    behaviour: Annotated[str, _FOR_MAKING, Needs("collect", none_of=UNTRAINED)] = "sac:cpu"
     # Tasks collected for meta-RL, each with a run of `dataset.behaviour` and `dataset.episodes`.
     tasks: Annotated[int, Range(2, 10**4), _FOR_MAKING, FOR_META_RL] = 40
     # How many of the last tasks meta-RL holds out. By default as the dataset says, or else half.

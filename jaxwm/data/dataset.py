@@ -14,6 +14,7 @@ from jaxwm.aliases import Json
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.fitting import fit, observed, with_entries_of
 from jaxwm.data.formats import detection, logs
+from jaxwm.data.frames import is_larger, shrunk
 from jaxwm.data.recording import Contents, Recording, only, some_of, without_terminals
 from jaxwm.data.rows import TASK, Rows
 from jaxwm.envs import plugins, tasks
@@ -230,6 +231,9 @@ class Dataset:
         self.path = files.as_path(path)
         self._config = config
         self._contents = detection.read(self.path, config, horizon)
+        if self._contents.spec and config.image_size:
+            small = _with_shrunk_frames(self._contents.spec, config.image_size)
+            self._contents = self._contents._replace(spec=small)
         self.tasks = self._contents.tasks
         #: How many of the last tasks are not trained on.
         self.held_out = config.held_out_tasks or self._contents.held_out or len(self.tasks) // 2
@@ -411,6 +415,9 @@ class Dataset:
                     "set; set dataset.episode_length to the time limit in decisions"
                 )
             self._has_rewards &= recording.has_rewards
+            if side := self._config.image_size:
+                small = {key: shrunk(x, side) for key, x in recording.rows.observation.items()}
+                recording = recording._replace(rows=recording.rows._replace(observation=small))
             if spec:
                 recording = observed(recording, spec)
             self._left_out.update(recording.left_out)
@@ -479,6 +486,16 @@ class Dataset:
             if getattr(self._config, key):
                 cause = f"{self.path} has the format {self._contents.format}"
                 raise UserError(f"dataset.{key} would do nothing: {cause}")
+
+
+def _with_shrunk_frames(spec: Spec, side: int) -> Spec:
+    """The spec that a dataset declares, once its frames are shrunk."""
+    entries = list(spec.entries)
+    for index, entry in enumerate(entries):
+        if is_larger((1, *entry.shape), entry.dtype, side):
+            shape = (side if i in entry.image_axes else x for i, x in enumerate(entry.source_shape))
+            entries[index] = dataclasses.replace(entry, source_shape=tuple(shape))
+    return dataclasses.replace(spec, entries=tuple(entries))
 
 
 def _space_of(values: np.ndarray) -> spaces.Space:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxwm.data.hindsight import Hindsight, Judge
-from jaxwm.data.replay import BatchIndices, Replay
+from jaxwm.data.replay import PADDING, BatchIndices, Replay
 from jaxwm.data.rows import Rows
 from jaxwm.data.selection import Selection, TaskLogs
 
@@ -64,7 +64,8 @@ class Draw:
 
     - `windows`: any windows, uniformly. Those from the `dataset` have only selected steps, none of
       a held-out episode or task. The `holdout` has the others. With `fresh_first`, a batch from the
-      replay starts with those that no update has read.
+      replay starts with those that no update has read. With a `recency` above 1, it favours the
+      newer ones: a window's age, as a share of the oldest's, is a uniform number to that power.
     - `steps`: steps, uniformly and with replacement.
     - `survey`: every step once, or evenly spaced ones if there are more than `size`.
     - `rollout`: each environment's newest steps, in order and one environment after another. The
@@ -79,6 +80,9 @@ class Draw:
 
     Of `windows` or `steps` from the replay, the share `hindsight` gets a goal that was reached in
     the episode of its row `goal_from`, there or later.
+
+    With a `stride`, `windows` from the dataset each lie in one episode, and their rows are that
+    many steps apart. Each row's action then has all those since the row before, joined.
     """
 
     kind: Literal["windows", "steps", "survey", "rollout", "tasks", "tiles"]
@@ -88,8 +92,10 @@ class Draw:
     share: tuple[float, float] = (0, 1)
     per_task: tuple[int, int] = (0, 0)  # Steps and episodes.
     fresh_first: bool = False
+    recency: float = 1.0
     hindsight: float = 0.0
     goal_from: int = -1
+    stride: int | None = None
 
     @classmethod
     def of_tasks(cls, size: int, steps: int, episodes: int, longest: int) -> "Draw":
@@ -104,6 +110,11 @@ class Draw:
     def is_partial(self) -> bool:
         """Whether its share leaves out any steps."""
         return self.share != (0, 1)
+
+    @property
+    def span(self) -> int:
+        """The rows from a window's first to its last."""
+        return (self.length - 1) * (self.stride or 1) + 1
 
     def admits(self, numbers: np.ndarray) -> np.ndarray:
         """Which of these rows lie in the share."""
@@ -151,10 +162,15 @@ class Sources:
     def draw(self, draw: Draw, rngs: Sequence[np.random.Generator]) -> Rows:
         """One batch per generator, [len(rngs), *shape(draw), ...]. Padding is not valid."""
         indices = self.pick(draw, rngs)
-        return self.store(draw).gather(indices, replaced=self.relabelled(draw, indices))
+        return self.store(draw).gather(indices, replaced=self.replaced(draw, indices))
 
-    def relabelled(self, draw: Draw, indices: BatchIndices) -> dict[str, np.ndarray]:
-        """The arrays of a batch that are not as stored, since it has other goals."""
+    def replaced(self, draw: Draw, indices: BatchIndices) -> dict[str, np.ndarray]:
+        """The arrays of a batch that are not as stored, since it has other goals or a stride."""
+        if draw.stride:
+            slots = np.maximum(indices.slots[..., None] + np.arange(1 - draw.stride, 1), PADDING)
+            slots[..., 0, :] = PADDING  # What led to the first row is no part of the window.
+            actions = self.store(draw).take(slots, ("action",))["action"]
+            return {"action": actions.reshape(*indices.slots.shape, -1)}
         return self._hindsight.relabelled(indices) if self._hindsight and draw.hindsight else {}
 
     def pick(
@@ -170,7 +186,7 @@ class Sources:
         self, draw: Draw, rngs: Sequence[np.random.Generator], fresh: Windows | None
     ) -> BatchIndices:
         if draw.kind == "windows" and draw.source == "replay":
-            indices = self.replay.sample(rngs, draw.size, draw.length)
+            indices = self.replay.sample(rngs, draw.size, draw.length, draw.recency)
             if fresh:
                 places = np.divmod(np.arange(len(fresh.ends)), draw.size)
                 indices.slots[places] = self.replay.ending_at(*fresh, draw.length).slots
@@ -189,7 +205,8 @@ class Sources:
             return BatchIndices.of(usable[places % len(usable)])
         if draw.kind in ("windows", "steps") and draw.source != "replay":
             numbers = np.array([rng.choice(self._chosen(draw), draw.size) for rng in rngs])
-            return self.store(draw).ending_at(np.zeros_like(numbers), numbers, draw.length)
+            windows = self.store(draw).ending_at(np.zeros_like(numbers), numbers, draw.span)
+            return windows.map(lambda x: x[..., :: draw.stride])
         if draw.kind == "steps":
             return self.replay.ending_at(*self._random_steps(draw, rngs), draw.length)
         batch = self._survey(draw) if draw.kind == "survey" else self._rollout(draw)
@@ -276,7 +293,8 @@ class Sources:
         if draw.kind == "tiles":
             return np.flatnonzero(~self._selection.is_held_out | (draw.source == "all"))
         if draw.kind == "windows":
-            return self._selection.window_ends(draw.length, held_out=draw.source == "holdout")
+            is_held_out = draw.source == "holdout"
+            return self._selection.window_ends(draw.span, is_held_out, bool(draw.stride))
         numbers = self._selection.steps(held_out=draw.source == "holdout")
         numbers = numbers[draw.admits(numbers)]
         return np.unique(numbers) if draw.kind == "survey" else numbers

@@ -38,7 +38,7 @@ class Hindsight:
     def with_goals(
         self, indices: BatchIndices, share: float, step: int, rngs: Sequence[np.random.Generator]
     ) -> BatchIndices:
-        """Gives a `share` of the windows, [K, B, T], a goal from their row `step` or a later one."""
+        """Gives a `share` of the windows, [K, B, T], a goal from their row `step` or later."""
         streams, numbers = self._replay.rows_at(indices.slots[..., step])
         draws = np.array([rng.random((2, numbers.shape[1])) for rng in rngs])
         choices = self._episode_ends(streams, numbers) - numbers + 1

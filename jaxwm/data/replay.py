@@ -78,6 +78,13 @@ class BatchIndices(NamedTuple):
         return rows._replace(valid=self.valid, is_last=rows.is_last | self.is_cut)
 
 
+def younger(ages: Array, counts: Array, recency: float) -> Array:
+    """For `ages` that are uniform below `counts`, those whose shares have the power `recency`."""
+    return (
+        ages if recency == 1 else (((ages + 0.5) / counts) ** recency * counts).astype(ages.dtype)
+    )
+
+
 class Replay:
     """A replay buffer with one stream of rows per environment, which keeps its newest `ring_size`.
 
@@ -225,8 +232,10 @@ class Replay:
         """How many runs of `length` rows each stream holds, [streams]."""
         return np.maximum(self.written - self.oldest - length + 1, 0)
 
-    def sample(self, rngs: Sequence[np.random.Generator], size: int, length: int) -> BatchIndices:
-        """One batch per generator, [len(rngs), size, length], uniform over all windows.
+    def sample(
+        self, rngs: Sequence[np.random.Generator], size: int, length: int, recency: float = 1
+    ) -> BatchIndices:
+        """One batch per generator, [len(rngs), size, length], uniform but for its `recency`.
 
         A window stays in one stream and never spans the write head. It may hold the start of a new
         episode, which `is_first` marks.
@@ -234,7 +243,10 @@ class Replay:
         windows = self.windows(length)
         total = int(windows.sum())
         places = np.array([rng.integers(total, size=size) for rng in rngs])
-        return self.ending_at(*self.locate(places, windows), length)
+        streams, numbers = self.locate(places, windows)
+        newest = self.written[streams] - 1
+        ends = newest - younger(newest - numbers, windows[streams], recency)
+        return self.ending_at(streams, ends, length)
 
     def locate(self, places: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The stream and number of each place among the newest `counts`, [streams], end to end."""

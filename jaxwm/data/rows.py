@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxwm.aliases import Array
 from jaxwm.envs.environment import Step
-from jaxwm.envs.spec import Spec
+from jaxwm.envs.spec import Observation, Spec, as_goal
 
 _OBSERVATION = "observation/"
 _EXTRAS = "extras/"
@@ -118,6 +118,12 @@ def row_bytes(arrays: Layout) -> int:
 def blank(arrays: Layout, *leading: int) -> Rows:
     """Valid rows of zeros, [*leading, ...]."""
     return Rows.from_named({k: np.zeros(leading + s, dtype) for k, (s, dtype) in arrays.items()})
+
+
+def blank_observation(arrays: Layout, has_goal: bool, *leading: int) -> Observation:
+    """Zeros for what an agent acts on, [*leading, ...]."""
+    observation = blank(arrays, *leading).observation
+    return observation | (as_goal(observation) if has_goal else {})
 
 
 def single(step: Step, action: Array | None, extras: Mapping[str, Array] | None = None) -> Rows:

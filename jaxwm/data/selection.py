@@ -61,11 +61,11 @@ class Selection:
         numbers = np.concatenate([self.training, self.holdout])
         return numbers[self.is_held_out[numbers] == held_out]
 
-    def window_ends(self, length: int, held_out: bool) -> np.ndarray:
+    def window_ends(self, length: int, held_out: bool, in_one_episode: bool = False) -> np.ndarray:
         """The last row of each window whose steps are all held out, or else all for training."""
         is_barred = self.is_held_out != held_out
         is_skipped = ~self._is_chosen
-        is_skipped[self._starts] = False
+        is_skipped[self._starts] = in_one_episode
         # The step that led to a window's first row is not part of it.
         skips = _in_windows(is_skipped[1:], length - 1) if length > 1 else is_skipped
         return np.flatnonzero(~(_in_windows(is_barred, length) | skips)) + length - 1

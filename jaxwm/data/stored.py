@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxwm import files, machine
 from jaxwm.aliases import Array
+from jaxwm.data.frames import shrunk
 from jaxwm.errors import RunError, UserError
 
 # Deflate reaches 1,032 on blank frames. An HDF5 array that was never written has no bound.
@@ -23,6 +24,7 @@ _MAX_EXPANSION = 10_000
 _COPIES_TO_CONVERT = 3
 # The flags and indices that go with each row while it is converted.
 _BYTES_PER_ROW = 64
+_BYTES_PER_PIECE = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Stored:
     dtype: np.dtype
     values: Callable[[], np.ndarray | h5py.Dataset]
     file_bytes: int | None = None  # The size of the file, if the values have to be in it.
+    pieces: Callable[[], Iterator[np.ndarray]] | None = None  # Its rows, a few at a time.
 
     @classmethod
     def of(cls, array: np.ndarray) -> Self:
@@ -92,6 +95,16 @@ def read(
         with reading(f"{key!r} of {source}"):
             values[key] = np.asarray(array.values()[span or ()])
     return values
+
+
+def read_shrunk(source: object, key: str, frames: Stored, side: int) -> np.ndarray:
+    """The `frames` of an npz file as [N, side, side, C]. Only a few are ever held at full size."""
+    small = dataclasses.replace(frames, shape=(frames.shape[0], side, side, frames.shape[3]))
+    require_within_limits(source, {key: frames}, slice(0, 1))
+    MemoryBudget(copies=2).claim(source, {key: small})
+    assert frames.pieces
+    with reading(f"{key!r} of {source}"):
+        return np.concatenate([shrunk(piece, side) for piece in frames.pieces()])
 
 
 def require_within_limits(
@@ -174,12 +187,22 @@ def hdf5(source: object, group: h5py.Group, name: str = ".") -> dict[str, Stored
 def _member(archive: zipfile.ZipFile, name: str, file_bytes: int) -> Stored:
     with archive.open(name) as member:
         if np.lib.format.read_magic(member) == (1, 0):
-            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+            shape, is_transposed, dtype = np.lib.format.read_array_header_1_0(member)
         else:
-            shape, _, dtype = np.lib.format.read_array_header_2_0(member)
+            shape, is_transposed, dtype = np.lib.format.read_array_header_2_0(member)
+        start = member.tell()
     if min(shape, default=0) < 0:
         raise ValueError(f"{name} declares the shape {shape}")
-    return Stored(shape, dtype, functools.partial(_member_values, archive, name), file_bytes)
+
+    def pieces() -> Iterator[np.ndarray]:
+        row = math.prod(shape[1:]) * dtype.itemsize
+        with archive.open(name) as member:
+            member.read(start)
+            while content := member.read(row * max(_BYTES_PER_PIECE // row, 1)):
+                yield np.frombuffer(content, dtype).reshape(-1, *shape[1:])
+
+    values = functools.partial(_member_values, archive, name)
+    return Stored(shape, dtype, values, file_bytes, None if is_transposed else pieces)
 
 
 def _member_values(archive: zipfile.ZipFile, name: str) -> np.ndarray:

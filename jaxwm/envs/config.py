@@ -83,6 +83,25 @@ class DistractionConfig:
             raise UserError(f"nothing is left of the {self.difficulty} env.distraction")
 
 
+@dataclasses.dataclass(frozen=True)
+class GoalConfig:
+    """How an evaluation draws its goals, and when one is reached."""
+
+    # The decisions between a start and its goal, in the episode from which they are drawn.
+    offset: Annotated[int, Range(1, 10**5)] = 25
+    # The decisions within which a goal must be reached. By default twice the offset, or 50 more
+    # than it if that is less.
+    budget: Count | None = None
+    # The distance within which a goal is reached. By default the environment's `goal_tolerance`,
+    # or 0.05 for each of dm_control's joints, or else a fifth of a goal's usual distance.
+    tolerance: Annotated[float, Range(1e-30)] | None = None
+
+    @property
+    def decisions(self) -> int:
+        """`budget`, or its default."""
+        return self.budget or self.offset + min(self.offset, 50)
+
+
 # Hafner et al. 2019, appendix A.
 _PUBLISHED_REPEATS = {
     "cartpole": 8,
@@ -177,7 +196,8 @@ class EnvConfig:
     stateful_wrappers: Annotated[bool, RESUMABLE] = False
     distraction: DistractionConfig = DistractionConfig()
 
-    # Not a setting: `Config.evaluation_env` sets it.
+    # Not settings: `Config.evaluation_env` sets them.
+    goals: GoalConfig | None = dataclasses.field(default=None, compare=False, repr=False)
     is_for_evaluation: bool = dataclasses.field(default=False, compare=False, repr=False)
     # Nor is this: a `Pool` sets it, once it has seen what the factory returns.
     has_jax_factory: bool = dataclasses.field(default=False, compare=False, repr=False)

@@ -142,6 +142,43 @@ class Environment:
         """Holds an agent's action, [size], for the action repeat or until the episode ends."""
         return self._guarded("step", lambda: self._repeat(action))
 
+    def attribute(self, name: str) -> Any:
+        """What a Gymnasium environment has under this name, or None."""
+        return self._simulator.method(name) if isinstance(self._simulator, GymSimulator) else None
+
+    def collector_action(self, rng: np.random.Generator) -> np.ndarray | None:
+        """That of its method `scripted_action`, which is None in the end, or else a random one."""
+        spec, script = self._spec.action, self.attribute("scripted_action")
+        if not script:
+            return spec.sample(rng)
+        if (action := script(rng)) is None:
+            return None
+        values = np.ravel(action)
+        if spec.choices:
+            return spec.choices.one_hot(values - spec.choices.starts)
+        return spec.scale(values).clip(-1, 1).astype(np.float32)
+
+    def scripted_episode(self, request: tuple[int, int]) -> list[tuple[Step, np.ndarray | None]]:
+        """For a seed and the most simulator steps: its collector's steps, each with its action."""
+        seed, most = request
+        rng = np.random.default_rng([seed, 1])  # The environment's own has the bare seed.
+        with self._named("scripted_action"):
+            if not self.attribute("scripted_action"):
+                raise UserError("it lacks this method, so it cannot collect scripted data")
+        steps: list[tuple[Step, np.ndarray | None]] = []
+        step, action = self.reset(seed), None
+        while isinstance(step, Step):
+            steps.append((step, action))
+            with self._named("scripted_action"):
+                if (
+                    step.is_last
+                    or self._steps >= most
+                    or (action := self.collector_action(rng)) is None
+                ):
+                    break
+            step = self.step(action)
+        return steps
+
     def judge_goals(self, steps: GoalSteps) -> Verdicts:
         """For hindsight: the rewards and endings of steps, had they had other goals."""
         try:

@@ -32,6 +32,9 @@ _PLUGINS = (
 )
 
 
+gymnasium.register("TwoRooms-v0", "jaxwm.envs.two_rooms:TwoRooms", max_episode_steps=100)
+
+
 def usual_for(task_id: str) -> list[Plugin]:
     """The plug-in whose ids look like this one, if there is one."""
     return [plugin for plugin in _PLUGINS if re.match(plugin.ids, task_id, re.IGNORECASE)]

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, Self
 from jaxwm.envs import rendering
 from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.environment import Environment
+from jaxwm.envs.goal_episodes import make_environment
 from jaxwm.envs.goals import GoalSteps, Verdicts
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, summarise
@@ -85,7 +86,7 @@ class Pool:
                 self._cleanup.callback(self._workers[index].close)
             else:
                 rendering.direct_dm_control()
-                self._local[index] = Environment(self.config, index, self._video_size)
+                self._local[index] = make_environment(self.config, index, self._video_size)
                 self._cleanup.callback(self._local[index].close)
         for index in new:
             spec = self._local[index].spec() if self._local else self._workers[index].receive()
@@ -306,7 +307,7 @@ class _Server:
             if self._env:
                 return getattr(self._env, method)(*arguments)
             rendering.direct_dm_control()
-            self._env = Environment(*arguments)
+            self._env = make_environment(*arguments)
             return self._env.spec()
         except UserError as error:
             return error

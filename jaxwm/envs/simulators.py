@@ -207,6 +207,14 @@ class SuiteSimulator(DmEnvSimulator):
     def __init__(self, config: EnvConfig, render_size: int | None) -> None:
         super().__init__(_load_dm_control(config, render_size), config.camera_id)
         self._cameras: dict[int, Any] = {}
+        self.physics = self._env.physics
+
+    def joint_differences(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The motion from one `qpos` to another. A hinge with no limit takes the shorter way."""
+        mujoco, model = importlib.import_module("mujoco"), self.physics.model
+        mujoco.mj_differentiatePos(model.ptr, motion := np.zeros(model.nv), 1, first, second)
+        spins = (model.jnt_type == int(mujoco.mjtJoint.mjJNT_HINGE)) & (model.jnt_limited == 0)
+        return np.where(spins[model.dof_jntid], (motion + np.pi) % (2 * np.pi) - np.pi, motion)
 
     def render(self, size: int) -> np.ndarray:
         if size not in self._cameras:
@@ -279,9 +287,10 @@ def _load_gymnasium(config: EnvConfig, render_size: int | None) -> gymnasium.Env
         name = task.base or name
         options = {**task.options, **options}
     plugins.register(name)
+    untimed = {"max_episode_steps": -1} if config.goals else {}  # A goal has its own budget.
     try:
         # Our own checks cover Gymnasium's, at every step, and name the key.
-        env = gymnasium.make(name, disable_env_checker=True, **{**options, **config.options})
+        env = gymnasium.make(name, disable_env_checker=True, **options | config.options | untimed)
     except gymnasium.error.Error as error:
         # Gymnasium says why an old version is gone, and takes a bare name for the newest.
         is_bare = any(task_id.startswith(f"{name}-v") for task_id in gymnasium.registry)

@@ -26,10 +26,17 @@ PRIVILEGED_STATE = "privileged_state"
 # The keys of a goal environment's observation, as Gymnasium-Robotics names them.
 ACHIEVED_GOAL = "achieved_goal"
 DESIRED_GOAL = "desired_goal"
+# An agent that is given its goals finds each entry of one beside its observation, after this.
+GOAL_PREFIX = " goal/"
 
 # Of a byte's level. It allows for float32's rounding.
 _LEVEL_TOLERANCE = 1e-3
 _LARGEST_FLOAT32 = np.finfo(np.float32).max
+
+
+def as_goal(observation: Mapping[str, Array]) -> dict[str, Array]:
+    """An observation under the keys at which an agent finds its goal."""
+    return {GOAL_PREFIX + key: x for key, x in observation.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -161,7 +161,7 @@ CONTEXT, HORIZON = 4, 6
 
 def can_be_checked(predictor: Predictor | None, spec: Spec) -> bool:
     """Whether it predicts vectors or features. A frame's error is mostly that of its background."""
-    if predictor is None:
+    if predictor is None or predictor.block > 1:
         return False
     return predictor.predicts_features or (bool(spec.vectors) and not predictor.lacks_observations)
 

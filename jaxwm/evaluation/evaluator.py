@@ -251,7 +251,8 @@ class Evaluator:
         if action is not None:
             episode.at_bounds = episode.at_bounds + (_SIDES * action > _NEAR_BOUND)
         if episode.is_recorded:
-            episode.steps.append(rows.single(step, action))
+            seen = {entry.key: step.observation[entry.key] for entry in self.pool.spec.stored}
+            episode.steps.append(rows.single(step._replace(observation=seen), action))
             if own is not None:
                 episode.extras.append(own)
         if episode.is_filmed and len(episode.frames) < videos.MAX_FRAMES:
@@ -318,7 +319,7 @@ _MAX_DECISIONS_PER_CALL = 100
 
 def evaluator_class(pool: Pool) -> type[Evaluator]:
     """The evaluator for a pool's kind of environment."""
-    return DeviceEvaluator if pool.config.is_jax else Evaluator
+    return DeviceEvaluator if pool.config.is_jax and not pool.config.goals else Evaluator
 
 
 @dataclasses.dataclass

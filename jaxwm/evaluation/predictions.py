@@ -13,7 +13,8 @@ from jaxwm.data.rows import Rows
 from jaxwm.errors import UserError
 from jaxwm.evaluation import tasks
 from jaxwm.evaluation.diagnoses import Diagnosis
-from jaxwm.evaluation.free_runs import LINEAR, MODEL, UNCHANGED, FreeRuns, Scores
+from jaxwm.evaluation.free_runs import LINEAR, MODEL, UNCHANGED, Scores
+from jaxwm.evaluation.latent_runs import scorer_of
 from jaxwm.evaluation.reports import write_pictures
 from jaxwm.inference import rollouts
 from jaxwm.reporting import figures
@@ -52,7 +53,7 @@ def score_on_data(
     data = tasks.read_rows(paths, config, weights.spec)
     _require_same_width(config, weights)
     context, quick = config.evaluation.context, config.quick_compile
-    scores = FreeRuns(model, *data, context, lambda: _training_rows(weights), quick).score(own)
+    scores = scorer_of(model, *data, context, lambda: _training_rows(weights), quick).score(own)
     write_pictures(out, pictures(scores))
     return {"dataset": ", ".join(paths), "step": weights.step, **scores.to_json()}
 

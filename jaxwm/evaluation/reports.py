@@ -33,7 +33,8 @@ class Reports:
         self._evaluator = evaluator
         report = config.report
         #: How many episodes must be recorded for the pictures.
-        self.shown = report.episodes if agent.has_report or config.agent.adapts else 0
+        has_pictures = agent.has_report or config.agent.adapts or config.agent.takes_goals
+        self.shown = report.episodes if has_pictures else 0
         compiled = functools.cache(functools.partial(jit, quick=config.quick_compile))
         options = report.context, report.plan_step, report.frames
         self._empty = Evaluation([], [], [], windows, training_batch, None, compiled, *options)

@@ -28,6 +28,7 @@ from jaxwm.envs.families import FAMILIES
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.evaluation.evaluator import SUCCESSES, Condition, Episode, Evaluator, columns
+from jaxwm.evaluation.goals import GoalEvaluator
 from jaxwm.inference.actor import Actor, RandomActor
 from jaxwm.integers import round_up
 from jaxwm.reporting import figures
@@ -117,7 +118,7 @@ class SingleTask:
 
     def evaluator(self, plain: Evaluator) -> Evaluator:
         """The evaluator that goes through the tasks."""
-        return plain
+        return GoalEvaluator(**vars(plain)) if self.config.agent.takes_goals else plain
 
     def episodes_played(self, agent: Agent) -> int:
         """The episodes that an evaluation plays for each of `evaluation.episodes`."""

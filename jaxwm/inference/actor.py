@@ -12,7 +12,7 @@ from jaxwm.agents.base import Agent, Decided
 from jaxwm.aliases import Array, PyTree
 from jaxwm.backend.arrays import Packed
 from jaxwm.backend.platforms import jit
-from jaxwm.data.rows import Layout, blank
+from jaxwm.data.rows import Layout, blank_observation
 from jaxwm.envs.spec import Observation, Spec
 from jaxwm.errors import RunError
 from jaxwm.jax_envs.environment import JaxEnvironment, Physics, Stepped, random_action
@@ -111,12 +111,12 @@ class Actor:
         return {name: float(x) for name, x in extras.items() if self.agent.is_reward(name)}
 
     def lower(
-        self, policy: PyTree, layout: Layout, count: int, explore: bool
+        self, policy: PyTree, layout: Layout, count: int, explore: bool, has_goal: bool = False
     ) -> jax.stages.Lowered:
         """The program for `count` environments, to be inspected and not run."""
         assert self._devices
         carry = jax.eval_shape(functools.partial(self.agent.initial_carry, count))
-        inputs = carry, blank(layout, count).observation, np.zeros((count, 2), np.uint32)
+        inputs = carry, blank_observation(layout, has_goal, count), np.zeros((count, 2), np.uint32)
         shapes = shapes_on(self._devices.on_this_host, (policy, inputs))
         return self.programs[explore].lower(*shapes)
 

@@ -117,7 +117,7 @@ def write_stablehlo(
         "seed": jax.ShapeDtypeStruct((), np.int32),
         "decision": jax.ShapeDtypeStruct((), np.int32),
         "memory": jax.ShapeDtypeStruct((max(int(edges[-1]), 1),), np.float32),
-        **{f"observation/{entry.key}": _given_as(entry) for entry in entries},
+        **{f"observation/{entry.key}": given_as(entry) for entry in entries},
         **{name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in further.items()},
     }
     traced = jax.jit(main, keep_unused=True).trace(*inputs.values())
@@ -145,7 +145,8 @@ def _for_iree(program: str) -> str:
     return _KEY_BROADCAST.sub(barrier, program)
 
 
-def _given_as(entry: Entry) -> jax.ShapeDtypeStruct:
+def given_as(entry: Entry) -> jax.ShapeDtypeStruct:
+    """The array as which a StableHLO function takes an entry of the observation."""
     is_bytes = entry.kind == "image" and entry.image_scale == 1
     dtype = np.int32 if entry.choices else np.uint8 if is_bytes else np.float32
     return jax.ShapeDtypeStruct(entry.source_shape, dtype)

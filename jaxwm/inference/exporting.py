@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxwm.agents.base import Arrays
 from jaxwm.aliases import PyTree, Settings
+from jaxwm.envs.spec import as_goal
 from jaxwm.errors import UserError
 from jaxwm.inference import export_files
 from jaxwm.inference.actor import decide
@@ -74,10 +75,14 @@ def _write_stablehlo(weights: Weights, out: Path) -> None:
         raise UserError("a meta-RL policy needs a context, which --format stablehlo cannot take")
     agent = export_files.portable(weights).build_agent()
     policy = jax.device_get(weights.policy(agent))
+    goals = {f"goal/{x.key}": x for x in weights.spec.entries if weights.config.agent.takes_goals}
 
-    def act(carry: PyTree, observation: Arrays, counters: jax.Array, _: Arrays) -> tuple:
-        inputs = carry, observation, counters
+    def act(carry: PyTree, observation: Arrays, counters: jax.Array, given: Arrays) -> tuple:
+        goal = {entry.key: entry.for_agent(given[name])[None] for name, entry in goals.items()}
+        inputs = carry, observation | as_goal(goal), counters
         action, carry, _ = decide(agent, jax.tree.map(jnp.asarray, policy), inputs, explore=False)
         return weights.spec.action.for_environment(action[0]), carry, {}
 
-    export_files.write_stablehlo(weights, act, jax.eval_shape(lambda: agent.initial_carry(1)), out)
+    carry = jax.eval_shape(lambda: agent.initial_carry(1))
+    further = {name: export_files.given_as(entry) for name, entry in goals.items()}
+    export_files.write_stablehlo(weights, act, carry, out, further)

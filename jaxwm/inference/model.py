@@ -25,6 +25,8 @@ from jaxwm.runs.weights import Weights, read_weights
 # From one rollout's observations and actions, to a number or numbers.
 Function = Callable[..., Any]
 
+_USUAL_HORIZON, _USUAL_BLOCKS = 12, 5
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LatentState:
@@ -93,6 +95,8 @@ class Model:
         self.columns = weights.spec.columns
         #: The simulator steps that one of its steps stands for.
         self.action_repeat = weights.config.env.action_repeat
+        #: The actions that it takes at once. `imagine` and `plan` need a multiple of this.
+        self.block = self._rollouts.predictor.block
 
     def observe(
         self,
@@ -113,9 +117,7 @@ class Model:
         if latent is None and disturbances is not None:
             raise UserError("disturbances go with an action, so a first observation takes none")
         count = None if latent is None else self._checked(latent)._count
-        if self._source.config.env.distraction.paired:
-            observation = units.with_clean_image(observation)
-        observation = units.read_observations(self._spec, observation, count)
+        observation = units.read_observations(self._spec, self._with_frames(observation), count)
         before = None if latent is None else latent._arrays
         if latent is not None:
             layout = () if count is None else (count,)
@@ -173,8 +175,9 @@ class Model:
         self,
         latent: LatentState,
         cost: Function | None = None,
-        horizon: int = 12,
+        horizon: int | None = None,
         *,
+        goal: Any = None,
         constraint: Function | None = None,
         margin: float | None = None,
         caution: float = 0.0,
@@ -185,7 +188,7 @@ class Model:
         seed: int = 0,
         action_mask: Any = None,
     ) -> np.ndarray:
-        """The actions, [horizon, ...], of least cost, or of most predicted reward without a cost.
+        """The actions, [horizon, ...], of least cost, or else of most predicted reward.
 
         The search is the cross-entropy method, on the model's likeliest states. The plan is one
         that it has scored. `UserError` says if it finds none that is allowed.
@@ -194,7 +197,8 @@ class Model:
             latent: where the plan starts.
             cost: takes one rollout's observations and actions, [horizon, ...], to a JAX scalar.
                 Infinity or NaN forbids a plan.
-            horizon: the decisions in the plan.
+            horizon: the decisions in the plan. By default 12, or for LeWorldModel five blocks.
+            goal: an observation. The distance from it after each step adds to the cost.
             constraint: takes the same to numbers, all of which must be at most 0.
             margin: where it can, the plan keeps the constraint even if the observations are off by
                 this many half widths of their intervals. By default 1.5, if the model has those.
@@ -210,8 +214,11 @@ class Model:
         if self._checked(latent)._count is not None:
             raise UserError("plan takes one state, and this is a batch")
         planner.require_functions(cost, constraint)
+        if horizon is None:
+            horizon = _USUAL_HORIZON if self.block == 1 else _USUAL_BLOCKS * self.block
         problem = Problem(horizon, candidates, iterations, caution, margin, limits)
-        search = Search.create(self._rollouts, problem, bool(cost), bool(constraint))
+        goal = None if goal is None else units.read_goal(self._spec, self._with_frames(goal), None)
+        search = Search.create(self._rollouts, problem, bool(cost), bool(constraint), bool(goal))
         self._rollouts.require_room(candidates, horizon, latent._arrays, search.decodes)
         if self._spec.mask and action_mask is None:
             raise UserError("this model's actions are masked, so plan needs action_mask=")
@@ -221,12 +228,12 @@ class Model:
             forecast: Array = latent._action[:, -self._spec.disturbances :].repeat(horizon, 0)
         else:
             forecast = units.read_forecast(self._spec, disturbances, horizon)
-        situation = Situation(self._weights, latent._arrays, mask, forecast, caution or None)
+        situation = Situation(self._weights, latent._arrays, mask, forecast, caution or None, goal)
         judge = None
 
         def objective(sequences: Array, _: object = None) -> jax.Array:
             nonlocal judge
-            tried = self._try_out(search, situation, sequences, not cost)
+            tried = self._try_out(search, situation, sequences, not (cost or goal))
             if not search.decodes:
                 return tried.scores
             judge = judge or jax.device_put(planner.judge_of(cost, constraint, margin, tried))
@@ -283,6 +290,10 @@ class Model:
         if max_steps is not None:
             require_whole("max_steps", max_steps, 1, 10**18)
         return ModelEnv(self, self._source, starts, max_steps, stochastic)
+
+    def _with_frames(self, observation: Any) -> Any:
+        is_paired = self._source.config.env.distraction.paired
+        return units.with_clean_image(observation) if is_paired else observation
 
     def _latent(self, arrays: PyTree, is_batch: bool, action: Array = None) -> LatentState:
         features = _fetched(self._features(arrays), is_batch)

@@ -48,6 +48,7 @@ class Situation(NamedTuple):
     mask: PyTree  # [1, A], or None.
     forecast: PyTree  # [H, W] as an agent's actions, or None.
     caution: PyTree  # A number, or None for 0.
+    goal: PyTree = None  # One observation, [1, ...].
 
 
 class Tried(NamedTuple):
@@ -109,7 +110,12 @@ class Search(NamedTuple):
 
     @classmethod
     def create(
-        cls, rollouts: Rollouts, problem: Problem, has_cost: bool, has_constraint: bool
+        cls,
+        rollouts: Rollouts,
+        problem: Problem,
+        has_cost: bool,
+        has_constraint: bool,
+        has_goal: bool = False,
     ) -> "Search":
         """Checks a problem against a model."""
         require_whole("horizon", problem.horizon, 1, _MAX_HORIZON)
@@ -121,7 +127,7 @@ class Search(NamedTuple):
         predictor = rollouts.predictor
         if has_cost or has_constraint:
             rollouts.require_observations()
-        if not has_cost:
+        if not (has_cost or has_goal):
             rollouts.require_rewards()
         if problem.caution and not predictor.has_doubt:
             rollouts.refuse("takes no caution", "it is no ensemble, as those of MBPO and sysid are")
@@ -160,13 +166,16 @@ class Search(NamedTuple):
 
     def tried_out(self, situation: Situation, sequences: jax.Array, is_rewarded: bool) -> Tried:
         """Rolls out `sequences`, [J, H, U]. One whose first action is masked scores -inf."""
-        rollouts, (weights, start, mask, forecast, caution) = self.rollouts, situation
+        rollouts, (weights, start, mask, forecast, caution, goal) = self.rollouts, situation
         actions = self.whole_actions(sequences, forecast)
         steps, _ = rollouts.rolled_out(weights, start, actions, None)
         scores = jnp.zeros(len(sequences))
         if is_rewarded:
             reached = jnp.cumprod(steps.continues[:, :-1], 1)
             scores = steps.reward[:, 0] + jnp.sum(reached * steps.reward[:, 1:], 1)
+        if goal is not None:
+            distance = rollouts.predictor.distance_to(weights, goal)
+            scores -= rollouts.measured(weights, start, actions, distance).sum(0)
         if caution is not None:
             before = jax.tree.map(
                 lambda x, y: jnp.roll(y, 1, 1).at[:, 0].set(x), start, steps.latent

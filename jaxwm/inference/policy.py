@@ -12,6 +12,7 @@ from jaxwm.agents.base import EMBEDDING
 from jaxwm.aliases import PyTree
 from jaxwm.backend.platforms import jit
 from jaxwm.data.fitting import read_context
+from jaxwm.envs.spec import Observation, as_goal
 from jaxwm.errors import UserError
 from jaxwm.inference import units
 from jaxwm.inference.actor import Actor, require_finite
@@ -29,6 +30,7 @@ class PolicyState(NamedTuple):
     decisions: Any
     carry: PyTree
     embedding: np.ndarray | None = None
+    goal: Observation | None = None
 
 
 class Policy:
@@ -41,6 +43,7 @@ class Policy:
         self._actor = Actor(agent, config.quick_compile)
         self._weights = weights.policy(agent)
         self._is_paired = config.env.distraction.paired
+        self._takes_goals = config.agent.takes_goals
         self._embed = jit(agent.embed, config.quick_compile) if config.agent.adapts else None
         #: The simulator steps for which each action should be held.
         self.action_repeat = config.env.action_repeat
@@ -79,6 +82,7 @@ class Policy:
         taken: Any = None,
         is_first: Sequence[bool] | None = None,
         action_mask: Any = None,
+        goal: Any = None,
     ) -> tuple[Any, PolicyState]:
         """The action for an observation, and the next state. In a batch, both are [N, ...].
 
@@ -90,6 +94,7 @@ class Policy:
             is_first: in a batch, [N], where a new episode starts. Its seed is N more than the last.
             action_mask: the actions that are allowed, if the environment gives them beside the
                 observation, as in its `info`.
+            goal: for LeWorldModel, the observation to reach. It holds until another is given.
         """
         count = len(state.seed) if np.ndim(state.seed) else None
         if is_first is not None:
@@ -103,6 +108,13 @@ class Policy:
             observation = units.with_clean_image(observation)
         batch = units.read_observations(self._spec, observation, count)
         batch |= units.read_mask(self._spec, observation, action_mask, count)
+        if goal is not None:
+            if not self._takes_goals:
+                raise UserError("this policy has learned its task, and takes no goal")
+            state = state._replace(goal=as_goal(units.read_goal(self._spec, goal, count)))
+        if self._takes_goals and not state.goal:
+            raise UserError("this policy needs goal=, the observation that it is to reach")
+        batch |= state.goal or {}
         if state.embedding is not None:
             batch[EMBEDDING] = np.tile(state.embedding, (count or 1, 1))
         counters = np.array([state.seed, state.decisions], np.uint32).reshape(2, -1).T

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,11 @@ class Rollouts:
     @property
     def lacks_rewards(self) -> str | None:
         """Why its rewards mean nothing, if they do not."""
-        of_data = None if self.spec.has_rewards else "its dataset had none, so give `plan` a cost"
+        of_data = (
+            None
+            if self.spec.has_rewards
+            else "its dataset had none, so give `plan` a cost or a goal"
+        )
         return self.predictor.lacks_rewards or of_data
 
     def observed(
@@ -56,8 +61,8 @@ class Rollouts:
 
         `then`, [N, A], is the action that will follow. By default the last one is held.
         """
-        count, length, _ = actions.shape
         predictor = self.predictor
+        start, by_step = self._by_step(start, actions)
 
         def step(latent: PyTree, inputs: PyTree) -> tuple[PyTree, Outcome]:
             action, following, key = inputs
@@ -65,12 +70,33 @@ class Rollouts:
             latent = predictor.before(outcome.latent, following)
             return latent, outcome._replace(latent=None if predictor.lacks_observations else latent)
 
-        keys = None if seed is None else jax.random.split(key_of(seed), length)
-        start = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), start)
-        by_step = actions.swapaxes(0, 1)
+        keys = None if seed is None else jax.random.split(key_of(seed), len(by_step))
         following = jnp.concatenate([by_step[1:], by_step[-1:] if then is None else then[None]])
         last, steps = jax.lax.scan(step, start, (by_step, following, keys))
-        return jax.tree.map(lambda x: x.swapaxes(0, 1), steps), last
+        return jax.tree.map(lambda x: x.swapaxes(0, 1).repeat(predictor.block, 1), steps), last
+
+    def measured(
+        self,
+        weights: PyTree,
+        start: PyTree,
+        actions: jax.Array,
+        measure: Callable[[PyTree], PyTree],
+    ) -> PyTree:
+        """`measure` of the likeliest latents after each of the model's own steps, [S, N, ...]."""
+
+        def step(latent: PyTree, action: jax.Array) -> tuple[PyTree, PyTree]:
+            latent = self.predictor.step(weights, latent, action, None).latent
+            return latent, measure(latent)
+
+        return jax.lax.scan(step, *self._by_step(start, actions))[1]
+
+    def _by_step(self, start: PyTree, actions: jax.Array) -> tuple[PyTree, jax.Array]:
+        """A start for each of `actions`, [N, T, A], and those in blocks, [S, N, block * A]."""
+        (count, length, _), block = actions.shape, self.predictor.block
+        if length % block:
+            self.refuse(f"takes actions in blocks of {block}", f"{length} is no multiple of that")
+        start = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), start)
+        return start, actions.reshape(count, length // block, -1).swapaxes(0, 1)
 
     def decoded(self, weights: PyTree, latents: PyTree, widths: bool = False) -> Arrays:
         """The observations of `latents`, both [N, T, ...], or the half `widths` around them."""

@@ -29,6 +29,14 @@ def read_observations(spec: Spec, observations: Any, count: int | None) -> Obser
     return {entry.key: entry.encode(observations, count) for entry in spec.entries}
 
 
+def read_goal(spec: Spec, goal: Any, count: int | None) -> Observation:
+    """`read_observations`, for the observation that is to be reached."""
+    try:
+        return read_observations(spec, goal, count)
+    except UserError as error:
+        raise UserError(f"the goal must be a whole observation, but in its {error}") from error
+
+
 def read_mask(spec: Spec, observations: Any, beside: Any, count: int | None) -> Observation:
     """Any mask that a policy needs, [N, A], by its key: that `beside`, or the observations'."""
     if not spec.mask:

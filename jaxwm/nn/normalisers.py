@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from jaxwm.envs.spec import as_goal
 from jaxwm.nn.losses import masked_mean
 
 # Keeps an entry that has hardly varied so far from being magnified without limit.
@@ -167,7 +168,7 @@ class Scales(NamedTuple):
 
     def apply(self, observation: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         """An observation, each [..., *shape], as the agent sees it."""
-        scales = self.vectors
+        scales = {**self.vectors, **as_goal(self.vectors)}
         return {k: scales[k].apply(x) if k in scales else x for k, x in observation.items()}
 
     def restore(self, observation: Mapping[str, jax.Array]) -> dict[str, jax.Array]:

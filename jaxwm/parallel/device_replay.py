@@ -12,7 +12,7 @@ import numpy as np
 from jaxwm.aliases import Array
 from jaxwm.backend.arrays import Upload
 from jaxwm.data.draws import Draw
-from jaxwm.data.replay import PADDING, BatchIndices, Replay
+from jaxwm.data.replay import PADDING, BatchIndices, Replay, younger
 from jaxwm.data.rows import Layout, Rows
 from jaxwm.parallel.devices import Devices
 
@@ -198,11 +198,13 @@ class RingBuffer(NamedTuple):
         first_ends = oldest + draw.length - 1
         if draw.kind == "steps":  # Row 0 fills in before the first ones.
             first_ends = jnp.where(oldest > 0, first_ends, 0)
-        ends = jnp.cumsum(jnp.maximum(self.written - first_ends, 0))
+        counts = jnp.maximum(self.written - first_ends, 0)
+        ends = jnp.cumsum(counts)
         tries = _TRIES if draw.kind == "steps" else 1
         places = jax.random.randint(key, (tries, draw.size), 0, ends[-1])
         streams = jnp.searchsorted(ends, places, side="right", method="scan_unrolled")
-        numbers = places + (self.written - ends)[streams]
+        ages = younger(ends[streams] - 1 - places, jnp.maximum(counts[streams], 1), draw.recency)
+        numbers = self.written[streams] - 1 - ages
 
         fits = jnp.broadcast_to(ends[-1] > 0, places.shape)
         if draw.kind == "steps":

@@ -53,9 +53,11 @@ class CEMConfig:
 class Continuous:
     """Searches [-1, 1] with a Gaussian: a mean and a standard deviation, each [H, A]."""
 
+    first_std: float = 1.0
+
     def start(self, guess: jax.Array) -> PyTree:
         """The first distribution, around `guess`, [H, A]. Zeros favour nothing."""
-        return guess, jnp.ones_like(guess)
+        return guess, jnp.full_like(guess, self.first_std)
 
     def sample(self, distribution: PyTree, noise: jax.Array) -> jax.Array:
         """Turns standard normal `noise`, [J, H, A], into actions."""
@@ -81,7 +83,7 @@ class Refining(Continuous):
 
     def sample(self, distribution: PyTree, noise: jax.Array) -> jax.Array:
         scales = np.geomspace(0.1, 2, len(noise), dtype=np.float32)
-        return super().sample(distribution, scales[:, None, None] * noise)
+        return super().sample(distribution, noise * scales[:, None, None])
 
 
 @dataclasses.dataclass(frozen=True)

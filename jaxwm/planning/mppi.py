@@ -99,7 +99,23 @@ def plan(
         noise: from `draw_noise`, which `jaxwm.extend` calls `mppi_noise`.
         config: the size and manner of the search.
     """
-    chex.assert_shape(proposals, (config.proposals, *previous.shape))
+    return search(objective, proposals, moved_on(previous), noise, config)
+
+
+def moved_on(previous: jax.Array) -> jax.Array:
+    """A plan, [H, A], one decision later. Its last action is zero."""
+    return jnp.zeros_like(previous).at[:-1].set(previous[1:])
+
+
+def search(
+    objective: Callable[[jax.Array, PyTree], jax.Array],
+    proposals: jax.Array,
+    guess: jax.Array,
+    noise: Noise,
+    config: MPPIConfig,
+) -> Plan:
+    """`plan`, whose first round samples around `guess`, [H, A]."""
+    chex.assert_shape(proposals, (config.proposals, *guess.shape))
 
     def improve(search: Plan, inputs: PyTree) -> tuple[Plan, None]:
         normal, objective_noise = inputs
@@ -119,6 +135,5 @@ def plan(
         chosen = jnp.where(scores[0] > lowest, chosen, search.actions)
         return Plan(mean, jnp.clip(std, *config.std_range), chosen), None
 
-    mean = jnp.zeros_like(previous).at[:-1].set(previous[1:])
-    start = Plan(mean, jnp.full_like(mean, config.std_range[1]), jnp.full_like(mean, jnp.nan))
+    start = Plan(guess, jnp.full_like(guess, config.std_range[1]), jnp.full_like(guess, jnp.nan))
     return jax.lax.scan(improve, start, (noise.candidates, noise.objective))[0]

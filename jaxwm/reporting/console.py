@@ -85,6 +85,16 @@ def spelt_alike(*values: float) -> list[str]:
     return [f"{value:.{decimals}f}" for value in values]
 
 
+def goal_summary(row: Mapping[str, float], emphasis: str = "{}") -> str:
+    """The end of a sentence on an evaluation's goals."""
+    success = emphasis.format(f"{row.get('eval/success', 0):.0%}")
+    return (
+        f"reaches {success} of the goals, and random actions {row['eval/random_success']:.0%}. A "
+        f"goal is {row['eval/goal_offset']:.0f} decisions on, at a mean distance of "
+        f"{row['eval/goal_distance']:.3g}, and counts within {row['eval/goal_tolerance']:.3g}."
+    )
+
+
 def error_table(by_column: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
     """A header, and a row for each predicted column, from each figure's values by column."""
     titles = {

@@ -189,6 +189,33 @@ def _curve(axis: Axes, history: History, name: str, spread: str, label: str) -> 
         axis.fill_between(x, y - std, y + std, color=line.get_color(), alpha=0.2, linewidth=0)
 
 
+# The plots of a run that is given its goals.
+
+_DISTANCE_BINS = 5
+
+
+def success_by_distance(outcomes: Mapping[str, np.ndarray]) -> Figure:
+    """For each player's distances and successes, [2, N], the rate in equally full bins."""
+    figure, (axis,) = panels(["Share of the goals that are reached"], "distance", x_is_count=False)
+    for kind, (label, table) in zip(_KINDS, outcomes.items(), strict=False):
+        bins = np.array_split(table[:, table[0].argsort()], min(_DISTANCE_BINS, table.shape[1]), 1)
+        axis.plot(*np.transpose([x.mean(1) for x in bins]), kind, marker="o", label=label)
+    axis.set_ylim(-0.05, 1.05)
+    _legend_below(figure, axis)
+    return figure
+
+
+def gaps_to_goals(name: str, gaps: Sequence[np.ndarray]) -> Figure:
+    """For each episode, a vector less that of its goal, [T, D]."""
+    figure, axes = panels(
+        [f"Episode {i}: {name} less its goal" for i in range(len(gaps))], "decision"
+    )
+    for axis, gap in zip(axes, gaps, strict=True):
+        axis.plot(gap)
+        axis.axhline(0, color="grey", linestyle=":")
+    return figure
+
+
 # The plots of a run on several tasks.
 
 
@@ -229,6 +256,8 @@ CAPTIONS = {
     "free_run": "Held-out rows, predicted from the inputs alone",
     "horizons": "The error (RMSE) by horizon, from many starts",
     "episode-[0-9]{3,}": "Evaluation episodes",
+    "attempts": "Goals, and the attempts to reach them",
+    "success_by_distance": "Success against the distance from the start to the goal",
     "paths": "Paths in held-out tasks, to the green goal",
     "embeddings": "Embeddings of logged contexts, coloured by task",
     "rewards": "Real against predicted reward, per decision",

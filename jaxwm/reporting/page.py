@@ -15,7 +15,7 @@ from PIL import Image
 from jaxwm import files
 from jaxwm.aliases import Settings
 from jaxwm.reporting import figures
-from jaxwm.reporting.console import duration, error_table, spelt, spelt_alike
+from jaxwm.reporting.console import duration, error_table, goal_summary, spelt, spelt_alike
 from jaxwm.reporting.metrics import PHASE_MARK, History
 
 if TYPE_CHECKING:
@@ -136,6 +136,9 @@ def _result(history: History) -> str:
         return _errors(latest)
     if "eval/return" not in latest:
         return "<p>The curves and videos come with the first evaluation.</p>"
+    progress = f"{latest['updates']:,} updates and {duration(latest['seconds'])}"
+    if "eval/random_success" in latest:
+        return f'<p class="result">After {progress}, it {goal_summary(latest, "<b>{}</b>")}</p>'
     mean, std = spelt_alike(latest["eval/return"], latest.get("eval/return_std", 0))
     spread = f" ± {std}" if "eval/return_std" in latest else ""
     success = f" and success {latest['eval/success']:.0%}" if "eval/success" in latest else ""
@@ -145,8 +148,7 @@ def _result(history: History) -> str:
     random = "" if baseline is None else f" Random actions return {spelt(baseline)}."
     return (
         f'<p class="result">Evaluation return <b>{mean}</b>{spread}{success} '
-        f"after {latest['env_steps']:,} simulator steps, {latest['updates']:,} updates and "
-        f"{duration(latest['seconds'])}.{random}</p>"
+        f"after {latest['env_steps']:,} simulator steps, {progress}.{random}</p>"
     )
 
 

@@ -17,7 +17,7 @@ from jaxwm.aliases import Json, Settings
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.replay import ReplayConfig
 from jaxwm.data.rows import Rows
-from jaxwm.envs.config import EnvConfig, game_defaults
+from jaxwm.envs.config import EnvConfig, GoalConfig, game_defaults
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
@@ -133,6 +133,7 @@ class EvaluationConfig:
     # Where predictions on data are scored: the rows that a model reads before it runs free. By
     # default 50, or a quarter of a short episode.
     context: Annotated[Batch | None, _WITHOUT_ENV] = None
+    goals: Annotated[GoalConfig, Needs("agent.takes_goals", "this agent takes none")] = GoalConfig()
 
     @property
     def plays_policies(self) -> bool:
@@ -526,7 +527,9 @@ class Config:
     @property
     def evaluation_env(self) -> EnvConfig:
         """The environments in which the policy is scored."""
-        return dataclasses.replace(self.env, count=self.evaluation.envs, is_for_evaluation=True)
+        goals = self.evaluation.goals if self.agent.takes_goals else None
+        env = dataclasses.replace(self.env, count=self.evaluation.envs, goals=goals)
+        return dataclasses.replace(env, is_for_evaluation=True)
 
     @property
     def gpu_options(self) -> dict[str, bool]:

@@ -66,7 +66,7 @@ _CHANGED = {
         "PTGOODConfig:agent.model.refit_period",
         "PTGOODConfig:agent.imagination.period",
     ),
-    4: ("replay.hindsight",),
+    4: ("replay.hindsight", "TDMPC2Config:agent", "TDMPC2Config:schedule.every"),
 }
 
 # New keys whose default is not what jaxwm did before it had them, with the values that are.

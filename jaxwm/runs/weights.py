@@ -121,7 +121,8 @@ class Weights:
     @property
     def lacks_policy(self) -> str | None:
         """Why they cannot act, if they cannot."""
-        of_data = None if self.spec.has_rewards else "its dataset had no rewards"
+        has_purpose = self.spec.has_rewards or self.config.agent.takes_goals
+        of_data = None if has_purpose else "its dataset had no rewards"
         return self.config.agent.lacks_policy or of_data
 
     def policy(self, agent: Agent) -> PyTree:

@@ -124,7 +124,9 @@ class Batches:
             size, length = self._sources.shape(draw)
             leading = capacity, round_up(size, self._devices.count)
             store = self._sources.store(draw)
-            window = store.gather(BatchIndices.of(np.full(length, PADDING)), self._starts(store))
+            indices = BatchIndices.of(np.full(length, PADDING))
+            replaced = self._sources.replaced(draw, indices)
+            window = store.gather(indices, self._starts(store), replaced)
             return window.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype))
 
         return shapes_on(self._devices.sharded, each_draw(of_draw, job.draws))
@@ -135,10 +137,10 @@ class Batches:
         """This host's part of the batches of one draw."""
         indices = self._pick(draw, seed, updates, fresh).padded(capacity)
         store = self._sources.store(draw)
-        relabelled = self._sources.relabelled(draw, indices)
+        replaced = self._sources.replaced(draw, indices)
         if self._has_copy:
-            return self.copy_of(store).gather(indices, relabelled)
-        return store.gather(indices, self._starts(store), relabelled)
+            return self.copy_of(store).gather(indices, replaced)
+        return store.gather(indices, self._starts(store), replaced)
 
     def _pick(self, draw: Draw, seed: int, updates: range, fresh: Windows | None) -> BatchIndices:
         hosts = self._devices.hosts

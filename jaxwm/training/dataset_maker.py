@@ -11,7 +11,7 @@ import numpy as np
 from jaxwm import files, settings
 from jaxwm.aliases import Json
 from jaxwm.data import rows
-from jaxwm.data.config import DatasetConfig, Quality
+from jaxwm.data.config import UNTRAINED, DatasetConfig, Quality
 from jaxwm.data.formats import native
 from jaxwm.envs.pool import Pool
 from jaxwm.envs.spec import Spec
@@ -49,8 +49,8 @@ class Trained(NamedTuple):
 def require_effective(keys: Iterable[str], quality: Quality) -> None:
     """Refuses config keys that collecting at this quality would not heed."""
     for key in keys:
-        if quality == "random" and not key.startswith(_RANDOM_KEYS):
-            raise UserError(f"{key} would do nothing: random actions need no training")
+        if quality in UNTRAINED and not key.startswith(_RANDOM_KEYS):
+            raise UserError(f"{key} would do nothing: {quality} actions need no training")
         if quality.startswith("medium") and key in _MEDIUM_KEYS:
             raise UserError(f"{key} is fixed by the search for a medium policy")
 
@@ -61,7 +61,7 @@ def behaviour(config: Config, quality: Quality) -> Config:
     The devices do not change it: what a dataset holds should not depend on where it was made.
     """
     config = config.arranged(config.is_for_accelerator)
-    if quality != "random":  # Two qualities share each run, so both need the same replay.
+    if quality not in UNTRAINED:  # Two qualities share each run, so both need the same replay.
         env = config.env
         decisions = env.count * ceil_div(config.steps, env.count * env.action_repeat)
         # Each reset takes a row too. Frames are large, and come in long episodes.
@@ -79,7 +79,7 @@ def behaviour_for(config: Config, spec: Spec) -> Config:
     dataset = config.dataset
     env = settings.flatten(config.env)
     assert dataset.collect
-    if dataset.collect == "random":
+    if dataset.collect in UNTRAINED:
         return config
     task = {f"env.{key}": value for key, value in env.items() if key != "count"}
     try:
@@ -98,7 +98,7 @@ class Collection:
         self._behaviour = behaviour
         self._quality = wanted.collect
         self._count = wanted.episodes
-        self.needs_training = wanted.collect != "random"
+        self.needs_training = wanted.collect not in UNTRAINED
 
     def train(self, train_on: Trainer, devices: Devices, stop: StopRequest, folder: Path) -> None:
         """Trains or resumes the behaviour policy in `folder`."""
@@ -129,6 +129,9 @@ def episodes(
     """The episodes of a dataset of this quality."""
     evaluator = _at_random(pool, config)
     policy = None
+    if quality == "scripted":
+        yield from _scripted(evaluator, count)
+        return
     if trained:
         if quality.endswith("replay"):
             yield from _replayed(*trained)
@@ -139,6 +142,18 @@ def episodes(
         actor = Actor(agent, weights.config.quick_compile)
         evaluator = dataclasses.replace(evaluator, actor=actor, explore=quality == "medium")
     yield from (episode.rows for episode in evaluator.run(policy, count, recorded=count))
+
+
+def _scripted(evaluator: Evaluator, count: int) -> Iterator[rows.Rows]:
+    """The episodes of the environment's own collector, but for those that it ends at once."""
+    pool = evaluator.pool
+    for number in range(count):
+        seed = random_streams.derive(evaluator.seed, Purpose.EVALUATION_EPISODE, number)
+        steps = pool.call("scripted_episode", {0: (seed, evaluator.max_steps)})[0]
+        if len(steps) > 1:
+            episode = rows.stack(rows.layout(pool.spec), [rows.single(*x) for x in steps])
+            episode.is_last[-1] = True
+            yield episode
 
 
 def _at_random(pool: Pool, config: Config) -> Evaluator:

@@ -104,7 +104,9 @@ def _device_memory(run: Run) -> dict[str, str]:
     programs = [learner.lower(p, job, learner.state) for p in run.phases for job in p.jobs]
     policy = run.agent.policy(learner.state)
     layout = run.replay.layout
-    acting = [run.actor.lower(policy, layout, config.evaluation.envs, explore=False)]
+    acting = [
+        run.actor.lower(policy, layout, config.evaluation.envs, False, config.agent.takes_goals)
+    ]
     if config.steps:
         acting.append(run.actor.lower(policy, layout, config.env.count, explore=True))
     # A job's arguments include the state, and those of acting only a part of it.

@@ -14,7 +14,7 @@ from jaxwm import machine
 from jaxwm.agents.schedule import UPDATE, Job, Phase
 from jaxwm.aliases import Json, PyTree
 from jaxwm.data.draws import Draw
-from jaxwm.data.rows import Rows, blank
+from jaxwm.data.rows import Rows, blank_observation
 from jaxwm.envs.config import episode_limit
 from jaxwm.errors import UserError
 from jaxwm.inference.actor import program_inputs
@@ -156,7 +156,7 @@ class _Decision:
     def __init__(self, run: Run, count: int, explore: bool) -> None:
         self._run = run
         self._explore = explore
-        observations = [blank(run.replay.layout).observation] * count
+        observations = [blank_observation(run.replay.layout, run.config.agent.takes_goals)] * count
         self._arguments = run.actor.initial_carry(count), observations, [0] * count, [0] * count
         # With the very arguments of the call, so that it finds this program compiled.
         inputs = program_inputs(*self._arguments)

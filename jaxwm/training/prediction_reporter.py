@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxwm.aliases import PyTree
 from jaxwm.data.selection import TailSplit
 from jaxwm.evaluation import free_runs, predictions, tasks
-from jaxwm.evaluation.free_runs import FreeRuns
+from jaxwm.evaluation.latent_runs import is_only_latent, scorer_of
 from jaxwm.evaluation.reports import write_pictures
 from jaxwm.inference.rollouts import Rollouts
 from jaxwm.reporting import console, figures
@@ -18,8 +18,8 @@ from jaxwm.training.run import Run
 log = logging.getLogger(__name__)
 
 
-class HeldOut(FreeRuns):
-    """The free runs on `dataset.test`, or on the last rows of a run's own dataset."""
+class HeldOut:
+    """Scores predictions of `dataset.test`, or of the last rows of a run's own dataset."""
 
     def __init__(self, run: Run, split: TailSplit) -> None:
         config, spec = run.config, run.pool.spec
@@ -29,12 +29,14 @@ class HeldOut(FreeRuns):
         context = config.evaluation.context
         if config.dataset.test:
             rows, has_rewards = tasks.read_rows(config.dataset.test, config, spec)
+        elif is_only_latent(predictor):
+            rows, has_rewards = split.held_out_rows(0), False
         else:
             context = context or free_runs.usual_context(split.lengths)
             rows, has_rewards = split.held_out_rows(context), spec.has_rewards
         training = functools.partial(split.training_rows, predictions.LINEAR_ROWS)
-        rollouts = Rollouts(predictor, spec, config.name)
-        super().__init__(rollouts, rows, has_rewards, context, training, config.quick_compile)
+        rollouts, quick = Rollouts(predictor, spec, config.name), config.quick_compile
+        self.score = scorer_of(rollouts, rows, has_rewards, context, training, quick).score
 
 
 class PredictionReporter(Reporter):

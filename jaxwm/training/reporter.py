@@ -23,7 +23,7 @@ from jaxwm.evaluation.diagnoses import Diagnosis, Evidence, diagnose
 from jaxwm.evaluation.evaluator import Episode, Evaluator, summarise
 from jaxwm.evaluation.reports import Reports, metrics_of, write_episode_video, write_pictures
 from jaxwm.reporting import figures, metrics, videos
-from jaxwm.reporting.console import ProgressBar, optional, spelt
+from jaxwm.reporting.console import ProgressBar, goal_summary, optional, spelt
 from jaxwm.reporting.dashboards import (
     WANDB_ID,
     WINDOW_SIZE,
@@ -229,9 +229,10 @@ class EpisodeReporter(Reporter):
             write_pictures(folder, report)
 
         mean = row["eval/return"]
-        return Result(
-            mean, row, f"evaluation return {spelt(mean)} over {len(episodes)} episodes.", draw
-        )
+        summary = f"evaluation return {spelt(mean)} over {len(episodes)} episodes."
+        if config.agent.takes_goals:
+            summary = f"over {len(episodes)} episodes, it {goal_summary(row)}"
+        return Result(mean, row, summary, draw)
 
 
 # Measures what a diagnosis needs: random actions' return, the rewards, the model's error.

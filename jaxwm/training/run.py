@@ -112,8 +112,9 @@ class Run:
         draws = (draw for phase in self.phases for job in phase.jobs for draw in job.listed_draws)
         for draw in draws:
             if (draw.kind, draw.source) == ("windows", "dataset") and not sources.can_draw(draw):
+                whole = "one episode" if draw.stride else "the dataset"
                 raise UserError(
-                    f"no {draw.length} rows in a row of the dataset are all selected; see "
+                    f"no {draw.span} rows in a row of {whole} are all selected; see "
                     "dataset.subsample, dataset.span and dataset.holdout"
                 )
         self.learner = Learner(self.agent, config, sources, devices)

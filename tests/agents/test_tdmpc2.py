@@ -10,6 +10,7 @@ from scipy import stats
 
 import jaxwm
 from jaxwm import UserError
+from jaxwm.agents.tdmpc2.agent import Sequences
 from jaxwm.agents.tdmpc2.model import mish
 from jaxwm.envs.pool import Pool
 from jaxwm.inference import exporting
@@ -158,6 +159,37 @@ def test_rows_of_the_next_episode_and_of_padding_change_nothing(following):
     assert update(state, other, KEY)[0].params["reward"]["out"]["bias"].tolist() != (
         update(state, batch, KEY)[0].params["reward"]["out"]["bias"].tolist()
     )
+
+
+def test_a_trace_sums_rewards_up_to_an_ending_or_the_last_step_of_the_episode():
+    agent = build({"agent.trace": 1.0, "agent.discount": 0.5})
+    agent.model.pair_values = lambda *_: np.full((2, 3, 3), 8.0)
+    agent._prior_action = lambda *_: None
+    steps = random_rows(SPEC, 3, 3)._replace(reward=np.ones((3, 3)))
+    steps.is_terminal[:] = [[0, 0, 0], [0, 1, 0], [0, 0, 0]]
+    steps.valid[1:, 2] = False
+    state, noise = (
+        jax.eval_shape(agent.init, KEY),
+        jax.eval_shape(lambda: agent.update_noise(KEY, 3, 3)),
+    )
+    target = agent.td_target(state, Sequences(None, None, steps, None), noise)
+    np.testing.assert_allclose(target[steps.valid], [2.75, 3.5, 5, 1.5, 1, 3.5, 5])
+
+
+def test_the_cpu_variant_learns_a_task_that_terminates(tmp_path):
+    """Falling pays most at once."""
+    changes = {
+        "env.name": "tests.toys:Cliff",
+        "quick_compile": True,
+        "evaluation.episodes": 40,
+        "agent.first_updates": 200,
+        "agent.model.encoder": (16,),
+        "agent.model.latent": 12,
+        "agent.model.bins": 21,
+    }
+    kept = {key: x for key, x in TOY.items() if not key.startswith("agent.planner")}
+    rows = read_metrics(jaxwm.train(jaxwm.load_config("tdmpc2:cpu", kept | changes), tmp_path))
+    assert rows[-1]["eval/length"] >= 9
 
 
 def test_the_prior_follows_only_planned_steps_and_only_once_values_have_spread(following):

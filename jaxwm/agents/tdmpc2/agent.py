@@ -1,8 +1,8 @@
-"""TD-MPC2's settings, its update, its planner and its model for `jaxwm.load_model`."""
+"""TD-MPC2's update, its planner and its model for `jaxwm.load_model`."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, ClassVar, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
@@ -12,135 +12,40 @@ from jax.lax import stop_gradient
 
 from jaxwm.agents.base import (
     Agent,
-    AgentConfig,
     Arrays,
     Decided,
     Evaluation,
     Loss,
     Outcome,
-    PrecisionConfig,
     Predictor,
     Report,
     continuous_size,
     count_of,
 )
 from jaxwm.agents.parts import world_models
-from jaxwm.agents.parts.preprocessing import CropConfig, Preprocessor
-from jaxwm.agents.parts.train_state import OptimiserConfig, TrainState, Updated
+from jaxwm.agents.parts.preprocessing import Preprocessor
+from jaxwm.agents.parts.train_state import TrainState, Updated
 from jaxwm.agents.schedule import Budget, Phase
-from jaxwm.agents.tdmpc2.model import LatentModel, LatentModelConfig
-from jaxwm.aliases import Params, PyTree, Settings
+from jaxwm.agents.tdmpc2.config import TDMPC2Settings
+from jaxwm.agents.tdmpc2.model import LatentModel
+from jaxwm.aliases import Array, Params, PyTree
 from jaxwm.backend import control_flow
 from jaxwm.backend.control_flow import unrolled_scan
 from jaxwm.data.draws import Draw
 from jaxwm.data.rows import Rows
-from jaxwm.envs.config import EnvConfig
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError
 from jaxwm.nn import observation
 from jaxwm.nn.distributions import Gaussian
 from jaxwm.nn.heads import Features
-from jaxwm.nn.losses import masked_mean
+from jaxwm.nn.losses import lambda_returns, masked_mean
 from jaxwm.planning import mppi
-from jaxwm.settings import FOR_COLLECTING, FOR_IMAGES, Fraction, Needs, NonNegative, Updates
-
-_IF_PLANNING = Needs("agent.plans")
-_PUBLISHED_SHIFT = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class LossConfig:
-    """Weights of the model's losses."""
-
-    # The weight of the squared error between predicted and encoded latents.
-    consistency: NonNegative = 20.0
-    # The weight of the reward's cross-entropy.
-    reward: NonNegative = 0.1
-    # The weight of the Q functions' cross-entropy.
-    value: NonNegative = 0.1
-    # The weight of the termination head's cross-entropy.
-    termination: Annotated[NonNegative, Needs("agent.model.termination")] = 1.0
-    # Each step of a sequence counts this much of the one before, also for the policy prior.
-    decay: Fraction = 0.5
-
-
-@dataclasses.dataclass(frozen=True)
-class PriorConfig:
-    """How the policy prior learns."""
-
-    # The weight of its entropy, beside Q divided by the running scale.
-    entropy: NonNegative = 1e-4
-    # The share by which the running scale moves towards the spread of a batch's Q values.
-    scale_rate: Fraction = 0.01
-    # The weight of TD-M(PC)^2's pull towards what the planner did (Lin et al. 2025). Theirs is 1.
-    follow_planner: Annotated[NonNegative, _IF_PLANNING, FOR_COLLECTING] = 0.0
-    optimiser: OptimiserConfig = OptimiserConfig(3e-4, epsilon=1e-5, clip=20.0)
-
-
-@dataclasses.dataclass(frozen=True)
-class TDMPC2Settings(PrecisionConfig, AgentConfig):
-    """Everything of `TDMPC2Config` but how to build the agent."""
-
-    # The discount of one decision. The preset derives it from the length of an episode.
-    discount: Fraction = 0.99
-    # Acts by planning. Otherwise the policy prior acts alone, which is far quicker.
-    plans: bool = True
-    # Further updates in the first round. The preset makes one for each random decision.
-    first_updates: Annotated[Updates, FOR_COLLECTING] = 2500
-    # The share by which the target Q functions move towards the learned ones in each update.
-    target_rate: Fraction = 0.01
-    # The encoder's learning rate, as a share of the model's.
-    encoder_rate: NonNegative = 0.3
-    view: Annotated[CropConfig, FOR_IMAGES] = CropConfig(frames=3, crop=1.0)
-    model: LatentModelConfig = LatentModelConfig()
-    loss: LossConfig = LossConfig()
-    optimiser: OptimiserConfig = OptimiserConfig(3e-4, clip=20.0)
-    prior: PriorConfig = PriorConfig()
-    planner: Annotated[mppi.MPPIConfig, _IF_PLANNING] = mppi.MPPIConfig()
-
-    takes_raw_inputs: ClassVar[bool] = False
-    takes_hindsight: ClassVar[bool] = True
-    benchmarks: ClassVar[tuple[str, ...]] = ("dmc/*",)
-    acting_keys: ClassVar[tuple[str, ...]] = (
-        "agent.plans",
-        "agent.planner",
-        "agent.precision",
-        "agent.model.convolution",
-    )
-    exploring_keys: ClassVar[tuple[str, ...]] = ()
-
-    def defaults_for(self, env: EnvConfig) -> Settings:
-        return {
-            "agent.model.keep_edges": not env.has_empty_edges,
-            "agent.view.padding": _PUBLISHED_SHIFT if env.has_empty_edges else None,
-        }
-
-    def describe_image(self, shape: tuple[int, ...]) -> str:
-        return self.view.describe(shape)
-
-    def unused(self, spec: Spec) -> dict[str, str]:
-        keys = {}
-        if spec.action.size < mppi.LONG_ACTION:
-            keys["agent.planner.long_action_iterations"] = "the action has fewer than 20 entries"
-        encoder = self.model.encoder if spec.vectors else ()
-        if None not in (encoder, self.model.hidden, self.model.latent, self.model.q_count):
-            keys["agent.model.size"] = "each size that it would give is set"
-        if not self.view.has_room:
-            keys["agent.view.random_crop"] = "the crop cannot move"
-        return keys
-
-    def weight_settings(self, spec: Spec) -> dict[str, Settings]:
-        bins: Settings = {"agent.model.bin_limit": self.model.bin_limit}
-        view = {"agent.view.crop": self.view.crop, "agent.model.keep_edges": self.model.keep_edges}
-        return {"reward": bins, "q": bins, "encoder": view if spec.images else {}}
-
-    def for_one_update(self, rows_per_decision: float) -> Settings:
-        return {"agent.first_updates": 0}
-
 
 # TD-M(PC)^2's term has weight 1 for an action of this length, and starts at this scale of Q.
 _FULL_WEIGHT_ACTION = 61
 _FOLLOWING_SCALE = 2.0
+# The noise on a target's action is cut off at this many deviations.
+_NOISE_LIMIT = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,6 +116,7 @@ class TDMPC2(Agent):
         frames, hindsight = self.inputs.frames, budget.hindsight * self.spec.judges_goals
         length = frames - 1 + schedule.batch_length
         draw = Draw("windows", schedule.batch_size, length, hindsight=hindsight, goal_from=frames)
+        draw = dataclasses.replace(draw, recency=self.config.recency)
         return budget.off_policy_phases(self.update, draw, burst=self.config.first_updates)
 
     def update(self, state: TrainState, batch: Rows, key: jax.Array) -> Updated:
@@ -239,11 +145,22 @@ class TDMPC2(Agent):
         return Sequences(start, next_latent.reshape(size, length - 1, -1), steps, rows.valid[:, 0])
 
     def td_target(self, state: TrainState, sequences: Sequences, noise: UpdateNoise) -> jax.Array:
-        """y = r + discount (1 - terminal) min over a pair of target Q(z', prior(z')): [B, T]."""
+        """y = r + discount (1 - terminal) min over a pair of target Q(z', prior(z')): [B, T].
+
+        With a trace, the next step's y takes that share of Q's place, within the episode.
+        """
         latent, rows = sequences.next_latent, sequences.rows
         action = self._prior_action(state.params, latent, noise.target_action)
+        if spread := self.config.target_noise:
+            action = (action + spread * noise.target_action.clip(-_NOISE_LIMIT, _NOISE_LIMIT)).clip(
+                -1, 1
+            )
         value = self.model.pair_values(state.targets["q"], noise.target_pair, latent, action).min(0)
-        return rows.reward + self.config.discount * ~rows.is_terminal * value
+        discount = self.config.discount * ~rows.is_terminal
+        if not self.config.trace:
+            return rows.reward + discount * value
+        goes_on = jnp.roll(rows.valid, -1, 1)
+        return lambda_returns(rows.reward.T, discount.T, value.T, self.config.trace * goes_on.T).T
 
     def model_loss(
         self, params: Params, sequences: Sequences, target: jax.Array, keep: jax.Array | None
@@ -337,6 +254,9 @@ class TDMPC2(Agent):
         entropy = jnp.sum(self.action_size * surprise + jnp.log(1 - action**2 + 1e-6), -1)
         is_state = jnp.concatenate([sequences.is_valid[:, None], sequences.rows.valid], 1)
         loss = -self._decayed_mean(value / scale + config.entropy * entropy, is_state)
+        if config.saturation_penalty:
+            squares = jnp.mean(policy.mean**2, -1)
+            loss += config.saturation_penalty * masked_mean(squares, is_state)
         if config.follow_planner:
             distance = self._distance_from_planner(action[:, :-1], sequences.rows)
             loss += config.follow_planner * (scale > _FOLLOWING_SCALE) * distance / scale
@@ -347,6 +267,9 @@ class TDMPC2(Agent):
         self, state: TrainState, latents: jax.Array, sequences: Sequences, noise: UpdateNoise
     ) -> Updated:
         """Steps the prior and its running scale, through the Q functions as they now are."""
+        steps = noise.prior_action.shape[1] - 1
+        sequences = sequences._replace(rows=sequences.rows.map(lambda x: x[:, :steps]))
+        latents = latents[:, : steps + 1]
         gradient = jax.grad(self.prior_loss, has_aux=True)
         grads, metrics = gradient(state.params["prior"], state, latents, sequences, noise)
         state = state.apply_gradients(self.config.prior.optimiser, prior=grads)
@@ -356,6 +279,7 @@ class TDMPC2(Agent):
         """The noise for `size` sequences. Padding at their end changes none of the others'."""
         keys = jax.random.split(key, 6)
         rate, sizes = self.config.model.dropout, self.model.sizes
+        of_prior = min(self.config.prior.steps or steps, steps) + 1
 
         def keep(key: jax.Array, members: int, length: int) -> jax.Array | None:
             if not rate:
@@ -368,8 +292,8 @@ class TDMPC2(Agent):
             target_action=jax.random.normal(keys[1], (size, steps, self.action_size)),
             model_keep=keep(keys[2], sizes.q_count, steps),
             prior_pair=self.model.draw_pair(keys[3]),
-            prior_action=jax.random.normal(keys[4], (size, steps + 1, self.action_size)),
-            prior_keep=keep(keys[5], 2, steps + 1),
+            prior_action=jax.random.normal(keys[4], (size, of_prior, self.action_size)),
+            prior_keep=keep(keys[5], 2, of_prior),
         )
 
     def _distance_from_planner(self, action: jax.Array, rows: Rows) -> jax.Array:
@@ -393,7 +317,7 @@ class TDMPC2(Agent):
             maps.append(self.config.view.window(stack, own))
         return Features(raw.vector, tuple(maps))
 
-    def _prior_action(self, params: Params, latent: jax.Array, noise: jax.Array) -> jax.Array:
+    def _prior_action(self, params: Params, latent: jax.Array, noise: Array) -> jax.Array:
         """The prior's action for `noise`, [..., A], in a `latent` that broadcasts to [..., L]."""
         mean, std = self.model.prior(params["prior"], latent)
         return jnp.tanh(mean + std * noise)
@@ -411,14 +335,17 @@ class TDMPC2(Agent):
         self, policy: PyTree, carry: Carry, observation: Arrays, key: jax.Array, explore: bool
     ) -> Decided:
         latent, history = self.perceive(policy, carry.history, observation)
+        config, std = self.config, self.config.exploration
 
         def decide(latent: jax.Array, previous: jax.Array, key: jax.Array) -> Decided:
             plan_key, explore_key = jax.random.split(key)
             noise = explore * jax.random.normal(explore_key, (self.action_size,))
-            if not self.config.plans:
-                return self._prior_action(policy, latent, noise), previous, {}
+            if not config.plans:
+                own, added = (noise, 0) if std is None else (0, std * noise)
+                return (self._prior_action(policy, latent, own) + added).clip(-1, 1), previous, {}
             plan = self.plan(policy, latent, previous, *self.plan_noise(plan_key))
-            action = jnp.clip(plan.actions[0] + plan.std[0] * noise, -1, 1)
+            chosen = plan.mean if config.refines_prior else plan.actions
+            action = jnp.clip(chosen[0] + (plan.std[0] if std is None else std) * noise, -1, 1)
             extras = {"predicted_reward": self.model.reward(policy["reward"], latent, action)}
             if self.stored_extras:
                 extras |= {"plan_mean": plan.mean[0], "plan_std": plan.std[0]}
@@ -459,7 +386,8 @@ class TDMPC2(Agent):
         start = jnp.broadcast_to(latent, (len(first), *latent.shape)), first
         _, later = unrolled_scan(follow_prior, start, proposal_noise[1:])
         proposals = jnp.concatenate([first[None], later]).swapaxes(0, 1)
-        return mppi.plan(objective, proposals, previous, noise, self.config.planner)
+        guess = proposals.mean(0) if self.config.refines_prior else mppi.moved_on(previous)
+        return mppi.search(objective, proposals, guess, noise, self.config.planner)
 
     def score(
         self,

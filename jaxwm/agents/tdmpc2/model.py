@@ -13,9 +13,9 @@ from jaxwm.backend.control_flow import map_members
 from jaxwm.backend.convolution import Form, convolve, map_frames, pad_to_cover
 from jaxwm.backend.layers import reshaped
 from jaxwm.errors import UserError
-from jaxwm.nn.distributions import Gaussian, TwoHot
+from jaxwm.nn.distributions import Gaussian, LinearTwoHot, TwoHot
 from jaxwm.nn.heads import Features
-from jaxwm.nn.layers import NORM_EPSILON, Dense, LayerNorm, Network, Precision
+from jaxwm.nn.layers import NORM_EPSILON, Dense, LayerNorm, Network, Precision, standardise
 from jaxwm.settings import FOR_IMAGES, FOR_VECTORS, Layers, Range, Width
 
 _KERNEL_INIT = nn.initializers.normal(0.02)
@@ -27,6 +27,9 @@ _SIMPLEX = 8
 _LOG_STD_RANGE = (-10.0, 2.0)
 # Beyond this, tanh(softplus(x)) rounds to 1.
 _MISH_LIMIT = 20.0
+
+
+Output = Literal["linear", "starts_at_zero", "simnorm", "standardised"]
 
 
 class Sizes(NamedTuple):
@@ -58,8 +61,10 @@ class LatentModelConfig:
     encoder: Annotated[Layers | None, FOR_VECTORS] = None
     # Width of the two hidden layers of every other network.
     hidden: Width | None = None
-    # Size of the latent state. It must be a multiple of 8.
+    # Size of the latent state. SimNorm needs a multiple of 8.
     latent: Width | None = None
+    # Bounds the latent with SimNorm. Otherwise it has zero mean and unit variance over its entries.
+    simnorm: bool = True
     # The Q functions, of which each use draws two.
     q_count: Annotated[int, Range(2, 1000)] | None = None
     # Channels of each convolution.
@@ -75,12 +80,15 @@ class LatentModelConfig:
     bins: Annotated[int, Range(2, 2**16)] = 101
     # The outermost bins, in symlog: rewards and values are clipped to exp(this) - 1.
     bin_limit: Annotated[float, Range(0.1, 80)] = 10.0
+    # Takes means over the bins' own values, and so predicts the expected return. A mean in symlog
+    # undervalues a state that may either end or go on.
+    linear_bins: bool = False
     # Predicts whether a state is terminal, so that plans stop earning after an ending.
     termination: bool = False
 
     def check(self) -> None:
         """Refuses a latent that SimNorm cannot divide."""
-        if self.sizes.latent % _SIMPLEX:
+        if self.simnorm and self.sizes.latent % _SIMPLEX:
             raise UserError(f"agent.model.latent ({self.latent}) must be a multiple of {_SIMPLEX}")
 
     @property
@@ -140,8 +148,8 @@ class LatentEncoder(nn.Module):
         # At the paper's sizes, one camera's features are the latent.
         if has_vector or len(parts) > 1 or x.shape[-1] != sizes.latent:
             x = Dense(sizes.latent, _KERNEL_INIT, self.precision, name="out")(x)
-            x = _normalised(x, "out_norm")
-        return simnorm(x)
+            x = _normalised(x, "out_norm") if self.config.simnorm else x
+        return simnorm(x) if self.config.simnorm else standardise(x)
 
     def _convolved(self, stack: jax.Array, name: str) -> jax.Array:
         """uint8 [N, H, W, C] to [N, F], through those convolutions that the frame has room for.
@@ -177,7 +185,7 @@ class Head(nn.Module):
     hidden: int
     size: int
     precision: Precision
-    output: Literal["linear", "starts_at_zero", "latent"] = "linear"
+    output: Output = "linear"
 
     @nn.compact
     def __call__(
@@ -192,7 +200,9 @@ class Head(nn.Module):
         x = mish(_normalised(dense(name="hidden")(x), "norm1"))
         start = nn.initializers.zeros if self.output == "starts_at_zero" else _KERNEL_INIT
         x = Dense(self.size, start, self.precision, name="out")(x).astype(jnp.float32)
-        return simnorm(_normalised(x, "out_norm")) if self.output == "latent" else x
+        if self.output == "simnorm":
+            return simnorm(_normalised(x, "out_norm"))
+        return standardise(x) if self.output == "standardised" else x
 
 
 class LatentModel:
@@ -201,9 +211,10 @@ class LatentModel:
     def __init__(self, config: LatentModelConfig, action_size: int, precision: Precision) -> None:
         self.config = config
         self.sizes = sizes = config.sizes
-        self.bins = TwoHot(config.bins, config.bin_limit)
+        self.bins = (LinearTwoHot if config.linear_bins else TwoHot)(config.bins, config.bin_limit)
         self._encoder = Network(LatentEncoder(config, precision))
-        self.step = Network(Head(sizes.hidden, sizes.latent, precision, "latent"))
+        kind: Output = "simnorm" if config.simnorm else "standardised"
+        self.step = Network(Head(sizes.hidden, sizes.latent, precision, kind))
         #: The logits of a reward, or of one Q function's value.
         self.logits = Network(Head(sizes.hidden, config.bins, precision, "starts_at_zero"))
         self._termination = Network(Head(sizes.hidden, 1, precision))

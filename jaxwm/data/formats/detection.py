@@ -11,7 +11,15 @@ from pathlib import Path
 from jaxwm import files
 from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.formats import demonstrations, dreamer, flat, logs, native, tables
+from jaxwm.data.formats import (
+    demonstrations,
+    dreamer,
+    flat,
+    logs,
+    native,
+    stable_worldmodel,
+    tables,
+)
 from jaxwm.data.recording import Contents
 from jaxwm.errors import UserError
 
@@ -32,6 +40,7 @@ _READERS: dict[str, dict[str, _Reader]] = {
     },
     "HDF5": {
         "step_type": dreamer.read_shards,
+        "ep_offset": stable_worldmodel.read,
         "episode_0": demonstrations.refuse_lone_table,
         r"data/demo_\d+": demonstrations.read_robomimic,
         "terminals|next_observations|timeouts": flat.read_hdf5,

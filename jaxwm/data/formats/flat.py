@@ -16,6 +16,7 @@ import numpy as np
 from jaxwm import files
 from jaxwm.data import recording, rows, stored
 from jaxwm.data.config import DatasetConfig
+from jaxwm.data.frames import is_larger
 from jaxwm.data.recording import Contents, Part, Recording, Task
 from jaxwm.data.rows import Rows
 from jaxwm.data.stored import Stored
@@ -60,6 +61,9 @@ def read_npz(paths: Sequence[Path], config: DatasetConfig) -> Contents:
             named = {names[key]: array for key, array in arrays.items()}
             needed = [key for key in _KEYS if key != "rewards"]
             own, left_out = recording.select(path, named, needed, ("rewards", *_OPTIONAL_KEYS))
+            for key, x in own.items():
+                if (side := config.image_size) and x.pieces and is_larger(x.shape, x.dtype, side):
+                    own[key] = Stored.of(stored.read_shrunk(path, key, x, side))
             table = {key: Stored.of(x) for key, x in stored.read(path, own).items()}
         if not (has_rewards := "rewards" in table):
             count = recording.rows_in(path, "actions", table["actions"])

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxwm.data import recording, stored
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.formats import tables
+from jaxwm.data.formats import lerobot_videos, tables
 from jaxwm.data.formats.tables import Table
 from jaxwm.data.recording import Contents, Recording, some_of
 from jaxwm.envs.spec import Columns
@@ -24,7 +24,6 @@ MAX_ROWS = 10_000_000
 # The key of a log's observation.
 OUTPUTS = "outputs"
 
-_LEROBOT_INFO = "meta/info.json"
 _TIME_NAME = re.compile(r"(date[ _]?)?time([ _]?stamp)?([ _]*[(\[].*|_m?s|_sec)?", re.IGNORECASE)
 _EPISODE_NAME = re.compile(r"episode([ _]?(index|id|number))?", re.IGNORECASE)
 # A step that differs from the usual one by this share of it is a gap.
@@ -59,12 +58,14 @@ class Piece:
 
 def is_lerobot(path: Path) -> bool:
     """Whether a folder is a dataset of LeRobot's."""
-    return (path / _LEROBOT_INFO).is_file()
+    return (path / lerobot_videos.INFO).is_file()
 
 
 def read_lerobot(folder: Path, config: DatasetConfig) -> Contents:
-    """Reads its tables, by default as the state that each action leads to."""
-    with stored.reading(info := folder / _LEROBOT_INFO):
+    """Reads its tables, by default as the state that each action leads to, or else its videos."""
+    if config.image_size and not config.value_columns:
+        return lerobot_videos.read(folder, config.image_size)
+    with stored.reading(info := folder / lerobot_videos.INFO):
         features = json.loads(info.read_bytes())["features"]
         parts = {k: x["names"] for k, x in features.items() if isinstance(x.get("names"), list)}
     named = dataclasses.replace(
