@@ -69,7 +69,8 @@ DEBUG = {
     "agent.model.head_size": 4,
     "agent.model.dropout": 0.1,
     "agent.directions": 4,
-    "agent.optimiser.learning_rate": 1e-4,
+    # A bias before BatchNorm has a gradient of pure rounding, which Adam would magnify.
+    "agent.optimiser.epsilon": 1e-4,
     "agent.planner.iterations": 2,
     "agent.planner.candidates": 8,
     "agent.planner.elites": 2,

@@ -346,7 +346,8 @@ def test_updating_and_acting_lower_for_accelerators(run, platform, monkeypatch):
     convolve = mock.Mock(wraps=convolution.cudnn_convolve)
     monkeypatch.setattr(convolution, "cudnn_convolve", convolve)
     update = lowered_update(run, 2, platform)
-    assert convolve.called == bool(run.spec.images)
+    # LeWorldModel's patches do not overlap, so its layers are plain products.
+    assert convolve.called == (bool(run.spec.images) and not run.config.agent.takes_goals)
     assert "bfloat16" not in {x.dtype.name for x in update.out_avals}
     for program in update, lowered_act(run.config, run.spec, platform):
         assert bool(re.search(r"dot_general.*bf16", program.mlir_module())) == bool(keys)

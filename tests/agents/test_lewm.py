@@ -1,6 +1,9 @@
 """LeWorldModel's losses against independent values, and what it learns through the real loop."""
 
 import json
+import re
+import subprocess
+import sys
 import zlib
 
 import gymnasium
@@ -16,7 +19,7 @@ from jaxwm.agents.lewm import losses
 from jaxwm.inference.exporting import export
 from jaxwm.nn.normalisers import Normaliser
 from jaxwm.reporting.metrics import read_metrics
-from tests.helpers import QUIET, make_spec, random_rows
+from tests.helpers import QUIET, ROOT, make_spec, random_rows
 
 KEY = jax.random.key(0, impl="rbg")
 TINY_VIT = {
@@ -180,13 +183,14 @@ def test_a_stablehlo_export_takes_the_goal_as_an_input(run, tmp_path):
     export(run, tmp_path / "portable", kind="stablehlo")
     interface = json.loads((tmp_path / "portable/interface.json").read_text())
     assert [x["name"] for x in interface["inputs"][3:]] == ["observation/state", "goal/state"]
-    compiler, runtime = (pytest.importorskip(f"iree.{x}") for x in ("compiler", "runtime"))
-    text = (tmp_path / "portable/policy.mlir").read_text()
-    options = {"target_backends": ["llvm-cpu"], "extra_args": ["--iree-llvmcpu-target-cpu=host"]}
-    module = runtime.load_vm_flatbuffer(compiler.compile_str(text, **options), driver="local-sync")
-    now, goal = np.array([[60, 120], [60, 170]], np.float32)
-    memory = np.zeros(interface["inputs"][2]["shape"], np.float32)
-    action = module.main(np.int32(0), np.int32(0), memory, now, goal)[0].to_host()
+    pytest.importorskip("iree", reason="needs the dev extra")
+    now, goal = [60, 120], [60, 170]
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/exporting.md").read_text(), re.DOTALL)
+    (code,) = (
+        x.replace('{"seed"', f'{{"goal/state": {goal}, "seed"') for x in blocks if "iree" in x
+    )
+    command = [sys.executable, "-c", f"observations = [{{'state': {now}}}]\n{code}"]
+    action = json.loads(subprocess.check_output(command, cwd=tmp_path))
     policy = jaxwm.load_policy(run)
     expected = policy.act(now, policy.initial_state(0), goal=goal)[0]
     np.testing.assert_allclose(action, expected, atol=1e-3)

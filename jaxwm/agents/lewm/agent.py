@@ -58,6 +58,7 @@ class LeWMConfig(PrecisionConfig, AgentConfig):
     replan_every: Several = 5
 
     takes_raw_inputs: ClassVar[bool] = False
+    benchmarks: ClassVar[tuple[str, ...]] = ("gym/TwoRooms-v0", "dmc/reacher-*")
     learns_from_rewards: ClassVar[bool] = False
     keeps_dataset: ClassVar[bool] = True
     takes_goals: ClassVar[bool] = True

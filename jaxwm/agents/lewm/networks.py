@@ -36,7 +36,7 @@ gelu = functools.partial(nn.gelu, approximate=False)
 class EncoderConfig:
     """What reads each camera. The defaults are ViT-tiny's."""
 
-    # A vision transformer, or convolutions that do not overlap: one over patches, and then 2x2 ones.
+    # A vision transformer, or convolutions that do not overlap: one of patches, then 2x2 ones.
     kind: Literal["vit", "convolutional"] = "vit"
     # The side of a patch, in pixels.
     patch: Width = 14
