@@ -69,8 +69,9 @@ DEBUG = {
     "agent.model.head_size": 4,
     "agent.model.dropout": 0.1,
     "agent.directions": 4,
-    # A bias before BatchNorm has a gradient of pure rounding, which Adam would magnify.
-    "agent.optimiser.epsilon": 1e-4,
+    # On so few frames that look so alike, BatchNorm and Adam would magnify mere rounding.
+    "agent.optimiser.learning_rate": 3e-4,
+    "agent.optimiser.epsilon": 1e-3,
     "agent.planner.iterations": 2,
     "agent.planner.candidates": 8,
     "agent.planner.elites": 2,

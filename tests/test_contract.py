@@ -60,6 +60,8 @@ CHANGES = {
         "env.workers": False,
     },
     "td3": {"updates": 30, "dataset.collect": "random"},
+    # So young a model scores its plans nearly alike, and rounding would decide what is reached.
+    "lewm": {"evaluation.goals.tolerance": 0.01},
     "recon": {"env.distraction.paired": True, "agent.encoder.gate": "free"},
     "rsac": {"env.name": "examples.custom_env:make", "env.repeatable": True},
     "pixel_sac": {"env.name": "jaxwm.envs.dot:Dot", "env.action_repeat": 4},
