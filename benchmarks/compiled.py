@@ -146,7 +146,7 @@ def measure(workload: Workload, devices: Devices) -> dict[str, Any]:
     spec = _spec(config)
     agent = config.agent.build(spec)
     layout = rows.layout(spec, agent.stored_extras)
-    replay = Replay(layout, config.replay.capacity, config.env.count)
+    replay = Replay(layout, config.replay.capacity if config.has_replay else 1, config.env.count)
     dataset = Replay(rows.layout(spec, {rows.TASK: ()} if config.agent.adapts else {}), 1, 1)
     learner = Learner(agent, config, Sources(replay, mock.Mock(rows=dataset)), devices)
     phase, job = _last_job(phases(agent, config.budget(*DATASET_SIZES)), workload.job)

@@ -45,7 +45,6 @@ CPU = {
     "agent.model.dropout": 0.0,
     "agent.model.bins": 65,
     "agent.model.linear_bins": True,
-    "agent.loss.consistency": 1.0,  # These latents vary far more than SimNorm's.
     "agent.optimiser.learning_rate": 1e-3,
     "agent.prior.saturation_penalty": 1e-3,
     "agent.prior.steps": 1,
@@ -111,6 +110,8 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         steps = budget_for(env, 100_000)
         defaults |= {"steps": steps, "eval_every": steps // 4}
         defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
+        if not config.agent.model.simnorm:
+            defaults["agent.loss.consistency"] = 1.0  # Its latents vary far more than SimNorm's.
         # Scaled rewards keep the values within a narrow range. Others need the paper's.
         defaults["agent.model.bin_limit"] = 10.0 if config.scaling.rewards is False else 5.0
         # Such a step is quicker than a message to a worker process.

@@ -136,6 +136,13 @@ def test_a_changed_default_is_for_new_runs_and_not_for_old_weights(name, key, ol
     assert [settings.flatten(resuming.settle(*case)[0])[key] for case in cases] == [new, old, old]
 
 
+def test_a_warm_start_keeps_the_kind_of_latent_and_of_bins_that_tdmpc2_had(tmp_path):
+    source = {"warm_start.path": FIXTURES / "release-0.1.0-0156b18/agents/tdmpc2/export"}
+    agent = resuming.settle(tmp_path, jaxwm.load_config("tdmpc2:cpu", source))[0].agent
+    assert (agent.model.simnorm, agent.model.linear_bins, agent.model.bins) == (True, False, 11)
+    assert agent.loss.consistency == 20
+
+
 @pytest.mark.parametrize("preset", in_releases("configs/*.py"))
 def test_every_variant_of_a_copied_preset_loads(preset, tmp_path):
     copy = shutil.copy(preset, tmp_path / "mine.py")

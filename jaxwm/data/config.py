@@ -4,7 +4,17 @@ import dataclasses
 from typing import Annotated, Literal
 
 from jaxwm.errors import UserError
-from jaxwm.settings import FOR_META_RL, PATH, RESUMABLE, Batch, Count, Fraction, Needs, Range
+from jaxwm.settings import (
+    FOR_IMAGES,
+    FOR_META_RL,
+    PATH,
+    RESUMABLE,
+    Batch,
+    Count,
+    Fraction,
+    Needs,
+    Range,
+)
 
 Quality = Literal["random", "scripted", "medium", "medium-replay", "replay", "expert"]
 #: The qualities for which no policy is trained.
@@ -44,7 +54,7 @@ class DatasetConfig:
     test: Annotated[tuple[str, ...], PATH, _WITHOUT_ENV] = ()
     # Shrinks larger frames to this side as they are read. It also makes the readers of LeRobot's
     # and stable-worldmodel's files take the cameras, and nothing else, for the observation.
-    image_size: Annotated[Annotated[int, Range(8, 1024)] | None, _FOR_FILES] = None
+    image_size: Annotated[Annotated[int, Range(8, 1024)] | None, _FOR_FILES, FOR_IMAGES] = None
     # Leaves out faulty episodes and counts them, instead of refusing the dataset.
     skip_faulty: Annotated[bool, _FOR_FILES] = False
     # Reads pickled datasets. They can run any code, so allow only those that you trust.

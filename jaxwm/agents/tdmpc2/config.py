@@ -133,7 +133,8 @@ class TDMPC2Settings(PrecisionConfig, AgentConfig):
     def weight_settings(self, spec: Spec) -> dict[str, Settings]:
         latent: Settings = {"agent.model.simnorm": self.model.simnorm}
         bins = {
-            f"agent.model.{key}": getattr(self.model, key) for key in ("bin_limit", "linear_bins")
+            f"agent.model.{key}": getattr(self.model, key)
+            for key in ("bins", "bin_limit", "linear_bins")
         }
         view = {"agent.view.crop": self.view.crop, "agent.model.keep_edges": self.model.keep_edges}
         encoder = latent | (view if spec.images else {})
