@@ -36,7 +36,6 @@ CPU = {
     "agent.refines_prior": True,
     "agent.exploration": 0.2,
     "agent.recency": 3.0,
-    "agent.trace": 1.0,
     "agent.target_noise": 0.2,
     "agent.encoder_rate": 1.0,
     "agent.model.size": "small",
@@ -112,6 +111,8 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
         if not config.agent.model.simnorm:
             defaults["agent.loss.consistency"] = 1.0  # Its latents vary far more than SimNorm's.
+        # A dataset's next steps are another policy's, and would make this one look as bad.
+        defaults["agent.trace"] = 0.0 if config.dataset.is_given else 1.0
         # Scaled rewards keep the values within a narrow range. Others need the paper's.
         defaults["agent.model.bin_limit"] = 10.0 if config.scaling.rewards is False else 5.0
         # Such a step is quicker than a message to a worker process.

@@ -176,6 +176,11 @@ def test_a_trace_sums_rewards_up_to_an_ending_or_the_last_step_of_the_episode():
     np.testing.assert_allclose(target[steps.valid], [2.75, 3.5, 5, 1.5, 1, 3.5, 5])
 
 
+def test_the_cpu_variant_follows_no_trace_through_another_policys_steps():
+    traces = [jaxwm.load_config("tdmpc2:cpu", {"dataset.path": x}).agent.trace for x in (None, "x")]
+    assert traces == [1, 0]
+
+
 def test_the_cpu_variant_learns_a_task_that_terminates(tmp_path):
     """Falling pays most at once."""
     changes = {
