@@ -11,7 +11,7 @@ from tests.helpers import Q_AGENT, QUIET, ROOT, run_command, small
 
 def test_the_examples_stay_short():
     lengths = [len(path.read_text().splitlines()) for path in ROOT.glob("examples/*.py")]
-    assert len(lengths) == 4 and max(lengths) < 100
+    assert len(lengths) == 5 and max(lengths) < 100
     assert len((ROOT / "examples/jax_env.py").read_text().splitlines()) < 60
 
 

@@ -85,11 +85,6 @@ def _describe_environment(run: Run) -> None:
     warn_of_generated_clips(env)
     for name, description in spec.describe(run.config.agent.describe_image).items():
         log.info("  %s: %s", name, description)
-    draws = (draw for phase in run.phases for job in phase.jobs for draw in job.listed_draws)
-    if share := max((draw.hindsight for draw in draws), default=0):
-        log.info(
-            "  With hindsight, %.0f%% of each batch gets a goal that was reached.", 100 * share
-        )
     for key in spec.left_out:
         log.info("  observation %r: left out, since it is text", key)
 
@@ -117,6 +112,9 @@ def _describe_agent(run: Run) -> None:
     kind = type(run.config.agent).__name__.removesuffix("Config")
     verb = "with" if run.config.agent.lacks_policy else "acting with"
     log.info("Agent: %s, %s %s parameters", kind, verb, f"{size:,}")
+    draws = (draw for phase in run.phases for job in phase.jobs for draw in job.listed_draws)
+    if share := max((draw.hindsight for draw in draws), default=0):
+        log.info("With hindsight, %.0f%% of each batch gets a goal that was reached.", 100 * share)
     if run.learner.batches.are_on_devices:
         size_of_copy = describe_bytes(run.learner.batches.copy_bytes)
         log.info("Batches are gathered on the devices, from a copy of %s on each.", size_of_copy)
