@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxwm import Config
 from jaxwm.agents.tdmpc2 import TDMPC2Config
-from jaxwm.envs.config import budget_for, episode_limit
+from jaxwm.envs.config import EnvConfig, budget_for, episode_limit
 from jaxwm.integers import ceil_div
 
 PUBLISHED = {
@@ -33,25 +33,35 @@ CPU = {
     "evaluation.envs": 5,
     "replay.capacity": 200_000,
     "schedule.batch_size": 128,
+    "agent.model.size": "small",
+    "agent.model.channels": 16,
+    "agent.model.dropout": 0.0,
+    "agent.optimiser.learning_rate": 1e-3,
+    "agent.planner.elites": 8,
+}
+CPU_VECTORS = {
     "agent.refines_prior": True,
     "agent.exploration": 0.2,
     "agent.recency": 3.0,
     "agent.target_noise": 0.2,
     "agent.encoder_rate": 1.0,
-    "agent.model.size": "small",
     "agent.model.simnorm": False,
-    "agent.model.channels": 16,
-    "agent.model.dropout": 0.0,
     "agent.model.bins": 65,
     "agent.model.linear_bins": True,
-    "agent.optimiser.learning_rate": 1e-3,
     "agent.prior.saturation_penalty": 1e-3,
     "agent.prior.steps": 1,
     "agent.planner.iterations": 2,
     "agent.planner.candidates": 32,
     "agent.planner.proposals": 4,
-    "agent.planner.elites": 8,
     "agent.planner.std_range": (0.05, 0.3),
+}
+# With those, the latents of frames collapse while rewards are rare, and no reward is found.
+CPU_FRAMES = {
+    "agent.target_rate": 0.02,
+    "agent.prior.optimiser.learning_rate": 1e-3,
+    "agent.planner.iterations": 3,
+    "agent.planner.candidates": 64,
+    "agent.planner.proposals": 8,
 }
 
 DEBUG = {
@@ -86,6 +96,24 @@ DEBUG = {
 VARIANTS: dict[str, dict[str, Any]] = {"accelerator": ACCELERATOR, "cpu": CPU, "debug": DEBUG}
 
 
+def for_vectors(config: Config) -> dict[str, Any]:
+    """The `cpu` variant's settings where there is no image."""
+    return CPU_VECTORS | {
+        # A dataset's next steps are another policy's, and would make this one look as bad.
+        "agent.trace": 0.0 if config.dataset.is_given else 1.0,
+        # Standardised latents vary far more than SimNorm's.
+        "agent.loss.consistency": 20.0 if config.agent.model.simnorm else 1.0,
+        # Scaled rewards keep the values within a narrow range. Others need the paper's.
+        "agent.model.bin_limit": 10.0 if config.scaling.rewards is False else 5.0,
+    }
+
+
+def for_frames(env: EnvConfig) -> dict[str, Any]:
+    """Its settings where there is one. dm_control's values need only half of the paper's bins."""
+    bins = {"agent.model.bins": 51, "agent.model.bin_limit": 6.0} if env.is_control_suite else {}
+    return CPU_FRAMES | bins | {"schedule.every": 2 * env.action_repeat}
+
+
 def task_defaults(config: Config, variant: str) -> dict[str, Any]:
     """The paper's rules, which follow from the length of an episode and whether it can end."""
     env = config.env
@@ -109,12 +137,8 @@ def task_defaults(config: Config, variant: str) -> dict[str, Any]:
         steps = budget_for(env, 100_000)
         defaults |= {"steps": steps, "eval_every": steps // 4}
         defaults["env.rendering"] = "fast" if env.family == "dmc" else "standard"
-        if not config.agent.model.simnorm:
-            defaults["agent.loss.consistency"] = 1.0  # Its latents vary far more than SimNorm's.
-        # A dataset's next steps are another policy's, and would make this one look as bad.
-        defaults["agent.trace"] = 0.0 if config.dataset.is_given else 1.0
-        # Scaled rewards keep the values within a narrow range. Others need the paper's.
-        defaults["agent.model.bin_limit"] = 10.0 if config.scaling.rewards is False else 5.0
+        has_frames = env.renders_observations or env.has_images
+        defaults |= for_frames(env) if has_frames else for_vectors(config)
         # Such a step is quicker than a message to a worker process.
         is_quick = env.family != "factory" and not env.renders_observations
         defaults["env.workers"] = False if is_quick and not config.schedule.overlap else None

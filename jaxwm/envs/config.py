@@ -160,6 +160,9 @@ class EnvConfig:
     # The time limit that the environment keeps itself, or 0 for none. Small variants derive their
     # discount and budget from it. By default, a factory or a gym/ task is asked when a run starts.
     episode_steps: Natural | None = None
+    # Whether the environment's own observation has an image, for `tdmpc2:cpu` to choose its
+    # settings. By default, a run looks when it starts.
+    has_images: Annotated[bool | None, _UNLESS_RENDERED] = None
     # The entries of an observation that are used, as names or patterns. By default, all.
     observation_keys: tuple[str, ...] = ()
     # The entries of an observation that are images, and so are rounded to bytes. All others are

@@ -70,6 +70,8 @@ class Pool:
             if config.may_have_own_limit and first:
                 limit = self._ask(first[0], "time_limit")
                 self.config = dataclasses.replace(self.config, episode_steps=limit)
+            if first and self.spec.images and not config.renders_observations:
+                self.config = dataclasses.replace(self.config, has_images=True)
             self._cleanup = self._cleanup.pop_all()
 
     @property

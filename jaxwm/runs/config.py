@@ -545,6 +545,8 @@ class Config:
         """A copy that knows what a pool with the config `env` has found out about the task."""
         own = dataclasses.replace(self.env, has_jax_factory=env.has_jax_factory)
         config = dataclasses.replace(self, env=own)
+        if env.has_images and own.has_images is None:
+            config = config.preset({"env.has_images": True})
         if own.may_have_own_limit:
             return config.preset({"env.episode_steps": env.episode_steps})
         return config

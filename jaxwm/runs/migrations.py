@@ -82,6 +82,7 @@ WHEN_ABSENT = {
     "env.action_mask": False,
     "env.privileged_state": False,
     "env.episode_steps": 0,
+    "env.has_images": False,
     "env.stateful_wrappers": True,
     "dataset.strict": False,
     "agent.samples_tasks": False,

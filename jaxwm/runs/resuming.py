@@ -68,7 +68,7 @@ def settle(
     config = _with_physics(config, stored.config.env.options.get("impl"))
     # The run has taken these from its environment, its data and the sources of its warm start.
     taken = SCALING_KEYS if config.warm_start.sources() else ()
-    own = ["env.episode_steps", "env.images", *config.agent.data_keys]
+    own = ["env.episode_steps", "env.has_images", "env.images", *config.agent.data_keys]
     config = config.with_values_of(stored.config, [*own, *taken])
     config = config.continuing(stored.config, stored.spec)
     # Before its first checkpoint, only the data that a run has collected ties it down.

@@ -228,7 +228,8 @@ def _training_pool(config: Config, devices: Devices) -> Iterator[Pool]:
             return
         leaders, known = hosts.gather((pool.spec if pool.count else None, pool.config))[0]
         assert leaders
-        pool.config = dataclasses.replace(pool.config, episode_steps=known.episode_steps)
+        found = {key: getattr(known, key) for key in ("episode_steps", "has_images")}
+        pool.config = dataclasses.replace(pool.config, **found)
         if known.is_jax and env.count % hosts.count:
             raise UserError(f"env.count must be a multiple of {hosts.count}, the number of hosts")
         if pool.count:

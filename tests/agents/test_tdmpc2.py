@@ -181,6 +181,21 @@ def test_the_cpu_variant_follows_no_trace_through_another_policys_steps():
     assert traces == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("changes", "has_frames"),
+    [
+        ({"env.name": "tests.toys:Flash"}, True),
+        ({"env.name": "gym/Pendulum-v1", "env.observation": "pixels"}, True),
+        ({"env.name": "tests.toys:Cliff"}, False),
+    ],
+)
+def test_the_cpu_variant_keeps_simnorm_and_a_wide_search_for_any_frames(changes, has_frames):
+    config = jaxwm.load_config("tdmpc2:cpu", changes)
+    with Pool(config.env) as pool:
+        agent = config.knowing(pool.config).agent
+    assert (agent.model.simnorm, agent.refines_prior) == (has_frames, not has_frames)
+
+
 def test_the_cpu_variant_learns_a_task_that_terminates(tmp_path):
     """Falling pays most at once."""
     changes = {
