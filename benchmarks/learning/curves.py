@@ -239,6 +239,19 @@ def write_table(name: str, header: Iterable[str], rows: Iterable[Iterable[Any]])
         csv.writer(file, lineterminator="\n").writerows([header, *rows])
 
 
+def replace_rows(name: str, header: Iterable[str], rows: list[Any], key_columns: int) -> None:
+    """Puts `rows` into that table, in place of those that start with the same columns."""
+
+    def key(row: Any) -> tuple[str, ...]:
+        return tuple(map(str, row[:key_columns]))
+
+    path, replaced = RESULTS / f"{name}.csv", set(map(key, rows))
+    earlier = list(csv.reader(path.read_text().splitlines()))[1:] if path.exists() else []
+    write_table(
+        name, header, sorted([x for x in earlier if key(x) not in replaced] + rows, key=key)
+    )
+
+
 def write_curves(name: str, folders: Mapping[int, Path]) -> None:
     """Every evaluation of every seed."""
     points = []

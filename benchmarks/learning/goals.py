@@ -6,13 +6,12 @@ Finished runs are skipped and stopped ones resumed. The Fetch tasks need the `ro
 """
 
 import argparse
-import csv
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jaxwm
-from benchmarks.learning.curves import RESULTS, write_table
+from benchmarks.learning.curves import replace_rows
 
 EPISODES = 100
 COLUMNS = "name", "seed", "offset", "success", "random_success", "minutes"
@@ -57,9 +56,7 @@ def main() -> None:
         for seed in options.seeds:
             rows = list(measure(name, seed, options.runs))
             print(*rows, sep="\n", flush=True)
-            with (RESULTS / "goals.csv").open() as file:
-                others = [x for x in list(csv.reader(file))[1:] if x[:2] != [name, str(seed)]]
-            write_table("goals", COLUMNS, sorted(others + rows, key=lambda x: (x[0], int(x[1]))))
+            replace_rows("goals", COLUMNS, rows, key_columns=2)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,10 @@
 """Times whole runs of PlaNet, for `table.py`: waiting for data, and learning."""
 
-import os
-import re
-import subprocess
-import sys
 import tempfile
-import time
 from typing import Any
 
 import jaxwm
+from benchmarks.learning import race
 from jaxwm.reporting.metrics import read_metrics
 
 QUIET = {"evaluation.episodes": 1, "report.episodes": 0, "report.page": False}
@@ -36,24 +32,11 @@ def waiting() -> dict[str, float]:
 
 def learning() -> dict[str, float]:
     """Seconds from a launch with an empty cache to an evaluation of 700 on cartpole from state."""
-    return {f"seconds_to_700_seed{seed}": round(_until_return(700, seed), 1) for seed in range(3)}
-
-
-def _until_return(target: float, seed: int) -> float:
-    flags = ["--config.env.observation=state", "--config.eval_every=5000", f"--config.seed={seed}"]
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "jaxwm", "train", "--config=planet:cpu", *flags]
-        start, environment = time.time(), os.environ | {"XDG_CACHE_HOME": folder}
-        with subprocess.Popen(
-            [*command, f"--workdir={folder}/run"],
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        ) as run:
-            for line in run.stdout or ():
-                found = re.search(r"evaluation return ([\d.]+)", line)
-                if found and float(found[1]) >= target:
-                    run.kill()
-                    return time.time() - start
-    raise RuntimeError(f"seed {seed} ended without a return of {target}")
+    result = {}
+    for seed in range(3):
+        settings = {"env.observation": "state", "eval_every": 5000, "seed": seed}
+        finish = race.until_return(700, race.train_command("planet:cpu", settings))
+        if not finish.has_arrived:
+            raise RuntimeError(f"seed {seed} ended without a return of 700")
+        result[f"seconds_to_700_seed{seed}"] = finish.seconds
+    return result
