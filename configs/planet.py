@@ -45,7 +45,9 @@ CPU = {
     "agent.model.coder.embedding": 64,
     "agent.model.coder.hidden": (96, 96),
     "agent.model.coder.images": "dense",
-    "agent.loss.image": 0.16,
+    # A wider blur draws a misplaced thin object towards the real one.
+    "agent.loss.image": 0.03,
+    "agent.loss.blurred_image": 0.3,
     "agent.loss.vector": 10.0,
     "agent.loss.kl_posterior_share": 0.3,
     "agent.loss.free_nats": 1.0,
@@ -60,6 +62,31 @@ CPU = {
     "agent.planner.warm_start": True,
     "agent.planner.noise_colour": 1.0,
 }
+# Where there is no image, the time that frames would take goes into the dynamics.
+CPU_VECTORS = {
+    "schedule.batch_size": 32,
+    "schedule.batch_length": 12,
+    "agent.model.belief": 96,
+    "agent.model.state": 24,
+    "agent.model.hidden": 96,
+    "agent.model.activation": "silu",
+    "agent.model.coder.embedding": 96,
+    "agent.model.coder.hidden": (128,),
+    "agent.loss.reward": 30.0,
+    "agent.loss.free_nats": 0.0,
+    "agent.loss.overshooting_distance": 3,
+    "agent.optimiser.learning_rate": 3e-3,
+    # Gentle actions never find a reward that takes force, such as a spinning finger's.
+    "agent.exploration": 0.5,
+    "agent.planner.noise_scale": 2.0,
+    "agent.planner.noise_colour": 0.5,
+    "agent.planner.horizon": 12,
+    "agent.planner.iterations": 3,
+    "agent.planner.candidates": 96,
+}
+OVERSHOOTING = {"agent.loss.overshooting_kl": 1.0, "agent.loss.overshooting_reward": 30.0}
+# They reach to 8, so they are for scaled rewards.
+REWARD_BINS = {"agent.model.reward_bins": 17, "agent.model.reward_limit": 2.2}
 
 # The paper's kind of encoder and decoder, on frames as they are. Only the loss sees a blur.
 CONVOLUTIONAL = {
@@ -76,32 +103,6 @@ CONVOLUTIONAL = {
     "agent.optimiser.learning_rate": 2e-3,
     "agent.planner.candidates": 96,
     "agent.planner.elites": 10,
-}
-
-# From state, these have more to model, and rewards that are small beside their observations.
-BODIES = ("dmc/cheetah", "dmc/walker", "dmc/finger")
-CPU_BODY = {
-    "schedule.batch_size": 32,
-    "schedule.batch_length": 12,
-    "agent.model.belief": 96,
-    "agent.model.state": 24,
-    "agent.model.hidden": 96,
-    "agent.model.coder.embedding": 96,
-    "agent.model.coder.hidden": (128,),
-    "agent.loss.vector": 3.0,
-    "agent.loss.reward": 200.0,
-    "agent.optimiser.learning_rate": 3e-3,
-    "agent.planner.horizon": 12,
-    "agent.planner.iterations": 4,
-    "agent.planner.candidates": 64,
-}
-# Long, smooth pushes throw the cheetah on its back, where it stays.
-CPU_CHEETAH = {
-    "agent.planner.iterations": 5,
-    "agent.planner.candidates": 128,
-    "agent.planner.elites": 12,
-    "agent.planner.warm_start": False,
-    "agent.planner.noise_colour": 0.0,
 }
 
 DEBUG = {
@@ -128,6 +129,8 @@ DEBUG = {
     "agent.model.coder.images": "convolutional",
     "agent.model.coder.depth": 2,
     "agent.model.coder.hidden": (16,),
+    "agent.loss.image": 0.16,
+    "agent.loss.blurred_image": 0.0,
     "agent.planner.horizon": 4,
     "agent.planner.iterations": 2,
     "agent.planner.candidates": 16,
@@ -139,6 +142,12 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "convolutional": CONVOLUTIONAL,
     "debug": DEBUG,
 }
+
+
+def for_vectors(config: Config) -> dict[str, Any]:
+    """The `cpu` variant's settings where there is no image."""
+    overshooting = OVERSHOOTING if config.agent.loss.overshooting_distance else {}
+    return CPU_VECTORS | overshooting | ({} if config.scaling.rewards is False else REWARD_BINS)
 
 
 def get_config(variant: str = "") -> Config:
@@ -163,13 +172,13 @@ def get_config(variant: str = "") -> Config:
                 "env.rendering": "fast" if env.family == "dmc" else "standard",
                 "agent.optimiser.decay_updates": config.updates + rounds * config.schedule.updates,
             }
+        if variant == "cpu":
+            has_frames = env.renders_observations or env.has_images
+            defaults["agent.loss.blurred_side"] = 8
+            defaults |= {} if has_frames else for_vectors(config)
+        elif variant == "convolutional":
             # A cart and a pole need few pixels, and learn sooner for the wider blur.
-            blur = "agent.model.image_side" if variant == "cpu" else "agent.loss.blurred_side"
-            defaults[blur] = 10 if env.domain == "cartpole" else 16
-            if env.observation == "state" and env.name.startswith(BODIES):
-                defaults |= CPU_BODY
-                if env.name.startswith("dmc/cheetah"):
-                    defaults |= CPU_CHEETAH
+            defaults["agent.loss.blurred_side"] = 10 if env.domain == "cartpole" else 16
         return defaults
 
     return Config(PlanetConfig()).variant(variant, VARIANTS).with_defaults(task_defaults)

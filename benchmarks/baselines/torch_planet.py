@@ -25,6 +25,7 @@ class TorchPlanet(nn.Module):
     """Takes its sizes and weights of losses from a jaxwm config."""
 
     blur: Tensor
+    loss_blur: Tensor
     mixing: Tensor
     mean: Tensor
     variance: Tensor
@@ -51,6 +52,7 @@ class TorchPlanet(nn.Module):
         self.rows = 0
         constants = {
             "blur": blur_matrix(small, side),
+            "loss_blur": blur_matrix(config.loss.blurred_side, small),
             "mixing": colouring(config.planner.horizon, config.planner.noise_colour),
             "mean": np.zeros((3, small, small), np.float32),
             "variance": np.ones((3, small, small), np.float32),
@@ -91,12 +93,15 @@ class TorchPlanet(nn.Module):
         beliefs, states, means, stds = map(torch.stack, zip(*steps, strict=True))
         posterior, features = Normal(means, stds, False), torch.cat([beliefs, states], -1)
 
-        decoded = self.decoder(features.flatten(0, 1))
-        squared_error = functional.mse_loss(decoded.view_as(images), images, reduction="sum")
+        decoded = self.decoder(features.flatten(0, 1)).view_as(images)
+        error = weights.image * functional.mse_loss(decoded, images, reduction="sum")
+        if weights.blurred_image:
+            blurred = self.loss_blur @ ((decoded - images) @ self.loss_blur.T)
+            error += weights.blurred_image * blurred.square().sum()
         mean, std = (torch.lerp(x.detach(), x, weights.kl_posterior_share) for x in (means, stds))
         kl = kl_divergence(Normal(mean, std, False), self.normal(self.prior(beliefs))).sum(-1)
         losses = {
-            "observation": weights.image * squared_error / (length * batch),
+            "observation": error / (length * batch),
             "reward": weights.reward * functional.mse_loss(self.reward(features)[..., 0], rewards),
             "kl": weights.kl * functional.relu(kl - weights.free_nats).mean(),
         }
@@ -254,10 +259,7 @@ def _convolutions(features: int, depth: int) -> tuple[nn.Sequential, nn.Sequenti
 
 
 def from_jaxwm(params: Mapping[str, Any]) -> dict[str, Tensor]:
-    """A `state_dict` from jaxwm's parameters, or from gradients of the same shape.
-
-    Dense coders then take images channels-last, as jaxwm does.
-    """
+    """A `state_dict` from jaxwm's parameters, or from gradients of the same shape."""
     rssm, encoder, decoder = (
         params["rssm"],
         params["encoder"]["image0"],
@@ -284,6 +286,11 @@ def from_jaxwm(params: Mapping[str, Any]) -> dict[str, Tensor]:
         first = int(name == "encoder")  # After the flattening.
         dense |= {f"{name}.{first + 2 * i}": network[x] for i, x in enumerate(sorted(network))}
     layers = {name: (layer["kernel"].T, layer["bias"]) for name, layer in dense.items()}
+    if is_dense:  # Their pixels are channels-last too.
+        (inner, bias), last = layers["encoder.1"], f"decoder.{2 * len(decoder['dense']) - 2}"
+        order = np.arange(inner.shape[1]).reshape(-1, 3).T.ravel()
+        layers["encoder.1"] = inner[:, order], bias
+        layers[last] = layers[last][0][order], layers[last][1][order]
     for i in range(0 if is_dense else 4):
         for name, network in ((f"encoder.{2 * i}", encoder), (f"decoder.{2 * i + 2}", decoder)):
             layers[name] = network[f"kernel{i}"].transpose(3, 2, 0, 1), network[f"bias{i}"]

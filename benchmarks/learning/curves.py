@@ -48,27 +48,6 @@ OFFLINE = {"steps": 0, "updates": 20_000, "eval_every": 5000, "checkpoint_every"
 # With cartpole-swingup, the six of PlaNet's paper.
 PLANET_TASKS = ("reacher-easy", "cheetah-run", "finger-spin", "ball_in_cup-catch", "walker-walk")
 FROM_STATE = {"env.observation": "state"}
-TWICE_AS_LONG = {"steps": 100_000, "agent.optimiser.decay_updates": 30_000}
-RARE_REWARDS = {
-    "env.action_repeat": 4,
-    "agent.model.reward_bins": 17,
-    "agent.model.reward_limit": 2.2,
-    "agent.loss.reward": 30.0,
-    "agent.loss.vector": 10.0,
-    "agent.loss.overshooting_distance": 3,
-    "agent.loss.overshooting_reward": 30.0,
-    "agent.planner.horizon": 6,
-    "agent.planner.iterations": 3,
-    "agent.planner.candidates": 128,
-    "agent.planner.noise_colour": 0.0,
-}
-PLANET_CHANGES: dict[str, dict[str, Any]] = {
-    "reacher-easy": {},
-    "cheetah-run": TWICE_AS_LONG,
-    "finger-spin": TWICE_AS_LONG | RARE_REWARDS,
-    "ball_in_cup-catch": TWICE_AS_LONG,
-    "walker-walk": TWICE_AS_LONG,
-}
 PLAYGROUND = {"env.name": "playground/CartpoleSwingup"}
 PIXELS = {"env.observation": "pixels"}
 BREAKOUT = {
@@ -118,9 +97,9 @@ BENCHMARKS = {
     "planet-cartpole-state": Benchmark("planet:cpu", FROM_STATE),
     **{
         f"planet-{task}": Benchmark(
-            "planet:cpu", FROM_STATE | {"env.name": f"dmc/{task}"} | changes, seeds=(0,)
+            "planet:cpu", FROM_STATE | {"env.name": f"dmc/{task}", "steps": 100_000}, seeds=(0,)
         )
-        for task, changes in PLANET_CHANGES.items()
+        for task in ("cartpole-swingup", *PLANET_TASKS)
     },
     "planet-cheetah-run-short": Benchmark(
         "planet:cpu", FROM_STATE | {"env.name": "dmc/cheetah-run"}, seeds=(0,)

@@ -18,7 +18,9 @@ from jaxwm.aliases import PyTree
 from jaxwm.backend.control_flow import spread
 from jaxwm.errors import UserError
 from jaxwm.nn.distributions import as_gumbel
-from jaxwm.settings import Batch, NonNegative, Range, Several
+from jaxwm.settings import Batch, Needs, NonNegative, Range, Several
+
+_IF_CONTINUOUS = Needs("spec.action.low", "the actions are discrete")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,8 @@ class CEMConfig:
     warm_start: bool = False
     # The planner's noise has power 1 / frequency ** this over time: 0 is white, 2 a random walk.
     noise_colour: NonNegative = 0.0
+    # Multiplies the noise of the planner's first round. At 2, most of its actions lie on a bound.
+    noise_scale: Annotated[float, Range(1e-3, 1e3), _IF_CONTINUOUS] = 1.0
 
     def check(self) -> None:
         """Refuses counts that contradict each other."""
@@ -55,9 +59,9 @@ class Continuous:
 
     first_std: float = 1.0
 
-    def start(self, guess: jax.Array) -> PyTree:
+    def start(self, guess: jax.Array, scale: float = 1.0) -> PyTree:
         """The first distribution, around `guess`, [H, A]. Zeros favour nothing."""
-        return guess, jnp.full_like(guess, self.first_std)
+        return guess, jnp.full_like(guess, scale * self.first_std)
 
     def sample(self, distribution: PyTree, noise: jax.Array) -> jax.Array:
         """Turns standard normal `noise`, [J, H, A], into actions."""
@@ -77,9 +81,9 @@ class Continuous:
 class Refining(Continuous):
     """For a warm start: some candidates stay very near the mean, and others stray far."""
 
-    def start(self, guess: jax.Array) -> PyTree:
+    def start(self, guess: jax.Array, scale: float = 1.0) -> PyTree:
         # A plan that has been moved on lacks its last action, so the one before is held.
-        return super().start(jnp.concatenate([guess[:-1], guess[-2:][:1]]))
+        return super().start(jnp.concatenate([guess[:-1], guess[-2:][:1]]), scale)
 
     def sample(self, distribution: PyTree, noise: jax.Array) -> jax.Array:
         scales = np.geomspace(0.1, 2, len(noise), dtype=np.float32)
@@ -92,7 +96,7 @@ class Categorical:
 
     counts: tuple[int, ...]
 
-    def start(self, guess: jax.Array) -> jax.Array:
+    def start(self, guess: jax.Array, scale: float = 1.0) -> jax.Array:
         return 1 + guess
 
     def sample(self, distribution: jax.Array, noise: jax.Array) -> jax.Array:
@@ -200,7 +204,7 @@ def _start(
     if config.warm_start:
         guess = guess.at[:-1].set(previous[1:])
     first_key, rounds_key = jax.random.split(key)
-    distribution = space.start(guess)
+    distribution = space.start(guess, config.noise_scale)
     noise = coloured_noise(first_key, (config.kept_elites, *guess.shape), config.noise_colour)
     kept = space.sample(distribution, noise)
     if config.warm_start:

@@ -66,7 +66,14 @@ _CHANGED = {
         "PTGOODConfig:agent.model.refit_period",
         "PTGOODConfig:agent.imagination.period",
     ),
-    4: ("replay.hindsight", "TDMPC2Config:agent", "TDMPC2Config:schedule.every"),
+    4: (
+        "replay.hindsight",
+        "TDMPC2Config:agent",
+        "TDMPC2Config:schedule.every",
+        "PlanetConfig:agent",
+        "PlanetConfig:schedule.batch_size",
+        "PlanetConfig:schedule.batch_length",
+    ),
 }
 
 # New keys whose default is not what jaxwm did before it had them, with the values that are.

@@ -77,7 +77,7 @@ def test_the_cpu_variant():
     noise = rng.normal(size=(2, 6, 1, 12)).astype(np.float32)
     gradients, metrics = jax.jit(jax.grad(agent.loss, has_aux=True))(params, batch, noise)
     assert_same_losses(
-        baseline, np.asarray(batch.observation["image"]), batch, noise, metrics, gradients
+        baseline, np.moveaxis(batch.observation["image"], -1, 2), batch, noise, metrics, gradients
     )
 
 

@@ -54,6 +54,19 @@ def test_the_search_gives_the_mean_after_the_last_refit_and_every_round_draws_af
     assert rounds[0][1] != rounds[1][1]
 
 
+@pytest.mark.parametrize(("scale", "share"), [(1.0, 0.317), (2.0, 0.617)])
+def test_the_noise_scale_sets_how_many_first_actions_lie_on_a_bound(scale, share):
+    rounds = []
+
+    def objective(candidates, _):
+        rounds.append(np.asarray(candidates))
+        return candidates.sum((1, 2))
+
+    config = cem.CEMConfig(horizon=4, iterations=1, candidates=2000, noise_scale=scale)
+    cem.search(objective, cem.Continuous(), ZEROS, KEY, config, cem.python_scan)
+    assert np.mean(abs(rounds[0]) == 1) == pytest.approx(share, abs=0.015)
+
+
 @pytest.mark.parametrize("penalty", [jnp.inf, jnp.nan, 1e6])
 def test_a_plan_is_never_the_forbidden_mean_of_allowed_ones(penalty):
     def objective(candidates, _):
