@@ -62,8 +62,9 @@ CPU = {
     "agent.planner.warm_start": True,
     "agent.planner.noise_colour": 1.0,
 }
-# Where there is no image, the time that frames would take goes into the dynamics.
-CPU_VECTORS = {
+# From state, these have more to model. The same settings make the cartpole and the reacher worse.
+BODIES = ("dmc/cheetah", "dmc/walker", "dmc/finger")
+CPU_BODY = {
     "schedule.batch_size": 32,
     "schedule.batch_length": 12,
     "agent.model.belief": 96,
@@ -144,10 +145,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def for_vectors(config: Config) -> dict[str, Any]:
-    """The `cpu` variant's settings where there is no image."""
+def for_bodies(config: Config) -> dict[str, Any]:
+    """The `cpu` variant's settings for the `BODIES`."""
     overshooting = OVERSHOOTING if config.agent.loss.overshooting_distance else {}
-    return CPU_VECTORS | overshooting | ({} if config.scaling.rewards is False else REWARD_BINS)
+    return CPU_BODY | overshooting | ({} if config.scaling.rewards is False else REWARD_BINS)
 
 
 def get_config(variant: str = "") -> Config:
@@ -172,10 +173,10 @@ def get_config(variant: str = "") -> Config:
                 "env.rendering": "fast" if env.family == "dmc" else "standard",
                 "agent.optimiser.decay_updates": config.updates + rounds * config.schedule.updates,
             }
+            if env.observation == "state" and env.name.startswith(BODIES):
+                defaults |= for_bodies(config)
         if variant == "cpu":
-            has_frames = env.renders_observations or env.has_images
             defaults["agent.loss.blurred_side"] = 8
-            defaults |= {} if has_frames else for_vectors(config)
         elif variant == "convolutional":
             # A cart and a pole need few pixels, and learn sooner for the wider blur.
             defaults["agent.loss.blurred_side"] = 10 if env.domain == "cartpole" else 16

@@ -143,13 +143,12 @@ def test_a_warm_start_keeps_the_kind_of_latent_and_of_bins_that_tdmpc2_had(tmp_p
     assert agent.loss.consistency == 20
 
 
-def test_a_warm_start_keeps_the_sizes_that_planet_had_for_vectors(tmp_path):
-    source = FIXTURES / "release-0.1.0/agents/planet-gymnasium/run"
-    stored = json.loads((source / "config.json").read_text())["agent"]["model"]
-    changes = {"env.name": "gym/InvertedPendulum-v5", "env.observation": "state"}
-    config = jaxwm.load_config("planet:cpu", changes | {"warm_start.path": source})
-    model = resuming.settle(tmp_path, config)[0].agent.model
-    assert (model.belief, model.activation, model.reward_bins) == (stored["belief"], "elu", None)
+def test_a_warm_start_keeps_the_activation_and_the_reward_head_that_planet_had(tmp_path):
+    source = {"warm_start.path": FIXTURES / "release-0.1.0/agents/planet-gymnasium/run"}
+    walker = {"env.name": "dmc/walker-walk", "env.observation": "state"}
+    configs = (jaxwm.load_config("planet:cpu", walker | x) for x in ({}, source))
+    models = [resuming.settle(tmp_path, x)[0].agent.model for x in configs]
+    assert [(x.activation, x.reward_bins) for x in models] == [("silu", 17), ("elu", None)]
 
 
 @pytest.mark.parametrize("preset", in_releases("configs/*.py"))

@@ -99,8 +99,12 @@ BENCHMARKS = {
         f"planet-{task}": Benchmark(
             "planet:cpu", FROM_STATE | {"env.name": f"dmc/{task}", "steps": 100_000}, seeds=(0,)
         )
-        for task in ("cartpole-swingup", *PLANET_TASKS)
+        for task in PLANET_TASKS
+        if task != "reacher-easy"
     },
+    "planet-reacher-easy": Benchmark(
+        "planet:cpu", FROM_STATE | {"env.name": "dmc/reacher-easy"}, seeds=(0,)
+    ),
     "planet-cheetah-run-short": Benchmark(
         "planet:cpu", FROM_STATE | {"env.name": "dmc/cheetah-run"}, seeds=(0,)
     ),

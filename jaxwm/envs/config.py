@@ -160,8 +160,8 @@ class EnvConfig:
     # The time limit that the environment keeps itself, or 0 for none. Small variants derive their
     # discount and budget from it. By default, a factory or a gym/ task is asked when a run starts.
     episode_steps: Natural | None = None
-    # Whether the environment's own observation has an image, for `planet:cpu` and `tdmpc2:cpu` to
-    # choose their settings. By default, a run looks when it starts.
+    # Whether the environment's own observation has an image, for `tdmpc2:cpu` to choose its
+    # settings. By default, a run looks when it starts.
     has_images: Annotated[bool | None, _UNLESS_RENDERED] = None
     # The entries of an observation that are used, as names or patterns. By default, all.
     observation_keys: tuple[str, ...] = ()

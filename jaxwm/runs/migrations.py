@@ -71,8 +71,6 @@ _CHANGED = {
         "TDMPC2Config:agent",
         "TDMPC2Config:schedule.every",
         "PlanetConfig:agent",
-        "PlanetConfig:schedule.batch_size",
-        "PlanetConfig:schedule.batch_length",
     ),
 }
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from operator import attrgetter
 from typing import Annotated, ClassVar, NamedTuple
 
 import chex
@@ -132,22 +131,16 @@ class PlanetConfig(AgentConfig):
 
     def weight_settings(self, spec: Spec) -> dict[str, Settings]:
         def of(*keys: str) -> Settings:
-            return {
-                f"agent.model.{key}": attrgetter(key)(self.model) for key in ("activation", *keys)
-            }
+            return {f"agent.model.{key}": getattr(self.model, key) for key in ("activation", *keys)}
 
-        if spec.images:
-            coder = of("normalise", "image_bits", "image_side")
-        else:
-            coder = of("normalise", "coder.hidden", "coder.embedding")
+        coder = of("normalise", "image_bits", "image_side") if spec.images else of("normalise")
         if spec.images and self.model.coder.images == "convolutional":
             encoder = coder | {"agent.model.coder.keep_edges": self.model.coder.keep_edges}
         else:
             encoder = coder
         reward = of("reward_bins", "reward_limit") if self.model.reward_bins else of("reward_bins")
         heads = {"reward": reward, "continuation": of()}
-        rssm = of("min_std", "belief", "state", "hidden")
-        return {"encoder": encoder, "decoder": coder, "rssm": rssm, **heads}
+        return {"encoder": encoder, "decoder": coder, "rssm": of("min_std"), **heads}
 
 
 class PlaNetState(TrainState):
