@@ -77,7 +77,7 @@ CPU_BODY = {
     "agent.loss.free_nats": 0.0,
     "agent.loss.overshooting_distance": 3,
     "agent.optimiser.learning_rate": 3e-3,
-    # Gentle actions never find a reward that takes force, such as a spinning finger's.
+    # Gentle actions rarely find a reward that takes force, such as a spinning finger's.
     "agent.exploration": 0.5,
     "agent.planner.noise_scale": 2.0,
     "agent.planner.noise_colour": 0.5,
