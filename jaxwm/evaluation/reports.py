@@ -15,7 +15,8 @@ from jaxwm.data.rows import Rows
 from jaxwm.evaluation.evaluator import Episode, Evaluator
 from jaxwm.reporting import figures, videos
 from jaxwm.reporting.console import optional
-from jaxwm.runs.config import Config, ReportConfig
+from jaxwm.runs.config import Config
+from jaxwm.runs.sections import ReportConfig
 
 
 class Reports:

@@ -33,8 +33,9 @@ from jaxwm.inference.actor import Actor, RandomActor
 from jaxwm.integers import round_up
 from jaxwm.reporting import figures
 from jaxwm.runs import random_streams, run_folder
-from jaxwm.runs.config import Config, Context
+from jaxwm.runs.config import Config
 from jaxwm.runs.random_streams import Purpose
+from jaxwm.runs.sections import Context
 from jaxwm.runs.weights import TASKS_FILE, Weights, read_weights
 
 if TYPE_CHECKING:

@@ -17,93 +17,29 @@ from jaxwm.aliases import Json, Settings
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.replay import ReplayConfig
 from jaxwm.data.rows import Rows
-from jaxwm.envs.config import EnvConfig, GoalConfig, game_defaults
+from jaxwm.envs.config import EnvConfig, game_defaults
 from jaxwm.envs.spec import Spec
 from jaxwm.errors import UserError, unknown
 from jaxwm.imports import import_object
 from jaxwm.runs import migrations
+from jaxwm.runs.arrangement import Arrangement
+from jaxwm.runs.sections import EvaluationConfig, ReportConfig, WarmStartConfig
 from jaxwm.settings import (
-    FOR_COLLECTING,
-    FOR_META_RL,
     PATH,
     RESUMABLE,
-    Batch,
     Count,
-    Environments,
     Natural,
-    Needs,
     Range,
     Updates,
 )
 
 log = logging.getLogger(__name__)
 
-# One of these means nothing without the other: 100 updates every 1,000 steps, or 1 every 10.
-_UPDATE_RATE = frozenset({"schedule.every", "schedule.updates"})
-
-
-@dataclasses.dataclass(frozen=True)
-class Arrangement:
-    """The keys that a preset's `accelerator` variant changes, with their values either way."""
-
-    paper: Settings = dataclasses.field(default_factory=dict)
-    accelerator: Settings = dataclasses.field(default_factory=dict)
-    # Whether the accelerator's values hold. Until the devices or a stored run decide, it is None.
-    choice: bool | None = None
-    set_by_hand: frozenset[str] = frozenset()
-
-    @classmethod
-    def between(cls, paper: Settings, accelerator: Settings) -> Self:
-        """From all the settings of both. `device` is left out, so that a run resumes on a CPU."""
-        keys = [key for key in paper if paper[key] != accelerator[key] and key != "device"]
-        return cls({key: paper[key] for key in keys}, {key: accelerator[key] for key in keys})
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the devices have yet to decide between the two."""
-        return bool(self.accelerator) and self.choice is None
-
-    @property
-    def has_own_rate(self) -> bool:
-        """Whether the rate of updates was set by hand, and so must not be spread otherwise."""
-        return bool(self.set_by_hand & _UPDATE_RATE)
-
-    def leaving(self, keys: Iterable[str]) -> Self:
-        """A copy that gives no value to these keys."""
-        return dataclasses.replace(self, set_by_hand=self.set_by_hand.union(keys))
-
-    def values(self, for_accelerator: bool, env: EnvConfig) -> Settings:
-        """The value of each key that has not been set by hand."""
-        as_in_paper = set(_UPDATE_RATE) if self.has_own_rate else set()
-        if env.workers is False:  # Overlap needs worker processes.
-            as_in_paper.add("schedule.overlap")
-        return {
-            key: self.accelerator[key] if for_accelerator and key not in as_in_paper else value
-            for key, value in self.paper.items()
-            if key not in self.set_by_hand
-        }
-
-    def note(self, current: Settings) -> str | None:
-        """Tells the user which of the `current` values the accelerator has changed, if any."""
-        taken = [
-            f"{key}={current[key]}"
-            for key, value in self.paper.items()
-            if key not in self.set_by_hand and current[key] != value
-        ]
-        if not taken:
-            return None
-        listed = ", ".join(taken)
-        return f"Arranged for a GPU or TPU: {listed}. The `paper` variant keeps the paper's values."
-
-
 Changes = Mapping[str, Any]  # New values, by dotted key.
-Context = Literal["offline", "policy", "random", "mismatched"]
 
 # A default may depend on another, as a decay does on a period that follows the action repeat.
 _MAX_DEFAULTS_DEPTH = 10
 _BUDGETS = "steps", "updates"
-_IF_PLAYED = Needs("plays_policies", "evaluation.contexts lacks policy")
-_WITHOUT_ENV = Needs("run.env.exists", "the run is scored in its environment", one_of=(False,))
 # With no environment: the budget of a preset that has none for a dataset, and the held-out share.
 _UPDATES_WITHOUT_ENV = 3000
 _HOLDOUT = 0.2
@@ -114,98 +50,6 @@ _KEPT_WITHOUT_ENV = (
 )  # fmt: skip
 # Makes a field that is not a setting.
 _hidden = functools.partial(dataclasses.field, compare=False, repr=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class EvaluationConfig:
-    """How the policy is scored, without exploration, during training."""
-
-    # Episodes in an evaluation. For meta-RL, in each task.
-    episodes: Batch = 10
-    # Environments that run evaluation episodes side by side.
-    envs: Environments = 1
-    # Cuts off an evaluation episode after this many simulator steps.
-    max_steps: Count = 100_000
-    # For meta-RL, where contexts come from. The first gives `eval/return`, on held-out tasks.
-    contexts: Annotated[tuple[Context, ...], FOR_META_RL] = ("offline",)
-    # Run folders or exports, or patterns for them, that gather `policy` contexts.
-    policies: Annotated[tuple[str, ...], FOR_META_RL, _IF_PLAYED] = ()
-    # Where predictions on data are scored: the rows that a model reads before it runs free. By
-    # default 50, or a quarter of a short episode.
-    context: Annotated[Batch | None, _WITHOUT_ENV] = None
-    goals: Annotated[GoalConfig, Needs("agent.takes_goals", "this agent takes none")] = GoalConfig()
-
-    @property
-    def plays_policies(self) -> bool:
-        """Whether other policies gather some of the contexts."""
-        return "policy" in self.contexts
-
-    def check(self) -> None:
-        """Refuses to evaluate with no context."""
-        if not self.contexts or len(set(self.contexts)) < len(self.contexts):
-            raise UserError("evaluation.contexts must name one or more different kinds")
-
-
-@dataclasses.dataclass(frozen=True)
-class ReportConfig:
-    """What a person looks at. None of it changes what is learned."""
-
-    # Evaluation episodes shown beside the model's predictions. 0 turns these pictures off.
-    episodes: Natural = 5
-    # Observations that the model sees before it predicts open loop.
-    context: Batch = 5
-    # Decisions after which the plan video makes its plan. Short episodes lower it.
-    plan_step: Natural = 120
-    # Also saves every frame of the evaluation video as a PNG file.
-    frames: bool = False
-    # Evaluation episodes that are filmed during training.
-    videos: Natural = 0
-    # Writes the step, return, rewards and info under each frame of an episode's video.
-    captions: bool = True
-    # The newest evaluations whose pictures are kept.
-    keep: Count = 10
-    # Shows the first training environment in a window.
-    live: Annotated[bool, FOR_COLLECTING] = False
-    # Writes a JAX trace of the last phase's first seconds into the run folder. Also `--profile`.
-    profile: bool = False
-    # Writes report.html after each evaluation.
-    page: bool = True
-    # Says what is wrong with a run that does not learn. It plays one evaluation at random.
-    diagnose: bool = True
-    # Writes TensorBoard events.
-    tensorboard: bool = True
-    # Logs to this Weights & Biases project.
-    wandb_project: str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class WarmStartConfig:
-    """Starts a new run from other weights. A run that has a checkpoint resumes from that."""
-
-    # The run folder or export whose weights a new run starts from.
-    path: Annotated[str | None, PATH] = None
-    # The parts that a warm start takes, such as encoder,rssm. By default, all the weights.
-    components: tuple[str, ...] = ()
-    # Further components, each from a run of its own, as in `warm_start.parts.model=runs/first`.
-    parts: dict[str, Json] = dataclasses.field(default_factory=dict)
-    # Imports the agent that a source names, even if somebody else made it. That can run any code.
-    trust: Annotated[bool, RESUMABLE, Needs("has_sources", "there is no warm start")] = False
-
-    @property
-    def has_sources(self) -> bool:
-        """Whether there is anything to start from."""
-        return bool(self.path or self.parts)
-
-    def check(self) -> None:
-        """Refuses components with nowhere to take them from."""
-        if self.components and not self.path:
-            raise UserError("warm_start.components needs warm_start.path")
-
-    def sources(self) -> list[tuple[str, tuple[str, ...]]]:
-        """Each path with its components, where none means all. Later ones win."""
-        whole = [(self.path, self.components)] if self.path else []
-        paths = dict.fromkeys(map(str, self.parts.values()))
-        return whole + [(p, tuple(k for k, x in self.parts.items() if str(x) == p)) for p in paths]
 
 
 class SourceFile(NamedTuple):

@@ -10,8 +10,9 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 import jaxwm
 from jaxwm import UserError
 from jaxwm.data import rows
+from jaxwm.data.agreement import Agreement
 from jaxwm.data.config import DatasetConfig
-from jaxwm.data.dataset import Agreement, Dataset
+from jaxwm.data.dataset import Dataset
 from jaxwm.data.draws import Draw, Sources
 from jaxwm.data.formats import native
 from jaxwm.data.recording import Contents, Task
