@@ -273,13 +273,26 @@ def plot(bench: Bench, runs: int) -> Sides:
     return ours, _python("import matplotlib.figure")
 
 
+def _write_apart(write: Callable[..., None], *arguments: object) -> None:
+    """In a process of its own, so that writing does not count towards the peak."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(write, *arguments).result()
+
+
 def read(kind: str, bench: Bench, steps: int) -> Sides:
     """A dataset of this many steps."""
-    # In a process of its own, so that writing does not count towards the peak.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(datasets.write, kind, bench.scratch, steps).result()
+    _write_apart(datasets.write, kind, bench.scratch, steps)
     ours = functools.partial(seconds, lambda: datasets.read(kind, bench.scratch))
     return ours, functools.partial(seconds, lambda: datasets.read_raw(bench.scratch))
+
+
+def read_frames(kind: str, bench: Bench, count: int) -> Sides:
+    """A dataset of this many large frames, which are shrunk."""
+    from benchmarks.speed import frames
+
+    _write_apart(frames.write, kind, bench.scratch, count)
+    ours = functools.partial(seconds, lambda: frames.read(bench.scratch))
+    return ours, functools.partial(seconds, lambda: frames.read_raw(bench.scratch))
 
 
 def read_table(suffix: str, bench: Bench, rows: int) -> Sides:
@@ -360,6 +373,10 @@ CASES = {
             "its raw arrays",
         )
         for kind in datasets.WRITERS
+    },
+    **{
+        f"read_{kind}": Case(functools.partial(read_frames, kind), (1000, 10_000), "decompressing")
+        for kind in ("stable_worldmodel", "ogbench", "lerobot")
     },
     **{
         f"read_{suffix}": Case(

@@ -1,5 +1,6 @@
 """A dataset in any format that jaxwm reads, checked and converted piece by piece."""
 
+import collections
 import dataclasses
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -24,6 +25,8 @@ from jaxwm.errors import UserError
 _LARGEST = np.finfo(np.float32).max
 # A step is suspicious if its state moves this many times as far as in 19 of 20 steps near it.
 _JUMP_FACTOR = 10
+# `own_spec` keeps data of up to this size for `blocks`, which then need not decode it again.
+_KEPT_BYTES = 2**30
 
 
 class Dataset:
@@ -109,8 +112,13 @@ class Dataset:
         if contents.spec:
             return contents.spec
         lows, highs, observed = [], [], {}
+        kept, size = collections.deque[Recording](), 0
         for recording in self._recordings():
             rows = recording.rows
+            size += sum(x.nbytes for x in (rows.action, *rows.observation.values()))
+            kept.append(recording)
+            if size > _KEPT_BYTES:
+                kept.clear()
             taken = rows.action.reshape(len(rows.action), -1)[~rows.is_first]
             lows += [taken.min(0)] if len(taken) else []
             highs += [taken.max(0)] if len(taken) else []
@@ -126,7 +134,9 @@ class Dataset:
         if len(entries) == 1:  # A lone array is given and returned bare.
             entries = (dataclasses.replace(entries[0], path=()),)
         of_data = {"columns": contents.columns, "has_rewards": self._has_rewards}
-        if not isinstance(contents.parts, list):  # Those can be read only once.
+        if kept and not self.faults:  # Faults are counted where they are met.
+            self._contents = contents._replace(parts=(kept.popleft for _ in range(len(kept))))
+        elif not isinstance(contents.parts, list):  # Those can be read only once.
             self._contents = detection.read(self.path, self._config, self._horizon)
         self._start_counting()
         return dataclasses.replace(spec, entries=entries, **of_data)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from unittest import mock
 
 import duckdb
 import h5py
@@ -14,7 +15,7 @@ from jaxwm.data import rows, stored
 from jaxwm.data.config import DatasetConfig
 from jaxwm.data.dataset import Dataset
 from jaxwm.data.draws import Draw, Sources
-from jaxwm.data.formats import native
+from jaxwm.data.formats import native, stable_worldmodel
 from jaxwm.data.replay import Replay
 from jaxwm.data.selection import Selection
 from jaxwm.envs.config import EnvConfig
@@ -61,6 +62,15 @@ def test_stable_worldmodels_hdf5(tmp_path):
     for offsets in (0, 6), (0, 4), (-1, 5):
         with pytest.raises(UserError, match="do not divide its 12 rows"):
             read(write_hdf5(path, offsets))
+
+
+@pytest.mark.parametrize(("kept_bytes", "reads"), [(2**30, 2), (1500, 4)])
+def test_frames_are_decoded_once_unless_they_are_too_many(tmp_path, monkeypatch, kept_bytes, reads):
+    monkeypatch.setattr("jaxwm.data.dataset._KEPT_BYTES", kept_bytes)
+    episode = mock.Mock(wraps=stable_worldmodel._episode)
+    monkeypatch.setattr(stable_worldmodel, "_episode", episode)
+    assert_aligned(*read(write_hdf5(tmp_path / "rooms.h5")))
+    assert episode.call_count == reads
 
 
 def test_blosc_is_read_by_a_fresh_process(tmp_path):
