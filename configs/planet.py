@@ -62,9 +62,8 @@ CPU = {
     "agent.planner.warm_start": True,
     "agent.planner.noise_colour": 1.0,
 }
-# From state, these have more to model. The same settings make the cartpole and the reacher worse.
-BODIES = ("dmc/cheetah", "dmc/walker", "dmc/finger")
-CPU_BODY = {
+# With no frames to draw, the same time pays for a wider model.
+CPU_VECTORS = {
     "schedule.batch_size": 32,
     "schedule.batch_length": 12,
     "agent.model.belief": 96,
@@ -73,8 +72,7 @@ CPU_BODY = {
     "agent.model.activation": "silu",
     "agent.model.coder.embedding": 96,
     "agent.model.coder.hidden": (128,),
-    "agent.loss.reward": 30.0,
-    "agent.loss.free_nats": 0.0,
+    "agent.loss.reward": 10.0,
     "agent.loss.overshooting_distance": 3,
     "agent.optimiser.learning_rate": 3e-3,
     # Gentle actions rarely find a reward that takes force, such as a spinning finger's.
@@ -85,7 +83,7 @@ CPU_BODY = {
     "agent.planner.iterations": 3,
     "agent.planner.candidates": 96,
 }
-OVERSHOOTING = {"agent.loss.overshooting_kl": 1.0, "agent.loss.overshooting_reward": 30.0}
+OVERSHOOTING = {"agent.loss.overshooting_reward": 10.0}
 # They reach to 8, so they are for scaled rewards.
 REWARD_BINS = {"agent.model.reward_bins": 17, "agent.model.reward_limit": 2.2}
 
@@ -145,10 +143,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def for_bodies(config: Config) -> dict[str, Any]:
-    """The `cpu` variant's settings for the `BODIES`."""
+def for_vectors(config: Config) -> dict[str, Any]:
+    """The `cpu` variant's settings where there is no image."""
     overshooting = OVERSHOOTING if config.agent.loss.overshooting_distance else {}
-    return CPU_BODY | overshooting | ({} if config.scaling.rewards is False else REWARD_BINS)
+    return CPU_VECTORS | overshooting | ({} if config.scaling.rewards is False else REWARD_BINS)
 
 
 def get_config(variant: str = "") -> Config:
@@ -173,10 +171,10 @@ def get_config(variant: str = "") -> Config:
                 "env.rendering": "fast" if env.family == "dmc" else "standard",
                 "agent.optimiser.decay_updates": config.updates + rounds * config.schedule.updates,
             }
-            if env.observation == "state" and env.name.startswith(BODIES):
-                defaults |= for_bodies(config)
         if variant == "cpu":
             defaults["agent.loss.blurred_side"] = 8
+            if not (env.renders_observations or env.has_images):
+                defaults |= for_vectors(config)
         elif variant == "convolutional":
             # A cart and a pole need few pixels, and learn sooner for the wider blur.
             defaults["agent.loss.blurred_side"] = 10 if env.domain == "cartpole" else 16

@@ -69,6 +69,9 @@ DQN_FOR_MINATAR = {
     "agent.critic.target_rate": 0.01,
     "agent.critic.optimiser.learning_rate": 5e-4,
 }
+# All three kinds of distraction. Reconstruction's returns on seed 100 chose this level and budget.
+MEDIUM = {"env.distraction.difficulty": "medium", "steps": 100_000, "eval_every": 25_000}
+HUMANOID = {"env.name": "dmc/humanoid-walk", "steps": 500_000, "eval_every": 50_000}
 BOARD = {"env.name": "benchmarks.learning.board:Board", "evaluation.episodes": 100}
 BOARDS = {"blank": BOARD, "cluttered": BOARD | {"env.options.clutter": 0.1}}
 BOARD_STEPS = {"dqn": 2000, "ppo": 8192, "planet": 8000}
@@ -123,6 +126,10 @@ BENCHMARKS = {
         f"tdmpc2-{task.lower()}": Benchmark("tdmpc2:cpu", {"env.name": f"gym/{task}-v5"} | OFTEN)
         for task in ("Hopper", "Walker2d", "HalfCheetah")
     },
+    "tdmpc2-humanoid-walk": Benchmark("tdmpc2:cpu", HUMANOID, seeds=(0,)),
+    "tdmpc2-humanoid-walk-following": Benchmark(
+        "tdmpc2:cpu", HUMANOID | {"agent.prior.follow_planner": 1.0}, seeds=(0,)
+    ),
     "tdmpc2-finger-spin-pixels": Benchmark(
         "tdmpc2:cpu",
         {"env.name": "dmc/finger-spin", "env.observation": "pixels", "steps": 50_000},
@@ -148,6 +155,10 @@ BENCHMARKS = {
         for x in ("core", "rad")
     },
     **{f"{name}-distracted": Benchmark(f"{name}:distracted") for name in ("core", "recon", "rad")},
+    **{
+        f"{name}-medium": Benchmark(f"{name}:distracted", MEDIUM | changes)
+        for name, changes in {"core": {}, "recon": {"agent.loss.pixels": 20.0}, "rad": {}}.items()
+    },
     "core-undistracted": Benchmark(
         "core:distracted", {"env.distraction.difficulty": "none"}, seeds=(0,)
     ),

@@ -15,7 +15,7 @@ from typing import Any
 
 import jaxwm
 from benchmarks.learning import plants
-from benchmarks.learning.curves import write_table
+from benchmarks.learning.curves import replace_rows
 from jaxwm import machine
 from jaxwm.aliases import Settings
 from jaxwm.runs import random_streams, status
@@ -118,7 +118,7 @@ def broken(runs: Path) -> None:
 
 
 def main() -> None:
-    """Runs one part, and writes the table of all its runs so far."""
+    """Runs one part, and replaces the rows of its runs in the table."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("part", choices=("online", "offline", "broken"))
     parser.add_argument("--plants", nargs="+", choices=plants.PLANTS, default=list(plants.PLANTS))
@@ -136,7 +136,8 @@ def main() -> None:
         for plant in options.plants:
             (online if options.part == "online" else offline)(plant, options.agents, runs)
     rows = [json.loads(path.read_text()) for path in sorted(runs.glob(f"*/{RESULT}"))]
-    write_table(f"units-{options.part}", rows[0], [row.values() for row in rows])
+    header, values = list(rows[0]), [list(row.values()) for row in rows]
+    replace_rows(f"units-{options.part}", header, values, key_columns=header.index("seed") + 1)
 
 
 if __name__ == "__main__":

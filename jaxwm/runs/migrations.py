@@ -71,6 +71,8 @@ _CHANGED = {
         "TDMPC2Config:agent",
         "TDMPC2Config:schedule.every",
         "PlanetConfig:agent",
+        "PlanetConfig:schedule.batch_size",
+        "PlanetConfig:schedule.batch_length",
     ),
 }
 

@@ -47,9 +47,10 @@ def test_task_defaults_follow_the_task_unless_set_by_hand():
     assert jaxwm.load_config("planet:cpu", {"env.name": "gym/Hopper-v5"}).agent.model.continuation
 
 
-def test_planets_cpu_variant_has_the_same_agent_for_the_frames_of_every_task():
+@pytest.mark.parametrize("observation", ["pixels", "state"])
+def test_planets_cpu_variant_has_the_same_agent_for_every_task(observation):
     tasks = "cartpole-swingup", "cheetah-run", "finger-spin", "reacher-easy", "walker-walk"
-    changes = [{"env.name": f"dmc/{x}"} for x in tasks]
+    changes = [{"env.name": f"dmc/{x}", "env.observation": observation} for x in tasks]
     assert len({jaxwm.load_config("planet:cpu", x).agent for x in changes}) == 1
 
 
@@ -57,7 +58,7 @@ def test_planets_overshooting_is_turned_off_by_its_distance_alone():
     walker = {"env.name": "dmc/walker-walk", "env.observation": "state"}
     config = jaxwm.load_config("planet:cpu", walker)
     without = config.override({"agent.loss.overshooting_distance": 0})
-    assert [x.agent.loss.overshooting_kl for x in (config, without)] == [1, 0]
+    assert [x.agent.loss.overshooting_reward for x in (config, without)] == [10, 0]
 
 
 def test_a_users_file_builds_on_a_preset_however_it_was_saved(tmp_path):

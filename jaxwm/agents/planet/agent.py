@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from typing import Annotated, ClassVar, NamedTuple
 
 import chex
@@ -131,16 +132,19 @@ class PlanetConfig(AgentConfig):
 
     def weight_settings(self, spec: Spec) -> dict[str, Settings]:
         def of(*keys: str) -> Settings:
-            return {f"agent.model.{key}": getattr(self.model, key) for key in ("activation", *keys)}
+            names = "activation", *keys
+            return {f"agent.model.{x}": operator.attrgetter(x)(self.model) for x in names}
 
-        coder = of("normalise", "image_bits", "image_side") if spec.images else of("normalise")
-        if spec.images and self.model.coder.images == "convolutional":
-            encoder = coder | {"agent.model.coder.keep_edges": self.model.coder.keep_edges}
+        if spec.images:
+            coder = of("normalise", "image_bits", "image_side")
         else:
-            encoder = coder
+            coder = of("normalise", "coder.hidden", "coder.embedding")
+        is_convolutional = spec.images and self.model.coder.images == "convolutional"
+        encoder = coder | of("coder.keep_edges") if is_convolutional else coder
         reward = of("reward_bins", "reward_limit") if self.model.reward_bins else of("reward_bins")
+        rssm = of("min_std", "belief", "state", "hidden")
         heads = {"reward": reward, "continuation": of()}
-        return {"encoder": encoder, "decoder": coder, "rssm": of("min_std"), **heads}
+        return {"encoder": encoder, "decoder": coder, "rssm": rssm, **heads}
 
 
 class PlaNetState(TrainState):
