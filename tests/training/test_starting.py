@@ -74,7 +74,8 @@ def test_a_warm_start_takes_the_chosen_components_and_says_so(tmp_path, capsys):
         ("run", {"warm_start__components": "encodr"}, "did you mean 'encoder'"),
         ("export", {"warm_start__components": "decoder"}, "unknown component"),
         ("run", {"agent__model__min_std": 0.5}, "would act differently: agent.model.min_std"),
-        ("run", {"agent__model__belief": 5}, "has shape"),
+        ("run", {"agent__model__belief": 5}, "agent.model.belief is 4 there and 5 here"),
+        ("run", {"agent__model__head": (5,)}, "has shape"),
         ("nowhere", {}, "neither a run folder nor an export"),
     ],
 )
