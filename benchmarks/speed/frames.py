@@ -49,6 +49,11 @@ def _ffmpeg(*arguments: object, frames: bytes | None = None) -> None:
     subprocess.run(command, input=frames, check=True)
 
 
+def _parquet(folder: Path, columns: str, rows: int) -> None:
+    """`columns` are SQL, in which `n` is the row's number."""
+    duckdb.sql(f"COPY (SELECT {columns} FROM range({rows}) t(n)) TO '{folder}/0.parquet'")
+
+
 def _stable_worldmodel(folder: Path, actions: np.ndarray) -> None:
     episode, starts = _episode(224), np.arange(0, len(actions), LENGTH)
     shape = len(actions), *episode.shape[1:]
@@ -77,11 +82,10 @@ def _lerobot(folder: Path, actions: np.ndarray) -> None:
     _ffmpeg("-stream_loop", count // LENGTH - 1, "-i", one, "-c", "copy", video)
     one.unlink()
     steps = f'n // {LENGTH} episode_index, n % {LENGTH} frame_index, [random()] "action"'
-    duckdb.sql(f"SELECT {steps} FROM range({count}) t(n)").write_parquet(f"{folder}/data/0.parquet")
+    _parquet(folder / "data", steps, count)
     places = {"from_timestamp": f"n * {LENGTH / FPS}", "chunk_index": 0, "file_index": 0}
     columns = ", ".join(f'{x} "videos/top/{name}"' for name, x in places.items())
-    episodes = duckdb.sql(f"SELECT n episode_index, {columns} FROM range({count // LENGTH}) t(n)")
-    episodes.write_parquet(f"{folder}/meta/episodes/0.parquet")
+    _parquet(folder / "meta/episodes", f"n episode_index, {columns}", count // LENGTH)
     features = {"top": {"dtype": "video"}, "action": {"dtype": "float32"}}
     info = {"fps": FPS, "video_path": "videos/{video_key}.mp4", "features": features}
     (folder / "meta/info.json").write_text(json.dumps(info))
