@@ -138,11 +138,10 @@ def test_it_follows_the_task_open_loop_and_plans_for_the_reward_or_another_goal(
     env, latent = started(model, origin)
     assert played(env, model.plan(latent, horizon=5))[0][-1] + origin == pytest.approx(103, abs=1)
 
-    env, latent = started(model)
-    goal = env.place[0] - 1
     env, latent = started(model, origin)
-    plan = model.plan(latent, horizon=5, goal={"place": env.place - 1})
-    assert played(env, plan)[0][-1] + origin == pytest.approx(goal + origin, abs=0.4)
+    goal = env.place[0] - 1
+    plan = model.plan(latent, horizon=5, goal={"place": [goal - origin]})
+    assert played(env, plan)[0][-1] + origin == pytest.approx(goal, abs=0.4)
     env, latent = started(model)
 
     def cost(observations, actions):
