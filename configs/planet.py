@@ -62,7 +62,7 @@ CPU = {
     "agent.planner.warm_start": True,
     "agent.planner.noise_colour": 1.0,
 }
-# With no frames to draw, the same time pays for a wider model.
+# With no frames to draw, a wider model is still quick.
 CPU_VECTORS = {
     "schedule.batch_size": 32,
     "schedule.batch_length": 12,
