@@ -16,7 +16,7 @@ from benchmarks.learning.curves import replace_rows
 EPISODES = 100
 COLUMNS = "name", "seed", "offset", "success", "random_success", "minutes"
 REACH = {"env.name": "gym/FetchReach-v4", "steps": 10_000, "eval_every": 10_000}
-PUSH = {"env.name": "gym/FetchPush-v4", "steps": 500_000, "replay.capacity": 600_000}
+PUSH = {"env.name": "gym/FetchPush-v4", "steps": 300_000, "replay.capacity": 400_000}
 # A config, its changes, and the offsets of its goals if it is given those.
 BENCHMARKS: dict[str, tuple[str, dict[str, Any], tuple[int, ...]]] = {
     "lewm-two-rooms": ("lewm:cpu", {}, (25, 100)),

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxwm.data.hindsight import Hindsight, Judge
+from jaxwm.data.hindsight import CANDIDATES, Hindsight, Judge
 from jaxwm.data.replay import PADDING, BatchIndices, Replay
 from jaxwm.data.rows import Rows
 from jaxwm.data.selection import Selection, TaskLogs
@@ -79,7 +79,8 @@ class Draw:
     places. Two ranges therefore split even a growing replay once and for all.
 
     Of `windows` or `steps` from the replay, the share `hindsight` gets a goal that was reached in
-    the episode of its row `goal_from`, there or later.
+    the episode of its row `goal_from`, there or later. Such a draw also favours the episodes that
+    changed what they achieve.
 
     With a `stride`, `windows` from the dataset each lie in one episode, and their rows are that
     many steps apart. Each row's action then has all those since the row before, joined.
@@ -177,9 +178,10 @@ class Sources:
         self, draw: Draw, rngs: Sequence[np.random.Generator], fresh: Windows | None = None
     ) -> BatchIndices:
         """Where the rows of `draw` are in its store, [len(rngs), *shape(draw)], `fresh` first."""
-        indices = self._pick_rows(draw, rngs, fresh)
         if not (self._hindsight and draw.hindsight):
-            return indices
+            return self._pick_rows(draw, rngs, fresh)
+        many = self._pick_rows(dataclasses.replace(draw, size=CANDIDATES * draw.size), rngs, fresh)
+        indices = self._hindsight.favouring_moves(many, draw.size, draw.goal_from)
         return self._hindsight.with_goals(indices, draw.hindsight, draw.goal_from, rngs)
 
     def _pick_rows(

@@ -21,6 +21,10 @@ _ODD_SHARE, _ODD_STEPS = 0.1, 3
 _TOLERANCE = 1e-3
 # A row's key is its number plus this times its stream, so that one sorted array serves them all.
 _STREAM_SPAN = 2**46
+# The windows that are drawn for each that a batch gets.
+CANDIDATES = 8
+# An episode is idle if what it achieves has changed by less than this share of the way to its goal.
+_LEAST_MOVE = 0.1
 
 Judge = Callable[[GoalSteps], Verdicts]
 
@@ -35,13 +39,29 @@ class Hindsight:
         self._starts = np.zeros(0, np.int64)  # The keys of the rows that begin an episode.
         self._seen = np.zeros_like(replay.written)
 
+    def favouring_moves(self, candidates: BatchIndices, size: int, step: int) -> BatchIndices:
+        """The first `size` windows of [K, B, T], passing over most of those from idle episodes.
+
+        Where a robot seldom touches its object, nearly every new goal would be met from the start,
+        and teach nothing. The first quarter is taken as it comes, so that no episode goes unseen.
+        """
+        streams, numbers = self._replay.rows_at(candidates.slots[..., step])
+        first, last = self._episodes(streams, numbers)
+        start, end = (self._replay.column(_ACHIEVED, streams, x) for x in (first, last))
+        goal = self._replay.column(_DESIRED, streams, first)
+        moved, way = (np.linalg.norm(x - start, axis=-1) for x in (end, goal))
+        is_idle = moved < _LEAST_MOVE * way
+        is_idle[:, : size // 4] = False
+        chosen = np.argsort(is_idle, kind="stable")[:, :size, None]
+        return candidates.map(lambda x: np.take_along_axis(x, chosen, 1))
+
     def with_goals(
         self, indices: BatchIndices, share: float, step: int, rngs: Sequence[np.random.Generator]
     ) -> BatchIndices:
         """Gives a `share` of the windows, [K, B, T], a goal from their row `step` or later."""
         streams, numbers = self._replay.rows_at(indices.slots[..., step])
         draws = np.array([rng.random((2, numbers.shape[1])) for rng in rngs])
-        choices = self._episode_ends(streams, numbers) - numbers + 1
+        choices = self._episodes(streams, numbers)[1] - numbers + 1
         later = numbers + (draws[:, 0] * choices).astype(int)
         slots = self._replay.ending_at(streams, later, 1).slots
         goals = np.where(draws[:, 1, :, None] < share, slots, PADDING)
@@ -65,15 +85,16 @@ class Hindsight:
         arrays["is_terminal"][has_new] = verdicts.is_terminal & is_step
         return arrays
 
-    def _episode_ends(self, streams: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """The number of the last row so far in the episode of each of these rows."""
+    def _episodes(self, streams: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the last row that the replay has of the episode of each of these rows."""
         with self._lock:
             self._note_new_episodes()
             starts = self._starts
         origins = streams * _STREAM_SPAN
         places = np.searchsorted(starts, origins + numbers, side="right")
-        following = np.append(starts, np.iinfo(np.int64).max)[places] - origins
-        return np.minimum(following, self._replay.written[streams]) - 1
+        edges = np.concatenate([[0], starts, [np.iinfo(np.int64).max]])
+        first = np.maximum(edges[places] - origins, self._replay.oldest[streams])
+        return first, np.minimum(edges[places + 1] - origins, self._replay.written[streams]) - 1
 
     def _note_new_episodes(self) -> None:
         replay = self._replay

@@ -58,6 +58,24 @@ def test_a_goal_is_one_that_the_episode_went_on_to_reach(events, form):
         np.testing.assert_equal(batch.reward, -1.0 * (achieved != goal) * ~batch.is_first)
 
 
+@pytest.mark.parametrize(("kind", "length", "step"), [("steps", 2, -1), ("windows", 3, 1)])
+@pytest.mark.parametrize(("every", "share"), [(1, 1), (4, 0.81), (20, 0.4), (1000, 0)])
+def test_a_batch_favours_the_episodes_that_moved(every, share, kind, length, step):
+    """They get three quarters and their share of the last, or at most eight times their share."""
+    env = slider()
+    sources = Sources(replay := Replay(layout(env.spec()), 2000, 1), judge=env.judge_goals)
+    for episode in range(1, 201):
+        rows, moves = blank(replay.layout, 10), episode % every == 0
+        rows.observation["achieved_goal"][:, 0] = np.linspace(50, 52 if moves else 50.5, 10)
+        rows.observation["observation"][:] = moves
+        rows.observation["desired_goal"][:] = 40
+        rows.is_first[0], rows.reward[1:] = True, -1
+        replay.extend(0, rows)
+    draw = Draw(kind, 2000, length, hindsight=0.8, goal_from=step)
+    batch = sources.draw(draw, [np.random.default_rng(0)])
+    assert batch.observation["observation"][0, :, step].mean() == pytest.approx(share, abs=0.04)
+
+
 @pytest.mark.parametrize("takes_batches", [True, False])
 @pytest.mark.parametrize(
     ("name", "ends_at_goal", "expected"),
