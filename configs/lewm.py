@@ -41,6 +41,7 @@ CPU = {
     "agent.sigreg": 0.02,
     "agent.directions": 64,
     "agent.step_map": True,
+    "agent.inverse": 4.0,
     "agent.optimiser.learning_rate": 3e-3,
     "agent.planner.iterations": 6,
     "agent.planner.candidates": 128,

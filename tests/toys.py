@@ -10,6 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from jaxwm.envs.two_rooms import TwoRooms
+
 
 class PhysicsError(RuntimeError):
     pass
@@ -385,3 +387,19 @@ class EndingSlider(Slider):
 
     def compute_terminated(self, achieved, goal, info):
         return self.ends_at_goal and bool(np.linalg.norm(achieved - goal) <= 0.1)
+
+
+class Decorated(TwoRooms):
+    """The two rooms, beside 30 readings that each episode draws once."""
+
+    observation_space = spaces.Box(-999, 999, (32,))
+
+    def reset(self, *, seed=None, options=None):
+        position, info = super().reset(seed=seed)
+        self.t, self.decor = 0, self.np_random.normal(size=30).astype(np.float32)
+        return np.append(position, self.decor), info
+
+    def step(self, action):
+        position, reward, ends, _, info = super().step(action)
+        self.t += 1
+        return np.append(position, self.decor), reward, ends, self.t == 200, info

@@ -130,6 +130,9 @@ BENCHMARKS = {
     "tdmpc2-humanoid-walk-following": Benchmark(
         "tdmpc2:cpu", HUMANOID | {"agent.prior.follow_planner": 1.0}, seeds=(0,)
     ),
+    "tdmpc2-cheetah-run-following": Benchmark(
+        "tdmpc2:cpu", {"env.name": "dmc/cheetah-run", "agent.prior.follow_planner": 1.0}, seeds=(0,)
+    ),
     "tdmpc2-finger-spin-pixels": Benchmark(
         "tdmpc2:cpu",
         {"env.name": "dmc/finger-spin", "env.observation": "pixels", "steps": 50_000},

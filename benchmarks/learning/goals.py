@@ -15,13 +15,15 @@ from benchmarks.learning.curves import replace_rows
 
 EPISODES = 100
 COLUMNS = "name", "seed", "offset", "success", "random_success", "minutes"
+REACHER = {"env.name": "dmc/reacher-easy", "dataset.episodes": 100}
 REACH = {"env.name": "gym/FetchReach-v4", "steps": 10_000, "eval_every": 10_000}
 PUSH = {"env.name": "gym/FetchPush-v4", "steps": 300_000, "replay.capacity": 400_000}
 # A config, its changes, and the offsets of its goals if it is given those.
 BENCHMARKS: dict[str, tuple[str, dict[str, Any], tuple[int, ...]]] = {
     "lewm-two-rooms": ("lewm:cpu", {}, (25, 100)),
     "lewm-two-rooms-no-map": ("lewm:cpu", {"agent.step_map": False}, (25, 100)),
-    "lewm-reacher": ("lewm:cpu", {"env.name": "dmc/reacher-easy", "dataset.episodes": 100}, (25,)),
+    "lewm-reacher": ("lewm:cpu", REACHER, (25,)),
+    "lewm-reacher-no-inverse": ("lewm:cpu", REACHER | {"agent.inverse": 0}, (25,)),
     "sac-reach": ("sac:cpu", REACH, ()),
     "sac-reach-no-hindsight": ("sac:cpu", REACH | {"replay.hindsight": 0}, ()),
     "tdmpc2-reach": ("tdmpc2:cpu", REACH, ()),

@@ -88,7 +88,7 @@ def main() -> None:
     options = parser.parse_args()
     run_cpu_calls_in_place()
     machine.keep_freed_memory()
-    changes = {"agent.precision": options.precision, "agent.step_map": False}
+    changes = {"agent.precision": options.precision, "agent.step_map": False, "agent.inverse": 0}
     changes |= {} if options.tiny else {"schedule.batch_size": options.batch_size}
     changes |= {"agent.planner.iterations": options.iterations} if options.iterations else {}
     config = jaxwm.load_config(f"lewm:{'debug' if options.tiny else options.variant}", changes)

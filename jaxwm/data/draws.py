@@ -83,7 +83,8 @@ class Draw:
     changed what they achieve.
 
     With a `stride`, `windows` from the dataset each lie in one episode, and their rows are that
-    many steps apart. Each row's action then has all those since the row before, joined.
+    many steps apart. Each row's action then has all those since the row before, joined. With
+    `in_pairs` too, every second window is from the episode of the one before it.
     """
 
     kind: Literal["windows", "steps", "survey", "rollout", "tasks", "tiles"]
@@ -97,6 +98,7 @@ class Draw:
     hindsight: float = 0.0
     goal_from: int = -1
     stride: int | None = None
+    in_pairs: bool = False
 
     @classmethod
     def of_tasks(cls, size: int, steps: int, episodes: int, longest: int) -> "Draw":
@@ -206,13 +208,22 @@ class Sources:
             places = np.add.outer(np.add.outer(offsets, starts), np.arange(draw.length))
             return BatchIndices.of(usable[places % len(usable)])
         if draw.kind in ("windows", "steps") and draw.source != "replay":
-            numbers = np.array([rng.choice(self._chosen(draw), draw.size) for rng in rngs])
+            numbers = np.array([self._dataset_ends(draw, rng) for rng in rngs])
             windows = self.store(draw).ending_at(np.zeros_like(numbers), numbers, draw.span)
             return windows.map(lambda x: x[..., :: draw.stride])
         if draw.kind == "steps":
             return self.replay.ending_at(*self._random_steps(draw, rngs), draw.length)
         batch = self._survey(draw) if draw.kind == "survey" else self._rollout(draw)
         return BatchIndices.stack([batch.padded(self.shape(draw)[0])] * len(rngs))
+
+    def _dataset_ends(self, draw: Draw, rng: np.random.Generator) -> np.ndarray:
+        """The last row of each window from the dataset, [size]."""
+        allowed = self._chosen(draw)
+        ends = rng.choice(allowed, draw.size)
+        if draw.in_pairs:
+            bounds = np.searchsorted(allowed, self._selection.episodes_of(ends[:-1:2]))
+            ends[1::2] = allowed[rng.integers(*bounds)]
+        return ends
 
     def _random_steps(
         self, draw: Draw, rngs: Sequence[np.random.Generator]

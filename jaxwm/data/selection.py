@@ -61,6 +61,12 @@ class Selection:
         numbers = np.concatenate([self.training, self.holdout])
         return numbers[self.is_held_out[numbers] == held_out]
 
+    def episodes_of(self, numbers: np.ndarray) -> np.ndarray:
+        """Where the episode of each of these N rows starts and stops, [2, N]."""
+        edges = np.append(self._starts, len(self.is_held_out))
+        after = np.searchsorted(edges, numbers, "right")
+        return edges[np.stack([after - 1, after])]
+
     def window_ends(self, length: int, held_out: bool, in_one_episode: bool = False) -> np.ndarray:
         """The last row of each window whose steps are all held out, or else all for training."""
         is_barred = self.is_held_out != held_out

@@ -86,7 +86,8 @@ def test_sigreg_of_normal_and_of_collapsed_latents_and_without_padding():
 
 def test_the_step_map_unfolds_a_corridor():
     """Twenty states in a row start in one heap, and must end about 19 steps from end to end."""
-    windows, valid = np.arange(19)[:, None] + np.arange(2), np.ones(19, bool)
+    starts = np.indices((19, 19)).T.ravel()  # Every pair of windows.
+    windows, valid = starts[:, None] + np.arange(2), np.ones(len(starts), bool)
 
     def descend(places, _):
         own = lambda x: losses.step_map_loss(x[windows], x[windows[:, 1:]], valid, 30)  # noqa: E731
@@ -103,28 +104,38 @@ def test_the_published_size():
     assert sum(x.size for x in jax.tree.leaves(params)) == 18_034_478
 
 
+SMALL = {
+    "env.observation": "state",
+    "quick_compile": True,
+    "updates": 500,
+    "dataset.episodes": 200,
+    "evaluation.episodes": 20,
+    "report.tensorboard": False,
+    "schedule.batch_size": 64,
+    "agent.model.latent": 8,
+    "agent.model.hidden": 32,
+    "agent.model.history": 1,
+    "agent.model.depth": 1,
+    "agent.directions": 16,
+    "agent.optimiser.learning_rate": 1e-2,
+    "agent.planner.horizon": 2,
+    "agent.planner.candidates": 32,
+    "agent.planner.iterations": 3,
+    "agent.planner.elites": 4,
+}
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    changes = {
-        "env.observation": "state",
-        "quick_compile": True,
-        "updates": 500,
-        "dataset.episodes": 200,
-        "evaluation.episodes": 20,
-        "report.tensorboard": False,
-        "schedule.batch_size": 64,
-        "agent.model.latent": 8,
-        "agent.model.hidden": 32,
-        "agent.model.history": 1,
-        "agent.model.depth": 1,
-        "agent.directions": 16,
-        "agent.optimiser.learning_rate": 1e-2,
-        "agent.planner.horizon": 2,
-        "agent.planner.candidates": 32,
-        "agent.planner.iterations": 3,
-        "agent.planner.elites": 4,
-    }
-    return jaxwm.train(jaxwm.load_config("lewm:cpu", changes), tmp_path_factory.mktemp("lewm"))
+    return jaxwm.train(jaxwm.load_config("lewm:cpu", SMALL), tmp_path_factory.mktemp("lewm"))
+
+
+@pytest.mark.slow
+def test_what_stays_the_same_in_an_episode_does_not_crowd_out_what_moves(tmp_path):
+    changes = SMALL | {"env.name": "tests.toys:Decorated", "dataset.collect": "scripted"}
+    folder = jaxwm.train(jaxwm.load_config("lewm:cpu", changes), tmp_path)
+    row = read_metrics(folder)[-1]
+    assert row["eval/success"] >= 0.8 and row["eval/random_success"] <= 0.3
 
 
 def rooms_at(x, y):

@@ -157,3 +157,6 @@ def test_a_strided_window_has_every_action_and_stays_in_its_episode():
     assert set(starts.ravel()) == {0, 5, 6, 7}
     np.testing.assert_equal(batch.observation["state"], starts + np.array([[0], [2], [4]]))
     np.testing.assert_equal(batch.action[:, 1:], starts + np.array([[1, 2], [3, 4]]))
+    paired = sources.draw(Draw("windows", 999, 3, "dataset", stride=2, in_pairs=True), [rng])
+    pairs = paired.observation["state"][0, :-1, 0].reshape(-1, 2)
+    assert set(map(tuple, pairs)) == {(0, 0), *((x, y) for x in (5, 6, 7) for y in (5, 6, 7))}

@@ -49,6 +49,9 @@ class LeWMConfig(PrecisionConfig, AgentConfig):
     # Also learns a map of the latents on which distance counts steps, and plans to be near the goal
     # on that at every step. Otherwise only a plan's last latent counts.
     step_map: bool = False
+    # The weight of inverse dynamics: telling a block's summed actions from the latents before and
+    # after it. Without that, latents may hold only what stays the same throughout an episode.
+    inverse: NonNegative = 0.0
     optimiser: OptimiserConfig = OptimiserConfig(5e-5, clip=1.0)
     # AdamW's decay of the weights.
     weight_decay: NonNegative = 1e-3
@@ -110,7 +113,7 @@ class LeWM(Agent):
         self.config = config
         self.spec = spec
         self.model = LatentModel(
-            config.model, spec, config.block, config.step_map, config.precision
+            config.model, spec, config.block, config.step_map, config.inverse > 0, config.precision
         )
 
     def init(self, key: jax.Array) -> TrainState:
@@ -133,7 +136,8 @@ class LeWM(Agent):
                 "LeWorldModel collects nothing, so steps must be 0; its budget is updates"
             )
         size, length = budget.schedule.batch_size, self.config.model.history + 1
-        draw = Draw("windows", size, length, "dataset", stride=self.config.block)
+        block, in_pairs = self.config.block, self.config.step_map
+        draw = Draw("windows", size, length, "dataset", stride=block, in_pairs=in_pairs)
         period = max(min(_STATISTICS_PERIOD, budget.updates), 1)
         jobs = [Job(UPDATE, self.update, draw), Job("statistics", self.measure, draw, period)]
         return [Phase("offline", jobs, budget.updates)]
@@ -164,13 +168,18 @@ class LeWM(Agent):
         directions: jax.Array,
         key: jax.Array | None,
     ) -> Loss:
-        """The predictions' squared error and SIGReg, and the map's loss, which moves no latent."""
+        """The squared error, SIGReg, inverse dynamics and the map's loss, which moves no latent."""
         latents, predicted, _ = self.model.of_windows(params, actions, batch, key)
         valid = batch.valid[:, 0]
         error = masked_mean(jnp.mean((predicted - latents[:, 1:]) ** 2, (1, 2)), valid)
         sigreg = losses.sigreg(latents, directions, valid)
         loss = error + self.config.sigreg * sigreg
-        metrics = {"loss/prediction": error, "loss/sigreg": sigreg, "loss/model": loss}
+        metrics = {"loss/prediction": error, "loss/sigreg": sigreg}
+        if self.config.inverse:
+            misses = self.model.inverse_errors(params, actions, latents, batch.action[:, 1:])
+            metrics["loss/inverse"] = masked_mean(jnp.mean(misses**2, (1, 2)), valid)
+            loss += self.config.inverse * metrics["loss/inverse"]
+        metrics["loss/model"] = loss
         if to_map := self.model.map:
             places = (to_map(params["map"], stop_gradient(x)) for x in (latents, predicted))
             metrics["loss/map"] = losses.step_map_loss(*places, valid, _STIFFNESS)  # type: ignore[call-arg]

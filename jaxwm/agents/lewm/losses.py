@@ -49,12 +49,13 @@ def distance(first: jax.Array, second: jax.Array) -> jax.Array:
 def step_map_loss(
     places: jax.Array, predicted: jax.Array, valid: jax.Array, stiffness: float
 ) -> jax.Array:
-    """Spreads all states out, while one step moves by at most 1 (Wang et al. 2023).
+    """Spreads an episode's states out, while one step moves by at most 1 (Wang et al. 2023).
 
-    A distance on the map then approaches the fewest steps between two states.
+    A distance on the map then approaches the fewest steps between two states. Those of different
+    episodes are not compared: if no steps join them, the map would hold little but the gap.
 
     Args:
-        places: [B, T + 1, D], of the latents of B windows.
+        places: [B, T + 1, D], of the latents of B windows. Each two in a row share an episode.
         predicted: [B, T, D], of the predictions of all but the first.
         valid: [B], false for padding.
         stiffness: the weight of the squared excess of a step.
@@ -62,6 +63,8 @@ def step_map_loss(
     chex.assert_equal_shape([places[:, 1:], predicted])
     steps = jnp.concatenate([distance(places[:, :-1], x) for x in (places[:, 1:], predicted)], 1)
     excess = masked_mean(jnp.mean(jnp.maximum(steps - 1, 0) ** 2, 1), valid)
-    apart = distance(places[:, None, 0], places[:, -1])
-    spread = masked_mean(_FAR * jnp.log1p(apart / _FAR), valid[:, None] & valid)
+    first, second = slice(0, -1, 2), slice(1, None, 2)
+    apart = distance(places[first, :, None], places[second, None])
+    gains = _FAR * jnp.log1p(apart / _FAR)
+    spread = masked_mean(gains.mean((1, 2)), valid[first] & valid[second])
     return stiffness * excess - spread

@@ -1,5 +1,6 @@
 """LeWorldModel's networks as functions of a `TrainState`, for learning, plans and `load_model`."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from jaxwm.nn.heads import Features
 from jaxwm.nn.layers import MLP, Network, Precision, Style
 from jaxwm.nn.normalisers import Normaliser
 
-_MAP_HIDDEN, _MAP_SIZE = (128, 128), 32
+_HEAD_HIDDEN, _MAP_SIZE = (128, 128), 32
 
 
 class Context(NamedTuple):
@@ -38,7 +39,13 @@ class LatentModel(Predictor):
     predicts_features = True
 
     def __init__(
-        self, config: ModelConfig, spec: Spec, block: int, has_map: bool, precision: Precision
+        self,
+        config: ModelConfig,
+        spec: Spec,
+        block: int,
+        has_map: bool,
+        has_inverse: bool,
+        precision: Precision,
     ) -> None:
         self.config = config
         self.block = block
@@ -47,11 +54,13 @@ class LatentModel(Predictor):
         self._encoder = Network(Encoder(config.encoder, precision))
         self._projector = Network(Projector(config, precision))
         self._transformer = Network(Transformer(config, precision))
-        self.map = Network(MLP(_MAP_HIDDEN, _MAP_SIZE, Style("silu"))) if has_map else None
+        head = functools.partial(MLP, _HEAD_HIDDEN, style=Style("silu"))
+        self.map = Network(head(_MAP_SIZE)) if has_map else None
+        self._inverse = Network(head(spec.action.size)) if has_inverse else None
 
     def init(self, key: jax.Array) -> tuple[Params, Normalisers]:
         """Fresh parameters, and the statistics of the actions and of both projectors."""
-        keys, config = jax.random.split(key, 5), self.config
+        keys, config = jax.random.split(key, 6), self.config
         raw, actions = (
             self._inputs.example(),
             jnp.zeros((1, 1, self.block * self._spec.action.size)),
@@ -66,6 +75,8 @@ class LatentModel(Predictor):
             "predictor_projector": self._projector.init(keys[3], latent, moments),
         }
         params |= {"map": self.map.init(keys[4], latent)} if self.map else {}
+        if self._inverse:
+            params["inverse"] = self._inverse.init(keys[5], jnp.zeros((1, 2 * config.latent)))
         normalisers = dict.fromkeys(("encoder_projector", "predictor_projector"), moments)
         return params, normalisers | {"action": Normaliser.create((self._spec.action.size,))}
 
@@ -84,8 +95,20 @@ class LatentModel(Predictor):
         )
         return latents, predicted, {"encoder_projector": own, "predictor_projector": other}
 
+    def inverse_errors(
+        self, params: Params, actions: Normaliser, latents: jax.Array, blocks: jax.Array
+    ) -> jax.Array:
+        """Of the actions guessed from latents, [B, T + 1, L], given the blocks between: [B, T, A].
+
+        Two frames hardly show the order of a block's actions, so only their sum is asked for.
+        """
+        assert self._inverse
+        taken = actions.normalise(blocks.reshape(*blocks.shape[:2], self.block, -1))
+        change = jnp.concatenate([latents[:, :-1], jnp.diff(latents, axis=1)], -1)
+        return self._inverse(params["inverse"], change) - taken.sum(2) / self.block**0.5
+
     def weights(self, state: TrainState) -> TrainState:
-        return state.subset(*state.params, "action")
+        return state.subset(*(name for name in state.params if name != "inverse"), "action")
 
     def observe(
         self, weights: TrainState, observation: Arrays, latent: PyTree, action: PyTree, key: PyTree
