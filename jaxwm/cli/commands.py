@@ -191,7 +191,7 @@ def plot(options: Namespace) -> None:
     texts = scores.spelt(plotted.scores, " +- ")
     rows = [(*x[:2], f"{x.until:,.0f}", text, str(x.runs)) for x, text in texts.items()]
     print(aligned([header, *rows]))
-    print(f"Wrote {options.out} and {plotted.table}")
+    print("Wrote", ", ".join(str(x) for x in (options.out, plotted.table, options.scores) if x))
 
 
 def dataset_info(options: Namespace) -> None:
