@@ -211,8 +211,9 @@ class Dataset:
         unread = "".join(f"; left out: {', '.join(x)}" for x in self._unread().values())
         return (
             f"{self.path} ({self._contents.format}), {counts['rows']:,} rows, {clock}, in "
-            f"{stretches:,} stretches; {counts['gaps']:,} gaps, {counts['blank_cells']:,} blank "
-            f"cells and {counts['dropped_rows']:,} rows dropped{unread}"
+            f"{stretches:,} stretch{'es' * (stretches != 1)}; {counts['gaps']:,} gaps, "
+            f"{counts['blank_cells']:,} blank cells and {counts['dropped_rows']:,} rows dropped"
+            f"{unread}"
         )
 
     def _unread(self) -> dict[str, list[str]]:
