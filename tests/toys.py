@@ -403,3 +403,24 @@ class Decorated(TwoRooms):
         position, reward, ends, _, info = super().step(action)
         self.t += 1
         return np.append(position, self.decor), reward, ends, self.t == 200, info
+
+
+class PicturedSlider(Slider):
+    """Its goals are frames, in which a bar shows the place."""
+
+    observation_space = spaces.Dict(
+        dict.fromkeys(Slider.observation_space, spaces.Box(0, 255, (24, 24, 3), np.uint8))
+    )
+
+    def compute_reward(self, achieved, goal, info):
+        if np.ndim(achieved) == 1:  # Its own steps pass places.
+            achieved, goal = self._draw(achieved), self._draw(goal)
+        return -(achieved != goal).any((-3, -2, -1)).astype(float)
+
+    def _observe(self):
+        return {key: self._draw(x) for key, x in super()._observe().items()}
+
+    def _draw(self, place):
+        frame = np.zeros((24, 24, 3), np.uint8)
+        frame[:, round(12 + 2 * place[0])] = 255
+        return frame

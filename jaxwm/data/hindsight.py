@@ -47,8 +47,10 @@ class Hindsight:
         """
         streams, numbers = self._replay.rows_at(candidates.slots[..., step])
         first, last = self._episodes(streams, numbers)
-        start, end = (self._replay.column(_ACHIEVED, streams, x) for x in (first, last))
-        goal = self._replay.column(_DESIRED, streams, first)
+        start, end, goal = (
+            self._replay.column(name, streams, rows).reshape(*rows.shape, -1).astype(np.float32)
+            for name, rows in ((_ACHIEVED, first), (_ACHIEVED, last), (_DESIRED, first))
+        )
         moved, way = (np.linalg.norm(x - start, axis=-1) for x in (end, goal))
         is_idle = moved < _LEAST_MOVE * way
         is_idle[:, : size // 4] = False

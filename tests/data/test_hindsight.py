@@ -76,6 +76,20 @@ def test_a_batch_favours_the_episodes_that_moved(every, share, kind, length, ste
     assert batch.observation["observation"][0, :, step].mean() == pytest.approx(share, abs=0.04)
 
 
+def test_goals_may_be_frames():
+    env = slider("PicturedSlider")
+    sources = Sources(replay := Replay(layout(env.spec()), 80, 1), judge=env.judge_goals)
+    for moves in False, True:
+        rows = blank(replay.layout, 40)
+        rows.observation["desired_goal"][:] = 255
+        rows.observation["achieved_goal"][20:] = 100 * moves
+        rows.observation["observation"][:] = moves
+        rows.is_first[0], rows.reward[1:] = True, -1
+        replay.extend(0, rows)
+    batch = sources.draw(Draw("steps", 200, hindsight=0.8), [np.random.default_rng(0)])
+    assert batch.observation["observation"].mean() == pytest.approx(7 / 8, abs=0.05)
+
+
 @pytest.mark.parametrize("takes_batches", [True, False])
 @pytest.mark.parametrize(
     ("name", "ends_at_goal", "expected"),
