@@ -98,7 +98,7 @@ class LatentModel(Predictor):
     def inverse_errors(
         self, params: Params, actions: Normaliser, latents: jax.Array, blocks: jax.Array
     ) -> jax.Array:
-        """Of the actions guessed from latents, [B, T + 1, L], given the blocks between: [B, T, A].
+        """Guessed minus taken actions, [B, T, A], for the blocks between latents, [B, T + 1, L].
 
         Two frames hardly show the order of a block's actions, so only their sum is asked for.
         """
